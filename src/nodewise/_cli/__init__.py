@@ -1,0 +1,49 @@
+"""The command line: one file per command, each with a click command named `command`."""
+
+import importlib
+from typing import Any
+
+import click
+
+from .. import __version__
+from .._errors import NodewiseError
+
+_COMMANDS = ["run", "submit", "map", "status", "doctor"]
+
+
+class _Commands(click.Group):
+    """Imports only the command that is asked for, and shows our errors without a traceback."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except NodewiseError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="nodewise")
+def main() -> None:
+    """Run one unchanged script anywhere, from a laptop to a Slurm cluster.
+
+    \b
+    Examples:
+      nodewise run -n 4 train.py
+      nodewise submit -N4 --gpus-per-node=4 --time=4:00:00 -- nodewise run train.py
+      nodewise map --resume runs/zip 'gzip -k {}' data/*.jsonl
+      nodewise status runs/zip
+      srun -N2 nodewise doctor /scratch
+
+    \b
+    Shell completion (for zsh or fish, change both words):
+      eval "$(_NODEWISE_COMPLETE=bash_source nodewise)"
+    """

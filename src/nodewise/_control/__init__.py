@@ -1,0 +1,1 @@
+"""How ranks find each other, exchange values and learn that one is gone."""

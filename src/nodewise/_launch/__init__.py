@@ -1,0 +1,1 @@
+"""Starting and stopping ranks, on this machine and through Slurm."""

@@ -1,0 +1,1 @@
+"""Doing things once per job, node or filesystem."""

@@ -1,0 +1,1 @@
+"""Devices, torch's process group, and the helpers built on them."""
