@@ -1,0 +1,1 @@
+"""Checkpoints: who writes what, the stored format, the commit, and recovery."""

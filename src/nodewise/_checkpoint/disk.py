@@ -1,0 +1,199 @@
+"""Everything that is done to a checkpoint folder on one filesystem, in an order that survives a crash."""
+
+import contextlib
+import errno
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from io import FileIO
+from pathlib import Path
+
+import xxhash
+
+from .catalog import Catalog, Found
+from .manifest import (
+    DATA_FILE,
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    UNFINISHED,
+    Damaged,
+    Entry,
+    Manifest,
+    Name,
+    NewerFormat,
+    decode,
+    encode,
+    parse_name,
+)
+
+CHUNK = 4 << 20
+LAG = 75.0  # NFS may go on saying "no such file" for 60 s
+_PARTIAL = ".partial"
+
+
+def listing(folder: Path) -> list[str]:
+    """The names in a folder; none if it is absent. A listing, unlike a look-up, is never cached as absent."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        if folder.parent == folder or folder.name not in listing(folder.parent):
+            return []
+    with contextlib.suppress(FileNotFoundError):
+        return os.listdir(folder)
+    return []
+
+
+def open_known(path: Path, patience: float = LAG) -> FileIO:
+    """Open a file that is known to be on this filesystem, though this node may not have seen it yet."""
+    deadline = time.monotonic() + patience
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            return FileIO(path)
+        listing(path.parent)
+        if time.monotonic() >= deadline:
+            return FileIO(path)
+        time.sleep(0.02)
+
+
+def survey(folder: Path) -> Catalog:
+    """Every checkpoint in `folder`, newest first."""
+    names = [name for text in listing(folder) if (name := parse_name(text))]
+    return {name: found for name in sorted(names, reverse=True) if (found := _inspect(folder, name))}
+
+
+def _inspect(folder: Path, name: Name) -> Found | None:
+    try:
+        files = listing(folder / str(name))
+    except NotADirectoryError:
+        return None
+    if MANIFEST not in files:
+        if UNFINISHED in files:
+            return Found("unfinished")
+        return Found("damaged", f"{MANIFEST} is missing") if any(map(DATA_FILE.fullmatch, files)) else None
+    try:
+        manifest = read_manifest(folder, name)
+    except NewerFormat as error:
+        return Found("newer", str(error))
+    except Damaged as error:
+        return Found("damaged", str(error))
+    return Found("committed", metrics=manifest.metrics, best=manifest.best)
+
+
+def read_manifest(folder: Path, name: Name) -> Manifest:
+    try:
+        with open_known(folder / str(name) / MANIFEST, patience=0) as file:
+            manifest = decode(file.read(min(os.fstat(file.fileno()).st_size, MAX_MANIFEST_BYTES + 1)))
+    except OSError as error:
+        raise Damaged(f"{MANIFEST} cannot be read ({error.strerror})") from None
+    if manifest.name != name:
+        raise Damaged(f"{MANIFEST} belongs to {manifest.name}")
+    return manifest
+
+
+def flaw(path: Path, entry: Entry) -> str | None:
+    """What is wrong with a data file, if anything."""
+    digest = xxhash.xxh3_128()
+    try:
+        with open_known(path, patience=0) as file:
+            if (size := os.fstat(file.fileno()).st_size) != entry.size:
+                return f"has {size} bytes, not {entry.size}"
+            for chunk in chunks_of(file):
+                digest.update(chunk)
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    return None if digest.hexdigest() == entry.checksum else "has the wrong checksum"
+
+
+def chunks_of(file: FileIO) -> Iterator[memoryview]:
+    """The rest of a file. Each chunk is valid until the next is asked for."""
+    buffer = memoryview(bytearray(CHUNK // 4))
+    while count := file.readinto(buffer):
+        yield buffer[:count]
+
+
+def begin(home: Path) -> None:
+    """Make a checkpoint's folder, marked as unfinished unless it is committed. Many ranks may, at once."""
+    _make_folder(home)
+    if MANIFEST not in listing(home):
+        os.close(os.open(home / UNFINISHED, os.O_WRONLY | os.O_CREAT, 0o666))
+
+
+def _make_folder(folder: Path) -> None:
+    # Not Path.mkdir(exist_ok=True): that fails when the server has the folder and this node's cache has not.
+    if not folder.parent.is_dir():
+        _make_folder(folder.parent)
+    try:
+        os.mkdir(folder)
+    except FileExistsError:
+        listing(folder.parent)
+    else:
+        _sync_folder(folder.parent)
+
+
+def write(path: Path, chunks: Iterable[bytes | memoryview], expected: Entry | None = None) -> Entry:
+    """Write and sync a data file. It gets its name only when it is whole, and is what was `expected`."""
+    partial = path.with_name(path.name + _PARTIAL)
+    try:
+        entry = _write_synced(partial, chunks)
+        if expected not in (None, entry):
+            raise Damaged(f"{path.name} arrived cut short or with the wrong checksum")
+        os.replace(partial, path)
+    except Exception:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+    _sync_folder(path.parent)
+    return entry
+
+
+def commit(home: Path, manifest: Manifest) -> None:
+    _write_synced(home / UNFINISHED, [encode(manifest)])
+    os.replace(home / UNFINISHED, home / MANIFEST)
+    _sync_folder(home)
+
+
+def remove(home: Path) -> None:
+    """Delete a checkpoint's own files, and its folder if nobody has put anything else there."""
+    if home.is_symlink():
+        return
+    files = listing(home)
+    if MANIFEST in files:  # first, so that a crash from here on leaves something unfinished, not damaged
+        os.replace(home / MANIFEST, home / UNFINISHED)
+    ours = [file for file in files if DATA_FILE.fullmatch(file.removesuffix(_PARTIAL))]
+    for file in [*ours, UNFINISHED]:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(home / file)
+    with contextlib.suppress(OSError):
+        os.rmdir(home)
+
+
+def _write_synced(path: Path, chunks: Iterable[bytes | memoryview]) -> Entry:
+    digest, size = xxhash.xxh3_128(), 0
+    with open(path, "wb") as file:
+        for chunk in chunks:
+            digest.update(chunk)
+            file.write(chunk)
+            if sys.platform == "linux" and len(chunk) == CHUNK:
+                # On pages still dirty this only starts the disk, which then works while we go on.
+                with contextlib.suppress(OSError):
+                    os.posix_fadvise(file.fileno(), size, CHUNK, os.POSIX_FADV_DONTNEED)
+            size += len(chunk)
+        file.flush()
+        os.fsync(file.fileno())
+    return Entry(size, digest.hexdigest())
+
+
+def _sync_folder(folder: Path) -> None:
+    # Some network and FUSE filesystems cannot sync a folder; theirs are synced by the server.
+    with contextlib.suppress(PermissionError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+                raise
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,97 @@
+"""The checkpoints in a folder, for `nodewise status`. Needs no torch, and reads no data files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from . import disk
+from .catalog import Found, recorded_best
+from .manifest import Damaged, Name, is_replicated, plain_metrics
+
+_COLUMNS = ("step", "condition", "saved at", "ranks", "size", "metrics", "folder")
+
+
+def describe(folder: str | os.PathLike[str]) -> dict[str, Any] | None:
+    """What this node's disk holds, newest first, as JSON data. None if it is no checkpoint folder."""
+    folder = Path(folder)
+    catalog = disk.survey(folder) if folder.is_dir() else {}
+    if not catalog:
+        return None
+    rows = [_row(folder, name, found) for name, found in catalog.items()]
+    best = recorded_best(catalog)
+    return {
+        "kind": "checkpoints",
+        "folder": str(folder),
+        "latest": next((row["step"] for row in rows if row["condition"] in ("committed", "partial")), None),
+        "best": best.step if best else None,
+        "checkpoints": rows,
+    }
+
+
+def _row(folder: Path, name: Name, found: Found) -> dict[str, Any]:
+    row = {
+        "name": str(name),
+        "step": name.step,
+        "sequence": name.sequence,
+        "condition": found.condition,
+        "problem": found.problem or None,
+    }
+    if found.condition != "committed":
+        return row
+    try:
+        manifest = disk.read_manifest(folder, name)
+    except Damaged:  # a running job has just pruned it
+        return {**row, "condition": "unfinished"}
+    sizes = {file: _size(folder / str(name) / file) for file in manifest.files}
+    absent = [file for file, size in sizes.items() if size is None]
+    wrong = [file for file, size in sizes.items() if size not in (None, manifest.files[file].size)]
+    if wrong:
+        row.update(condition="damaged", problem=f"{wrong[0]} has the wrong size")
+    elif lost := [file for file in absent if is_replicated(file)]:
+        row.update(condition="damaged", problem=f"{lost[0]} is missing")
+    elif absent:
+        problem = f"{len(absent)} of its {len(sizes)} files are not on this disk; other nodes' may have them"
+        row.update(condition="partial", problem=problem)
+    return {
+        **row,
+        "saved_at": manifest.saved_at,
+        "world_size": manifest.world_size,
+        "bytes": sum(entry.size for entry in manifest.files.values()),
+        "state": list(manifest.state),
+        "per_rank": list(manifest.per_rank),
+        "metrics": plain_metrics(manifest.metrics),
+    }
+
+
+def _size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
+
+
+def render(description: dict[str, Any]) -> str:
+    """Plain text, with any control character from the files spelled out."""
+    rows = description["checkpoints"]
+    table = [list(_COLUMNS), *([_printable(cell) for cell in _cells(row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    latest, best = description["latest"], description["best"]
+    title = f"Checkpoints in {description['folder']}: "
+    title += "none is committed" if latest is None else f"the latest is step {latest}"
+    title += "" if best is None else f", the best is step {best}"
+    lines = [title, ""]
+    lines += ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    if problems := [f"step {row['step']}: {row['problem']}" for row in rows if row["problem"]]:
+        lines += ["", *problems]
+    return "\n".join(map(_printable, lines))
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    metrics = " ".join(f"{name}={float(value):.6g}" for name, value in row.get("metrics", {}).items())
+    size = f"{row['bytes'] / 2**20:,.1f} MiB" if "bytes" in row else ""
+    saved_at, ranks = row.get("saved_at", ""), str(row.get("world_size", ""))
+    return [str(row["step"]), row["condition"], saved_at, ranks, size, metrics, row["name"]]
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
