@@ -1,0 +1,109 @@
+"""Ends an unfinished attempt, and asks Slurm for another where that is right."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+from .._control import session
+from .._control.alone import inside_once
+from .._errors import BadValue, NodewiseError, RankLost, warn
+from . import stop
+from .scontrol import JobRecord, SlurmError, ask, own_job, show_job
+
+UNFINISHED = 75  # EX_TEMPFAIL
+_MAX_REQUEUES = 100
+
+_progressed = False
+_waits: list[Callable[[], object]] = []
+
+
+def note_progress() -> None:
+    """Record that this attempt has saved work that the next one will not repeat."""
+    global _progressed
+    _progressed = True
+
+
+def before_requeue(fn: Callable[[], object]) -> None:
+    """Have `requeue` call `fn` first, on every rank. If it raises, nothing is requeued."""
+    _waits.append(fn)
+
+
+def requeue() -> NoReturn:
+    """Wait for saves, ask Slurm to run this job again, and exit with status 75. Every rank must call it.
+
+    Rank 0 asks only if the job is running or has hit its time limit, this attempt has committed a checkpoint
+    or recorded a result of `map`, and the job was requeued fewer than `NODEWISE_MAX_REQUEUES` (100) times.
+    Otherwise it says why not, and the status is still 75. A failed save is raised on all ranks instead.
+    """
+    if inside_once():
+        raise NodewiseError(
+            "requeue() was called inside once() or first(), where the other ranks cannot join it. "
+            "Call it afterwards, on every rank."
+        )
+    stop.install()
+    for wait in list(_waits):
+        wait()
+    # Slurm answers a requeue by ending the job, so from here on any rank may be killed at any moment.
+    stop.ignore()
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    ranks = session.current()
+    progressed = any(ranks.exchange("requeue", _progressed))
+    if ranks.rank == 0:
+        try:
+            _ask_slurm(progressed)
+        except (SlurmError, BadValue) as error:
+            warn(f"Stopping unfinished, and not requeueing: {error}")
+    # Launchers end all ranks when one exits with an error, so none leaves before rank 0 has asked.
+    with contextlib.suppress(RankLost):
+        ranks.exchange("requeued", None)
+    sys.exit(UNFINISHED)
+
+
+def _ask_slurm(progressed: bool) -> None:
+    job = own_job(os.environ)
+    if job is None:
+        warn("Stopping unfinished, and not requeueing: this is not a Slurm job. Run it again to carry on.")
+        return
+    records = show_job(job)
+    if reason := why_not(records[0] if records else JobRecord(), progressed, max_requeues(os.environ)):
+        warn(f"Stopping unfinished, and not requeueing job {job}: {reason}")
+        return
+    warn(f"Stopping unfinished, and asking Slurm to requeue job {job}.")
+    ask("scontrol", "requeue", job)
+
+
+def max_requeues(env: Mapping[str, str]) -> int:
+    text = env.get("NODEWISE_MAX_REQUEUES", "").strip() or str(_MAX_REQUEUES)
+    if not (text.isdecimal() and len(text) < 10):
+        raise BadValue(f"NODEWISE_MAX_REQUEUES={text!r} is not a count. Set it to 0 or more, or unset it.")
+    return int(text)
+
+
+def why_not(job: JobRecord, progressed: bool, limit: int) -> str | None:
+    """Why this job must not be requeued, or None if it should be."""
+    # `scontrol requeue` would revive a cancelled job. While a job ends, only its reason tells a time limit
+    # from a cancel.
+    timed_out = job.state == "TIMEOUT" or (job.state == "COMPLETING" and job.reason == "TimeLimit")
+    if job.state != "RUNNING" and not timed_out:
+        if job.state in ("PENDING", "REQUEUED") or job.reason == "BeginTime":
+            return "Slurm has requeued it already."
+        return f"it was cancelled or preempted (Slurm says {job.state})."
+    if not job.is_batch:
+        return "Slurm requeues only batch jobs. Run it again to carry on, or use `nodewise submit`."
+    if not job.may_requeue:
+        return "it was submitted without --requeue. Submit it again to carry on."
+    if not progressed:
+        return (
+            "this attempt made no progress (no new checkpoint or recorded result), so the next would make "
+            "none either. Submit it again with a longer --time."
+        )
+    if job.restarts >= limit:
+        return (
+            f"it has been requeued {job.restarts} times, and the limit is {limit}. "
+            "Submit it again to carry on, or raise NODEWISE_MAX_REQUEUES."
+        )
+    return None
