@@ -1,0 +1,102 @@
+"""`prepare`: makes a single-process script's model and loaders right for this job."""
+
+from typing import TYPE_CHECKING, Any
+
+from .._control import session
+from .._control.alone import is_alone
+from .._errors import BadValue, require, warn
+from .job import current_job, init
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import DataLoader
+
+
+def prepare(*objects: Any, even: bool = True) -> Any:
+    """Return the objects ready for this job: one for one, a tuple for several. Every rank must call it.
+
+    Modules go to the device and into DDP. Frozen ones are only moved, and DDP and FSDP modules pass through.
+    DataLoaders give this rank's share, on the device; `batch_size` is per rank. Shares are padded to one
+    length, unless `even=False`, which gives each sample exactly once. Anything else passes through.
+
+    It calls `init()` if the script has not. Inside `alone()` nothing is sharded or wrapped.
+    """
+    torch = require("torch", "torch", "nw.prepare")
+    job = current_job() if is_alone() else current_job() or init()
+    device = torch.device(job.device if job else "cpu")
+    prepared = []
+    for each in objects:
+        if isinstance(each, torch.nn.Module):
+            each = _module(each, device)
+        elif isinstance(each, torch.utils.data.DataLoader):
+            each = _loader(each, device, even)
+        prepared.append(each)
+    return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+
+def _module(module: "torch.nn.Module", device: "torch.device") -> "torch.nn.Module":
+    from .ddp import DistributedDataParallel, is_parallel
+
+    if is_parallel(module):
+        return module
+    module = module.to(device)
+    if is_alone() or not any(each.requires_grad for each in module.parameters()):
+        return module
+    # DDP's own broadcast would wait out the group's timeout for a rank that is lost or elsewhere.
+    session.current().exchange("prepare(module)", None)
+    return DistributedDataParallel(module, device)
+
+
+def _loader(loader: "DataLoader[Any]", device: "torch.device", even: bool) -> "DataLoader[Any]":
+    import torch
+
+    from .loader import PreparedLoader
+    from .sampling import Plan
+
+    if isinstance(loader, PreparedLoader):
+        return loader
+    ranks = session.current()
+    length = None
+    if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        plan = Plan(loader, ranks.world_size, even)
+        if plan.distributed is None:
+            length = plan.source_length()
+        elif not even and ranks.rank == 0 and _pads(plan.distributed):
+            warn(
+                "This loader's DistributedSampler is kept, and it repeats or drops samples in spite of "
+                "even=False. Leave the sampler out to get each sample exactly once."
+            )
+    elif ranks.world_size > 1:
+        raise BadValue(
+            f"prepare() cannot split {type(loader.dataset).__name__} among {ranks.world_size} ranks, because "
+            "it is an IterableDataset: every rank would see the same data. Use a dataset with __getitem__, "
+            "or split the stream by job.rank yourself and leave this loader out of prepare()."
+        )
+
+    # The only draw: it is made where torch's loader would make it, so that the script's seed decides.
+    generator = getattr(loader.sampler, "generator", None)
+    if not isinstance(generator, torch.Generator):
+        generator = loader.generator or torch.default_generator
+    seed = int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
+    seed, problem = ranks.exchange("prepare(loader)", (seed, length), _first_seed_if_alike)
+    if problem:
+        raise BadValue(problem)
+    return PreparedLoader(
+        loader, rank=ranks.rank, world_size=ranks.world_size, device=device, even=even, seed=seed
+    )
+
+
+def _pads(sampler: Any) -> bool:
+    return hasattr(sampler, "total_size") and sampler.total_size != len(getattr(sampler, "dataset", ()))
+
+
+def _first_seed_if_alike(votes: list[tuple[int, int | None]]) -> list[tuple[int, str | None]]:
+    seed, length = votes[0]
+    problems = (
+        f"The loader given to prepare() has {length} items on rank 0, but {other} on rank {rank}, so it "
+        "cannot be split among them. Give every rank the same data, or, if it is split already, leave this "
+        "loader out of prepare()."
+        for rank, (_, other) in enumerate(votes)
+        if other != length
+    )
+    return [(seed, next(problems, None))] * len(votes)

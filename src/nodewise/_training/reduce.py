@@ -1,0 +1,116 @@
+"""`reduce`: metrics combined over ranks. It needs no torch group, and no torch for plain numbers."""
+
+import functools
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from .._control import session
+from .._errors import BadValue
+
+_OPS = ("mean", "sum", "min", "max")
+
+
+def reduce(values: Any, op: Literal["mean", "sum", "min", "max"]) -> Any:
+    """Combine a number, a tensor or a dict of them over the ranks. Every rank must call it.
+
+    All get the same result, in a new object; a tensor comes back detached, on its own device. Integer sums
+    are exact. If the ranks' values do not fit together, all raise. Raises `RankLost` if a rank is gone.
+    """
+    try:
+        if op not in _OPS:
+            raise BadValue(f"reduce() got op={op!r}. Use one of: {', '.join(_OPS)}.")
+        sent = _portable(values, "values")
+    except BadValue as error:
+        sent = error  # the other ranks are waiting, and must hear of it
+    result = session.current().exchange(f"reduce({op!r})", sent, functools.partial(_for_all, op))
+    if isinstance(result, BadValue):
+        raise result
+    return _placed(result, values)
+
+
+def _is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _portable(value: Any, where: str) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _portable(item, f"{where}[{key!r}]") for key, item in value.items()}
+    if _is_tensor(value):
+        return value.detach().to("cpu", copy=True)  # a view would be pickled with all of its storage
+    if getattr(value, "shape", None) == ():  # NumPy's scalars
+        value = value.item()
+    if isinstance(value, int | float):
+        return value
+    raise BadValue(
+        f"reduce() takes a number, a tensor or a dict of them, but {where} is a {type(value).__name__}: "
+        f"{value!r:.80}. Convert it, or collect it with nw.all_gather()."
+    )
+
+
+def _placed(result: Any, like: Any) -> Any:
+    if isinstance(like, Mapping):
+        return {key: _placed(result[key], item) for key, item in like.items()}
+    return result.to(like.device) if _is_tensor(like) else result
+
+
+def _for_all(op: str, values: list[Any]) -> list[Any]:
+    for rank, value in enumerate(values):
+        if isinstance(value, BadValue):
+            return [BadValue(f"On rank {rank}: {value}" if len(values) > 1 else str(value))] * len(values)
+    try:
+        return [combine(values, op)] * len(values)
+    except BadValue as error:
+        return [error] * len(values)
+
+
+def combine(values: list[Any], op: str, where: str = "values") -> Any:
+    """Reduce one value per rank. They are taken in rank order, so that a rerun rounds alike."""
+    first = values[0]
+    for rank, value in enumerate(values):
+        if _form(value) != _form(first):
+            raise BadValue(
+                f"reduce() cannot combine {where}: it is {_describe(first)} on rank 0, but "
+                f"{_describe(value)} on rank {rank}. Give the same keys and shapes on every rank."
+            )
+    if isinstance(first, dict):
+        return {key: combine([value[key] for value in values], op, f"{where}[{key!r}]") for key in first}
+    try:
+        return (_tensors if any(map(_is_tensor, values)) else _numbers)(values, op)
+    except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
+        raise BadValue(f"reduce() cannot take the {op} of {where}: {error}") from None
+
+
+def _form(value: Any) -> object:
+    # A number fits a tensor with no dimensions: on a rank with no batches, `total = 0` never became one.
+    return set(value) if isinstance(value, dict) else tuple(getattr(value, "shape", ()))
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"a dict with keys {list(value)!r:.300}"
+    return f"a tensor of shape {tuple(value.shape)}" if _is_tensor(value) else "a number"
+
+
+def _numbers(values: list[float], op: str) -> float:
+    if op in ("sum", "mean"):
+        return sum(values) if op == "sum" else sum(values) / len(values)
+    if any(value != value for value in values):  # min and max would hide a NaN, unless it came first
+        return math.nan
+    return min(values) if op == "min" else max(values)
+
+
+def _tensors(values: list[Any], op: str) -> Any:
+    torch = sys.modules["torch"]
+    dtype = functools.reduce(torch.promote_types, [value.dtype for value in values if _is_tensor(value)])
+    whole = not (dtype.is_floating_point or dtype.is_complex)
+    if whole and (op == "mean" or any(isinstance(value, float) for value in values)):
+        dtype = torch.get_default_dtype()
+    elif whole and op == "sum":
+        dtype = torch.int64
+    wide = torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else torch.int64
+    pair = {"min": torch.minimum, "max": torch.maximum}.get(op, torch.add)
+    result = functools.reduce(pair, (torch.as_tensor(value, dtype=wide, device="cpu") for value in values))
+    return (result / len(values) if op == "mean" else result).to(dtype)
