@@ -1,0 +1,65 @@
+"""How many CPUs a process may keep busy: the least of what Slurm, its affinity mask and its cgroup allow."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
+from fractions import Fraction
+from pathlib import Path
+
+from .placement import Placement
+from .variables import Env, number
+
+
+def affinity() -> frozenset[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> int:
+    """What this process may use when its neighbours are idle."""
+    limits = [len(affinity()), cgroup_limit(), number(os.environ, "NODEWISE_CPUS", least=1)]
+    limits += [number(os.environ, "SLURM_CPUS_ON_NODE")]
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        limits += [number(os.environ, "SLURM_CPUS_PER_TASK")]
+    return max(1, int(min(limit for limit in limits if limit)))
+
+
+def cpu_share(placement: Placement, masks: Sequence[Collection[int]] | None = None) -> int:
+    """This rank's share. `masks` are those of all its node's ranks; without them, all are taken to be alike."""
+    mask = affinity()
+    masks = masks or [mask] * (placement.local_world_size or 1)
+    return share(mask, masks, cgroup_limit(), placement.launcher, os.environ)
+
+
+def share(
+    mask: Collection[int], masks: Sequence[Collection[int]], quota: float | None, launcher: str, env: Env
+) -> int:
+    users = Counter(cpu for other in masks for cpu in other)
+    limits = [float(sum(Fraction(1, users[cpu] or 1) for cpu in mask)), number(env, "NODEWISE_CPUS", least=1)]
+    limits += [total / len(masks) for total in (quota, number(env, "SLURM_CPUS_ON_NODE")) if total]
+    if launcher == "slurm":
+        limits += [number(env, "SLURM_CPUS_PER_TASK")]
+    return max(1, int(min(limit for limit in limits if limit)))
+
+
+def cgroup_limit(root: Path = Path("/")) -> float | None:
+    """The tightest CPU quota on this process's cgroup and its ancestors, in version 1 or 2."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return None
+    quotas = []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        path = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / part for part in (path, *path.parents)):
+            try:
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+            except (OSError, ValueError):  # no such level in this container, or "max"
+                continue
+            if quota > 0:
+                quotas.append(quota / period)
+    return min(quotas, default=None)
