@@ -1,0 +1,97 @@
+"""Sockets whose silence the kernel watches, and that forked children do not keep open."""
+
+import contextlib
+import ipaddress
+import math
+import os
+import socket
+import weakref
+
+from .._placement.variables import seconds
+
+LOOPBACK = "127.0.0.1"
+
+_private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def lost_after() -> float:
+    """How long a node may be silent before it counts as lost."""
+    return seconds("NODEWISE_LOST_AFTER", 20)
+
+
+def keep_alive(sock: socket.socket) -> None:
+    """Make an idle connection fail once its peer's node has been silent for `lost_after()`.
+
+    The peer's kernel answers the probes, so a process that is busy, stopped or holds the GIL stays alive.
+    """
+    silence = lost_after()
+    interval = min(math.ceil(silence / 120), 32767)  # Linux allows 127 probes, at most this far apart
+    idle = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE")  # noqa: B009
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, idle, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, min(math.ceil(silence / interval) + 1, 127))
+
+
+def private(sock: socket.socket) -> socket.socket:
+    """Close this socket in forked children, where it would hide our death from its peer."""
+    _private.add(sock)
+    return sock
+
+
+def listen(port: int = 0, *, local: bool) -> socket.socket:
+    """Listen on loopback if `local`, else on every address."""
+    if not local and socket.has_dualstack_ipv6():
+        return private(
+            socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=65535)
+        )
+    return private(socket.create_server((LOOPBACK if local else "", port), backlog=65535))
+
+
+def connect(host: str, port: int, timeout: float) -> socket.socket:
+    return private(socket.create_connection((host, port), timeout))
+
+
+def plain(address: str) -> str:
+    """An IPv4 address without the prefix that a dual-stack socket gives it."""
+    return address.removeprefix("::ffff:")
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(plain(host)).is_loopback
+    return host == "localhost"
+
+
+def interfaces() -> dict[str, str]:
+    """This machine's addresses, each with the name of its interface."""
+    import psutil
+
+    return {
+        address.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family in (socket.AF_INET, socket.AF_INET6)
+    }
+
+
+def whereabouts() -> list[str]:
+    """This machine's name and then its addresses, for a process that may be on another machine."""
+    addresses = [ipaddress.ip_address(address) for address in interfaces()]
+    return [
+        socket.gethostname(),
+        *(str(ip) for ip in addresses if not ip.is_loopback and not ip.is_link_local),
+    ]
+
+
+def routes(names: list[str]) -> list[str]:
+    """Where to try to reach the machine whose `whereabouts()` these are."""
+    return [LOOPBACK, *names[1:]] if names[0] == socket.gethostname() else names
+
+
+def _close_in_child() -> None:
+    for sock in list(_private):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
