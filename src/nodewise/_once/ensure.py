@@ -1,0 +1,192 @@
+"""Builds a file or folder if it is missing, once among all the processes that want it."""
+
+import contextlib
+import hashlib
+import os
+import secrets
+import shutil
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._control.alone import alone
+from .._control.values import pack_error, unpack_error
+from .._control.whoami import locate
+from .._errors import BadValue, NodewiseError
+from .claims import Claim, last_claim, wait_for
+from .filesystem import absolute
+from .visibility import await_visible, exists
+
+_building: set[tuple[int, int, Path]] = set()  # process, thread, target
+
+
+def ensure(path: str | os.PathLike[str], build: Callable[[Path], object], *, overwrite: bool = False) -> Path:
+    """Return `path`, having built it if it was missing. Not collective: any process may call it, anywhere.
+
+    One caller runs `build(tmp)`, which makes a file or folder at `tmp`, and that is renamed into place while
+    the others wait. If the build raises, they raise too; if the builder dies, one of them takes over.
+    With `overwrite=True` every call builds, and replaces what is there.
+    """
+    target = absolute(path, "nw.ensure")
+    if not callable(build):
+        raise BadValue(
+            f"build={build!r} is not a function. Give one that makes a file or folder at its argument."
+        )
+    if overwrite or not exists(target):
+        target = Path(os.path.realpath(target))
+        me = os.getpid(), threading.get_ident(), target
+        if me in _building:
+            raise NodewiseError(
+                f"The build of {target} asks for {target} itself. It must write to its argument."
+            )
+        _building.add(me)
+        try:
+            _build_or_wait(target, build, overwrite)
+        finally:
+            _building.discard(me)
+    return Path(path)
+
+
+def _build_or_wait(target: Path, build: Callable[[Path], object], overwrite: bool) -> None:
+    # Claims and unfinished work live in one hidden folder beside the target.
+    office = target.with_name(f".nodewise-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}")
+    dead: set[str] = set()
+    robbed = False
+
+    def is_done() -> bool:
+        return not overwrite and exists(target)
+
+    while not is_done():
+        place, entry = last_claim(office, dead)
+        if entry:
+            outcome = wait_for(entry, target, lambda: is_done() or last_claim(office, dead)[1] != entry)  # noqa: B023
+            if "error" in outcome and not overwrite:
+                raise unpack_error({**outcome["error"], "whole": None, "attributes": {}})
+            if "built" in outcome:
+                await_visible(target)
+            if "dead" in outcome:
+                dead.add(entry.token)
+                # A firewall can make a live builder look dead. Its victim does not strike back, so one finishes.
+                if outcome["dead"] and not robbed:
+                    _discard(office / f"work-{entry.token}")
+        elif claim := _claim(place, target):
+            outcome = {}
+            try:
+                if last_claim(office, dead)[0] == place and not is_done():
+                    if robbed := not _build(target, office / f"work-{claim.token}", build, overwrite):
+                        continue
+                    outcome = {"built": True}
+                    return
+            except Exception as error:
+                outcome = {"error": _describe(error)}
+                raise
+            finally:
+                _tidy(office, claim, everything="built" in outcome)
+                claim.release(outcome)
+
+
+def _claim(place: Path, target: Path) -> Claim | None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(
+            FileExistsError, FileNotFoundError
+        ):  # another process came first, or tidied up
+            return Claim(place)
+    except OSError as error:
+        raise BadValue(
+            f"nw.ensure cannot build {target}, because {target.parent} cannot be written ({error.strerror}). "
+            "Give a path in a folder that you may write to."
+        ) from None
+    return None
+
+
+def _build(target: Path, work: Path, build: Callable[[Path], object], overwrite: bool) -> bool:
+    """False if a process that took this one for dead has removed the work, which may then be partial."""
+    tmp, seal = work / "new" / target.name, work / "seal"
+    try:
+        tmp.parent.mkdir(parents=True)
+        seal.touch()
+    except FileNotFoundError:
+        return False
+    try:
+        with alone():
+            build(tmp)
+        if not os.path.lexists(tmp):
+            raise NodewiseError(
+                f"The build of {target} made nothing at {tmp}. It must write to its argument."
+            )
+        _sync(tmp)
+        if not seal.exists():
+            return False
+        if overwrite or not exists(target):
+            _replace(tmp, target, work / "old")
+    except Exception:
+        if seal.exists():
+            raise
+        return False
+    return True
+
+
+def _replace(new: Path, target: Path, aside: Path) -> None:
+    if os.path.lexists(target) and (target.is_dir() or new.is_dir()):  # a rename replaces only file with file
+        os.rename(target, aside)
+    try:
+        os.replace(new, target)
+    except OSError:
+        if os.path.lexists(aside):
+            os.rename(aside, target)
+        raise
+    _fsync(target.parent)
+
+
+def _sync(tmp: Path) -> None:
+    """Without this, a power cut could leave the name in place and the contents empty."""
+    paths = [tmp]
+    for folder, folders, files in os.walk(tmp):
+        paths += [Path(folder, name) for name in folders + files]
+        if len(paths) > 1000:
+            os.sync()  # far quicker than one at a time
+            return
+    for path in paths:
+        if not path.is_symlink() and (path.is_file() or path.is_dir()):
+            _fsync(path)
+
+
+def _fsync(path: Path) -> None:
+    with contextlib.suppress(PermissionError):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        except OSError:
+            if not path.is_dir():  # some filesystems cannot sync a folder
+                raise
+        finally:
+            os.close(fd)
+
+
+def _describe(error: Exception) -> dict[str, Any]:
+    rank = None
+    with contextlib.suppress(NodewiseError):
+        rank = placement.rank if (placement := locate()).world_size != 1 else None
+    packed = pack_error(error, rank, socket.gethostname())
+    return {**packed, "text": packed["text"][:20_000], "whole": None, "attributes": {}}
+
+
+def _discard(folder: Path) -> None:
+    """Rename it first, so that whoever uses it sees it whole or not at all."""
+    with contextlib.suppress(OSError):
+        shutil.rmtree(
+            folder.rename(folder.with_name(f".nodewise-{secrets.token_hex(8)}")), ignore_errors=True
+        )
+
+
+def _tidy(office: Path, claim: Claim, *, everything: bool) -> None:
+    if everything:
+        _discard(office)
+        return
+    _discard(office / f"work-{claim.token}")
+    with contextlib.suppress(OSError):
+        claim.place.unlink()
+        office.rmdir()

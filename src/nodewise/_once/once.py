@@ -1,0 +1,144 @@
+"""Runs code on one rank of each group while the others wait."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, ParamSpec, TypeVar, overload
+
+from .._control.alone import FOLLOWING, FREE, block, open_blocks
+from .._control.call import Call
+from .._control.session import Session, check_timeout, current
+from .._errors import BadValue, NodewiseError
+from .filesystem import Filesystem, find_leaders
+from .visibility import await_visible, exists
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Per = Literal["job", "node"] | Filesystem
+
+
+@overload
+def once(fn: Callable[P, T], *, per: Per = "job", timeout: float | None = None) -> Callable[P, T]: ...
+@overload
+def once(*, per: Per = "job", timeout: float | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]: ...
+def once(fn: Any = None, *, per: Per = "job", timeout: float | None = None) -> Any:
+    """Wrap a function so that each call runs it once per job, node or filesystem.
+
+    Every rank must make the call. When all have arrived, each group's lowest rank runs the function, and
+    every rank returns its leader's result. If a leader raises, every rank raises that. If a rank is gone,
+    the others raise `RankLost`.
+    """
+    _check(per, timeout)
+    if fn is None:
+        return lambda fn: once(fn, per=per, timeout=timeout)
+    if not callable(fn):
+        raise BadValue(
+            f"nw.once was given {fn!r}, which is not a function. Write @nw.once or @nw.once(per=...)."
+        )
+    name = f"once({_name_of(fn)}, per={_kind(per)})"
+
+    @functools.wraps(fn)
+    def run_once(*args: Any, **kwargs: Any) -> Any:
+        def lead() -> Any:
+            with block(per):
+                return fn(*args, **kwargs)
+
+        _check_nesting(per)
+        if not (session := current()).tree:
+            return lead()
+        call = session.call(name, timeout=timeout)
+        leader, followed = _gather(call, session, per)
+        if leader == session.rank:
+            result = call.attempt(lead)
+            call.share((result, _made(per)), [], offer=followed)
+        else:
+            [(result, made)] = call.share(None, [leader], offer=False)
+            _catch_up(per, made, result)
+        return result
+
+    return run_once
+
+
+@contextmanager
+def first(*, per: Per = "job", timeout: float | None = None) -> Iterator[None]:
+    """Run the block on each group's leader, and then on everyone else: for code that has its own cache.
+
+    Every rank must enter it. If a leader's turn raises, every rank raises that, and no other rank takes its
+    turn. If a rank is gone, the others raise `RankLost`.
+    """
+    _check(per, timeout)
+    _check_nesting(per)
+    if FOLLOWING in open_blocks()[-1:]:  # the leaders have been through this block too
+        yield
+        return
+    if not (session := current()).tree:
+        with block(per):
+            yield
+        return
+    call = session.call(f"first(per={_kind(per)})", timeout=timeout)
+    leader, _ = _gather(call, session, per)
+    if leader != session.rank:
+        _catch_up(per, call.share(None, [leader], offer=False)[0], None)
+        with block(FOLLOWING):
+            yield
+        return
+    try:
+        with block(per):
+            yield
+    except BaseException as error:
+        call.fail(error)
+    call.share(_made(per), [])
+
+
+def _check(per: object, timeout: object) -> None:
+    check_timeout(timeout)
+    if not isinstance(per, Filesystem) and per not in ("job", "node"):
+        raise BadValue(f'per={per!r} is not a group. Give "job", "node" or nw.filesystem(path).')
+
+
+def _kind(per: object) -> str:
+    return "filesystem" if isinstance(per, Filesystem) else str(per)
+
+
+def _name_of(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__qualname__", type(fn).__qualname__)
+    return f"{name} of line {fn.__code__.co_firstlineno}" if name.endswith("<lambda>") else name
+
+
+def _check_nesting(per: Per) -> None:
+    """Inside a leader's turn a call runs directly, so it runs once for each leader of the outermost group."""
+    blocks = open_blocks()
+    if not blocks or FREE in blocks or blocks[0] in ("job", FOLLOWING) or per == "node":
+        return
+    outer = blocks[0]
+    if isinstance(outer, Filesystem) and isinstance(per, Filesystem) and per.path.is_relative_to(outer.path):
+        return
+    raise NodewiseError(
+        f"A call with per={_kind(per)} is inside one with per={_kind(outer)}, so on a cluster it could run more "
+        "often than it promises. Move it out, use nw.ensure, or put it in `with nw.alone():` to allow that."
+    )
+
+
+def _gather(call: Call, session: Session, per: Per) -> tuple[int, bool]:
+    """Wait for all ranks. Returns this rank's leader, and whether that leader has any follower."""
+    if isinstance(per, Filesystem):
+        leaders = find_leaders(call, per.path)
+        return leaders[session.rank], leaders.count(leaders[session.rank]) > 1
+    call.round()
+    return (0, True) if per == "job" else (session.node_ranks[0], len(session.node_ranks) > 1)
+
+
+def _made(per: Per) -> bool:
+    return isinstance(per, Filesystem) and os.path.exists(per.path)
+
+
+def _catch_up(per: Per, made: bool, result: object) -> None:
+    """What the leader wrote must show here before the call returns."""
+    if isinstance(per, Filesystem) and made:
+        await_visible(per.path)
+    if isinstance(result, Path) and per != "node":
+        exists(result.absolute())
