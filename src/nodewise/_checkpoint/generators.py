@@ -1,0 +1,36 @@
+"""A rank's global random generators: Python's, NumPy's and torch's."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+
+def capture() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    return {
+        "python": [version, np.array(words, dtype=np.uint32), gauss],
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+        # Only this rank's own GPU: asking about the others would make a context on each.
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+    }
+
+
+def restore(saved: dict[str, Any]) -> None:
+    version, words, gauss = saved["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(saved["numpy"])
+    torch.set_rng_state(saved["torch"])
+    if saved["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(saved["cuda"])
+
+
+def reseed(step: int, rank: int) -> None:
+    """New streams, which differ between ranks, repeat no earlier step's, and follow from the script's seed."""
+    seed = xxhash.xxh32_intdigest(f"{torch.initial_seed()} {step} {rank}".encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

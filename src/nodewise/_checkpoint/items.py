@@ -1,0 +1,260 @@
+"""The kinds of thing that a checkpoint can name, and how each gives its state and takes it back."""
+
+import copy
+from collections import OrderedDict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._errors import BadValue
+from . import shards, tree
+from .tensorfile import dtype_name
+from .tree import Node
+
+_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+def checked(items: object, argument: str) -> dict[str, Any]:
+    """The `state` or `per_rank` argument, if everything in it can be restored in place."""
+    if not isinstance(items, Mapping):
+        raise BadValue(f'{argument} is a {type(items).__name__}. Give a dict, such as {{"model": model}}.')
+    for name, item in items.items():
+        if not isinstance(name, str):
+            raise BadValue(f"{argument} has the name {name!r}. Names must be strings.")
+        if isinstance(item, torch.utils.data.DataLoader) and not is_stateful(item):
+            raise BadValue(f"{argument}[{name!r}] is a DataLoader, which has no state. Use nw.prepare(loader).")
+        if not (is_stateful(item) or isinstance(item, torch.Tensor | dict | list)):
+            raise BadValue(
+                f"{argument}[{name!r}] is a {type(item).__name__}, which cannot be restored in place. Put "
+                "plain values in a dict, and give other objects state_dict() and load_state_dict()."
+            )
+    return dict(items)
+
+
+def is_stateful(item: object) -> bool:
+    return callable(getattr(item, "state_dict", None)) and callable(getattr(item, "load_state_dict", None))
+
+
+class Live:
+    """An item and its present state, whose tensors are the item's own and not copies."""
+
+    def __init__(self, name: str, item: Any) -> None:
+        self.name, self.item = name, item
+        self.buffers: set[int] = set()
+        if not is_stateful(item):
+            self.state = item
+            return
+        try:
+            self.state = self._own = item.state_dict()
+        except Exception as error:
+            error.add_note(f"This came from the state_dict() of {name!r}, for a checkpoint.")
+            raise
+        if isinstance(item, torch.nn.Module) and isinstance(self._own, dict):
+            self.state = self._unwrapped(item)
+
+    def _unwrapped(self, model: torch.nn.Module) -> dict[str, Any]:
+        """The state under the keys that it would have without DDP and torch.compile. Finds the buffers too."""
+        wrappers = []
+        for path, module in model.named_modules(remove_duplicate=False):
+            inner = "module." if isinstance(module, _WRAPPERS) else "_orig_mod."
+            if inner[:-1] in module._modules:
+                wrappers.append((path and f"{path}.", inner))
+            for buffer in module._buffers.values():
+                if buffer is not None and not torch.nn.parameter.is_lazy(buffer):
+                    self.buffers.add(address(buffer))
+        keys = list(self._own)
+        for outer, inner in reversed(wrappers):
+            keys = [outer + k.removeprefix(outer + inner) if k.startswith(outer + inner) else k for k in keys]
+        return dict(zip(keys, self._own.values(), strict=True))
+
+    def encode(self, store: tree.Store) -> Node:
+        """The item's entry in a stored document."""
+        # A dict is restored in place, so its own class does not matter.
+        state = dict(self.state) if self.state is self.item and isinstance(self.item, dict) else self.state
+        entry = {"value": tree.encode(state, self.name, store)}
+        if self._is_optimizer():
+            entry["parameters"] = self._parameter_shapes()
+        return entry
+
+    def check(self, entry: Node) -> str | None:
+        """How the stored entry fails to fit this item, if it does."""
+        node = entry["value"]
+        if isinstance(self.item, torch.Tensor):
+            return _tensor_misfit("it", node, self.item)
+        if self.state is self.item:
+            if not (isinstance(node, list) if isinstance(self.item, list) else "pairs" in _as_dict(node)):
+                return f"it is a {type(self.item).__name__}, and was saved as something else"
+            weights = [pair for pair in tree.tensors_in(node, self.item) if _is_weight(pair[1])]
+            return next(filter(None, (_tensor_misfit(repr(n["key"]), n, like) for n, like in weights)), None)
+        if self._is_module():
+            return self._module_misfit(tree.entries(node))
+        return self._optimizer_misfit(entry) if self._is_optimizer() else None
+
+    def _module_misfit(self, saved: dict[str, Node]) -> str | None:
+        if difference := name_difference(saved, self.state):
+            return difference
+        tensors = {key: like for key, like in self.state.items() if _is_dense(like)}
+        return next(filter(None, (_tensor_misfit(repr(k), saved[k], like) for k, like in tensors.items())), None)
+
+    def _optimizer_misfit(self, entry: Node) -> str | None:
+        saved, shapes = entry.get("parameters"), self._parameter_shapes()
+        if saved is None:
+            return "it is an optimizer, and was saved as something else"
+        if (counts := list(map(len, shapes))) != (then := list(map(len, saved))):
+            return f"its groups have {counts} parameters, and were saved with {then}"
+        for number, (group, old_group) in enumerate(zip(shapes, saved, strict=True)):
+            for index, (shape, old) in enumerate(zip(group, old_group, strict=True)):
+                if shape != old and None not in (shape, old):
+                    return f"parameter {index} of group {number} has shape {shape}, and was saved with {old}"
+        # A new release of torch, or a scheduler, only adds options. Another algorithm has other ones.
+        options = set(self.item.param_groups[0])
+        old_options = set(tree.entries(tree.entries(entry["value"])["param_groups"][0]))
+        if set(self.item.defaults) - old_options and old_options - options - _SCHEDULER_OPTIONS:
+            return f"it is another kind of optimizer: {name_difference(old_options, options)}"
+        return None
+
+    def template(self) -> Any:
+        """The live value to place each stored tensor like. A fresh optimizer's go like their parameters."""
+        if not self._is_optimizer():
+            return self.state
+        groups = zip(self.state["param_groups"], self.item.param_groups, strict=True)
+        pairs = (pair for old, new in groups for pair in zip(old["params"], new["params"], strict=False))
+        return {**self.state, "state": {index: _Everywhere(parameter) for index, parameter in pairs}}
+
+    def loads_directly(self) -> bool:
+        """Whether it is only tensors, into which files can be read without running code that might refuse."""
+        if isinstance(self.item, torch.Tensor):
+            return True
+        return (
+            self._is_module()
+            and type(self.item).load_state_dict is torch.nn.Module.load_state_dict
+            and all(_is_dense(value) and not key.endswith("_extra_state") for key, value in self.state.items())
+        )
+
+    def backup(self) -> Any:
+        """What `load` needs to put a stateful item back as it is now."""
+        # An optimizer takes new tensors and leaves its old ones as they are.
+        if self._is_optimizer() and type(self.item).load_state_dict is torch.optim.Optimizer.load_state_dict:
+            return self.state
+        return _copied(self.state)
+
+    def load(self, state: Any) -> None:
+        if self._is_module():
+            state = OrderedDict(zip(self._own, (state[key] for key in self.state), strict=True))
+            state._metadata = getattr(self._own, "_metadata", None)  # type: ignore[attr-defined]
+        try:
+            self.item.load_state_dict(state)
+        except Exception as error:
+            error.add_note(f"This came from the load_state_dict() of {self.name!r}, for a checkpoint.")
+            raise
+
+    def _is_module(self) -> bool:
+        return isinstance(self.item, torch.nn.Module) and isinstance(self._own, dict)
+
+    def _is_optimizer(self) -> bool:
+        return isinstance(self.item, torch.optim.Optimizer) and {"state", "param_groups"} <= set(self.state)
+
+    def _parameter_shapes(self) -> list[list[list[int] | None]]:
+        groups = [group["params"] for group in self.item.param_groups]
+        return [[None if torch.nn.parameter.is_lazy(p) else list(p.shape) for p in group] for group in groups]
+
+
+_SCHEDULER_OPTIONS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+
+
+class _Everywhere(dict[Any, Any]):
+    """Stands for a dict that has one value under every key."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._value
+
+
+def address(tensor: torch.Tensor) -> int:
+    held = shards.local(tensor)
+    return held.data_ptr() if held.layout is torch.strided else id(tensor)
+
+
+def name_difference(saved: Any, live: Any) -> str | None:
+    """Which names are on one side only."""
+    sides = {
+        "in the checkpoint only": [name for name in saved if name not in live],
+        "not in the checkpoint": [name for name in live if name not in saved],
+    }
+    parts = [
+        f"{side}: {', '.join(map(repr, names[:5]))}" + (f" and {len(names) - 5} more" if names[5:] else "")
+        for side, names in sides.items()
+        if names
+    ]
+    return "; ".join(parts) or None
+
+
+def pour(live: Any, saved: Any, taken: set[int]) -> Any:
+    """Make plain data equal `saved`, keeping the containers and tensors that the script may refer to.
+
+    `taken` has those already spoken for: a fresh state may have one object where the saved has two.
+    """
+    if _is_dense(live) and _is_dense(saved) and (live.shape, live.dtype) == (saved.shape, saved.dtype):
+        if not _is_weight(live) and (address(live) in taken or 0 in live.stride() or live.requires_grad):
+            return saved
+        taken.add(address(live))
+        shards.local(live).copy_(shards.local(saved))
+        return live
+    if id(live) in taken:
+        return saved
+    taken.add(id(live))
+    if isinstance(live, dict) and isinstance(saved, dict):
+        values = {key: pour(live.get(key), value, taken) for key, value in saved.items()}
+        live.clear()
+        for key, value in values.items():  # not update(), which a Counter takes as adding
+            live[key] = value
+    elif isinstance(live, list) and isinstance(saved, list):
+        live[:] = [pour(live[i] if i < len(live) else None, value, taken) for i, value in enumerate(saved)]
+    elif type(live) is type(saved) is tuple and len(live) == len(saved):
+        return tuple(pour(old, new, taken) for old, new in zip(live, saved, strict=True))
+    else:
+        return saved
+    return live
+
+
+def _is_dense(value: Any) -> bool:
+    is_tensor = isinstance(value, torch.Tensor)
+    return is_tensor and not torch.nn.parameter.is_lazy(value) and value.layout is torch.strided
+
+
+def _is_weight(value: Any) -> bool:
+    """An optimizer may refer to it, so it must never be replaced."""
+    return _is_dense(value) and value.requires_grad and value.is_leaf
+
+
+def _as_dict(node: Node) -> dict[str, Any]:
+    return node if isinstance(node, dict) else {}
+
+
+def _tensor_misfit(label: str, node: Node, like: torch.Tensor) -> str | None:
+    if not tree.is_tensor(node):
+        return f"{label} is a tensor, and was saved as something else"
+    if list(like.shape) != node["shape"]:
+        return f"{label} has shape {list(like.shape)}, and was saved with {node['shape']}"
+    if dtype_name(like.dtype) != node["dtype"]:
+        return f"{label} has type {dtype_name(like.dtype)}, and was saved with {node['dtype']}"
+    if like.is_meta:
+        return f"{label} is on the meta device, which holds no values (call to_empty() first)"
+    return None
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value if torch.nn.parameter.is_lazy(value) else value.detach().clone()
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        for key in value:
+            twin[key] = _copied(value[key])
+        return twin
+    return copy.copy(value) if isinstance(value, np.ndarray | set | deque) else value
