@@ -1,0 +1,121 @@
+"""One worker process, as its pool sees it."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+
+from .._launch.reaper import Reaper
+from .._placement.detect import as_single_process
+from .messages import ANSWER, Outcome, Slots, Task
+from .serial import PROTOCOL
+
+# A new interpreter, not a fork: thread pools and CUDA read their variables only once, and the script must
+# not run again.
+_PROGRAM = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
+    "from nodewise._farm.worker import main; main(int(sys.argv[1]), int(sys.argv[2]))"
+)
+_THREAD_POOLS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+)
+
+
+class Process:
+    def __init__(self, slots: Slots, number: int, log_dir: str | None, reaper: Reaper) -> None:
+        self.number = number
+        self.ready = False
+        self.busy = False
+        self.batch: deque[Task] = deque()  # not yet answered; the first is running
+        self.since = 0.0  # when that one started
+        self.deadline = 0.0
+        self.succeeded, self.spent = 0, 0.0  # in this batch
+        self._reaper = reaper
+        self._buffer = bytearray()
+
+        env = as_single_process(os.environ, slots.threads) | dict.fromkeys(_THREAD_POOLS, str(slots.threads))
+        env["CUDA_VISIBLE_DEVICES"] = slots.gpus[number]
+        self.bell, their_bell = socket.socketpair()
+        self._pipe, their_pipe = os.pipe()
+        os.set_blocking(self._pipe, False)
+        theirs = their_bell.fileno(), their_pipe
+        with their_bell, open(their_pipe, "wb"):
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, *map(str, theirs)],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                pass_fds=theirs,
+                start_new_session=True,
+            )
+        reaper.watch(self._popen.pid)
+        self.log = log_dir and os.path.join(log_dir, f"{slots.host}-{self._popen.pid}.log")
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # its death is noticed in the usual way
+            self.bell.sendall(pickle.dumps(message, PROTOCOL))
+
+    def rings(self) -> bytes:
+        """Call this when `bell` is readable. Empty if the process has ended."""
+        try:
+            return self.bell.recv(4096)
+        except ConnectionError:
+            return b""
+
+    def answers(self) -> list[Outcome]:
+        """What it has finished since the last call."""
+        buffer = self._buffer
+        with contextlib.suppress(BlockingIOError):
+            while data := os.read(self._pipe, 1 << 16):
+                buffer += data
+        outcomes: list[Outcome] = []
+        at, end, batch = 0, len(buffer), self.batch
+        while at + ANSWER.size <= end:
+            status, start, seconds, size = ANSWER.unpack_from(buffer, at)
+            if (stop := at + ANSWER.size + size) > end:
+                break
+            index = batch.popleft()[0] if batch else -1  # -1: the error of a failed setup
+            outcomes.append((index, status, self.number, start, seconds, bytes(buffer[stop - size : stop])))
+            self.succeeded += not status
+            self.spent += seconds
+            self.since, at = start + seconds, stop
+        del buffer[:at]
+        return outcomes
+
+    def has_ended(self) -> bool:
+        return self._popen.poll() is not None
+
+    def dismiss(self) -> None:
+        """Let an idle worker exit by itself, which flushes the files that its tasks left open."""
+        with contextlib.suppress(OSError):
+            self.bell.shutdown(socket.SHUT_WR)
+
+    def kill(self) -> str:
+        """End it and whatever it started. Says how it ended."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._popen.pid, signal.SIGKILL)
+        status = self._popen.wait()
+        self._reaper.forget(self._popen.pid)
+        if status >= 0:
+            return f"exited with status {status}"
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        return f"was killed by {name}" + (", perhaps for lack of memory" if name == "SIGKILL" else "")
+
+    def close(self) -> None:
+        self.bell.close()
+        os.close(self._pipe)
+        with contextlib.suppress(OSError):
+            if self.log and not os.path.getsize(self.log):
+                os.unlink(self.log)

@@ -1,0 +1,162 @@
+"""A worker process: runs batches of tasks for its node's pool.
+
+Each answer goes into a pipe at once, so a crash loses none and the pool can tell which task caused it. The
+pool reads that pipe only now and then, or when we ring: waking it for every quick task would cost a core.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .._errors import NodewiseError
+from .messages import ANSWER, DONE, FINISHED, RAISED, READ_NOW, READY, STARTED, Task, Work
+from .serial import PROTOCOL, describe, pack_error, result_pickler
+
+# True while the user's modules are being imported. One that calls `map` then would start workers without end.
+importing = False
+
+
+def main(bell: int, pipe: int) -> None:
+    for descriptor in bell, pipe:
+        os.set_inheritable(descriptor, False)
+    os.set_blocking(pipe, False)
+    with open(bell, "rb") as orders, contextlib.suppress(EOFError, ConnectionError):
+        os.write(bell, bytes([STARTED]))
+        worker = _Worker(bell, pipe, *pickle.load(orders))
+        if worker.set_up():
+            while True:
+                worker.run(*pickle.load(orders))
+        orders.read()
+
+
+class _Worker:
+    def __init__(self, bell: int, pipe: int, work: Work, log: str | None) -> None:
+        self._bell, self._pipe, self._work = bell, pipe, work
+        self._dumps = result_pickler(work.main_classes)
+        self._log = _Log(log) if log else None
+        self._pid = os.getpid()
+
+    def set_up(self) -> bool:
+        work = self._work
+        sys.path[:], sys.argv[:] = dict.fromkeys(work.path + sys.path), work.argv
+        with contextlib.suppress(OSError):  # another cluster need not have the caller's folder
+            os.chdir(work.folder)
+        with contextlib.suppress(AttributeError):
+            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        try:
+            self._fn = _load(work.functions)
+        except NodewiseError as error:
+            error.__traceback__ = None
+            self._answer(RAISED, time.monotonic(), pack_error(error))
+            self._ring(READ_NOW)
+            return False
+        if self._log:
+            self._log.mark("setup")
+        self._ring(READY)
+        return True
+
+    def run(self, deadline: float, tasks: list[Task]) -> None:
+        """Start no task but the first after `deadline`: the pool then gives the rest to other workers."""
+        start = time.monotonic()
+        for index, payload in tasks:
+            item = None
+            try:
+                item = pickle.loads(payload)
+                status, answer = DONE, self._pack(self._fn(item), item)
+            except BaseException as error:
+                status, answer = RAISED, pack_error(error, self._dumps)
+            if os.getpid() != self._pid:  # the task forked, and its child came back here
+                os._exit(status)
+            if self._log:
+                self._log.mark(f"item {index}")
+            self._answer(status, start, answer)
+            # Read after the answer is written. So if the pool has seen no answer by the deadline, we stop.
+            start = time.monotonic()
+            if start > deadline:
+                break
+        self._ring(FINISHED)
+
+    def _pack(self, result: Any, item: Any) -> bytes:
+        if not self._work.batched:
+            return self._pickle(result)
+        sized = hasattr(result, "__len__") and not isinstance(result, str | bytes | dict | set)
+        if not sized or len(result) != len(item):
+            got = f"{len(result)} results" if sized else f"a {type(result).__name__}"
+            raise NodewiseError(
+                f"with batch_size, fn must return a list with one result per item, but for {len(item)} "
+                f"item(s) it returned {got}."
+            )
+        return pickle.dumps([self._pickle(one) for one in result], PROTOCOL)
+
+    def _pickle(self, result: object) -> bytes:
+        try:
+            return self._dumps(result)
+        except Exception as error:
+            raise NodewiseError(
+                f"its result, a {type(result).__name__}, cannot be pickled ({describe(error)}). Return plain "
+                "data, or write a file and return its path."
+            ) from None
+
+    def _answer(self, status: int, start: float, payload: bytes) -> None:
+        data: bytes | memoryview = ANSWER.pack(status, start, time.monotonic() - start, len(payload)) + payload
+        while True:
+            try:
+                written = os.write(self._pipe, data)
+            except BlockingIOError:
+                written = 0
+            if written == len(data):
+                return
+            data = memoryview(data)[written:]
+            self._ring(READ_NOW)
+            poll = select.poll()
+            poll.register(self._pipe, select.POLLOUT)
+            poll.poll()
+
+    def _ring(self, what: int) -> None:
+        os.write(self._bell, bytes([what]))
+
+
+def _load(functions: bytes) -> Callable[[Any], Any]:
+    global importing
+    try:
+        importing = True
+        fn, setup = pickle.loads(functions)
+    except BaseException as error:
+        raise NodewiseError(
+            f"a worker cannot load the function: {describe(error)}. Every node must be able to import the "
+            "modules that it uses: install them there, or keep them in a folder that all nodes share."
+        ) from error
+    finally:
+        importing = False
+    try:
+        return partial(fn, setup()) if setup else fn  # type: ignore[no-any-return]
+    except BaseException as error:
+        raise NodewiseError(f"setup failed: {describe(error)}") from error
+
+
+class _Log:
+    """Sends this process's output to one file, and says after each task that wrote any whose it was."""
+
+    def __init__(self, path: str) -> None:
+        import ctypes
+
+        self._flush_c = ctypes.CDLL(None).fflush
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._size = os.lseek(self._file, 0, os.SEEK_END)
+        for stream in 1, 2:
+            os.dup2(self._file, stream)
+
+    def mark(self, source: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # a log is not worth a result
+            sys.stdout.flush()
+            sys.stderr.flush()
+            self._flush_c(None)
+            if os.lseek(self._file, 0, os.SEEK_CUR) != self._size:
+                os.write(self._file, f"[nodewise: end of the output of {source}]\n".encode())
+                self._size = os.lseek(self._file, 0, os.SEEK_CUR)
