@@ -20,6 +20,8 @@ class JobRecord:
     """One job, one element of an array or one component of a heterogeneous job."""
 
     job_id: str = ""
+    array_id: str = ""
+    array_index: str = ""
     state: str = "UNKNOWN"
     reason: str = "None"
     is_batch: bool = True
@@ -75,6 +77,8 @@ def _parse_record(text: str) -> JobRecord:
 
     return JobRecord(
         job_id=field("JobId", ""),
+        array_id=field("ArrayJobId", ""),
+        array_index=field("ArrayTaskId", ""),
         state=field("JobState", "UNKNOWN"),
         reason=field("Reason", "None"),
         is_batch=field("BatchFlag", "1") != "0",

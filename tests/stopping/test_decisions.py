@@ -1,0 +1,65 @@
+"""The stride of should_stop, and whether to ask Slurm for another attempt."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nodewise import NodewiseError
+from nodewise._launch.requeue import max_requeues, why_not
+from nodewise._launch.scontrol import JobRecord, own_job, parse_records
+from nodewise._launch.stop import next_stride
+
+
+@given(st.integers(1, 16), st.floats(min_value=0, allow_infinity=True))
+def test_a_stride_is_short_in_calls_and_in_time(stride, pace):
+    after = next_stride(stride, pace)
+    assert 1 <= after <= min(16, 2 * stride)
+    assert after == 1 or after * pace <= 0.1001
+
+
+def test_a_quick_loop_reaches_the_longest_stride():
+    assert [next_stride(stride, 1e-5) for stride in (1, 2, 4, 8, 16)] == [2, 4, 8, 16, 16]
+
+
+@pytest.mark.parametrize(
+    ("job", "progressed", "reason"),
+    [
+        (JobRecord(state="RUNNING"), True, None),
+        (JobRecord(state="COMPLETING", reason="TimeLimit"), True, None),
+        (JobRecord(state="TIMEOUT"), True, None),
+        (JobRecord(state="RUNNING", restarts=2), True, None),
+        (JobRecord(state="RUNNING", restarts=3), True, "NODEWISE_MAX_REQUEUES"),
+        (JobRecord(state="RUNNING"), False, "no progress"),
+        (JobRecord(state="COMPLETING"), True, "cancelled"),
+        (JobRecord(state="CANCELLED"), True, "cancelled"),
+        (JobRecord(state="PENDING"), True, "already"),
+        (JobRecord(state="RUNNING", is_batch=False), True, "only batch jobs"),
+        (JobRecord(state="RUNNING", may_requeue=False), True, "--requeue"),
+    ],
+)
+def test_only_a_live_or_timed_out_job_that_made_progress_is_requeued(job, progressed, reason):
+    answer = why_not(job, progressed, limit=3)
+    assert answer is None if reason is None else reason in answer
+
+
+def test_the_last_element_of_an_array_does_not_name_the_whole_array():
+    assert own_job({"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}) == "7_0"
+    assert own_job({"SLURM_JOB_ID": "7"}) == "7"
+    assert own_job({}) is None
+
+
+def test_the_users_text_in_a_record_is_not_read_as_fields():
+    (record,) = parse_records(
+        "JobId=7 JobName=a JobState=RUNNING b\n"
+        "   JobState=COMPLETING Reason=None Dependency=(null)\n"
+        "   Requeue=1 Restarts=4 BatchFlag=1 Reboot=0 ExitCode=75:0\n"
+        "   Comment=Reason=TimeLimit Restarts=0\n"
+        "   StdOut=/logs/a b.out\n\n"
+    )
+    assert record == JobRecord("7", state="COMPLETING", restarts=4, exit_code="75:0", stdout="/logs/a b.out")
+
+
+@pytest.mark.parametrize("text", ["many", "-1", "1.5", "9" * 5000])
+def test_a_bad_limit_is_named(text):
+    with pytest.raises(NodewiseError, match="NODEWISE_MAX_REQUEUES="):
+        max_requeues({"NODEWISE_MAX_REQUEUES": text})
