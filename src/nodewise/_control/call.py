@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -133,7 +134,7 @@ class Call:
             return OutOfStep("\n".join(["The ranks made different calls:", *sides, advice]))
         if verdict.kind == "gone":
             rank, how = detail
-            self._tree.told = True
+            _note_told(self._tree)
             message = f"{describe([rank], self._hosts)} will never complete {here}: {how}"
             return RankLost(message, rank, self._hosts[rank] if self._hosts else None)
         (_, seconds), missing = detail
@@ -164,8 +165,13 @@ def raise_failure(tree: Tree) -> NoReturn:
     assert tree.failure
     if tree.failure.rank is None:
         raise NodewiseError(tree.failure.message)
-    tree.told = True
+    _note_told(tree)
     raise RankLost(*tree.failure)
+
+
+def _note_told(tree: Tree) -> None:
+    # An error in a background thread leaves the main one as stuck as it was, so the watchdog must still act.
+    tree.told |= threading.current_thread() is threading.main_thread()
 
 
 def caller() -> str:

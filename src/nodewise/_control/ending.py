@@ -2,11 +2,16 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
-from types import TracebackType
+from types import BuiltinFunctionType, TracebackType
+from typing import Any
+
+UNFINISHED = 75  # EX_TEMPFAIL: the status of a run that stopped in good order, and can be resumed
 
 _first: list[Callable[[], object]] = []
 _last: list[Callable[[], object]] = []
@@ -35,10 +40,14 @@ def on_error(action: Callable[[BaseException], object]) -> None:
 
 def ending_badly(error: BaseException) -> None:
     global _error
-    if _owner == os.getpid() and _error is None:
+    if _owner == os.getpid() and _error is None and not is_clean_exit(error):
         _error = error
         for action in _on_error:
             action(error)
+
+
+def is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0, UNFINISHED)
 
 
 def is_ending_badly() -> bool:
@@ -78,12 +87,35 @@ def _install() -> None:
             ending_badly(error)
 
     sys.excepthook = hook
+    _watch_exit_status()
     atexit.register(_at_exit)
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process():
         from multiprocessing.util import Finalize  # its children may end without running atexit
 
         Finalize(None, _at_exit, exitpriority=100)
+
+
+class _Exit(SystemExit):
+    """Exit handlers cannot learn the exit status. This notices when the interpreter itself asks for it."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "code" and sys._getframe().f_back is None:
+            ending_badly(SystemExit(*self.args))
+        return super().__getattribute__(name)
+
+
+def _watch_exit_status() -> None:
+    previous = sys.exit
+
+    @functools.wraps(previous)
+    def watched(status: Any = None, /) -> Any:
+        if status not in (None, 0) and threading.current_thread() is threading.main_thread():
+            raise _Exit(status)
+        previous(status)
+
+    if isinstance(previous, BuiltinFunctionType):  # otherwise it is ours already, or a shell's own
+        sys.exit = watched  # type: ignore[assignment]
 
 
 def _is_interactive() -> bool:
@@ -94,12 +126,9 @@ def _at_exit() -> None:
     if _owner != os.getpid():
         return
     # Another library may have replaced our hook, and multiprocessing calls us while the exception is in flight.
-    error = sys.exception() or (None if _is_interactive() else getattr(sys, "last_value", None))
-    if (
-        error
-        and "pytest" not in sys.modules
-        and not (isinstance(error, SystemExit) and error.code in (None, 0, 75))
-    ):
+    # A prompt and pytest both keep exceptions that did not end the process.
+    kept = None if _is_interactive() or "pytest" in sys.modules else getattr(sys, "last_value", None)
+    if error := sys.exception() or kept:
         ending_badly(error)
     failed = False
     try:

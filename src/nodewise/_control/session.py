@@ -1,5 +1,6 @@
 """This process's connection to the rest of its job, made on first use and kept until exit."""
 
+import contextlib
 import itertools
 import os
 import pickle
@@ -9,6 +10,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,7 +29,7 @@ from .values import pack_error, trace_of, unpack_error
 T = TypeVar("T")
 
 # What gloo, NCCL and torch's store say when a peer has gone. Such an error is a victim, not a cause.
-_PEER_GONE = re.compile(
+PEER_GONE = re.compile(
     r"(closed|reset) by (remote )?peer|Connection was likely closed|Broken pipe|ncclRemoteError"
 )
 
@@ -183,7 +185,7 @@ def _leave(tree: Tree, error: BaseException | None) -> None:
 def _announce(tree: Tree, error: BaseException) -> None:
     """Tell the others why this rank is ending, unless it is only a victim."""
     trace = trace_of(error)
-    if _PEER_GONE.search(trace) and tree.failed.wait(1) and tree.failure and not tree.told:
+    if PEER_GONE.search(trace) and tree.failed.wait(1) and tree.failure and not tree.told:
         warn(f"the error above follows from this: {tree.failure.message}")
     message = f"rank {tree.rank} on {tree.host} failed:\n{trace}"
     tree.post(tree.fail, Failure(message, tree.rank, tree.host))
@@ -203,8 +205,15 @@ def _linger(tree: Tree) -> None:
 
 def hang_up_torch() -> None:
     """Close torch's connections, so that a rank in a collective that we will never make does not wait for us."""
-    if group := whoami.live_group():
-        group.destroy_process_group()
+    if not (dist := whoami.live_group()):
+        return
+    torch = sys.modules["torch"]
+    # Destroying a group closes nothing while DDP holds it. But gloo closes them all when a receive times out.
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(Exception):
+            if group.size() > 1 and "gloo" in dist.get_backend_config(group):
+                peer, tag = (group.rank() + 1) % group.size(), 2**31 - 1
+                group.recv([torch.zeros(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))
 
 
 def check_timeout(timeout: object, name: str = "timeout") -> None:

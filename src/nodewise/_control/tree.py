@@ -39,7 +39,7 @@ class Tree:
         self.failure: Failure | None = None
         self.failed = threading.Event()
         self.finished = False  # whether this rank has said so
-        self.told = False  # whether RankLost has been raised in this process
+        self.told = False  # whether RankLost has been raised in the main thread
         self.idle = threading.Event()  # nobody needs this process any more
         self._judge = None if parent else Judge(size)
         self._children: dict[int, Link] = {}

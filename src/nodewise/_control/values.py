@@ -90,7 +90,7 @@ def _rebuild(packed: PackedError) -> BaseException:
         for arguments, exact in ((None, True), ((packed["text"],), True), (None, False)):
             with contextlib.suppress(Exception):
                 chosen: Any = cls if exact else type(cls.__name__, (cls,), body)
-                base = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+                base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
                 error: BaseException = base.__new__(chosen)
                 for name, data in packed["attributes"].items():
                     with contextlib.suppress(Exception):

@@ -63,7 +63,8 @@ def _build_or_wait(target: Path, build: Callable[[Path], object], overwrite: boo
         if entry:
             outcome = wait_for(entry, target, lambda: is_done() or last_claim(office, dead)[1] != entry)  # noqa: B023
             if "error" in outcome and not overwrite:
-                raise unpack_error({**outcome["error"], "whole": None, "attributes": {}})
+                outcome["error"].update(whole=None, attributes={})  # never unpickle a stranger's bytes
+                raise unpack_error(outcome["error"])
             if "built" in outcome:
                 await_visible(target)
             if "dead" in outcome:

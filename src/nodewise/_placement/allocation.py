@@ -21,7 +21,8 @@ def allocation(env: Env) -> Allocation | None:
     job_id, hosts = text(env, "SLURM_JOB_ID"), text(env, "SLURM_JOB_NODELIST")
     if not job_id or not hosts or step_id(env) is not None or text(env, "NODEWISE_TASK"):
         return None
-    if detect(env).launcher != "single":
+    placement = detect(env)
+    if placement.launcher not in ("single", "env") or placement.world_size != 1:  # nw.init() exports RANK=0
         return None
     names = expand_hosts(hosts, "SLURM_JOB_NODELIST")
     cpus = expand_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""), "SLURM_JOB_CPUS_PER_NODE")
