@@ -1,0 +1,50 @@
+"""`nodewise run`."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from .._launch.run.launcher import Launch, run
+
+_COUNT = click.IntRange(min=1)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-n", "--per-node", type=_COUNT, help="Ranks on each node. Default: one per GPU, else one.")
+@click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@click.option("--simulate-nodes", type=_COUNT, help="Make this many pretend nodes on this machine.")
+@click.option(
+    "--restarts", type=click.IntRange(min=0), default=0, help="Start again after this many failures."
+)
+@click.option(
+    "--preload", metavar="MODULE", multiple=True, help="Import this once per node, and fork the ranks."
+)
+@click.option(
+    "--log-dir", type=click.Path(file_okay=False, path_type=Path), help="Also keep a log per rank here."
+)
+@click.argument("script", type=click.Path(readable=False))
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def command(
+    per_node: int | None,
+    module: bool,
+    simulate_nodes: int | None,
+    restarts: int,
+    preload: tuple[str, ...],
+    log_dir: Path | None,
+    script: str,
+    args: tuple[str, ...],
+) -> None:
+    """Start a script's ranks, on this machine or on all nodes of the allocation.
+
+    If one rank fails, all are ended and the first cause is shown. SIGQUIT (Ctrl-\\) prints every rank's stack.
+
+    \b
+    Examples:
+      nodewise run -n 4 train.py --lr 0.1
+      nodewise run --simulate-nodes 2 -n 2 -m mypackage.train
+      nodewise run --restarts 3 --preload torch --log-dir logs train.py
+    """
+    words = [*(["-m"] if module else []), script, *args]
+    modules = [name for names in preload for name in names.split(",") if name]
+    sys.exit(run(Launch(words, per_node, simulate_nodes, restarts, modules, log_dir)))

@@ -1,0 +1,235 @@
+"""The launcher's hands on one node: starts its ranks, relays their output and signals, and leaves none behind.
+
+It has one thread, so that it can fork. When its standard input closes, the launcher is gone.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from typing import Any
+
+from ..._errors import NodewiseError
+from ..reaper import Reaper
+from . import bootstrap, node, wire
+
+STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
+_HEARTBEAT = 0.5
+
+
+class _Forked(BaseException):
+    """Unwinds a new rank out of the agent's code, so that it ends like any program, exit handlers and all."""
+
+
+class Agent:
+    def __init__(self, options: dict[str, Any], command: list[str]) -> None:
+        self._options, self._command = options, command
+        self._node: int = int(os.environ["SLURM_PROCID"]) if options["node"] is None else options["node"]
+        self._orders, self._channel = os.dup(0), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)  # what a preloaded module prints is no message
+        self._woken, self._wake = os.pipe()
+        self._inbox = bytearray()
+        self._ranks: dict[int, int] = {}  # by pid
+        self._pipes: dict[int, tuple[int, str]] = {}  # a rank and a stream, by file descriptor
+        self._poll = select.poll()
+        self._owed: set[tuple[int | None, int]] = (
+            set()
+        )  # warnings that a pid, or all to come, cannot handle yet
+        self._started = False
+
+    def run(self) -> None:
+        os.set_blocking(self._wake, False)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        for number in (*STOP_SIGNALS, signal.SIGINT, signal.SIGCHLD, bootstrap.STACKS):
+            signal.signal(number, lambda *_: None)
+        node.adopt_orphans()
+        self._reaper = Reaper()
+        self._send("alive")
+        self._send("ready", node.prepare(self._options, self._node, self._command))
+        self._poll.register(self._orders, select.POLLIN)
+        self._poll.register(self._woken, select.POLLIN)
+        beat = 0.0
+        while self._ranks or not self._started:
+            for fd, _ in self._poll.poll(1000 * (0.1 if self._owed else _HEARTBEAT)):
+                if fd == self._orders:
+                    self._read_orders()
+                elif fd == self._woken:
+                    self._woke(os.read(fd, 4096))
+                elif fd in self._pipes:
+                    self._relay(fd)
+            self._pay_warnings()
+            if time.monotonic() - beat >= _HEARTBEAT:
+                beat = time.monotonic()
+                self._send("alive")
+
+    def finish(self, problem: str | None) -> None:
+        for pid in self._ranks:
+            self._kill(pid, signal.SIGKILL)
+        node.kill_descendants()
+        with contextlib.suppress(OSError):
+            self._drain(None)
+            self._send("done", problem)
+
+    def _send(self, *message: Any) -> None:
+        data = memoryview(wire.encode(self._node, list(message)))
+        while data:
+            data = data[os.write(self._channel, data) :]
+
+    def _read_orders(self) -> None:
+        if not (data := os.read(self._orders, 1 << 20)):
+            raise BrokenPipeError
+        self._inbox += data
+        if b"\n" in data:
+            *lines, self._inbox = self._inbox.split(b"\n")
+            for kind, detail in map(json.loads, lines):
+                if kind == "start" and not self._started:
+                    self._start(detail)
+                elif kind == "signal":
+                    self._signal(detail)
+
+    def _woke(self, numbers: bytes) -> None:
+        for number in set(numbers) & set(STOP_SIGNALS):
+            self._send("signalled", number)
+            self._signal(number)
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if (rank := self._ranks.pop(ended[0], None)) is not None:
+                    self._kill(ended[0], signal.SIGKILL)  # its loader workers
+                    self._reaper.forget(ended[0])
+                    self._drain(rank)
+                    self._send("exit", rank, os.waitstatus_to_exitcode(ended[1]))
+
+    def _signal(self, number: int) -> None:
+        if number in (signal.SIGUSR1, signal.SIGUSR2):
+            self._owed |= {(pid, number) for pid in (self._ranks if self._started else [None])}
+        elif number != bootstrap.STACKS:
+            self._started = True  # if they have not, they never will
+        for pid in self._ranks:
+            if number in (signal.SIGINT, signal.SIGKILL):
+                self._kill(pid, number)
+            elif number in (signal.SIGTERM, bootstrap.STACKS):
+                os.kill(pid, number)
+
+    def _pay_warnings(self) -> None:
+        """A warning would kill a rank that is still starting, so it waits until the rank handles it."""
+        for pid, number in list(self._owed):
+            if pid is not None and (pid not in self._ranks or node.handles(pid, number)):
+                self._owed.remove((pid, number))
+                if pid in self._ranks:
+                    os.kill(pid, number)
+
+    @staticmethod
+    def _kill(group: int, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
+
+    def _relay(self, fd: int) -> bool:
+        try:
+            data = os.read(fd, 65536)
+        except BlockingIOError:
+            return False
+        if data:
+            self._send("wrote", *self._pipes[fd], data.decode("latin-1"))
+        else:
+            self._poll.unregister(fd)
+            del self._pipes[fd]
+            os.close(fd)
+        return bool(data)
+
+    def _drain(self, rank: int | None) -> None:
+        for fd in [fd for fd, (owner, _) in self._pipes.items() if rank in (None, owner)]:
+            for _ in range(32):  # bounded, because a child of the rank may write for ever
+                if not self._relay(fd):
+                    break
+
+    def _start(self, plan: dict[str, Any]) -> None:
+        self._started = True
+        for rank, env in node.rank_environments(plan, self._node):
+            pipes = {stream: os.pipe() for stream in ("out", "err", "report")}
+            call = node.call_file(plan["call"]) if plan["call"] else None
+            # Until the child has dropped our handlers, a signal for it would be swallowed.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            if (pid := os.fork()) == 0:
+                self._become_rank(rank, env, pipes, call, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            self._ranks[pid] = rank
+            self._reaper.watch(pid)
+            if call is not None:
+                os.close(call)
+            for stream, (read, write) in pipes.items():
+                os.close(write)
+                os.set_blocking(read, False)
+                self._pipes[read] = rank, stream
+                self._poll.register(read, select.POLLIN)
+        self._owed = {(pid, number) for _, number in self._owed for pid in self._ranks}
+
+    def _become_rank(
+        self, rank: int, env: dict[str, str], pipes: dict[str, tuple[int, int]], call: int | None, mask: Any
+    ) -> None:
+        try:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            for number in (*STOP_SIGNALS, signal.SIGCHLD):
+                signal.signal(number, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(bootstrap.STACKS, signal.SIG_IGN)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            os.dup2(pipes["out"][1], 1)
+            os.dup2(pipes["err"][1], 2)
+            unwanted = [
+                self._orders,
+                self._channel,
+                self._wake,
+                self._woken,
+                *self._pipes,
+                pipes["report"][0],
+            ]
+            if (stdin := self._options["stdin"]) is not None:
+                unwanted.append(stdin)
+                if rank == 0:
+                    os.dup2(stdin, 0)
+            for fd in [*unwanted, *pipes["out"], *pipes["err"]]:
+                os.close(fd)
+            for name, passed in ("NODEWISE_RUN_REPORT", pipes["report"][1]), ("NODEWISE_RUN_CALL", call):
+                if passed is not None:
+                    os.set_inheritable(passed, True)
+                    env[name] = str(passed)
+            if not self._options["preload"]:
+                os.execve(
+                    sys.executable, [sys.executable, "-P", "-m", bootstrap.__name__, *self._command], env
+                )
+            os.environ.clear()
+            os.environ.update(env)
+            node.reseed()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        raise _Forked
+
+
+def main() -> None:
+    command, problem = sys.argv[1:], None
+    agent = Agent(json.loads(os.environ.pop("NODEWISE_AGENT")), command)
+    try:
+        agent.run()
+    except _Forked:
+        pass
+    except BaseException as error:
+        if not isinstance(error, BrokenPipeError):
+            problem = str(error) if isinstance(error, NodewiseError) else traceback.format_exc()
+        agent.finish(problem)
+        os._exit(0)
+    else:
+        agent.finish(None)
+        os._exit(0)  # the exit handlers of preloaded modules are the ranks' to run
+    del agent
+    bootstrap.main(command)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""`spawn`: runs a function on every rank, and makes the ranks if no launcher has."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._control import session, whoami
+from .._control.alone import is_alone
+from .._control.ending import UNFINISHED
+from .._errors import BadValue, NodewiseError, RankLost, warn
+from .._placement.allocation import allocation
+from .run import spawned
+from .run.agent import STOP_SIGNALS
+from .run.bootstrap import SPAWNED
+from .run.launcher import Launch, attempts, caught, why
+from .run.output import Output
+from .run.summary import first_cause
+
+T = TypeVar("T")
+
+
+def spawn(fn: Callable[..., T], *args: Any, per_node: int, simulate_nodes: int = 1) -> list[T]:
+    """Run `fn(*args)` on every rank, and return their values in rank order, or raise the first cause.
+
+    It starts `per_node` ranks on this machine, or on each node of the allocation that it is in. The calling
+    script is not imported again, so it needs no `__main__` guard. Under a launcher that already made the ranks,
+    every rank must call it, and those ranks are used.
+    """
+    for name, value in ("per_node", per_node), ("simulate_nodes", simulate_nodes):
+        if not isinstance(value, int) or value < 1:
+            raise BadValue(f"{name}={value!r} is not a count. Give a whole number from 1 up.")
+    if not callable(fn):
+        raise BadValue(
+            f"nw.spawn was given {fn!r}, which is not a function. Write nw.spawn(fn, *args, per_node=N)."
+        )
+    if not is_alone() and whoami.locate().world_size != 1:
+        return _on_existing_ranks(lambda: fn(*args), per_node)
+
+    launch = Launch([SPAWNED], per_node, simulate_nodes, call=spawned.dump_call(fn, args))
+    job = allocation(os.environ) if simulate_nodes == 1 and not is_alone() else None
+    output = Output(None)
+    with caught([*STOP_SIGNALS, signal.SIGINT]) as signals:
+        attempt = attempts(launch, job, output, signals)
+    if attempt.interrupted_by:
+        raise KeyboardInterrupt if attempt.interrupted_by == signal.SIGINT else BrokenPipeError
+    if attempt.deaths:
+        cause = first_cause(attempt.deaths)
+        if attempt.stopped_by and cause.code == -attempt.stopped_by:
+            sys.exit(cause.status)
+        if cause.error:
+            raise spawned.load_error(cause.error, cause.host)
+        message = why(attempt, output)
+        raise RankLost(message, cause.rank, cause.host) if attempt.hosts else NodewiseError(message)
+    if attempt.unfinished or not attempt.hosts:
+        sys.exit(UNFINISHED)
+    for rank, host in enumerate(attempt.hosts):
+        if rank not in attempt.results:
+            raise RankLost(f"rank {rank} on {host} exited before the function returned.", rank, host)
+    return [spawned.load(attempt.results[rank]) for rank in range(len(attempt.hosts))]
+
+
+def _on_existing_ranks(work: Callable[[], T], per_node: int) -> list[T]:
+    ranks = session.current()
+    if ranks.rank == 0 and len(ranks.node_ranks) != per_node:
+        warn(
+            f"nw.spawn uses the {ranks.world_size} ranks that {ranks.placement.launcher} made, "
+            f"{len(ranks.node_ranks)} on this node, and not per_node={per_node}."
+        )
+    call = ranks.call("spawn", channel="spawn")  # its own, because the function makes collective calls too
+    return call.share(call.attempt(work), None)
