@@ -127,7 +127,7 @@ def test_a_loader_resumes_at_every_position(kind):
 def test_the_order_for_a_stored_state_never_changes():
     loader = prepared(DataLoader(range(8), shuffle=True))
     loader.load_state_dict({"seed": 5, "epoch": 2, "position": 3, "world_size": 1})
-    assert flat(loader) == []
+    assert flat(loader) == [2, 6, 1, 0, 7]  # as version 0.1 gave it: checkpoints hold only the state
 
 
 def test_epochs_after_a_break_a_last_batch_and_a_rollback():
