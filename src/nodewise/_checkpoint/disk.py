@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from .._once.visibility import await_visible, exists
 from .catalog import Catalog, Found
 from .manifest import (
     DATA_FILE,
@@ -27,33 +28,30 @@ from .manifest import (
     parse_name,
 )
 
-CHUNK = 4 << 20
+CHUNK = 4 << 20  # written at a time
+PIECE = 1 << 20  # read or sent at a time
 LAG = 75.0  # NFS may go on saying "no such file" for 60 s
 _PARTIAL = ".partial"
 
 
 def listing(folder: Path) -> list[str]:
-    """The names in a folder; none if it is absent. A listing, unlike a look-up, is never cached as absent."""
-    try:
-        return os.listdir(folder)
-    except FileNotFoundError:
-        if folder.parent == folder or folder.name not in listing(folder.parent):
-            return []
-    with contextlib.suppress(FileNotFoundError):
-        return os.listdir(folder)
+    """The names in a folder; none if it is absent, and not merely cached as absent."""
+    for _ in range(2):
+        with contextlib.suppress(FileNotFoundError):
+            return os.listdir(folder)
+        if not exists(folder):
+            break
     return []
 
 
-def open_known(path: Path, patience: float = LAG) -> FileIO:
-    """Open a file that is known to be on this filesystem, though this node may not have seen it yet."""
+def open_listed(path: Path, patience: float = 0) -> FileIO:
+    """Open a file that this node may have cached as absent. With `patience`, another node has seen it."""
     deadline = time.monotonic() + patience
-    while True:
-        with contextlib.suppress(FileNotFoundError):
-            return FileIO(path)
-        listing(path.parent)
-        if time.monotonic() >= deadline:
-            return FileIO(path)
-        time.sleep(0.02)
+    with contextlib.suppress(FileNotFoundError):
+        return FileIO(path)
+    while not exists(path) and time.monotonic() < deadline and not os.path.islink(path):
+        time.sleep(0.05)
+    return FileIO(path)
 
 
 def survey(folder: Path) -> Catalog:
@@ -68,7 +66,7 @@ def _inspect(folder: Path, name: Name) -> Found | None:
     except NotADirectoryError:
         return None
     if MANIFEST not in files:
-        if UNFINISHED in files:
+        if UNFINISHED in files or not files:
             return Found("unfinished")
         return Found("damaged", f"{MANIFEST} is missing") if any(map(DATA_FILE.fullmatch, files)) else None
     try:
@@ -82,7 +80,7 @@ def _inspect(folder: Path, name: Name) -> Found | None:
 
 def read_manifest(folder: Path, name: Name) -> Manifest:
     try:
-        with open_known(folder / str(name) / MANIFEST, patience=0) as file:
+        with open_listed(folder / str(name) / MANIFEST) as file:
             manifest = decode(file.read(min(os.fstat(file.fileno()).st_size, MAX_MANIFEST_BYTES + 1)))
     except OSError as error:
         raise Damaged(f"{MANIFEST} cannot be read ({error.strerror})") from None
@@ -91,15 +89,15 @@ def read_manifest(folder: Path, name: Name) -> Manifest:
     return manifest
 
 
-def flaw(path: Path, entry: Entry) -> str | None:
+def flaw(path: Path, entry: Entry, patience: float = 0) -> str | None:
     """What is wrong with a data file, if anything."""
     digest = xxhash.xxh3_128()
     try:
-        with open_known(path, patience=0) as file:
+        with open_listed(path, patience) as file:
             if (size := os.fstat(file.fileno()).st_size) != entry.size:
                 return f"has {size} bytes, not {entry.size}"
-            for chunk in chunks_of(file):
-                digest.update(chunk)
+            for piece in pieces_of(file):
+                digest.update(piece)
     except FileNotFoundError:
         return "is missing"
     except OSError as error:
@@ -107,9 +105,9 @@ def flaw(path: Path, entry: Entry) -> str | None:
     return None if digest.hexdigest() == entry.checksum else "has the wrong checksum"
 
 
-def chunks_of(file: FileIO) -> Iterator[memoryview]:
-    """The rest of a file. Each chunk is valid until the next is asked for."""
-    buffer = memoryview(bytearray(CHUNK // 4))
+def pieces_of(file: FileIO) -> Iterator[memoryview]:
+    """The rest of a file. Each piece is valid until the next is asked for."""
+    buffer = memoryview(bytearray(PIECE))
     while count := file.readinto(buffer):
         yield buffer[:count]
 
@@ -117,18 +115,19 @@ def chunks_of(file: FileIO) -> Iterator[memoryview]:
 def begin(home: Path) -> None:
     """Make a checkpoint's folder, marked as unfinished unless it is committed. Many ranks may, at once."""
     _make_folder(home)
-    if MANIFEST not in listing(home):
+    if not (home / MANIFEST).exists():
         os.close(os.open(home / UNFINISHED, os.O_WRONLY | os.O_CREAT, 0o666))
 
 
 def _make_folder(folder: Path) -> None:
     # Not Path.mkdir(exist_ok=True): that fails when the server has the folder and this node's cache has not.
-    if not folder.parent.is_dir():
+    if not exists(folder.parent):
         _make_folder(folder.parent)
     try:
         os.mkdir(folder)
     except FileExistsError:
-        listing(folder.parent)
+        if not os.path.islink(folder):
+            await_visible(folder)
     else:
         _sync_folder(folder.parent)
 
@@ -141,9 +140,11 @@ def write(path: Path, chunks: Iterable[bytes | memoryview], expected: Entry | No
         if expected not in (None, entry):
             raise Damaged(f"{path.name} arrived cut short or with the wrong checksum")
         os.replace(partial, path)
-    except Exception:
+    except Exception as error:
         with contextlib.suppress(OSError):
             os.unlink(partial)
+        if type(error) is OSError and error.errno:
+            error.filename = str(path)
         raise
     _sync_folder(path.parent)
     return entry
@@ -176,10 +177,10 @@ def _write_synced(path: Path, chunks: Iterable[bytes | memoryview]) -> Entry:
         for chunk in chunks:
             digest.update(chunk)
             file.write(chunk)
-            if sys.platform == "linux" and len(chunk) == CHUNK:
+            if sys.platform == "linux" and len(chunk) >= PIECE:
                 # On pages still dirty this only starts the disk, which then works while we go on.
                 with contextlib.suppress(OSError):
-                    os.posix_fadvise(file.fileno(), size, CHUNK, os.POSIX_FADV_DONTNEED)
+                    os.posix_fadvise(file.fileno(), size, len(chunk), os.POSIX_FADV_DONTNEED)
             size += len(chunk)
         file.flush()
         os.fsync(file.fileno())

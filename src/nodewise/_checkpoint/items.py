@@ -24,7 +24,9 @@ def checked(items: object, argument: str) -> dict[str, Any]:
         if not isinstance(name, str):
             raise BadValue(f"{argument} has the name {name!r}. Names must be strings.")
         if isinstance(item, torch.utils.data.DataLoader) and not is_stateful(item):
-            raise BadValue(f"{argument}[{name!r}] is a DataLoader, which has no state. Use nw.prepare(loader).")
+            raise BadValue(
+                f"{argument}[{name!r}] is a DataLoader, which has no state. Use nw.prepare(loader)."
+            )
         if not (is_stateful(item) or isinstance(item, torch.Tensor | dict | list)):
             raise BadValue(
                 f"{argument}[{name!r}] is a {type(item).__name__}, which cannot be restored in place. Put "
@@ -35,6 +37,10 @@ def checked(items: object, argument: str) -> dict[str, Any]:
 
 def is_stateful(item: object) -> bool:
     return callable(getattr(item, "state_dict", None)) and callable(getattr(item, "load_state_dict", None))
+
+
+def is_plain(item: object) -> bool:
+    return not is_stateful(item) and not isinstance(item, torch.Tensor)
 
 
 class Live:
@@ -51,7 +57,7 @@ class Live:
         except Exception as error:
             error.add_note(f"This came from the state_dict() of {name!r}, for a checkpoint.")
             raise
-        if isinstance(item, torch.nn.Module) and isinstance(self._own, dict):
+        if self._is_module():
             self.state = self._unwrapped(item)
 
     def _unwrapped(self, model: torch.nn.Module) -> dict[str, Any]:
@@ -72,7 +78,7 @@ class Live:
     def encode(self, store: tree.Store) -> Node:
         """The item's entry in a stored document."""
         # A dict is restored in place, so its own class does not matter.
-        state = dict(self.state) if self.state is self.item and isinstance(self.item, dict) else self.state
+        state = dict(self.state) if self.is_plain() and isinstance(self.item, dict) else self.state
         entry = {"value": tree.encode(state, self.name, store)}
         if self._is_optimizer():
             entry["parameters"] = self._parameter_shapes()
@@ -83,7 +89,7 @@ class Live:
         node = entry["value"]
         if isinstance(self.item, torch.Tensor):
             return _tensor_misfit("it", node, self.item)
-        if self.state is self.item:
+        if self.is_plain():
             if not (isinstance(node, list) if isinstance(self.item, list) else "pairs" in _as_dict(node)):
                 return f"it is a {type(self.item).__name__}, and was saved as something else"
             weights = [pair for pair in tree.tensors_in(node, self.item) if _is_weight(pair[1])]
@@ -96,7 +102,9 @@ class Live:
         if difference := name_difference(saved, self.state):
             return difference
         tensors = {key: like for key, like in self.state.items() if _is_dense(like)}
-        return next(filter(None, (_tensor_misfit(repr(k), saved[k], like) for k, like in tensors.items())), None)
+        return next(
+            filter(None, (_tensor_misfit(repr(k), saved[k], like) for k, like in tensors.items())), None
+        )
 
     def _optimizer_misfit(self, entry: Node) -> str | None:
         saved, shapes = entry.get("parameters"), self._parameter_shapes()
@@ -123,15 +131,25 @@ class Live:
         pairs = (pair for old, new in groups for pair in zip(old["params"], new["params"], strict=False))
         return {**self.state, "state": {index: _Everywhere(parameter) for index, parameter in pairs}}
 
-    def loads_directly(self) -> bool:
-        """Whether it is only tensors, into which files can be read without running code that might refuse."""
+    def is_plain(self) -> bool:
+        return is_plain(self.item)
+
+    def is_rigid(self) -> bool:
+        """Whether its tensors' names and shapes are fixed, so that another rank's other ones would not load."""
+        return isinstance(self.item, torch.Tensor | torch.nn.Module | torch.optim.Optimizer)
+
+    def direct_targets(self, node: Node) -> list[tuple[Node, torch.Tensor]] | None:
+        """Each stored tensor with the live one to read it into, if loading would do no more than that."""
         if isinstance(self.item, torch.Tensor):
-            return True
-        return (
-            self._is_module()
-            and type(self.item).load_state_dict is torch.nn.Module.load_state_dict
-            and all(_is_dense(value) and not key.endswith("_extra_state") for key, value in self.state.items())
-        )
+            return [(node, self.item)]
+        if not self._is_module() or not all(map(_loads_plainly, self.item.modules())):
+            return None
+        # A state_dict() may give copies, or converted values.
+        own = {_view(t) for t in (*self.item.parameters(), *self.item.buffers()) if _is_dense(t)}
+        if not all(_is_dense(value) and _view(value) in own for value in self.state.values()):
+            return None
+        saved = tree.entries(node)
+        return [(saved[key], tensor) for key, tensor in self.state.items()]
 
     def backup(self) -> Any:
         """What `load` needs to put a stateful item back as it is now."""
@@ -177,6 +195,20 @@ class _Everywhere(dict[Any, Any]):
 def address(tensor: torch.Tensor) -> int:
     held = shards.local(tensor)
     return held.data_ptr() if held.layout is torch.strided else id(tensor)
+
+
+def _view(tensor: torch.Tensor) -> object:
+    return address(tensor), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _loads_plainly(module: torch.nn.Module) -> bool:
+    kind = type(module)
+    return (
+        kind.load_state_dict is torch.nn.Module.load_state_dict
+        and kind.set_extra_state is torch.nn.Module.set_extra_state
+        and kind._load_from_state_dict.__module__.startswith("torch.nn.")
+        and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+    )
 
 
 def name_difference(saved: Any, live: Any) -> str | None:

@@ -114,6 +114,17 @@ def _first_line(rest: bytes) -> bytes:
     return b'{"xxh3_128": "%s",' % xxhash.xxh3_128_hexdigest(rest).encode()
 
 
+def _is_intact(data: bytes) -> bool:
+    first, _, rest = data.partition(b"\n")
+    return first == _first_line(rest)
+
+
+def _is_flipped(data: bytes, version: int) -> bool:
+    """Whether this is a manifest of ours, in which one flipped bit has raised the version."""
+    mended = data.replace(b'"version": %d,' % version, b'"version": %d,' % VERSION, 1)
+    return (version ^ VERSION).bit_count() == 1 and _is_intact(mended)
+
+
 def decode(data: bytes) -> Manifest:
     """Raises Damaged or NewerFormat, and nothing else, whatever the bytes are."""
     if len(data) > MAX_MANIFEST_BYTES:
@@ -122,10 +133,9 @@ def decode(data: bytes) -> Manifest:
         fields = _typed(json.loads(data), dict)
         version = _typed(fields["version"], int)
         # The version comes first, because a later one may have another kind of checksum.
-        if fields["format"] == FORMAT and version > VERSION:
+        if fields["format"] == FORMAT and version > VERSION and not _is_flipped(data, version):
             raise NewerFormat(f"it has format version {version}, and this nodewise reads up to {VERSION}")
-        first, _, rest = data.partition(b"\n")
-        if first != _first_line(rest):
+        if not _is_intact(data):
             raise Damaged(f"{MANIFEST} has the wrong checksum")
         if (fields["format"], version) != (FORMAT, VERSION):
             raise ValueError("unknown format")

@@ -46,6 +46,14 @@ def local(tensor: Any) -> torch.Tensor:
     return held.detach() if held.requires_grad else held
 
 
+def is_whole_everywhere(tensor: Any) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
+
+
+def is_partial(tensor: Any) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
+
+
 def box_of(tensor: Any) -> Box:
     """Where `local(tensor)` lies in the whole."""
     if not is_sharded(tensor):
@@ -62,7 +70,19 @@ def whole(shape: Sequence[int]) -> Box:
 
 def arrangement(tensor: Any) -> object:
     """Equal for tensors that are cut up alike."""
-    return tensor.shape, tensor.placements, id(tensor.device_mesh)
+    return tensor.shape, tensor.placements, tensor.device_mesh
+
+
+def identity(tensor: Any) -> object:
+    """Equal for tied DTensors, even on a rank whose chunk is empty and so has no address."""
+    held = local(tensor)
+    return (
+        held.untyped_storage()._cdata,
+        held.storage_offset(),
+        held.stride(),
+        held.dtype,
+        arrangement(tensor),
+    )
 
 
 def split_dims(tensor: Any) -> list[int | None]:

@@ -9,16 +9,17 @@ import ctypes
 import json
 import math
 import mmap
+import operator
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._errors import BadValue
+from .._errors import BadValue, NodewiseError
 from . import disk
 from .manifest import Damaged
 
@@ -51,6 +52,11 @@ def dtype_named(name: str) -> torch.dtype:
     return _DTYPES[name]
 
 
+def _description(dtype: torch.dtype, shape: Sequence[int], start: int, end: int) -> dict[str, Any]:
+    stored = [*shape, 2] if dtype.is_complex else list(shape)
+    return {"dtype": _CODES[_NAMES[dtype]], "shape": stored, "data_offsets": [start, end]}
+
+
 @dataclass
 class Image:
     """A file's contents: its tensors' bytes, and the document that refers to them."""
@@ -72,8 +78,7 @@ class Image:
         end = 0
         for key, (dtype, shape) in self.tensors.items():
             start, end = end, end + shape.numel() * dtype.itemsize
-            stored = [*shape, 2] if dtype.is_complex else list(shape)
-            fields[key] = {"dtype": _CODES[_NAMES[dtype]], "shape": stored, "data_offsets": [start, end]}
+            fields[key] = _description(dtype, shape, start, end)
         text = json.dumps(fields, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         if len(text) > MAX_HEADER_BYTES:
@@ -137,28 +142,40 @@ def _allocate(size: int) -> memoryview:
     return memoryview(memory)
 
 
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Whatever a file's text makes go wrong in this block is raised as Damaged."""
+    try:
+        yield
+    except (NodewiseError, torch.OutOfMemoryError):
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        raise Damaged(f"{path} is malformed ({type(error).__name__}: {str(error)[:200]})") from error
+
+
 class TensorFile:
-    """A stored file whose checksum was found right. It holds no descriptor between reads."""
+    """A stored file. It holds no descriptor between reads, and raises Damaged for what makes no sense."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        with disk.open_known(path) as file:
+        with disk.open_listed(path) as file, parsing(path):
             length = int.from_bytes(file.read(8), "little")
             self._size = os.fstat(file.fileno()).st_size
-            if length > min(MAX_HEADER_BYTES, self._size):
+            if length > min(MAX_HEADER_BYTES, self._size - 8):
                 raise Damaged(f"{path} is not a safetensors file")
-            self._tensors: dict[str, Any] = json.loads(file.read(length))
+            self._tensors: dict[str, Any] = {**json.loads(file.read(length))}
         self._start = 8 + length
         self._metadata = self._tensors.pop("__metadata__", {})
 
     def keys(self) -> list[str]:
         return list(self._tensors)
 
-    def document(self) -> Any:
-        return json.loads(self._metadata[_DOCUMENT])
+    def document(self) -> dict[str, Any]:
+        with parsing(self._path):
+            return {**json.loads(self._metadata[_DOCUMENT])}
 
-    def read(self, key: str, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
-        self._span(key, math.prod(shape) * dtype.itemsize)  # before allocating what the file only claims
+    def read(self, key: str, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+        self.span(key, dtype, shape)  # before allocating what the file only claims
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         self.read_into(key, tensor)
         return tensor
@@ -169,20 +186,24 @@ class TensorFile:
             once = tuple(slice(1 if stride == 0 else None) for stride in target.stride())  # expanded
             target[once].copy_(self.read(key, target.dtype, list(target.shape))[once])
             return
-        start = self._span(key, target.nbytes)
+        start = self.span(key, target.dtype, target.shape)
         if not target.nbytes:
             return
         # Not numpy(): that would bar the tensor's storage from being resized, which FSDP does.
         rest = memoryview((ctypes.c_char * target.nbytes).from_address(target.data_ptr())).cast("B")
-        with disk.open_known(self._path) as file:
+        with disk.open_listed(self._path) as file:
             file.seek(start)
             while rest:
                 if not (count := file.readinto(rest)):
                     raise Damaged(f"{self._path} ends inside {key!r}")
                 rest = rest[count:]
 
-    def _span(self, key: str, size: int) -> int:
-        start, end = self._tensors[key]["data_offsets"]
-        if end - start != size or not 0 <= start <= end <= self._size - self._start:
-            raise Damaged(f"{key!r} in {self._path} does not have the size that its shape needs")
-        return int(self._start + start)
+    def span(self, key: str, dtype: torch.dtype, shape: Sequence[int]) -> int:
+        """Where a tensor begins, if the file holds it with this type and shape."""
+        with parsing(self._path):
+            start, end = map(operator.index, self._tensors[key]["data_offsets"])
+            fits = end - start == math.prod(shape) * dtype.itemsize and start >= 0
+            fits = fits and start <= end <= self._size - self._start
+            if not fits or self._tensors[key] != _description(dtype, shape, start, end):
+                raise Damaged(f"{key!r} in {self._path} does not have the type and shape that it should")
+        return self._start + start

@@ -113,7 +113,7 @@ def _encode_other(value: Any, path: str, store: Store) -> Node:
 
 
 def is_tensor(node: Node) -> bool:
-    return isinstance(node, dict) and node["type"] in ("tensor", "sharded")
+    return isinstance(node, dict) and node["type"] == "tensor"
 
 
 def entries(node: Node) -> dict[Any, Node]:

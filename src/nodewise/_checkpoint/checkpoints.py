@@ -1,0 +1,244 @@
+"""`Checkpoints`: one way to save and resume, on shared, separate or mixed storage."""
+
+import dataclasses
+import operator
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal, SupportsFloat
+
+from .._control import session
+from .._control.alone import inside_once
+from .._errors import BadValue, NodewiseError, require, warn
+from .._launch import stop
+from .._launch.requeue import before_requeue, note_progress
+from .._launch.scontrol import own_job
+from .._once.filesystem import absolute, leaders
+from . import background, catalog, promise
+from .manifest import MAX_STEP, Name
+from .recovery import Search
+from .team import Team, agree
+
+require("torch", "torch", "nw.Checkpoints")
+require("numpy", "torch", "nw.Checkpoints")
+
+from . import commit, items, reading, snapshot  # noqa: E402
+from .restore import restore  # noqa: E402
+from .tensorfile import Image, Staging  # noqa: E402
+
+before_requeue(background.wait_for_all)
+before_requeue(promise.flush)
+
+
+class Checkpoints:
+    """The checkpoints of a run, in `folder`: a shared one, or one on each node's own disk.
+
+    `state` names what is the same on all ranks or sharded across them. Its buffers and plain values are rank
+    0's. `per_rank` names what differs. A value is anything with `state_dict` and `load_state_dict`, a prepared
+    loader, a tensor, or a dict of plain data. Each rank's random generators are saved too.
+
+    The last `keep` steps saved are kept, and with `best=("val_loss", "min")` the best as well. On separate
+    disks, sharded and per-rank parts go to `copies` of them. Making one installs `should_stop`'s handlers.
+    """
+
+    __module__ = "nodewise"
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        state: Mapping[str, Any],
+        *,
+        per_rank: Mapping[str, Any] | None = None,
+        keep: int = 3,
+        best: tuple[str, Literal["min", "max"]] | None = None,
+        copies: int = 2,
+    ) -> None:
+        self._folder = absolute(folder, "nw.Checkpoints")
+        self._state = items.checked(state, "state")
+        self._per_rank = items.checked({} if per_rank is None else per_rank, "per_rank")
+        self._keep, self._copies = _count(keep, "keep", 1), _count(copies, "copies", 1)
+        self._best = _rule(best)
+        self._staging = Staging()
+        self._team: Team | None = None
+        self._save: background.Save | None = None
+        self._start: int | None = None  # the step that this attempt began at
+        self._unusable: set[Name] = set()
+        self._said: set[str] = set()
+        stop.install()
+
+    def save(self, step: int, *, metrics: Mapping[str, SupportsFloat] | None = None) -> None:
+        """Wait for the previous save, copy the state and return. Writing and committing go on behind.
+
+        Every rank must call it, with the same step. `metrics` are rank 0's. If the previous save failed, or a
+        value cannot be saved, every rank raises that and nothing new is saved.
+        """
+        ranks = _ranks("save")
+        taken: list[snapshot.Snapshot] = []
+
+        def look() -> tuple[snapshot.Offer, dict[str, float]]:
+            self.wait()
+            call = {
+                "the step": _count(step, "step", 0),
+                "the names in state": sorted(self._state),
+                "the names in per_rank": sorted(self._per_rank),
+                "keep, best and copies": (self._keep, self._best, self._copies),
+            }
+            numbers = _numbers(metrics)
+            taken.append(snapshot.Snapshot(self._state, self._per_rank))
+            return taken[0].offer(call, ranks.world_size), numbers
+
+        def assign(offers: list[Any]) -> list[Any]:
+            return [(duty, offers[0][1]) for duty in snapshot.assign([offer for offer, _ in offers])]
+
+        duty, numbers = agree(ranks, "Checkpoints.save", look, assign)
+        team = self._find_team(ranks)
+        names = tuple(self._state), tuple(self._per_rank)
+        request = commit.Request(operator.index(step), *names, numbers, self._best, self._keep, self._copies)
+        if ranks.rank == 0:
+            self._advise(team, request, duty.differing)
+        images: Mapping[str, Image] | Exception
+        try:
+            images = taken[0].copy(self._staging, duty, ranks.rank, team.leaders)
+        except Exception as error:  # a lack of memory, say: the others have gone on, and hear of it behind
+            images = error
+        team = dataclasses.replace(team, channel=background.CHANNEL)
+        self._save = background.Save(ranks, partial(self._commit, team, request, images))
+
+    def wait(self) -> None:
+        """Return when every save is committed, with every copy synced, and old ones are pruned.
+
+        A failed save is raised here on every rank, once. Raises `RankLost` if a rank went during the save.
+        """
+        if self._save:
+            self._save.wait()
+
+    def resume(self, *, drop_per_rank: bool = False) -> int:
+        """Load the newest checkpoint that is whole on the job's disks, and return its step; 0 if there is none.
+
+        Every rank must call it, and all load the same or raise the same. If there are checkpoints and none is
+        whole, it raises. With another world size, saved `per_rank` state is an error unless `drop_per_rank`.
+        """
+        ranks = _ranks("resume")
+        agree(ranks, "Checkpoints.resume", self.wait, None)
+        background.settle()
+        try:
+            team, copies = self._find_team(ranks), self._copies
+        except BadValue:
+            # Nothing can be written there, so each node must find all that it needs in its own view.
+            places = ranks.exchange("Checkpoints.resume", (ranks.nodes[ranks.rank], str(self._folder)))
+            lowest: dict[object, int] = {}
+            team = Team(ranks, self._folder, [lowest.setdefault(at, rank) for rank, at in enumerate(places)])
+            copies = 1
+        search = Search(team, copies)
+        assembly = search.newest()
+        name = assembly.manifest.name if assembly else None
+
+        def check_promise() -> None:
+            if ranks.rank == 0:
+                promise.check(self._folder, name, search.catalog)
+
+        agree(ranks, "Checkpoints.resume", check_promise, None)
+        if assembly:
+            # The best may be old. Unless new nodes get it too, it is lost with the last of the old ones.
+            best = catalog.best_of(search.catalog, self._best)
+            if team.is_unshared and best and best != name and not search.assemble(best) and ranks.rank == 0:
+                warn(f"The best checkpoint, step {best.step}, is not whole: {search.unusable[best]}.")
+            restore(assembly, self._state, self._per_rank, drop_per_rank=drop_per_rank)
+        self._unusable = set(search.unusable)
+        self._start = name.step if name else 0
+        return self._start
+
+    @staticmethod
+    def read(folder: str | os.PathLike[str], step: int | Literal["best"] | None = None) -> dict[str, Any]:
+        """The plain state dict of each name in `state`, on the CPU, with sharded tensors put together.
+
+        It reads the newest whole checkpoint, or that of `step`, from this one disk. It is not collective.
+        """
+        path = absolute(folder, "nw.Checkpoints.read")
+        if step is not None and not (isinstance(step, str) and step == "best"):
+            step = _count(step, "step", 0, 'Give a step, "best", or None for the newest.')
+        background.settle()
+        return reading.read(path, step)
+
+    def _find_team(self, ranks: session.Session) -> Team:
+        if not ranks.tree:
+            return Team(ranks, self._folder, [0])
+        if not self._team or self._team.session is not ranks:
+            self._team = Team(ranks, self._folder, leaders(self._folder))
+        return self._team
+
+    def _commit(self, team: Team, request: commit.Request, images: Mapping[str, Image] | Exception) -> None:
+        name, before = commit.commit(team, request, images)
+        if self._start is None:
+            self._start = next((n.step for n, found in before.items() if found.condition == "committed"), 0)
+        if name.step != self._start:  # saving again what was resumed must not earn another requeue
+            note_progress()
+        if team.rank == 0:
+            # Storage that several nodes share is not wiped with a node, so Slurm need not hear of each commit.
+            promise.note(self._folder, name, now=team.is_unshared or not any(team.session.nodes))
+        commit.prune(team, request, name, before, self._unusable)
+
+    def _advise(self, team: Team, request: commit.Request, differing: list[str]) -> None:
+        advice = [
+            f"state[{name!r}] is not the same on all ranks, and rank 0's is saved. Name what differs in per_rank."
+            for name in differing
+            if not items.is_plain(self._state[name])
+        ]
+        if team.is_unshared and own_job(os.environ):
+            advice.append(
+                f"{self._folder} is not shared by all nodes. Many sites wipe local disks between jobs, and a "
+                "requeued job may get other nodes. Use shared storage unless these disks outlast the job."
+            )
+        if self._best and request.metrics and self._best[0] not in request.metrics:
+            advice.append(f"A save whose metrics lack {self._best[0]!r} can never be the best.")
+        for message in advice:
+            if message not in self._said:
+                self._said.add(message)
+                warn(message)
+
+
+def _ranks(method: str) -> session.Session:
+    if inside_once():
+        raise NodewiseError(
+            f"Checkpoints.{method} was called inside once() or first(), where the other ranks cannot join it. "
+            "Call it on every rank: it writes each part the right number of times by itself."
+        )
+    return session.current()
+
+
+def _count(value: Any, name: str, least: int, remedy: str = "") -> int:
+    try:
+        if not isinstance(value, bool) and least <= (number := operator.index(value)) <= MAX_STEP:
+            return number
+    except TypeError:
+        pass
+    raise BadValue(
+        f"{name}={value!r:.80} cannot be used. {remedy or f'Give a whole number, {least} or more.'}"
+    )
+
+
+def _rule(best: object) -> tuple[str, str] | None:
+    match best:
+        case None:
+            return None
+        case (str(metric), "min" | "max" as mode):
+            return metric, mode
+    raise BadValue(
+        f'best={best!r:.80} cannot be used. Give a metric and "min" or "max": ("val_loss", "min").'
+    )
+
+
+def _numbers(metrics: object) -> dict[str, float]:
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        raise BadValue(f'metrics={metrics!r:.80} cannot be used. Give a dict, such as {{"val_loss": 0.5}}.')
+    numbers = {}
+    for name, value in metrics.items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            raise BadValue(f"metrics has {name!r}: {value!r:.80}. Give each a name and one number.") from None
+    return numbers

@@ -1,0 +1,130 @@
+"""Finds the newest checkpoint that the job's disks hold whole between them, and puts it on each."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+from .._errors import warn
+from .._once.visibility import await_visible
+from . import catalog, disk, peers, plan
+from .catalog import Catalog
+from .manifest import Damaged, Entry, Manifest, Name, data_file, is_per_rank, is_replicated
+from .team import Team, to_all
+
+_DOING = "resume from the checkpoints"
+
+
+@dataclass
+class Assembly:
+    """A checkpoint whose files were found right, and where they are."""
+
+    team: Team
+    manifest: Manifest
+    held: peers.Held
+
+    def bring(self, needed: Collection[str], copies: int = 1) -> None:
+        """Collective: afterwards this rank sees the files that it `needed`."""
+        team, home = self.team, self.team.folder / str(self.manifest.name)
+        self.held = peers.spread(team, home, self.held, team.step(_DOING, lambda: sorted(needed)), copies)
+        for file in needed:
+            await_visible(home / file)
+
+
+@dataclass
+class Search:
+    """One look at the job's disks. Every method is collective."""
+
+    team: Team
+    copies: int
+    catalog: Catalog = field(init=False)
+    unusable: dict[Name, str] = field(default_factory=dict)  # with the reason
+
+    def __post_init__(self) -> None:
+        self._here: Catalog = {}
+        self.catalog = self.team.step(_DOING, self._survey, to_all(catalog.merge))
+        catalog.refuse_newer(self.catalog, self.team.folder)
+
+    def _survey(self) -> Catalog:
+        if self.team.is_first_on_node:
+            self._here = disk.survey(self.team.folder)
+        return self._here
+
+    def newest(self) -> Assembly | None:
+        """None if nothing was ever committed. Raises if something was, and nothing is whole."""
+        assembly = next(filter(None, map(self.assemble, self.catalog)), None)
+        reasons = [f"step {name.step} ({name}): {reason}" for name, reason in self.unusable.items()]
+        if not assembly and any(found.condition != "unfinished" for found in self.catalog.values()):
+            advice = "Run on the nodes that have the missing files, or move the folder away to start afresh."
+            lines = [f"There are checkpoints in {self.team.folder}, but none is whole:", *reasons]
+            raise Damaged("\n  ".join(lines) + f"\n{advice}")
+        start = f"step {assembly.manifest.name.step}" if assembly else "the beginning"
+        for reason in reasons if self.team.rank == 0 else ():
+            warn(f"Starting from {start}, and passing over {reason}.")
+        return assembly
+
+    def assemble(self, name: Name) -> Assembly | None:
+        """Check a checkpoint, and mend it on every disk. If it is not whole, say why in `unusable`."""
+        team, found = self.team, self.catalog[name]
+        if found.condition != "committed":
+            self.unusable[name] = found.problem or "its save never finished"
+            return None
+        reader, present = team.step(_DOING, partial(self._look, name), partial(_share_out, team.leaders))
+        manifest = team.step(
+            _DOING,
+            lambda: disk.read_manifest(team.folder, name) if team.rank == reader else None,
+            to_all(lambda manifests: manifests[reader]),
+        )
+        checks = team.step(_DOING, partial(self._verify, manifest, present))
+        held, flaws = [right for right, _ in checks], [pair for _, flaws in checks for pair in flaws.items()]
+        # With another number of ranks, their own files are of no use.
+        same_size = manifest.world_size == team.session.world_size
+        whole = plan.originals(held)
+        if lost := [
+            file for file in manifest.files if file not in whole and (same_size or not is_per_rank(file))
+        ]:
+            reason = dict(flaws).get(lost[0], f"{lost[0]} is on none of this job's disks")
+            self.unusable[name] = reason + (f", and {len(lost) - 1} more files are lost" if lost[1:] else "")
+            return None
+        if flaws and team.rank == 0:
+            more = f", and {len(flaws) - 1} more are damaged" if flaws[1:] else ""
+            warn(f"Step {name.step} ({name}) loads without a damaged file: {flaws[0][1]}{more}.")
+        assembly = Assembly(team, manifest, held)
+        assembly.bring([data_file("rank", team.rank)] if same_size else [], self.copies)
+        team.step(_DOING, partial(self._commit_here, manifest))
+        for file in filter(is_replicated, manifest.files):
+            await_visible(team.folder / str(name) / file)
+        return assembly
+
+    def _look(self, name: Name) -> tuple[bool, list[str]]:
+        files = disk.listing(self.team.folder / str(name)) if name in self._here else []
+        return self._is_committed_here(name), files
+
+    def _is_committed_here(self, name: Name) -> bool:
+        return name in self._here and self._here[name].condition == "committed"
+
+    def _verify(self, manifest: Manifest, files: list[str]) -> tuple[dict[str, Entry], dict[str, str]]:
+        right, flaws = {}, {}
+        for file in filter(manifest.files.__contains__, files):
+            self.team.session.check()
+            entry = manifest.files[file]
+            if flaw := disk.flaw(self.team.folder / str(manifest.name) / file, entry, patience=disk.LAG):
+                flaws[file] = f"{file} on {self.team.host} {flaw}"
+            else:
+                right[file] = entry
+        return right, flaws
+
+    def _commit_here(self, manifest: Manifest) -> None:
+        if self.team.is_leader and not self._is_committed_here(manifest.name):
+            disk.commit(self.team.folder / str(manifest.name), manifest)
+
+
+def _share_out(leaders: list[int], seen: list[tuple[bool, list[str]]]) -> list[tuple[int, list[str]]]:
+    """For each rank: who can read the manifest, and its share of the files to check on its filesystem."""
+    reader = next(rank for rank, (has_manifest, _) in enumerate(seen) if has_manifest)
+    shares: list[list[str]] = [[] for _ in seen]
+    for ranks in plan.groups(leaders).values():
+        # Sorted, files of one kind and so of like size are neighbours, and go to different ranks.
+        files = sorted({file for rank in ranks for file in seen[rank][1]})
+        for number, rank in enumerate(ranks):
+            shares[rank] = files[number :: len(ranks)]
+    return [(reader, share) for share in shares]

@@ -1,0 +1,223 @@
+"""The part of a save that training waits for: finding the tensors, agreeing who writes which, and copying."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from .._errors import BadValue, OutOfStep
+from . import generators, plan, shards, tree
+from .items import Live, address
+from .manifest import MAIN, data_file
+from .tensorfile import STORABLE, Image, Staging, dtype_name
+from .tree import Node
+
+_SMALL = 4096  # bytes. Such tensors are often counters and running sums, so they are always rank 0's.
+_SAMPLED = 4  # tensors of each item that the ranks compare
+
+
+class Print(NamedTuple):
+    """What the ranks compare about an item of `state`."""
+
+    layout: int
+    sample: int
+    is_rigid: bool  # whether another layout on another rank means that rank 0's would not do for it
+
+
+class Offer(NamedTuple):
+    call: dict[str, Any]  # the step, the names and the options, which must be the same everywhere
+    prints: dict[str, Print]
+    boxes: list[tuple[str, int, shards.Box]]  # for each layout: a tensor's key, its volume, this rank's chunk
+
+
+class Duty(NamedTuple):
+    differing: list[str]  # items whose tensors are not the same on all ranks
+    chunks: set[int]  # the layouts whose chunk this rank writes
+    layouts: list[list[Any]]  # for rank 0: each layout's chunks, as [file, offset, shape]
+
+
+class _Item:
+    """One item, as a JSON tree and the tensors that it refers to."""
+
+    def __init__(self, live: Live, taken: set[str]) -> None:
+        self._live, self._taken = live, taken
+        self._references: dict[object, Node] = {}
+        self.sharded: dict[str, torch.Tensor] = {}
+        self.replicated: dict[str, torch.Tensor] = {}
+        self.plain: dict[str, torch.Tensor] = {}  # buffers, and parts of plain values
+        self.entry = live.encode(self._store)
+
+    def _store(self, path: str, tensor: torch.Tensor, plain: bool) -> Node:
+        is_sharded = _is_storable_shard(path, tensor)
+        held, start = shards.local(tensor), address(tensor)
+        # Tied weights are stored once.
+        view = (start, held.dtype, held.shape, held.stride(), held.device, held.is_conj(), held.is_neg())
+        identity = shards.identity(tensor) if is_sharded else view if start else id(tensor)
+        if identity not in self._references:
+            key = path
+            while key in self._taken:
+                key += "#"
+            self._taken.add(key)
+            reference = {
+                "type": "tensor",
+                "key": key,
+                "dtype": dtype_name(held.dtype),
+                "shape": [*tensor.shape],
+            }
+            if not held.is_cpu:
+                reference["device"] = held.device.type
+            if is_sharded:
+                reference["split"] = shards.split_dims(tensor)
+            if is_sharded and not shards.is_whole_everywhere(tensor):
+                self.sharded[key] = tensor
+            else:
+                (self.plain if plain or start in self._live.buffers else self.replicated)[key] = held
+            self._references[identity] = reference, tensor  # held on to, so that its identity is not reused
+        return self._references[identity][0]
+
+    def print(self) -> Print:
+        keys = sorted(self.replicated)
+        layout = [(key, self.replicated[key].dtype, *self.replicated[key].shape) for key in keys]
+        layout += [(key, t.dtype, *t.shape, t.placements) for key, t in sorted(self.sharded.items())]
+        keys = [key for key in keys if self.replicated[key].numel() > 1] or keys
+        chosen = {keys[number * (len(keys) - 1) // (_SAMPLED - 1)] for number in range(_SAMPLED) if keys}
+        sample = [_corners(self.replicated[key]) for key in sorted(chosen)]
+        return Print(_digest(layout), _digest(sample), self._live.is_rigid() or bool(self.sharded))
+
+
+def _is_storable_shard(path: str, tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor. Raises if it cannot be stored at all."""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise tree.unsavable(path, "a lazy parameter with no values yet", "Run the model once first.")
+    is_sharded = type(tensor) is not torch.Tensor and shards.is_sharded(tensor)
+    if is_sharded and shards.is_partial(tensor):
+        raise tree.unsavable(path, "a DTensor that awaits a reduction", "Call redistribute() on it first.")
+    held = shards.local(tensor)
+    if type(held).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or held.is_nested:
+        kind = "nested tensor" if held.is_nested else type(held).__name__
+        raise tree.unsavable(path, f"a {kind}", "Give its plain tensors in a state_dict().")
+    if held.dtype not in STORABLE:
+        raise tree.unsavable(path, f"a tensor of type {held.dtype}", "Convert it, or view it as torch.uint8.")
+    if held.is_meta:
+        raise tree.unsavable(path, "on the meta device, which holds no values", "Call to_empty() first.")
+    return is_sharded
+
+
+def _corners(tensor: torch.Tensor) -> object:
+    """At most 64 elements, from all over it."""
+    if not tensor.numel():
+        return None
+    steps = [-(-length // (4 if tensor.ndim - dim <= 3 else 1)) for dim, length in enumerate(tensor.shape)]
+    return tensor[tuple(slice(None, None, step) for step in steps)].resolve_conj().resolve_neg().tolist()
+
+
+def _digest(value: object) -> int:
+    return xxhash.xxh3_64_intdigest(ascii(value).encode())
+
+
+class Snapshot:
+    """This rank's state, still in the script's own tensors."""
+
+    def __init__(self, state: Mapping[str, Any], per_rank: Mapping[str, Any]) -> None:
+        taken, own_taken = {"__metadata__"}, {"__metadata__"}
+        self._state = {name: _Item(Live(name, item), taken) for name, item in state.items()}
+        self._per_rank = {name: _Item(Live(name, item), own_taken) for name, item in per_rank.items()}
+        self._generators = _Item(Live("generators", generators.capture()), own_taken)
+        self._sharded = dict(sorted(pair for item in self._state.values() for pair in item.sharded.items()))
+        # Tensors that are cut up alike share one list of chunks, or the list would grow as ranks x tensors.
+        numbers: dict[object, int] = {}
+        self._layout_of = {
+            key: numbers.setdefault(shards.arrangement(tensor), len(numbers))
+            for key, tensor in self._sharded.items()
+        }
+
+    def offer(self, call: dict[str, Any], world_size: int) -> Offer:
+        examples = {number: key for key, number in self._layout_of.items()}
+        boxes = [
+            (key, self._sharded[key].numel(), shards.box_of(self._sharded[key])) for key in examples.values()
+        ]
+        prints = {name: item.print() for name, item in self._state.items()} if world_size > 1 else {}
+        return Offer(call, prints, boxes)
+
+    def copy(self, staging: Staging, duty: Duty, rank: int, leaders: Sequence[int]) -> dict[str, Image]:
+        """This rank's files, in memory that the script does not touch."""
+        main, divided = self._replicated(duty.differing)
+        keys, own_file = sorted(divided), data_file("rank", rank)
+        parts = plan.parts_of(rank, leaders, [divided[key].nbytes for key in keys])
+        files = {
+            data_file("state", number): {keys[index]: divided[keys[index]] for index in part}
+            for number, part in parts.items()
+        }
+        if duty.chunks:
+            mine = (key for key, number in self._layout_of.items() if number in duty.chunks)
+            files[data_file("shard", rank)] = {key: shards.local(self._sharded[key]) for key in mine}
+        documents = {}
+        files[own_file], documents[own_file] = self._own(own_file)
+        if rank == 0:
+            items = {name: item.entry for name, item in self._state.items()}
+            files[MAIN] = main
+            documents[MAIN] = {"items": items, "sharded": self._layout_of, "layouts": duty.layouts}
+        images = staging.fill(files)
+        for file, document in documents.items():
+            images[file].document = document
+        return images
+
+    def _replicated(self, differing: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The tensors that are taken from rank 0, and those that any rank may write."""
+        main: dict[str, torch.Tensor] = {}
+        divided: dict[str, torch.Tensor] = {}
+        for name, item in self._state.items():
+            main.update(item.plain)
+            for key, tensor in item.replicated.items():
+                (main if name in differing or tensor.nbytes <= _SMALL else divided)[key] = tensor
+        return main, divided
+
+    def _own(self, file: str) -> tuple[dict[str, torch.Tensor], Node]:
+        tensors, sharded = {}, {}
+        for item in [*self._per_rank.values(), self._generators]:
+            tensors.update(item.plain | item.replicated)
+            sharded.update(item.sharded)
+        document = {
+            "items": {name: item.entry for name, item in self._per_rank.items()},
+            "generators": self._generators.entry["value"],
+            "sharded": {key: number for number, key in enumerate(sharded)},
+            "layouts": [[[file, *shards.box_of(tensor)]] for tensor in sharded.values()],
+        }
+        return tensors | {key: shards.local(tensor) for key, tensor in sharded.items()}, document
+
+
+def assign(offers: list[Offer]) -> list[Duty]:
+    """Check that the ranks are saving the same thing, and give each distinct chunk one writer. Pure."""
+    first, differing = offers[0], set()
+    for rank, offer in enumerate(offers):
+        for what, value in offer.call.items():
+            if value != first.call[what]:
+                raise OutOfStep(
+                    f"The ranks disagree about {what} in Checkpoints.save: rank 0 has {first.call[what]!r}, and "
+                    f"rank {rank} has {value!r}. Give every rank the same."
+                )
+        for name, mine in offer.prints.items():
+            theirs = first.prints[name]
+            if mine.layout != theirs.layout and (mine.is_rigid or theirs.is_rigid):
+                raise BadValue(
+                    f"state[{name!r}] has tensors of other names, shapes or types on rank {rank} than on rank 0. "
+                    "Name what differs between ranks in per_rank."
+                )
+            if mine != theirs:
+                differing.add(name)
+    chunks: list[set[int]] = [set() for _ in offers]
+    layouts = []
+    for number, (key, volume, _) in enumerate(first.boxes):
+        holders: dict[shards.Box, list[int]] = {}
+        for rank, offer in enumerate(offers):
+            if (box := offer.boxes[number][2]).volume:
+                holders.setdefault(box, []).append(rank)
+        if (covered := sum(box.volume for box in holders)) != volume:
+            remedy = "Call save on every rank of its mesh, outside nw.alone(), or name it in per_rank."
+            raise tree.unsavable(key, f"sharded, and these ranks hold {covered} of {volume} elements", remedy)
+        writers = {box: ranks[number % len(ranks)] for box, ranks in holders.items()}
+        for rank in writers.values():
+            chunks[rank].add(number)
+        layouts.append([[data_file("shard", rank), *box] for box, rank in writers.items()])
+    return [Duty(sorted(differing), mine, [] if rank else layouts) for rank, mine in enumerate(chunks)]
