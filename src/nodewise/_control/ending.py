@@ -115,7 +115,7 @@ def _watch_exit_status() -> None:
         previous(status)
 
     if isinstance(previous, BuiltinFunctionType):  # otherwise it is ours already, or a shell's own
-        sys.exit = watched  # type: ignore[assignment]
+        sys.exit = watched
 
 
 def _is_interactive() -> bool:
