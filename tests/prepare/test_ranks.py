@@ -52,7 +52,8 @@ def test_prepare_and_reduce_on_three_ranks(shell):
         assert shares() != shares()
 
         class Stream(IterableDataset):
-            pass
+            def __iter__(self):
+                return iter(range(5))
 
         assert "IterableDataset" in error_of(nw.prepare, DataLoader(Stream()))
         assert "5 items on rank 0, but 6 on rank 1" in error_of(nw.prepare, DataLoader(range(5 + rank)))

@@ -8,11 +8,11 @@ from typing import NoReturn
 
 from .._control import session
 from .._control.alone import inside_once
+from .._control.ending import UNFINISHED
 from .._errors import BadValue, NodewiseError, RankLost, warn
 from . import stop
 from .scontrol import JobRecord, SlurmError, ask, own_job, show_job
 
-UNFINISHED = 75  # EX_TEMPFAIL
 _MAX_REQUEUES = 100
 
 _progressed = False
