@@ -7,7 +7,9 @@ import os
 import re
 import struct
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +27,17 @@ _FRAME = struct.Struct("<8s8sQ")  # marker, checksum of the body, size of the bo
 RESULT_FIELDS = struct.Struct("<B16sdfII")
 _SYNC_SECONDS = 0.4
 
+Record = tuple[int, int, bytes]
+
 
 def paths(folder: Path) -> list[Path]:
     """The folder's journals, oldest first."""
-    found = [path for path in folder.iterdir() if re.fullmatch(r"run-[0-9]+\.journal", path.name)]
+    found = [path for path in folder.iterdir() if re.fullmatch(r"run-[0-9]{1,9}\.journal", path.name)]
     return sorted(found, key=number)
+
+
+def path_of(folder: Path, run: int) -> Path:
+    return folder / f"run-{run:04}.journal"
 
 
 def number(path: Path) -> int:
@@ -42,23 +50,25 @@ def note(kind: int, facts: dict[str, Any]) -> bytes:
 
 
 def facts(body: bytes) -> dict[str, Any]:
-    loaded: dict[str, Any] = json.loads(body[1:])
-    return loaded
+    """What a note says. Reading a fact that it lacks gives None."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return defaultdict(lambda: None, json.loads(body[1:]) if body[1:2] == b"{" else {})
+    return defaultdict(lambda: None)
 
 
-def records(data: bytes | mmap.mmap) -> Iterator[tuple[int, int, bytes]]:
+def records(data: bytes | mmap.mmap, at: int = 0, marker: bytes = _MAGIC) -> Iterator[Record]:
     """Each record's kind, the offset of its body, and its body. DAMAGE comes with an offset alone.
 
     A last record that is cut short was being written during a crash. It is dropped without a word.
+    Once a record is found, `marker` includes the file's tag, because a result may hold another journal's bytes.
     """
-    at, end = 0, len(data)
-    marker = _MAGIC  # and, once it is known, this file's tag: a result may hold another journal's bytes
-    damaged = None
+    end, damaged = len(data), None
     while 0 <= at <= end - _FRAME.size:
         found, checksum, size = _FRAME.unpack_from(data, at)
         start = at + _FRAME.size
         ours = found.startswith(marker)
-        if ours and 0 < size <= end - start and xxh3_64_digest(body := data[start : start + size]) == checksum:
+        body = data[start : start + size] if ours and size <= end - start else b""
+        if body and xxh3_64_digest(body) == checksum and (body[0] != RESULT or size > RESULT_FIELDS.size):
             if damaged is not None:
                 yield DAMAGE, damaged, b""
             marker, at, damaged = found, start + size, None
@@ -73,28 +83,48 @@ def records(data: bytes | mmap.mmap) -> Iterator[tuple[int, int, bytes]]:
         yield DAMAGE, damaged, b""
 
 
-def read(path: Path) -> Iterator[tuple[int, int, bytes]]:
+def load(path: Path) -> bytes | mmap.mmap:
+    """The file as it is now, read on demand."""
     try:
         with path.open("rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                return
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                for record in records(data):
-                    if record[0] == HEADER and (version := facts(record[2])["version"]) > VERSION:
-                        raise NodewiseError(
-                            f"{path} has format {version}, from a newer nodewise; this one reads up to "
-                            f"{VERSION}. Upgrade nodewise."
-                        )
-                    yield record
+            size = os.fstat(file.fileno()).st_size
+            return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b""
     except OSError as error:
         raise NodewiseError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read(path: Path) -> Iterator[Record]:
+    for record in records(load(path)):
+        if record[0] == HEADER and (version := facts(record[2])["version"]) != VERSION:
+            raise NodewiseError(
+                f"{path} has format {version!r}, from a newer nodewise; this one reads format {VERSION}. "
+                "Upgrade nodewise."
+            )
+        yield record
+
+
+def result_at(data: bytes | mmap.mmap, offset: int) -> bytes:
+    """The pickle in the result whose body is at `offset`."""
+    size = _FRAME.unpack_from(data, offset - _FRAME.size)[2]
+    return data[offset + RESULT_FIELDS.size : offset + size]
+
+
+def glance(path: Path) -> tuple[dict[str, Any] | None, bool, int]:
+    """The header, whether the run has ended, and the file's size, without reading it all."""
+    data = load(path)
+    first = next((record for record in islice(records(data), 3) if record[0] == HEADER), None)
+    if not first:
+        return None, False, len(data)
+    marker = _FRAME.unpack_from(data, first[1] - _FRAME.size)[0]
+    tail = records(data, max(0, len(data) - 4096), marker)
+    return facts(first[2]), any(kind == PROGRESS and facts(body)["end"] for kind, _, body in tail), len(data)
 
 
 class Writer:
     """Creates the file, or raises `FileExistsError`. One process writes it, which NFS needs."""
 
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
-        self.path = path
+        self.path, self.header = path, note(HEADER, {"version": VERSION, **header})
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         self._marker = _MAGIC + os.urandom(4)
         self._error: OSError | None = None
@@ -104,7 +134,7 @@ class Writer:
         self._syncer.start()
         try:
             # Twice, so that one damaged byte cannot hide whose results these are.
-            self.append([note(HEADER, {"version": VERSION, **header})] * 2)
+            self.append([self.header] * 2)
         except NodewiseError:
             with contextlib.suppress(NodewiseError):
                 self.close()

@@ -13,6 +13,8 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
+from .text import clip, label
+
 # Known by their text. Named, not imported: an item can be one only if its module is loaded already.
 _TEXTUAL = {("decimal", "Decimal"), ("fractions", "Fraction"), ("uuid", "UUID")}
 
@@ -114,7 +116,14 @@ def identify(fn: Callable[..., Any], setup: Callable[..., Any] | None) -> dict[s
     inner, args, keywords = _unwrap(fn)
     arguments = xxh3_64_hexdigest(encode((args, keywords), stand_in))
     source = xxh3_64_hexdigest(b"".join(_behaviour(one) for one in (fn, setup) if one))
-    return {"name": _name(inner), "arguments": arguments, "source": source, "opaque": sorted(set(opaque))}
+    shown = ", ".join([*map(label, args), *(f"{name}={label(value)}" for name, value in keywords.items())])
+    return {
+        "name": _name(inner),
+        "arguments": arguments,
+        "shown": f"({clip(shown, 400)})",
+        "source": source,
+        "opaque": sorted(set(opaque)),
+    }
 
 
 def _unwrap(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

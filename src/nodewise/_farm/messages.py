@@ -4,7 +4,9 @@ Items and results travel as pickles that only the two ends open, so a node needs
 """
 
 import struct
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 # How a try ended. The payload is the pickled result for DONE, and a packed error for the rest.
 DONE, RAISED, KILLED, LOST = range(4)
@@ -38,16 +40,37 @@ class Work(NamedTuple):
     main_classes: frozenset[str]
 
 
+class Offer(NamedTuple):
+    """What one process can give to workers. A host may have several such processes."""
+
+    host: str
+    cpus: int
+    gpus: list[str]
+    gpu_scope: str = ""  # on one host, equal names are the same GPU only within one scope
+    mask: frozenset[int] = frozenset()  # the CPUs that its workers may use, if not its own
+
+
 class Slots(NamedTuple):
-    """How one node is divided among workers."""
+    """How an offer is divided among workers."""
 
     host: str
     threads: int
     gpus: list[str]  # CUDA_VISIBLE_DEVICES for each worker
+    mask: frozenset[int] = frozenset()
 
     @property
     def size(self) -> int:
         return len(self.gpus)
+
+
+class Order(NamedTuple):
+    """From the caller to a node, which answers each with a report."""
+
+    tasks: list[Task]
+    start: tuple[Work, Slots] | None = None  # in the first order
+    wait: float = 0.0  # how long the node may wait for news before it answers
+    give_back: bool = False  # another node has idle workers
+    grace: float | None = None  # finish: running tasks have this long
 
 
 class Report(NamedTuple):
@@ -57,6 +80,26 @@ class Report(NamedTuple):
     now: float
     outcomes: list[Outcome]
     running: int = 0
-    returned: tuple[int, ...] = ()  # tasks that it did not get to soon, for another node to take
-    stopping: bool = False  # it had a stop signal
     error: bytes | None = None  # packed; the run cannot go on
+    stopping: bool = False  # it had a stop signal
+    returned: tuple[int, ...] = ()  # tasks that it has not started, for another node to take
+    waited: float = 0.0  # for news, before this report
+    ended: bool = False
+    name: str = ""  # tells apart the pools of one run
+
+
+class Engine(Protocol):
+    """Runs tasks somewhere. Only `appetite` and `wake` may be used from another thread."""
+
+    @property
+    def appetite(self) -> int:
+        """How many tasks should be waiting in the queue."""
+
+    def wake(self) -> None:
+        """End the wait in `step`, because the queue has new tasks."""
+
+    def step(self, queue: deque[Task]) -> list[Report]:
+        """Take tasks from the left of `queue`, and wait briefly for news."""
+
+    def finish(self, grace: float) -> Iterator[Report]:
+        """Give running tasks this long, then end all workers. Must be read to its end."""

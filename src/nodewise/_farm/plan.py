@@ -1,34 +1,48 @@
 """The farm's decisions, as pure functions: how a node is divided, and how much is handed out at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .._errors import BadValue
-from .messages import Needs, Slots
+from .messages import Needs, Offer, Slots
 
 # A batch should last this long. Handing one out costs about 0.3 ms.
 BATCH_SECONDS = 0.02
-BATCH_MOST = 4000
+BATCH_MOST = 1000
+# An order and its report cost the caller and the scheduler about 2 ms each.
+ORDERS_PER_SECOND = 200
+RESERVE_MOST = 20_000
 
 
-def divide(host: str, cpus: int, gpus: Sequence[str], needs: Needs) -> Slots:
-    """`workers_per_node` alone may exceed the CPUs, for tasks that wait. Stated needs are always met."""
-    limits = [needs.workers_per_node or cpus]
+def divide(offer: Offer, needs: Needs, earlier: Sequence[tuple[Offer, Slots]] = ()) -> Slots:
+    """`workers_per_node` alone may exceed the CPUs, for tasks that wait. Stated needs are always met.
+
+    `earlier` are the run's other pools. One on the same host uses up workers and GPUs.
+    """
+    beside = [(other, slots) for other, slots in earlier if other.host == offer.host]
+    taken = ",".join(
+        gpu for other, slots in beside if other.gpu_scope == offer.gpu_scope for gpu in slots.gpus
+    )
+    gpus = [gpu for gpu in offer.gpus if gpu not in taken.split(",")]
+    limits = [offer.cpus]
+    if needs.workers_per_node:
+        limits = [needs.workers_per_node - sum(slots.size for _, slots in beside)]
     if needs.cpus_per_task:
-        limits.append(cpus // needs.cpus_per_task)
+        limits.append(offer.cpus // needs.cpus_per_task)
     if each := needs.gpus_per_task:
         limits.append(len(gpus) // each)
     count = min(limits)
-    threads = needs.cpus_per_task or max(1, cpus // max(1, count))
-    return Slots(host, threads, [",".join(gpus[i * each : (i + 1) * each]) for i in range(count)])
+    threads = needs.cpus_per_task or max(1, offer.cpus // max(1, count))
+    shares = [",".join(gpus[i * each : (i + 1) * each]) for i in range(count)]
+    return Slots(offer.host, threads, shares, offer.mask)
 
 
-def no_room(nodes: Sequence[tuple[str, int, int]], needs: Needs) -> BadValue:
-    """The error for a task that fits none of these nodes, each given as host, CPUs and GPUs."""
-    host, cpus, gpus = max(nodes, key=lambda node: (min(node[2], needs.gpus_per_task), node[1]))
+def no_room(offers: Sequence[Offer], needs: Needs) -> BadValue:
+    """The error for a task that fits none of these."""
+    best = max(offers, key=lambda offer: (min(len(offer.gpus), needs.gpus_per_task), offer.cpus))
     return BadValue(
         f"A task with cpus_per_task={needs.cpus_per_task or 1} and gpus_per_task={needs.gpus_per_task} fits "
-        f"nowhere: the most on offer is {cpus} CPU(s) and {gpus} GPU(s), on {host}. Ask for less per task, or "
-        "for a larger allocation."
+        f"nowhere: the most on offer is {best.cpus} CPU(s) and {len(best.gpus)} GPU(s), on {best.host}. Ask for "
+        "less per task, or for a larger allocation."
     )
 
 
@@ -42,6 +56,28 @@ def fair_share(queued: int, workers: int, all_workers: int) -> int:
     return queued * workers // (2 * all_workers)
 
 
-def reserve(succeeded: int, seconds: float, round_trip: float) -> int:
-    """How many tasks a node should have waiting, to stay busy until it is next served."""
-    return int(succeeded * 3 * round_trip / max(seconds, 1e-9) + 0.9) if succeeded else 0
+def gap(nodes: int) -> float:
+    """The least time between two orders to one node."""
+    return max(0.01, nodes / ORDERS_PER_SECOND)
+
+
+def reserve(workers: int, succeeded: int, seconds: float, period: float) -> int:
+    """How many tasks a node should have waiting, to stay busy until it is served again in `period` seconds.
+
+    `succeeded` tasks took `seconds` in all. Slow tasks get no reserve: the wait for one is not worth saving.
+    """
+    finishing = workers * period * succeeded / max(seconds, 1e-9)
+    if finishing < 0.02 * workers:
+        return 0
+    # Equal tasks end in waves, so a whole wave must be waiting.
+    return min(workers + int(3 * finishing), workers + 8 * succeeded, RESERVE_MOST)
+
+
+def node_cpus(
+    masks: Sequence[Collection[int]], machine: int, quota: float | None, granted: int | None
+) -> int:
+    """The CPUs of one node's ranks together. `granted` is Slurm's count, which holds if nothing binds them."""
+    usable = len(set().union(*masks))
+    if granted and usable >= machine:
+        return granted
+    return max(len(masks), int(min(usable, quota or usable, granted or usable)))

@@ -6,22 +6,12 @@ import selectors
 import socket
 import time
 from collections import deque
+from collections.abc import Iterator
 
 from .._errors import NodewiseError, TimedOut
 from .._launch.reaper import Reaper
 from . import plan
-from .messages import (
-    FINISHED,
-    KILLED,
-    RAISED,
-    READY,
-    STARTED,
-    Outcome,
-    Report,
-    Slots,
-    Task,
-    Work,
-)
+from .messages import FINISHED, KILLED, RAISED, READY, STARTED, Outcome, Report, Slots, Task, Work
 from .process import Process
 from .serial import pack_error
 
@@ -33,7 +23,7 @@ _EXIT_SECONDS = 10
 
 
 class Pool:
-    """Only `wake` may be called from another thread."""
+    """The `Engine` for this machine."""
 
     def __init__(self, work: Work, slots: Slots) -> None:
         self._work, self._slots = work, slots
@@ -52,7 +42,6 @@ class Pool:
 
     @property
     def appetite(self) -> int:
-        """How many tasks should be waiting in the queue."""
         return 4 * self._slots.size * self._pace
 
     def wake(self) -> None:
@@ -60,7 +49,6 @@ class Pool:
             self._waker.send(b"!")
 
     def step(self, queue: deque[Task]) -> list[Report]:
-        """Take tasks from the left of `queue`, and wait briefly for news."""
         self._hand_out(queue)
         for key, _ in self._selector.select(_TICK):
             if key.data is None:
@@ -76,22 +64,26 @@ class Pool:
         self._hand_out(queue)  # before the caller spends time on the results
         return [self._report()]
 
-    def close(self) -> list[Report]:
-        """End all workers. Returns what they had finished."""
-        workers = list(self._workers.values())
-        idle = [worker for worker in workers if worker.ready and not worker.batch]
-        for worker in workers:
-            worker.dismiss() if worker in idle else worker.kill()
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while not all(worker.has_ended() for worker in idle) and time.monotonic() < deadline:
-            time.sleep(0.002)
-        for worker in idle:
-            worker.kill()
-        for worker in workers:
-            self._remove(worker)
-        for thing in self._reaper, self._selector, self._woken, self._waker:
-            thing.close()
-        return [self._report()]
+    def finish(self, grace: float) -> Iterator[Report]:
+        try:
+            deadline = time.monotonic() + grace
+            while time.monotonic() < deadline and any(worker.busy for worker in self._workers.values()):
+                yield from self.step(deque())
+            idle = [worker for worker in self._workers.values() if worker.ready and not worker.batch]
+            for worker in list(self._workers.values()):
+                if worker in idle:
+                    worker.dismiss()
+                else:
+                    self._remove(worker)
+            yield self._report()
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while not all(worker.has_ended() for worker in idle) and time.monotonic() < deadline:
+                time.sleep(0.002)
+        finally:
+            for worker in list(self._workers.values()):
+                self._remove(worker)
+            for thing in self._reaper, self._selector, self._woken, self._waker:
+                thing.close()
 
     def _report(self) -> Report:
         outcomes, self._outcomes = self._outcomes, []
@@ -123,7 +115,9 @@ class Pool:
                 os.makedirs(self._work.log_dir, exist_ok=True)
             worker = self._workers[number] = Process(self._slots, number, self._work.log_dir, self._reaper)
         except OSError as error:
-            advice = "Check log_dir" if error.filename else "Lower workers_per_node, or raise `ulimit -n` and -u"
+            advice = (
+                "Check log_dir" if error.filename else "Lower workers_per_node, or raise `ulimit -n` and -u"
+            )
             self._error = pack_error(NodewiseError(f"cannot start worker {number}: {error}. {advice}."))
         else:
             self._selector.register(worker.bell, selectors.EVENT_READ, worker)
@@ -169,8 +163,7 @@ class Pool:
 
     def _bury(self, worker: Process, overdue: TimedOut | None = None) -> None:
         running = worker.batch[0] if worker.batch else None
-        how = worker.kill()
-        self._remove(worker)
+        how = self._remove(worker)
         if worker.log and os.path.exists(worker.log):
             how += f" (its output is in {worker.log})"
         # An overdue task may have finished just in time. The one after it is not to blame.
@@ -186,11 +179,13 @@ class Pool:
                 message = f"a worker {how} while it loaded the function or ran setup, {_FALSE_STARTS} times."
                 self._error = pack_error(NodewiseError(message))
 
-    def _remove(self, worker: Process) -> None:
+    def _remove(self, worker: Process) -> str:
+        how = worker.kill()
         self._collect(worker)
         self._selector.unregister(worker.bell)
         del self._workers[worker.number]
         worker.close()
+        return how
 
 
 def take(queue: deque[Task], count: int, size: int) -> list[Task]:

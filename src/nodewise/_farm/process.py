@@ -15,12 +15,6 @@ from .._placement.detect import as_single_process
 from .messages import ANSWER, Outcome, Slots, Task
 from .serial import PROTOCOL
 
-# A new interpreter, not a fork: thread pools and CUDA read their variables only once, and the script must
-# not run again.
-_PROGRAM = (
-    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
-    "from nodewise._farm.worker import main; main(int(sys.argv[1]), int(sys.argv[2]))"
-)
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -32,6 +26,21 @@ _THREAD_POOLS = (
     "RAYON_NUM_THREADS",
     "POLARS_MAX_THREADS",
 )
+
+
+def python_running(module: str, function: str) -> list[str]:
+    """A command that calls one of our functions.
+
+    It is a new interpreter, not a fork: thread pools and CUDA read their variables only once, and the user's
+    script must not run again.
+    """
+    home = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})"
+    return [
+        sys.executable,
+        "-P",
+        "-c",
+        f"{home}; from nodewise._farm.{module} import {function}; {function}()",
+    ]
 
 
 class Process:
@@ -54,13 +63,16 @@ class Process:
         theirs = their_bell.fileno(), their_pipe
         with their_bell, open(their_pipe, "wb"):
             self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *map(str, theirs)],
+                [*python_running("worker", "main"), *map(str, theirs)],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 pass_fds=theirs,
                 start_new_session=True,
             )
         reaper.watch(self._popen.pid)
+        if slots.mask and hasattr(os, "sched_setaffinity"):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(self._popen.pid, slots.mask)
         self.log = log_dir and os.path.join(log_dir, f"{slots.host}-{self._popen.pid}.log")
 
     def send(self, message: object) -> None:

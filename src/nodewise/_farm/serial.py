@@ -4,13 +4,12 @@ import functools
 import io
 import pickle
 import pkgutil
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
-from .._errors import NodewiseError
+from .._control import values
 
 PROTOCOL = 5
 _PLAIN = {int, float, str, bytes, bool, type(None)}
@@ -62,33 +61,20 @@ def _rebuild(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-def describe(error: BaseException) -> str:
-    name = type(error).__name__
-    try:
-        return f"{name}: {error}" if str(error) else name
-    except Exception:
-        return name
+def pack_error(error: BaseException) -> bytes:
+    """With the part of its traceback that is the user's."""
+    below = error.__traceback__ and error.__traceback__.tb_next
+    while below and below.tb_frame.f_globals.get("__package__") == __package__:
+        below = below.tb_next
+    BaseException.with_traceback(error, below)
+    traced = bool(error.__traceback__ or error.__cause__)
+    return pickle.dumps((values.pack_error(error, None, ""), traced), PROTOCOL)
 
 
-def pack_error(error: BaseException, dumps: Callable[[object], bytes] = pickle.dumps) -> bytes:
-    """With its traceback, and its text in case the exception itself does not survive the trip."""
-    try:
-        data = dumps(error)
-    except Exception:
-        data = b""
-    below_ours = error.__traceback__ and error.__traceback__.tb_next
-    trace = traceback.format_exception(type(error), error, below_ours) if below_ours or error.__cause__ else []
-    return pickle.dumps((data, describe(error), "".join(trace)), PROTOCOL)
-
-
-def unpack_error(packed: bytes, host: str) -> BaseException:
-    data, text, trace = pickle.loads(packed)
-    try:
-        error = pickle.loads(data)
-    except Exception:
-        error = None
-    if not isinstance(error, BaseException):
-        error = NodewiseError(text)
-    if trace:
-        error.add_note(f"On {host}:\n{trace.rstrip()}")
+def unpack_error(data: bytes, host: str) -> BaseException:
+    packed, traced = pickle.loads(data)
+    packed["host"] = host
+    error = values.unpack_error(packed)
+    if not traced:
+        vars(error).pop("__notes__", None)
     return error

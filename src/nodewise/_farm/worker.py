@@ -16,13 +16,20 @@ from typing import Any
 
 from .._errors import NodewiseError
 from .messages import ANSWER, DONE, FINISHED, RAISED, READ_NOW, READY, STARTED, Task, Work
-from .serial import PROTOCOL, describe, pack_error, result_pickler
+from .serial import PROTOCOL, pack_error, result_pickler
+from .text import describe
 
 # True while the user's modules are being imported. One that calls `map` then would start workers without end.
 importing = False
 
+_IMPORTS = (
+    "Every node must be able to import the modules that it uses: install them there, or keep them in a "
+    "folder that all nodes share."
+)
 
-def main(bell: int, pipe: int) -> None:
+
+def main() -> None:
+    bell, pipe = map(int, sys.argv[1:])
     for descriptor in bell, pipe:
         os.set_inheritable(descriptor, False)
     os.set_blocking(pipe, False)
@@ -65,16 +72,16 @@ class _Worker:
         """Start no task but the first after `deadline`: the pool then gives the rest to other workers."""
         start = time.monotonic()
         for index, payload in tasks:
-            item = None
             try:
-                item = pickle.loads(payload)
-                status, answer = DONE, self._pack(self._fn(item), item)
+                item = self._load_item(payload)
+                count = len(item) if self._work.batched else 0  # first, because `fn` may change its list
+                status, answer = DONE, self._pack(self._fn(item), count)
             except BaseException as error:
-                status, answer = RAISED, pack_error(error, self._dumps)
+                status, answer = RAISED, pack_error(error)
             if os.getpid() != self._pid:  # the task forked, and its child came back here
                 os._exit(status)
             if self._log:
-                self._log.mark(f"item {index}")
+                self._log.mark(f"{'the batch from ' if self._work.batched else ''}item {index}")
             self._answer(status, start, answer)
             # Read after the answer is written. So if the pool has seen no answer by the deadline, we stop.
             start = time.monotonic()
@@ -82,14 +89,21 @@ class _Worker:
                 break
         self._ring(FINISHED)
 
-    def _pack(self, result: Any, item: Any) -> bytes:
-        if not self._work.batched:
+    def _load_item(self, payload: bytes) -> Any:
+        try:
+            item = pickle.loads(payload)
+            return [pickle.loads(one) for one in item] if self._work.batched else item
+        except Exception as error:
+            raise NodewiseError(f"a worker cannot load the item: {describe(error)}. {_IMPORTS}") from error
+
+    def _pack(self, result: Any, count: int) -> bytes:
+        if not count:
             return self._pickle(result)
         sized = hasattr(result, "__len__") and not isinstance(result, str | bytes | dict | set)
-        if not sized or len(result) != len(item):
+        if not sized or len(result) != count:
             got = f"{len(result)} results" if sized else f"a {type(result).__name__}"
             raise NodewiseError(
-                f"with batch_size, fn must return a list with one result per item, but for {len(item)} "
+                f"with batch_size, fn must return a list with one result per item, but for {count} "
                 f"item(s) it returned {got}."
             )
         return pickle.dumps([self._pickle(one) for one in result], PROTOCOL)
@@ -104,7 +118,9 @@ class _Worker:
             ) from None
 
     def _answer(self, status: int, start: float, payload: bytes) -> None:
-        data: bytes | memoryview = ANSWER.pack(status, start, time.monotonic() - start, len(payload)) + payload
+        data: bytes | memoryview = (
+            ANSWER.pack(status, start, time.monotonic() - start, len(payload)) + payload
+        )
         while True:
             try:
                 written = os.write(self._pipe, data)
@@ -128,10 +144,7 @@ def _load(functions: bytes) -> Callable[[Any], Any]:
         importing = True
         fn, setup = pickle.loads(functions)
     except BaseException as error:
-        raise NodewiseError(
-            f"a worker cannot load the function: {describe(error)}. Every node must be able to import the "
-            "modules that it uses: install them there, or keep them in a folder that all nodes share."
-        ) from error
+        raise NodewiseError(f"a worker cannot load the function: {describe(error)}. {_IMPORTS}") from error
     finally:
         importing = False
     try:

@@ -1,0 +1,157 @@
+"""`map` and `imap`, and the choice of where they run."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+from .._control import session, whoami
+from .._control.alone import inside_once, is_alone
+from .._control.join import host_name
+from .._errors import NodewiseError
+from .._launch.requeue import requeue
+from .._placement.allocation import allocation
+from .._placement.cpus import usable_cpus
+from .._placement.gpus import visible_gpus
+from . import plan, ranks, run
+from .failures import Stopped, TasksFailed
+from .fleet import Fleet
+from .messages import Engine, Offer, Work
+from .options import Folder, Options
+from .pool import Pool
+
+__all__ = ["TasksFailed", "imap", "map"]
+
+
+def map(
+    fn: Callable[..., Any],
+    items: Iterable[Any],
+    *,
+    resume: Folder | None = None,
+    key: Callable[[Any], Any] | None = None,
+    setup: Callable[[], Any] | None = None,
+    batch_size: int | None = None,
+    retries: int = 0,
+    task_timeout: float | None = None,
+    workers_per_node: int | None = None,
+    cpus_per_task: int | None = None,
+    gpus_per_task: int = 0,
+    log_dir: Folder | None = None,
+    engine: Any = None,
+    progress: bool | None = None,
+) -> list[Any]:
+    """Call `fn` on every item, on all the cores at hand, and return the results in order.
+
+    A plain process uses its own CPUs, and an `sbatch` script or `salloc` shell every allocated node. In a
+    launched job every rank must call it: they share rank 0's items, and all get the same results or the same
+    error. A lost rank raises `RankLost`.
+
+    A task that raises, times out or kills its process costs only itself: the rest finish, and then
+    `TasksFailed` is raised. On a stop signal it calls `requeue()` if `resume` is set, and raises otherwise.
+
+    Args:
+        resume: A folder in which results are recorded. A later run skips what is there.
+        key: Gives the value by which a later run knows an item. The default is the item itself.
+        setup: Runs once in each worker. Tasks are then `fn(state, item)`.
+        batch_size: `fn` takes a list of up to this many items, and returns a list.
+        retries: How often a task that raised or timed out is tried again.
+        task_timeout: The seconds after which a call of `fn` is killed.
+        workers_per_node: The default is as many as fit.
+        cpus_per_task: The size of each worker's thread pools.
+        gpus_per_task: How many GPUs each worker sees.
+        log_dir: A folder for what tasks print.
+        engine: A `distributed.Client`, to run on its cluster.
+        progress: Whether to report on standard error. The default is yes, except inside a task.
+    """
+    options = _options(locals())
+    with _requeueing(options):
+        if is_collective():
+            return ranks.collect(options, items, session.current(fallback=options.folder), _engine(options))
+        return run.collect(options, items, _engine(options))
+
+
+def imap(
+    fn: Callable[..., Any],
+    items: Iterable[Any],
+    *,
+    resume: Folder | None = None,
+    key: Callable[[Any], Any] | None = None,
+    setup: Callable[[], Any] | None = None,
+    batch_size: int | None = None,
+    retries: int = 0,
+    task_timeout: float | None = None,
+    workers_per_node: int | None = None,
+    cpus_per_task: int | None = None,
+    gpus_per_task: int = 0,
+    log_dir: Folder | None = None,
+    engine: Any = None,
+    progress: bool | None = None,
+) -> Generator[Any, None, None]:
+    """Like `map`, but yields the results in order, and reads only a bounded way ahead in `items`.
+
+    In a failed item's place it yields the failure, which is an exception, and after the last item it raises
+    `TasksFailed`. Closing the generator ends the run. On the ranks of a launched job it is an error.
+    """
+    options = _options(locals())
+    if is_collective():
+        raise NodewiseError(
+            "nw.imap cannot be shared among the ranks of a launched job. Call nw.map on every rank, start the "
+            "script with plain `python`, or put it in `with nw.alone():` to give this rank a run of its own."
+        )
+    results = run.stream(options, items, _engine(options))
+
+    def until_stopped() -> Generator[Any, None, None]:
+        with _requeueing(options):
+            yield from results
+
+    return until_stopped()
+
+
+def is_collective() -> bool:
+    return not is_alone() and whoami.locate().world_size != 1
+
+
+def _options(arguments: dict[str, Any]) -> Options:
+    if getattr(sys.modules.get(f"{__package__}.worker"), "importing", False):
+        raise NodewiseError(
+            "A module calls nw.map while it is being imported, and each worker must import it to load the "
+            "function. Move the call into a function, or under `if __name__ == '__main__':`."
+        )
+    return Options(**{name: value for name, value in arguments.items() if name not in ("items", "options")})
+
+
+@contextlib.contextmanager
+def _requeueing(options: Options) -> Iterator[None]:
+    try:
+        yield
+    except Stopped:
+        # A task or a `once` body is not the job, so it is not for them to end it.
+        if not options.resume or inside_once() or os.environ.get("NODEWISE_TASK"):
+            raise
+    else:
+        return
+    requeue()
+
+
+def _engine(options: Options) -> run.Start:
+    """Decides now, in the caller's thread. Nothing starts until there is a task to run."""
+    needs = options.needs
+    job = None if options.engine is not None or is_alone() else allocation(os.environ)
+
+    def start(work: Work) -> Engine:
+        if options.engine is not None:
+            from .dask_link import DaskLink
+
+            return Fleet(DaskLink(options.engine, bool(needs.gpus_per_task)), work, needs)
+        if job and job.hosts != [os.environ.get("SLURMD_NODENAME")]:
+            from .step import Step
+
+            return Fleet(Step(job, bool(needs.gpus_per_task)), work, needs)
+        cpus = job.cpus[0] if job else usable_cpus()
+        offer = Offer(host_name(), cpus, visible_gpus() if needs.gpus_per_task else [])
+        if not (slots := plan.divide(offer, needs)).size:
+            raise plan.no_room([offer], needs)
+        return Pool(work, slots)
+
+    return start

@@ -1,0 +1,171 @@
+"""The programs behind a job step: Dask's scheduler beside the caller, and one Dask worker on each node.
+
+The run's keys reach them through pipes. Each ends when its standard input does.
+"""
+
+import asyncio
+import contextlib
+import ipaddress
+import json
+import logging
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+
+from .._control import net
+from .._launch import stop
+from .._placement.variables import number
+
+_ROLES = "client", "scheduler", "worker"
+
+
+def security(ticket: dict[str, Any]) -> Any:
+    """Mutual TLS with the run's one certificate, which is also the only one that is trusted."""
+    from distributed.security import Security
+
+    parts = {f"tls_{role}_{part}": ticket[part] for role in _ROLES for part in ("key", "cert")}
+    return Security(require_encryption=True, tls_ca_file=ticket["cert"], **parts)
+
+
+def scheduler() -> None:
+    stop.ignore()  # the caller still needs it to collect what has finished
+    folder = _prepare()
+    from distributed import Scheduler
+    from distributed.security import Security
+
+    async def serve() -> None:
+        keys = Security.temporary()
+        ticket: dict[str, Any] = {"key": keys.tls_worker_key, "cert": keys.tls_worker_cert}
+        # Each address by name: given a wildcard, Dask looks for its own address by a route to the internet.
+        hosts = [net.LOOPBACK, *_own_addresses()]
+        server = await _without_http(Scheduler)(
+            host=[_bracketed(host) for host in hosts],
+            port=0,
+            protocol="tls",
+            security=security(ticket),
+            dashboard=False,
+        )
+        ticket["places"] = [listener.get_host_port() for listener in server.listeners]
+        print(json.dumps({**ticket, "host": socket.gethostname()}), flush=True)
+        await server.finished()
+
+    threading.Thread(target=_exit_with_input, args=[folder], daemon=True).start()
+    asyncio.run(serve())
+    _exit(folder, 1)
+
+
+def worker() -> None:
+    stop.install()
+    signal.signal(signal.SIGINT, lambda *_: None)
+    folder = _prepare()
+    from distributed import Worker
+
+    from . import dask_link  # noqa: F401  (loaded while the scheduler starts)
+
+    if not (line := sys.stdin.readline()):
+        _exit(folder, 0)
+    ticket = json.loads(line)
+    threading.Thread(target=_exit_with_input, args=[folder], daemon=True).start()
+
+    async def serve() -> None:
+        host, port, own = _reach(ticket)
+        server = await _without_http(Worker)(
+            f"tls://{_bracketed(host)}:{port}",
+            host=_bracketed(own),
+            protocol="tls",
+            security=security(ticket),
+            nthreads=ticket["cpus"].get(os.environ.get("SLURMD_NODENAME"))
+            or number(os.environ, "SLURM_CPUS_ON_NODE"),
+            memory_limit=0,
+            data={},
+            dashboard=False,
+            local_directory=folder,
+        )
+        await server.finished()
+
+    try:
+        asyncio.run(serve())
+    except Exception as error:
+        print(f"nodewise: {socket.gethostname()} cannot join the run: {error}", file=sys.stderr)
+        _exit(folder, 1)
+    _exit(folder, 0)
+
+
+def _prepare() -> str:
+    """Configure Dask, and give it a scratch folder of its own."""
+    import dask
+
+    folder, patience = tempfile.mkdtemp(prefix="nodewise-"), max(60, 3 * int(net.lost_after()))
+    dask.config.set(
+        {
+            "temporary-directory": folder,
+            "distributed.worker.use-file-locking": False,
+            # The caller decides when a node is lost, and sooner.
+            "distributed.scheduler.worker-ttl": None,
+            "distributed.comm.timeouts.tcp": patience,
+            "distributed.scheduler.idle-timeout": None,
+            "distributed.scheduler.work-stealing": False,
+            "distributed.scheduler.active-memory-manager.start": False,
+            "distributed.scheduler.reuse-broadcast-comm": True,
+            "distributed.scheduler.http.routes": [],
+            "distributed.worker.http.routes": [],
+            "distributed.worker.profile.enabled": False,
+            "distributed.diagnostics.nvml": False,  # it would hold memory on a task's GPU
+            "distributed.admin.tick.interval": "500ms",
+            "distributed.admin.system-monitor.interval": "60s",
+        }
+    )
+    logging.disable(logging.CRITICAL)
+    return folder
+
+
+def _without_http(server: Any) -> Any:
+    """Even with no dashboard, Dask would open an HTTP port that asks for no certificate."""
+    return type(server.__name__, (server,), {"start_http_server": lambda *_, **__: None})
+
+
+def _own_addresses() -> list[str]:
+    """The one that this machine's name stands for comes first."""
+    addresses = net.whereabouts()[1:]
+    addresses = [host for host in addresses if ipaddress.ip_address(host).version == 4] or addresses
+    named = None
+    with contextlib.suppress(OSError):
+        named = socket.gethostbyname(socket.gethostname())
+    return sorted(addresses, key=lambda host: host != named)
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _reach(ticket: dict[str, Any]) -> tuple[str, int, str]:
+    """An address and port at which the scheduler answers, and this node's own address on that route."""
+    places = ticket["places"] if ticket["host"] == socket.gethostname() else ticket["places"][1:]
+    for timeout in 1, 3, 10:
+        for host, port in places:
+            with contextlib.suppress(OSError), socket.create_connection((host, port), timeout) as sock:
+                return host, port, sock.getsockname()[0]
+        time.sleep(0.2)
+    tried = ", ".join(f"{host}:{port}" for host, port in places) or "any address"
+    raise OSError(
+        f"it cannot reach the caller on {ticket['host']} at {tried}. If a firewall guards the login node, run "
+        "the script in a batch job."
+    )
+
+
+def _exit_with_input(folder: str) -> None:
+    while os.read(0, 4096):
+        pass
+    _exit(folder, 0)
+
+
+def _exit(folder: str, status: int) -> None:
+    # Dask's own shutdown waits for peers that may be gone. The pool's reaper ends any worker that is left.
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(status)

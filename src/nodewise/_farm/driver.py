@@ -1,0 +1,212 @@
+"""The thread that keeps a run going: it serves the engine, tries failures again and writes the journal.
+
+The caller's own thread only reads items and takes results. So a slow iterable or a slow consumer delays no
+record and no timeout, and Ctrl-C never lands in the middle of a write.
+"""
+
+import pickle
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import Any
+
+from .._errors import NodewiseError
+from .._launch import stop
+from .failures import Failure
+from .journal import RESULT, RESULT_FIELDS
+from .ledger import Ledger
+from .messages import DONE, KILLED, LOST, RAISED, Engine, Outcome, Report, Task
+from .options import Options
+from .progress import Progress
+from .serial import PROTOCOL, unpack_error
+from .tally import Station, Tally
+from .text import describe, printable
+
+Entry = tuple[int, Any, bytes, bytes]  # index, item, key, pickled item
+
+GIVE_UP_AFTER = 100
+_STOP_GRACE = 2.0  # for running tasks to finish in. Slurm may kill the job five seconds after its signal.
+_FIRST_APPETITE = 16
+
+
+class Driver:
+    def __init__(
+        self, options: Options, start: Callable[[], Engine], tally: Tally, ledger: Ledger | None
+    ) -> None:
+        # For the caller's thread.
+        self.queue: deque[Task] = deque()
+        self.done: dict[int, tuple[Any, int]] = {}  # each result or failure, and its size
+        self.bytes_done = 0
+        self.failures: list[Failure] = []
+        self.news = threading.Event()
+        self.no_more = self.stopped = self.gave_up = self.ended = False
+        self.error: BaseException | None = None
+
+        self._start, self._tally, self._ledger = start, tally, ledger
+        self._batched = bool(options.batch_size)
+        self._pending: dict[int, list[Entry]] = {}  # by task, which has the index of its first item
+        self._refused: deque[tuple[Entry, BaseException]] = deque()
+        self._tries: dict[int, Counter[int]] = {}
+        self._more_tries = {
+            RAISED: options.retries,
+            KILLED: max(2, options.retries),
+            LOST: max(4, options.retries),
+        }
+        # A later run begins with the earlier failures, which say nothing about the rest.
+        self._until_giving_up = -1 if ledger and ledger.recorded.places else GIVE_UP_AFTER
+        self._engine: Engine | None = None
+        self._closing = False
+        self._woken = threading.Event()
+        self._progress = Progress(tally, options.progress)
+        self._thread = threading.Thread(target=self._main, name="nodewise-map", daemon=True)
+        self._thread.start()
+
+    @property
+    def appetite(self) -> int:
+        return max(_FIRST_APPETITE, self._engine.appetite if self._engine else 0)
+
+    def submit(self, entries: list[Entry]) -> None:
+        self.queue.append(self._task(entries))
+        if len(self.queue) == 1:
+            self.wake()
+
+    def refuse(self, entry: Entry, error: BaseException) -> None:
+        """Fail an item that cannot be sent."""
+        self._refused.append((entry, error))
+
+    def wake(self) -> None:
+        self._engine.wake() if self._engine else self._woken.set()
+
+    def close(self) -> None:
+        """End the workers, and record what they had finished."""
+        self._closing = True
+        self.wake()
+        self._thread.join()
+
+    def _task(self, entries: list[Entry]) -> Task:
+        index, _, _, payload = entries[0]
+        self._pending[index] = entries
+        return index, pickle.dumps([entry[3] for entry in entries], PROTOCOL) if self._batched else payload
+
+    def _main(self) -> None:
+        while not self._is_over():
+            self._guarded(self._step)
+        self._closing = True
+        self._guarded(self._finish)
+        self._guarded(self._sign_off)
+        self.ended = True
+        self.news.set()
+
+    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            action(*args)
+        except BaseException as error:
+            self.error = self.error or error
+
+    def _is_over(self) -> bool:
+        self.stopped |= stop.signalled()
+        finished = self.no_more and not self._pending and not self._refused
+        return bool(finished or self._closing or self.stopped or self.gave_up or self.error)
+
+    def _step(self) -> None:
+        self._progress.tick()
+        if self._ledger:
+            self._ledger.beat()
+        if self.queue and not self._engine:
+            self._engine = self._start()
+        if self._engine:
+            for report in self._engine.step(self.queue):
+                self._guarded(self._absorb, report)
+        elif self._woken.wait(0.05):
+            self._woken.clear()
+        while self._refused:
+            self._fail(*self._refused.popleft(), None, (0, self._tally.now, 0.0))
+        if self._ledger:
+            self._ledger.add_results([])
+        self.news.set()
+
+    def _finish(self) -> None:
+        if self._engine:
+            for report in self._engine.finish(_STOP_GRACE if self.stopped else 0):
+                self._guarded(self._absorb, report)
+
+    def _sign_off(self) -> None:
+        self._progress.close()
+        if self._ledger:
+            whole = self._tally.settled == self._tally.total
+            self._ledger.close("finished" if whole else "failed" if self.error or self.gave_up else "stopped")
+
+    def _absorb(self, report: Report) -> None:
+        self.stopped |= report.stopping or stop.signalled()
+        if not report.slots.size:
+            return
+        station, ledger = self._tally.add(report), self._ledger
+        done, bodies = {}, []
+        pack, loads, node, offset = RESULT_FIELDS.pack, pickle.loads, station.number, station.offset
+        for outcome in report.outcomes:
+            index, status, worker, start, seconds, payload = outcome
+            if status != DONE:
+                self._try_again(outcome, station)
+                continue
+            entries = self._pending.pop(index)
+            if self._tries:
+                self._tries.pop(index, None)
+            start += offset
+            seconds /= len(entries)
+            for entry, data in zip(entries, loads(payload) if self._batched else (payload,), strict=False):
+                try:
+                    done[entry[0]] = loads(data), len(data)
+                except Exception as error:
+                    problem = NodewiseError(f"the caller cannot load its result: {describe(error)}")
+                    self._fail(entry, problem, station, (worker, start, seconds))
+                    continue
+                self.bytes_done += len(data)
+                if ledger:
+                    bodies.append(pack(RESULT, entry[2], start, seconds, node, worker) + data)
+                    if seconds > ledger.slow:
+                        ledger.add_slow(seconds, entry[0], entry[1], report.slots.host)
+                start += seconds
+        if ledger:
+            ledger.add_results(bodies)
+        self._tally.succeeded += len(done)
+        self.done.update(done)  # only now: whatever the caller sees is in the journal
+        if report.error and not self._closing and not self.stopped:
+            cause = unpack_error(report.error, report.slots.host)
+            fatal = NodewiseError(
+                printable(f"The run cannot go on. On {report.slots.host}, {describe(cause)}")
+            )
+            for trace in getattr(cause, "__notes__", ()):
+                fatal.add_note(printable(trace, keep="\n"))
+            raise fatal
+
+    def _try_again(self, outcome: Outcome, station: Station) -> None:
+        index, status, worker, start, seconds, payload = outcome
+        if self.stopped or self._closing:  # the stop may well be its cause
+            return
+        entries = self._pending.pop(index)
+        if len(entries) > 1:
+            self.queue.extendleft(self._task([entry]) for entry in reversed(entries))
+            return
+        tries = self._tries.setdefault(index, Counter())
+        tries[status] += 1
+        if tries[status] <= self._more_tries[status]:
+            self.queue.appendleft(self._task(entries))
+            return
+        del self._tries[index]
+        error = unpack_error(payload, station.slots.host)
+        self._fail(entries[0], error, station, (worker, start + station.offset, seconds))
+
+    def _fail(
+        self, entry: Entry, error: BaseException, station: Station | None, where: tuple[int, float, float]
+    ) -> None:
+        index, item, key, _ = entry
+        failure = Failure(index, item, error, station.slots.host if station else "")
+        self.failures.append(failure)
+        self._tally.failed += 1
+        self._progress.failed(failure)
+        if self._ledger:
+            self._ledger.add_failure(key, failure, station, where)
+        self.done[index] = failure, 0
+        if index < GIVE_UP_AFTER:
+            self._until_giving_up -= 1
+            self.gave_up = self._until_giving_up == 0 and self._tally.settled != self._tally.total

@@ -1,0 +1,100 @@
+"""Tells the user how a run is going: a bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import os
+import sys
+from typing import Any
+
+from .failures import Failure
+from .tally import Tally
+from .text import counted, duration
+
+_BAR_AFTER, _BAR_EVERY = 0.5, 0.2
+_LINE_AFTER, _LINE_EVERY = 10.0, 300.0  # the pause between lines doubles, up to the second of these
+_FAILURES_TOLD = 5
+
+
+class Progress:
+    def __init__(self, tally: Tally, wanted: bool | None) -> None:
+        self._tally = tally
+        self._on = not os.environ.get("NODEWISE_TASK") if wanted is None else wanted
+        self._terminal = False
+        with contextlib.suppress(AttributeError, ValueError):
+            self._terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._due = _BAR_AFTER if self._terminal else _LINE_AFTER
+        self._bar: Any = None
+
+    def tick(self) -> None:
+        now = self._tally.now
+        if not self._on or now < self._due:
+            return
+        if self._terminal:
+            self._due = now + _BAR_EVERY
+            with contextlib.suppress(OSError, ValueError):
+                self._draw()
+        else:
+            self._due = now + min(now, _LINE_EVERY)
+            self._say(state(self._tally))
+
+    def failed(self, failure: Failure) -> None:
+        if self._tally.failed <= _FAILURES_TOLD:
+            self._say(f"failed: {failure}")
+
+    def close(self) -> None:
+        if self._bar:
+            with contextlib.suppress(OSError, ValueError):
+                self._bar.stop()
+            self._bar = None
+        self._say(summary(self._tally))
+
+    def _draw(self) -> None:
+        if not self._bar:
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.BarColumn(bar_width=None),
+                progress.TextColumn("{task.description}", markup=False),
+                console=console.Console(file=sys.stderr),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._bar.add_task("", total=self._tally.total)
+            self._bar.start()
+        tally = self._tally
+        self._bar.update(
+            0, description=state(tally), total=tally.total, completed=tally.settled, refresh=True
+        )
+
+    def _say(self, line: str) -> None:
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # a closed log is not worth a result
+            if self._bar:
+                self._bar.console.out(f"nodewise: {line}", highlight=False)
+            elif self._on:
+                sys.stderr.write(f"nodewise: {line}\n")
+                sys.stderr.flush()
+
+
+def state(tally: Tally) -> str:
+    parts = [f"{tally.settled:,}" + ("" if tally.total is None else f"/{tally.total:,}") + " tasks"]
+    if tally.first is not None:
+        rate = (tally.succeeded + tally.failed) / max(tally.now - tally.first, 1e-6)
+        parts.append(f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.2g}/s" if rate < 10 else f"{rate:.0f}/s")
+        if tally.total is not None and rate:
+            parts.append(f"{duration(max(0, tally.total - tally.settled) / rate)} left")
+    busy, cores = tally.cores()
+    return ", ".join([*parts, f"{tally.failed:,} failed", f"{busy:,}/{cores:,} cores busy"])
+
+
+def summary(tally: Tally) -> str:
+    line = f"{counted(tally.succeeded, 'task')} done in {duration(tally.now)}"
+    left = 0 if tally.total is None else tally.total - tally.settled
+    for count, what in (tally.skipped, "recorded earlier"), (tally.failed, "failed"), (left, "unfinished"):
+        line += f", {count:,} {what}" if count > 0 else ""
+    if (share := tally.share_busy()) is None:
+        return f"{line}."
+    slots = [station.slots for station in tally.stations.values()]
+    cores = counted(sum(each.size * each.threads for each in slots), "core")
+    nodes = counted(len({each.host for each in slots}), "node")
+    return f"{line}; {cores} on {nodes}, {share:.0%} busy after a start-up of {duration(tally.first or 0)}."

@@ -1,0 +1,79 @@
+"""A run's running totals, for its progress display and its journal."""
+
+import time
+from dataclasses import dataclass, field
+
+from .messages import Report, Slots
+
+
+@dataclass
+class Station:
+    """One pool of workers."""
+
+    number: int
+    slots: Slots
+    offset: float  # add it to that pool's clock to get the seconds since the run began
+    joined: float
+    left: float | None = None
+    running: int = 0
+
+
+@dataclass
+class Tally:
+    total: int | None = None
+    skipped: int = 0  # recorded by an earlier run
+    succeeded: int = 0
+    failed: int = 0
+    busy: float = 0.0  # core-seconds in tasks
+    first: float | None = None  # when the first task started
+    last: float = 0.0  # when the latest one ended
+    stations: dict[str, Station] = field(default_factory=dict)
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def now(self) -> float:
+        return time.monotonic() - self.began
+
+    @property
+    def settled(self) -> int:
+        return self.skipped + self.succeeded + self.failed
+
+    @property
+    def running(self) -> int:
+        return sum(station.running for station in self.stations.values())
+
+    def cores(self) -> tuple[int, int]:
+        """How many are busy now, and how many there are."""
+        present = [station for station in self.stations.values() if station.left is None]
+        return (
+            sum(station.running * station.slots.threads for station in present),
+            sum(station.slots.size * station.slots.threads for station in present),
+        )
+
+    def share_busy(self) -> float | None:
+        """From the start of the first task to the end of the last."""
+        if self.first is None:
+            return None
+        offered = 0.0
+        for station in self.stations.values():
+            span = min(self.last, station.left or self.last) - max(self.first, station.joined)
+            offered += max(0, span) * station.slots.size * station.slots.threads
+        return min(1.0, self.busy / offered) if offered else None
+
+    def add(self, report: Report) -> Station:
+        now = self.now
+        if not (station := self.stations.get(report.name)):
+            station = self.stations[report.name] = Station(
+                len(self.stations), report.slots, now - report.now, now
+            )
+        station.offset = min(station.offset, now - report.now)  # the quickest report tells it best
+        station.running = report.running
+        if report.ended:
+            station.left = now
+        if outcomes := report.outcomes:
+            first = min(outcome[3] for outcome in outcomes) + station.offset
+            station.joined = min(station.joined, first)
+            self.first = first if self.first is None else min(self.first, first)
+            self.last = max(self.last, max(outcome[3] + outcome[4] for outcome in outcomes) + station.offset)
+            self.busy += sum(outcome[4] for outcome in outcomes) * report.slots.threads
+        return station
