@@ -42,6 +42,8 @@ def collect(options: Options, items: Iterable[Any], ranks: Session, own_engine: 
                 results = run.collect(options, items, lambda work: Fleet(rounds, work, options.needs))
         except Exception as raised:
             if rounds.broken or ranks.rank != 0:
+                if ranks.rank == 0:
+                    ranks.check()  # raised in this thread, it stands the watchdog down
                 raise
             error = raised
         finally:
@@ -83,7 +85,7 @@ def hosts_of_pools(offers: list[list[Offer]], nodes: list[int]) -> dict[int, Off
     by_node: dict[int, list[int]] = {}
     for rank, place in enumerate(nodes):
         by_node.setdefault(place, []).append(rank)
-    pools = {}
+    pools: dict[int, Offer] = {}
     for members in by_node.values():
         views = {
             (offers[rank][0].gpu_scope, *offers[rank][0].gpus) for rank in members if offers[rank][0].gpus

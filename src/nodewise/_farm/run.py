@@ -108,9 +108,8 @@ class _Run:
         options, tally = self._options, self._tally
         work = options.work()
         with stop.listening():
-            self._ledger = options.folder and Ledger(
-                options.folder, identify(options.fn, options.setup), tally
-            )
+            folder = options.folder
+            self._ledger = Ledger(folder, identify(options.fn, options.setup), tally) if folder else None
             if self._ledger and keys:
                 self._counted, tally.skipped = True, sum(map(self._ledger.recorded.places.__contains__, keys))
             driver = self._driver = Driver(options, lambda: start(work), tally, self._ledger)

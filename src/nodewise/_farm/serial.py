@@ -1,5 +1,6 @@
 """Pickling of items, results and errors. Workers import this, so it must load quickly."""
 
+import contextlib
 import functools
 import io
 import pickle
@@ -32,7 +33,7 @@ def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
     return _pickler(by_name)
 
 
-def _pickler(reduce_main_class: Callable[[type], Any]) -> Callable[[object], bytes]:
+def _pickler(reduce_main_class: Callable[[Any], Any]) -> Callable[[object], bytes]:
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> Any:
             ours = isinstance(value, type) and value.__module__ == "__main__"
@@ -61,19 +62,25 @@ def _rebuild(data: bytes) -> Any:
     return pickle.loads(data)
 
 
-def pack_error(error: BaseException) -> bytes:
+def pack_error(error: BaseException, dumps: Callable[[object], bytes] = pickle.dumps) -> bytes:
     """With the part of its traceback that is the user's."""
     below = error.__traceback__ and error.__traceback__.tb_next
     while below and below.tb_frame.f_globals.get("__package__") == __package__:
         below = below.tb_next
     BaseException.with_traceback(error, below)
-    traced = bool(error.__traceback__ or error.__cause__)
-    return pickle.dumps((values.pack_error(error, None, ""), traced), PROTOCOL)
+    packed, kind = values.pack_error(error, None, ""), b""
+    with contextlib.suppress(Exception):  # a class that came by value has no name here to be found by
+        kind = dumps(type(error))
+        packed["whole"] = dumps(error)
+    return pickle.dumps((packed, kind, bool(below or error.__cause__)), PROTOCOL)
 
 
 def unpack_error(data: bytes, host: str) -> BaseException:
-    packed, traced = pickle.loads(data)
+    packed, kind, traced = pickle.loads(data)
     packed["host"] = host
+    with contextlib.suppress(Exception):
+        kind = pickle.loads(kind)
+        packed["classes"].insert(0, (kind.__module__, kind.__qualname__))
     error = values.unpack_error(packed)
     if not traced:
         vars(error).pop("__notes__", None)

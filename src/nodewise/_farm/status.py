@@ -124,7 +124,9 @@ def read(folder: Path) -> History | None:
 def describe(history: History) -> dict[str, Any]:
     """As JSON data. The counts are about the latest run's items."""
     latest = history.runs[-1]
-    function = next((run.header["function"] for run in reversed(history.runs) if run.header), {})
+    function: dict[str, Any] = next(
+        (run.header["function"] for run in reversed(history.runs) if run.header), {}
+    )
     total, running = latest.progress.get("total"), latest.state == "running"
     done = latest.succeeded + (latest.progress.get("skipped") or 0)
     remaining = None if total is None else max(0, total - done - latest.failed)

@@ -77,7 +77,7 @@ class _Worker:
                 count = len(item) if self._work.batched else 0  # first, because `fn` may change its list
                 status, answer = DONE, self._pack(self._fn(item), count)
             except BaseException as error:
-                status, answer = RAISED, pack_error(error)
+                status, answer = RAISED, pack_error(error, self._dumps)
             if os.getpid() != self._pid:  # the task forked, and its child came back here
                 os._exit(status)
             if self._log:
@@ -148,7 +148,7 @@ def _load(functions: bytes) -> Callable[[Any], Any]:
     finally:
         importing = False
     try:
-        return partial(fn, setup()) if setup else fn  # type: ignore[no-any-return]
+        return partial(fn, setup()) if setup else fn
     except BaseException as error:
         raise NodewiseError(f"setup failed: {describe(error)}") from error
 
