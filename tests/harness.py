@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from dataclasses import dataclass
@@ -144,6 +146,14 @@ class Cluster(Shell):
     All nodes see the test's folder. `$LOCAL_DIR` is a different disk on each.
     """
 
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._root = tempfile.mkdtemp(prefix="nw")  # short, because Slurm makes sockets in it
+
+    def close(self):
+        super().close()
+        shutil.rmtree(self._root, ignore_errors=True)
+
     def _prefix(self, nodes=3, cpus=4, gpus=0, patience=300):
         sizes = f"-n {nodes} -c {cpus} -g {gpus} -t {patience}"
-        return ["env", f"TMPDIR={self.folder / 'tmp'}", str(ROOT / "tools/minicluster"), *sizes.split()]
+        return ["env", f"TMPDIR={self._root}", str(ROOT / "tools/minicluster"), *sizes.split()]

@@ -63,9 +63,9 @@ def test_a_script_sees_what_python_would_show_it(shell, options, target):
     code = """
         import atexit, os, signal, sys
         from probe import report
-        def tell():
+        def tell(file=__file__):
             report(
-                argv=sys.argv, file=__file__, name=__name__, package=__package__, first=sys.path[0],
+                argv=sys.argv, file=file, name=__name__, package=__package__, first=sys.path[0],
                 is_main=sys.modules["__main__"].tell is tell, stdin=sys.stdin.read(),
                 signals=[signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGCHLD)],
             )

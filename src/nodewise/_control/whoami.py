@@ -71,6 +71,10 @@ def _is_child(placement: Placement) -> bool:
     data = sys.modules.get("torch.utils.data")
     if hasattr(data, "get_worker_info") and data and data.get_worker_info():
         return True
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_worker = bool(multiprocessing and multiprocessing.parent_process())
+    if is_worker and placement.launcher == "nodewise":
+        return True
     import psutil
 
     with contextlib.suppress(psutil.Error, NodewiseError):
@@ -80,9 +84,6 @@ def _is_child(placement: Placement) -> bool:
                 if probe.connect_ex(f"\0nodewise-{ancestor.pid}-{label}") == 0:
                     return True
         # The parent has not connected yet. A wrapper script may leave that to us; a fork's parent does not.
-        multiprocessing, parent = sys.modules.get("multiprocessing"), me.parent()
-        if parent and (
-            (multiprocessing and multiprocessing.parent_process()) or parent.cmdline() == me.cmdline()
-        ):
+        if (parent := me.parent()) and (is_worker or parent.cmdline() == me.cmdline()):
             return detect(parent.environ()) == placement
     return False

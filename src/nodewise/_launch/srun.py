@@ -43,5 +43,5 @@ def per_node_step(allocation: Allocation, hosts: list[str] | None = None) -> tup
     if hosts != allocation.hosts:
         argv.append(f"--nodelist={','.join(hosts)}")
     argv += ["--whole", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
-    argv += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+    argv += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--quiet"]
     return argv, {name: value for name, value in os.environ.items() if not name.startswith(_TASK_SHAPE)}

@@ -54,7 +54,6 @@ class Claim:
         self._listener = net.listen(local=False)
         try:
             entry = json.dumps(Entry(net.whereabouts(), self._listener.getsockname()[1], self.token))
-            place.parent.mkdir(parents=True, exist_ok=True)
             with open(place, "xb", buffering=0) as file:
                 try:
                     file.write(entry.encode())

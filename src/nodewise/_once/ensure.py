@@ -84,16 +84,17 @@ def _build_or_wait(target: Path, build: Callable[[Path], object], overwrite: boo
                 outcome = {"error": _describe(error)}
                 raise
             finally:
-                _tidy(office, claim, everything="built" in outcome)
+                _tidy(office, claim, everything=bool(outcome))
                 claim.release(outcome)
 
 
 def _claim(place: Path, target: Path) -> Claim | None:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(
-            FileExistsError, FileNotFoundError
-        ):  # another process came first, or tidied up
+        if not exists(target.parent):
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            place.parent.mkdir()
+        with contextlib.suppress(FileExistsError, FileNotFoundError):  # another came first, or tidied up
             return Claim(place)
     except OSError as error:
         raise BadValue(

@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from ..._control import ending
+from ..._control import ending, whoami
 from ..._errors import RankLost
 
 STACKS = signal.SIGQUIT
@@ -28,6 +28,7 @@ def search_folder(command: list[str]) -> str:
 def main(command: list[str]) -> None:
     channel = int(os.environ.pop("NODEWISE_RUN_REPORT"))
     os.set_inheritable(channel, False)
+    whoami.claim(whoami.locate(), visibly=False)
     faulthandler.enable()
     faulthandler.register(STACKS, channel)
     ending.on_error(lambda error: _report_error(channel, error))
