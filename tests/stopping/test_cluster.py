@@ -4,10 +4,16 @@ import re
 
 import pytest
 
-# Slurm holds a requeued job back for two minutes.
-HURRY = """
-hurry() { while sleep 0.2; do scontrol update JobId=1 StartTime=now &>/dev/null || true; done; }
-hurry &
+# Slurm holds a requeued job back for two minutes. It needs two seconds: a node refuses to start a job in the
+# second in which it ended it. And on a loaded machine, a save can take more than the cluster's KillWait.
+PRELUDE = """
+sed -i 's/^KillWait=.*/KillWait=60/' "$SLURM_CONF"
+scontrol reconfigure
+while sleep 0.2; do
+  SLURM_TIME_FORMAT=%s squeue -h -t pending -O jobid,eligibletime | while read -r job due; do
+    if [[ $due != *[^0-9]* ]] && ((due > EPOCHSECONDS + 10)); then scontrol update JobId=$job StartTime=now+2; fi
+  done || true
+done &
 """
 
 TRAIN = """
@@ -18,12 +24,13 @@ TRAIN = """
 
     job = nw.init()
     data = torch.utils.data.DataLoader(torch.ones(10000, 2), num_workers=1, multiprocessing_context="fork")
-    model, loader = nw.prepare(torch.nn.Linear(2, 1), data)
-    ckpt = nw.Checkpoints("out", {"model": model, "loader": loader}, keep=100)
+    total, loader = torch.zeros(1, 2), nw.prepare(data)
+    ckpt = nw.Checkpoints("out", {"total": total, "loader": loader}, keep=100)
     start, me = ckpt.resume(), dict(attempt=job.restart_count, rank=job.rank)
+    assert total.tolist() == [[start, start]]
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     for step in itertools.count(start):
-        model(next(batches)).sum().backward()
+        total += next(batches)
         if step == start:
             workers = [worker.pid for worker in multiprocessing.active_children()]
             report(event="running", **me, start=start, host=job.host, pids=[os.getpid(), *workers])
@@ -77,7 +84,7 @@ def test_each_way_to_stop_gives_one_checkpoint_and_a_requeue_unless_cancelled(cl
         """,
     )
     result = cluster.run(
-        HURRY + "nodewise submit -N2 --wait -- bash wrapper.sh & python driver.py; wait $!", None, nodes=2
+        PRELUDE + "nodewise submit -N2 --wait -- bash wrapper.sh & python driver.py; wait $!", None, nodes=2
     )
     said = result.out + result.err
     saves = [[row["step"] for row in cluster.reports(event="saved", attempt=number)] for number in range(6)]
@@ -116,7 +123,8 @@ COUNT = """
 def test_a_real_one_minute_time_limit(cluster):  # faults row 23
     cluster.write("count.py", COUNT)
     cluster.run(
-        """
+        PRELUDE
+        + """
         submit() {
           local name=$1 status=0
           shift
@@ -126,10 +134,7 @@ def test_a_real_one_minute_time_limit(cluster):  # faults row 23
         submit warned -N2 -- nodewise run count.py warned 2 & jobs=$!
         submit plain -- python count.py plain 2 & jobs+=" $!"
         submit stuck -N2 --signal=B:USR1@120 -- nodewise run count.py stuck 9 & jobs+=" $!"
-        submit unwarned -N2 --signal=B:WINCH@0 -- nodewise run count.py unwarned 2 & jobs+=" $!"
-        while sleep 0.5; do
-          for job in $(squeue -h -t pending -o %i); do scontrol update JobId=$job StartTime=now || true; done
-        done &
+        submit unwarned -N2 --signal=B:USR1@0 -- nodewise run count.py unwarned 2 & jobs+=" $!"
         wait $jobs
         """,
         limit=350,
@@ -147,7 +152,7 @@ def test_a_real_one_minute_time_limit(cluster):  # faults row 23
 
 def test_requeues_are_bounded(cluster):  # faults row 23
     cluster.write("count.py", COUNT)
-    script = HURRY + "NODEWISE_MAX_REQUEUES=2 nodewise submit --wait -- python count.py eager 9"
+    script = PRELUDE + "NODEWISE_MAX_REQUEUES=2 nodewise submit --wait -- python count.py eager 9"
     result = cluster.run(script, status=75, nodes=1)
     assert [row["attempt"] for row in cluster.reports()] == [0, 1, 2]
     assert "the limit is 2" in result.out

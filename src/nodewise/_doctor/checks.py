@@ -1,0 +1,246 @@
+"""What is wrong, given what the ranks saw. These are pure functions."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from .._control import net
+from .facts import Facts
+
+K = TypeVar("K", bound=Hashable)
+
+_LEAST_FREE = 100 << 20  # bytes, on a disk or in /dev/shm
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    hosts: tuple[str, ...]
+    problem: str
+    remedy: str
+
+
+_Issue = tuple[str, str, str]  # a finding without its hosts
+
+
+def grouped(ranks: Iterable[Facts], key: Callable[[Facts], K]) -> dict[K, list[Facts]]:
+    groups = defaultdict(list)
+    for rank in ranks:
+        groups[key(rank)].append(rank)
+    return groups
+
+
+def hosts_of(ranks: Iterable[Facts]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(rank.host for rank in ranks))
+
+
+def listed(hosts: Sequence[str]) -> str:
+    return ", ".join(hosts[:8]) + (f" and {len(hosts) - 8} more" if hosts[8:] else "")
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each problem, however many hosts have it."""
+    hosts: dict[_Issue, dict[str, None]] = defaultdict(dict)
+    for finding in findings:
+        hosts[finding.check, finding.problem, finding.remedy].update(dict.fromkeys(finding.hosts))
+    return [Finding(check, tuple(names), *texts) for (check, *texts), names in hosts.items()]
+
+
+def of_rank(rank: Facts) -> Iterator[Finding]:
+    """What one rank can tell without the others."""
+    for check in _errors, _name, _interfaces, _unusable_gpus, _space:
+        yield from (Finding(name, (rank.host,), *texts) for name, *texts in check(rank))
+
+
+def of_job(
+    ranks: Sequence[Facts], launcher: str, leaders: Sequence[Sequence[int] | None]
+) -> Iterator[Finding]:
+    """`leaders` has, for each path, each rank's filesystem group."""
+    for rank in ranks:
+        yield from of_rank(rank)
+    for node in grouped(ranks, lambda rank: rank.node).values():
+        for check in _idle_cpus, _crowded_cpus, _gpu_use:
+            yield from (Finding(name, hosts_of(node), *texts) for name, *texts in check(node))
+    yield from _idle_nodes(ranks, launcher)
+    yield from _differences(ranks)
+    for index, groups in enumerate(leaders):
+        yield from _uneven_path(ranks, index, groups)
+
+
+def _errors(rank: Facts) -> Iterator[_Issue]:
+    if error := rank.errors.get("variables"):
+        yield "variables", error, "Submit with `nodewise submit`, which drops inherited variables."
+    if error := rank.errors.get("torch"):
+        remedy = "Load the same modules and environment on every node. If CUDA is at fault, see nvidia-smi."
+        yield "torch", f"torch cannot be used: {error}", remedy
+
+
+def _name(rank: Facts) -> Iterator[_Issue]:
+    if (addresses := rank.resolves_to) is None:
+        return
+    outside = [address for address in addresses if not net.is_loopback(address)]
+    if not addresses:
+        problem = "The node's own name does not resolve there."
+    elif not outside:
+        problem = f"The node's own name resolves to loopback ({addresses[0]}), which no other node can reach."
+    elif not set(outside) & set(rank.interfaces):
+        problem = f"The node's own name resolves to {outside[0]}, which is none of its addresses."
+    else:
+        return
+    remedy = (
+        "Have /etc/hosts or DNS give the node's real address. Until then, start torch's group with nw.init(), "
+        "or set GLOO_SOCKET_IFNAME to the interface that reaches the other nodes."
+    )
+    yield "name", problem, remedy
+
+
+def _interfaces(rank: Facts) -> Iterator[_Issue]:
+    names = sorted(set(rank.interfaces.values()))
+    for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        if not (value := rank.settings.get(variable)):
+            continue
+        wanted = value.lstrip("^=").split(",")
+        if variable.startswith("GLOO"):
+            fits = set(value.split(",")) <= set(names)
+        else:  # prefixes; "=" makes them whole names, and "^" excludes them
+            exact = "=" in value[:2]
+            matches = [name in wanted if exact else name.startswith(tuple(wanted)) for name in names]
+            fits = not all(matches) if value.startswith("^") else any(matches)
+        if not fits:
+            problem = f"{variable}={value} does not fit the node's interfaces, which are {', '.join(names)}."
+            yield "interface", problem, f"Unset {variable}, or name an interface that every node has."
+
+
+def _unusable_gpus(rank: Facts) -> Iterator[_Issue]:
+    if rank.gpus and rank.seat and not rank.seat.gpu:
+        problem = f"There are GPUs for this job, but torch {rank.versions['torch']} can use none."
+        if "CUDA" in rank.versions:
+            remedy = f"Check with nvidia-smi that the driver works and supports CUDA {rank.versions['CUDA']}."
+        else:
+            remedy = "Install a CUDA build of torch, or ask for no GPUs."
+        yield "gpu-unusable", problem, remedy
+
+
+def _space(rank: Facts) -> Iterator[_Issue]:
+    for look in rank.paths:
+        if look.free is None:
+            yield "path", f"{look.path} cannot be read: {look.problem}.", "Check the path and its mount."
+        elif look.free < _LEAST_FREE:
+            yield "space", f"{look.path} has less than 100 MiB free.", "Free some space, or use another disk."
+        elif look.problem:
+            problem = f"Nothing can be written at {look.path}: {look.problem}."
+            yield "path", problem, "Check its permissions, mount options and quota, or write elsewhere."
+    if rank.shared_memory is not None and rank.shared_memory < _LEAST_FREE:
+        problem = "/dev/shm has less than 100 MiB free. Loader workers and NCCL pass tensors through it."
+        yield "shared-memory", problem, "Clear it, or give the container more (docker run --shm-size=8g)."
+
+
+def _granted(node: Sequence[Facts]) -> int | None:
+    """The CPUs that Slurm lets these ranks use."""
+    cpus = node[0].cpus
+    return min(filter(None, [cpus.of_step, cpus.of_task and cpus.of_task * len(node)]), default=None)
+
+
+def _unmasked(node: Sequence[Facts]) -> int:
+    return len(frozenset().union(*(rank.cpus.mask for rank in node)))
+
+
+def _idle_cpus(node: Sequence[Facts]) -> Iterator[_Issue]:
+    cpus = node[0].cpus
+    if not cpus.of_job:
+        return
+    granted = min(_granted(node) or cpus.of_job, cpus.of_job)
+    real = min(granted, cpus.machine)  # Slurm can be told of more CPUs than there are
+    step = "Give srun --cpus-per-task or more tasks, or use `nodewise run`. Other steps may be using them."
+    limits = [
+        (granted, cpus.of_job, "this step's size", step),
+        (_unmasked(node), real, "CPU affinity", "Remove taskset, or pass --cpu-bind=none or --bind-to none."),
+        (math.ceil(cpus.quota or real), real, "a cgroup's quota", "Raise the quota, or ask for fewer CPUs."),
+    ]
+    for usable, available, cause, remedy in limits:
+        # Slurm hands out whole cores, and a few spare CPUs are no fault.
+        if available - usable >= max(cpus.threads_per_core, available / 4):
+            problem = (
+                f"The job has {cpus.of_job} CPUs on the node, but {cause} lets its ranks use only {usable}."
+            )
+            yield "idle-cpus", problem, remedy
+
+
+def _crowded_cpus(node: Sequence[Facts]) -> Iterator[_Issue]:
+    granted, unmasked, machine = _granted(node), _unmasked(node), node[0].cpus.machine
+    confined = min(granted or math.inf, unmasked if unmasked < machine else math.inf)
+    if len(node) > confined:
+        problem = f"{len(node)} ranks are confined to {confined} CPU(s)."
+        yield "crowded-cpus", problem, "Ask for a CPU for each rank, and do not bind several to one."
+    asked = [rank.settings.get("OMP_NUM_THREADS", "") for rank in node]
+    threads = sum(int(count) if count.isdecimal() and len(count) < 10 else 1 for count in asked)
+    if threads > max(granted or unmasked, len(node)):
+        problem = f"OMP_NUM_THREADS={asked[0]} makes {threads} threads on {granted or unmasked} CPU(s)."
+        yield "threads", problem, "Unset it: nw.init() gives each rank its share."
+
+
+def _gpu_use(node: Sequence[Facts]) -> Iterator[_Issue]:
+    def gpu_of(rank: Facts) -> str | None:
+        if rank.seat and rank.seat.gpu:
+            return rank.seat.gpu
+        # Slurm can give each task a GPU of its own that all know as number 0.
+        is_bound = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & rank.settings.keys()
+        return rank.gpus[rank.local_rank % len(rank.gpus)] if rank.gpus and not is_bound else None
+
+    users = Counter(filter(None, map(gpu_of, node)))
+    visible = {gpu for rank in node for gpu in rank.gpus}
+    remedy = "Run one rank per GPU, as `nodewise run` does by default."
+    if users.total() > len(users):
+        problem = f"{users.total()} ranks share {len(users)} GPU(s), so they cannot use NCCL."
+        yield "shared-gpu", problem, remedy
+    elif len(visible) > len(node) and "SLURM_JOB_ID" in node[0].settings:
+        yield "idle-gpus", f"The job has {len(visible)} GPUs on the node, for {len(node)} rank(s).", remedy
+
+
+def _idle_nodes(ranks: Sequence[Facts], launcher: str) -> Iterator[Finding]:
+    allocated, used = ranks[0].cpus.job_nodes, len({rank.node for rank in ranks})
+    if used < allocated and launcher != "slurm":  # srun was told to use fewer
+        problem = f"The job has {allocated} nodes, but its ranks are on {used}. The others are not checked."
+        remedy = "Start it on all of them: `srun nodewise doctor`, or `nodewise run -m nodewise doctor`."
+        yield Finding("idle-nodes", hosts_of(ranks), problem, remedy)
+
+
+def _differences(ranks: Sequence[Facts]) -> Iterator[Finding]:
+    def compare(check: str, what: str, value: Callable[[Facts], str], remedy: str) -> Iterator[Finding]:
+        sides = sorted(grouped(ranks, value).items(), key=lambda side: -len(side[1]))
+        if len(sides) > 1:
+            text = "; ".join(f"{value} on {listed(hosts_of(side))}" for value, side in sides[:8])
+            odd = hosts_of(rank for _, side in sides[1:] for rank in side)
+            yield Finding(check, odd, f"{what} differs: {text}.", remedy)
+
+    for name in dict.fromkeys(name for rank in ranks for name in rank.versions):
+        remedy = f"Use one environment on storage that all nodes share, or install the same {name} on each."
+        yield from compare("versions", name, lambda rank: rank.versions.get(name, "none"), remedy)  # noqa: B023
+    remedy = "Start from a folder that every node has. Where it is missing, Slurm uses /tmp."
+    yield from compare("folder", "The working folder", lambda rank: rank.folder or "none", remedy)
+    if all(rank.seat for rank in ranks):
+        remedy = "Ask for GPUs on every node (--gpus-per-node): with any rank on a CPU, all use gloo."
+        yield from compare(
+            "devices", "The device", lambda r: "a GPU" if r.seat and r.seat.gpu else "a CPU", remedy
+        )
+
+
+def _uneven_path(ranks: Sequence[Facts], index: int, leaders: Sequence[int] | None) -> Iterator[Finding]:
+    looks = {rank.rank: rank.paths[index] for rank in ranks}
+    path = looks[0].path
+    missing = [rank for rank in ranks if looks[rank.rank].free is not None and not looks[rank.rank].exists]
+    if missing and any(look.exists for look in looks.values()):
+        remedy = "Mount it there, or have the script make it with nw.ensure."
+        yield Finding(
+            "missing-path", hosts_of(missing), f"{path} is missing, though other nodes have it.", remedy
+        )
+    elif leaders:
+        # Any mixture of sharing works. But one node with another kind of disk there has lost its mount.
+        most = max(grouped(ranks, lambda rank: leaders[rank.rank]).values(), key=lambda g: len(hosts_of(g)))
+        kind = looks[most[0].rank].kind
+        for rank in ranks if len(hosts_of(most)) > 1 else []:
+            if leaders[rank.rank] != leaders[most[0].rank] and looks[rank.rank].kind != kind:
+                problem = f"{path} is on {looks[rank.rank].kind}, not on the {kind} that other nodes share."
+                yield Finding("mount", (rank.host,), problem, "Have it mounted there, or --exclude the node.")

@@ -1,0 +1,148 @@
+"""What one rank can see by itself. Only the variables named here are ever read into a report."""
+
+import contextlib
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from .. import __version__
+from .._control import net
+from .._control.join import host_name
+from .._control.session import Session
+from .._errors import MissingExtra, NodewiseError, require
+from .._placement import cpus
+from .._placement.gpus import visible_gpus
+from .._placement.hostlist import expand_counts, expand_hosts
+from .._placement.placement import Placement
+from .._placement.variables import Env, number, text
+from .._training.device import Seat, take_seat
+from .guarded import attempt, worded
+from .storage import Look, look_at
+
+_SETTINGS = [
+    "CUDA_VISIBLE_DEVICES",
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "OMP_NUM_THREADS",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_JOB_ID",
+]
+_LIBRARIES = "numpy", "cloudpickle", "safetensors", "distributed"
+
+
+@dataclass
+class Cpus:
+    share: int = 1  # job.cpus
+    mask: frozenset[int] = frozenset({0})
+    machine: int = 1
+    threads_per_core: int = 1
+    quota: float | None = None  # the cgroup's
+    of_job: int | None = None  # what Slurm gave the job on this node
+    of_step: int | None = None
+    of_task: int | None = None
+    job_nodes: int = 0
+
+
+@dataclass
+class Facts:
+    rank: int
+    host: str
+    node: int = 0
+    local_rank: int = 0
+    address: str | None = None  # as the other ranks reach it
+    folder: str = ""
+    cpus: Cpus = field(default_factory=Cpus)
+    gpus: list[str] = field(default_factory=list)  # visible, whether or not torch can use them
+    seat: Seat | None = None  # None without a torch that works
+    resolves_to: list[str] | None = None  # None in a job on one machine
+    interfaces: dict[str, str] = field(default_factory=dict)  # names, by address
+    shared_memory: int | None = None  # free bytes
+    settings: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    paths: list[Look] = field(default_factory=list)
+    errors: dict[str, str] = field(default_factory=dict)  # by what could not be examined
+
+
+def gather(placement: Placement, ranks: Session | None, paths: list[str], patience: float) -> Facts:
+    """`ranks` is None if they could not connect."""
+    facts = Facts(placement.rank, host_name(), placement.node_rank or 0, placement.local_rank or 0)
+    is_spread = placement.num_nodes != 1
+    if ranks:
+        facts.node, facts.address = ranks.nodes[ranks.rank], ranks.address
+        if placement.local_world_size != len(ranks.node_ranks):
+            facts.local_rank = ranks.node_ranks.index(ranks.rank)
+        is_spread = not net.is_loopback(ranks.address)
+    if is_spread:
+        found = attempt(_own_addresses, patience)
+        facts.resolves_to = [] if isinstance(found, str) else found
+    try:
+        facts.cpus = _cpus(placement, ranks, os.environ)
+    except NodewiseError as error:
+        facts.errors["variables"] = worded(error)
+    with contextlib.suppress(OSError):
+        facts.folder = os.getcwd()
+    with contextlib.suppress(OSError):
+        facts.shared_memory = shutil.disk_usage("/dev/shm").free
+    facts.interfaces, facts.gpus = net.interfaces(), visible_gpus()
+    facts.settings = {name: value for name in _SETTINGS if (value := text(os.environ, name))}
+    facts.paths = [look_at(path, patience) for path in paths]
+    facts.versions = _versions()
+    _add_torch(facts)
+    return facts
+
+
+def _own_addresses() -> list[str]:
+    return list(dict.fromkeys(str(entry[4][0]) for entry in socket.getaddrinfo(socket.gethostname(), None)))
+
+
+def _cpus(placement: Placement, ranks: Session | None, env: Env) -> Cpus:
+    machine = os.cpu_count() or 1
+    found = Cpus(cpus.cpu_share(placement, ranks.masks if ranks else None), cpus.affinity(), machine)
+    found.quota = cpus.cgroup_limit()
+    found.threads_per_core = max(1, machine // (psutil.cpu_count(logical=False) or machine))
+    found.of_step = number(env, "SLURM_CPUS_ON_NODE")
+    found.of_task = number(env, "SLURM_CPUS_PER_TASK") if placement.launcher == "slurm" else None
+    hosts = expand_hosts(env.get("SLURM_JOB_NODELIST", ""), "SLURM_JOB_NODELIST")
+    layout = text(env, "SLURM_JOB_CPUS_PER_NODE")
+    counts = expand_counts(layout, "SLURM_JOB_CPUS_PER_NODE") if layout else []
+    found.of_job = dict(zip(hosts, counts, strict=False)).get(env.get("SLURMD_NODENAME", ""))
+    if found.of_job and (
+        env.get("SLURM_HINT") == "nomultithread" or env.get("SLURM_THREADS_PER_CORE") == "1"
+    ):
+        found.of_job //= found.threads_per_core  # the other threads are idle on purpose
+    found.job_nodes = len(hosts)
+    return found
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "nodewise": __version__}
+    for name in _LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    with contextlib.suppress(OSError):
+        if driver := re.search(r"\d+\.\d+[\d.]*", Path("/proc/driver/nvidia/version").read_text()):
+            versions["NVIDIA driver"] = driver[0]
+    return versions
+
+
+def _add_torch(facts: Facts) -> None:
+    try:
+        torch = require("torch", "torch", "The all-reduce")
+        facts.versions["torch"] = str(torch.__version__)
+        if torch.version.cuda:
+            facts.versions["CUDA"] = torch.version.cuda
+        facts.seat = take_seat(torch, "auto", facts.local_rank, keep_current=False)
+        if facts.seat.gpu and torch.distributed.is_nccl_available():
+            facts.versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    except MissingExtra:
+        pass  # it is optional; if other nodes have it, the versions show that
+    except Exception as error:
+        facts.errors["torch"] = worded(error)

@@ -1,0 +1,139 @@
+"""The doctor's report, for people and for programs."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from .._farm.text import printable
+from .all_reduce import Timing
+from .checks import Finding, grouped, hosts_of, listed
+from .facts import Facts
+
+
+@dataclass
+class Report:
+    launcher: str | None = None
+    reason: str = "its variables cannot be used"
+    world_size: int | None = None
+    ranks: list[Facts] = field(default_factory=list)  # only this one, unless they connected
+    leaders: list[list[int] | None] = field(default_factory=list)  # for each path; None if not known
+    all_reduce: Timing | str | None = "the ranks are not connected"  # or why there is no timing
+    findings: list[Finding] = field(default_factory=list)
+
+    def json(self) -> str:
+        """On one line, because ranks that cannot connect print one each."""
+        timing = self.all_reduce
+        return json.dumps(
+            {
+                "ok": not self.findings,
+                "launcher": self.launcher,
+                "reason": self.reason,
+                "world_size": self.world_size,
+                "ranks": list(map(_rank, self.ranks)),
+                "paths": list(self._paths()),
+                "all_reduce": asdict(timing) if isinstance(timing, Timing) else None,
+                "versions": self._versions(),
+                "findings": list(map(asdict, self.findings)),
+            }
+        )
+
+    def text(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        yield f"Launcher: {self.launcher or 'unknown'}, because {self.reason}."
+        if len(self.ranks) != self.world_size:
+            yield f"This is what one rank on {self.ranks[0].host} sees by itself."
+        yield ""
+        rows = list(map(_rank, self.ranks))
+        yield from _table([list(rows[0]), *(list(row.values()) for row in rows)])
+        yield ""
+        paths = [["path", "free", "type", "seen by"]]
+        for path in self._paths():
+            for group in path["groups"]:
+                notes = {
+                    "does not exist": not group["exists"],
+                    "sharing not known": path["sharing"] == "unknown",
+                }
+                seen = listed(group["hosts"]) + "".join(f" ({note})" for note in notes if notes[note])
+                paths.append([group["path"], _size(group["free_bytes"]), group["type"], seen])
+        yield from _table(paths)
+        yield ""
+        if isinstance(timing := self.all_reduce, Timing):
+            yield (
+                f"All-reduce ({timing.backend}): {timing.latency_seconds * 1e3:.2f} ms for one number; "
+                f"{_size(timing.bytes)} in {timing.seconds * 1e3:.1f} ms, {_size(timing.bytes_per_second)}/s."
+            )
+        else:
+            yield f"All-reduce: not measured ({timing})."
+        yield "Versions: " + ", ".join(
+            f"{name} {' or '.join(seen)}" for name, seen in self._versions().items()
+        )
+        yield ""
+        for finding in self.findings:
+            yield f"PROBLEM [{finding.check}] on {listed(finding.hosts)}: {finding.problem}"
+            yield f"  Remedy: {finding.remedy}"
+        yield f"{len(self.findings)} problem(s) found." if self.findings else "No problems found."
+
+    def _paths(self) -> Iterator[dict[str, Any]]:
+        for index, first in enumerate(self.ranks[0].paths):
+            leaders = (
+                self.leaders[index] if len(self.ranks) == self.world_size and self.leaders[index:] else None
+            )
+            groups = grouped(self.ranks, lambda rank: leaders[rank.rank] if leaders else rank.node).values()  # noqa: B023
+            places = [(hosts_of(group), group[0].paths[index]) for group in groups]
+            sharing = "separate" if all(len(hosts) == 1 for hosts, _ in places) else "mixed"
+            yield {
+                "path": first.path,
+                "sharing": "unknown" if not leaders else "shared" if len(places) == 1 else sharing,
+                "groups": [
+                    {
+                        "hosts": hosts,
+                        "path": look.path,
+                        "exists": look.exists,
+                        "free_bytes": look.free,
+                        "type": look.kind,
+                    }
+                    for hosts, look in places
+                ],
+            }
+
+    def _versions(self) -> dict[str, dict[str, list[str]]]:
+        """For each library, the hosts that have each version."""
+        versions: dict[str, dict[str, list[str]]] = {}
+        for rank in self.ranks:
+            for name, version in rank.versions.items():
+                hosts = versions.setdefault(name, {}).setdefault(version, [])
+                if rank.host not in hosts:
+                    hosts.append(rank.host)
+        return versions
+
+
+def _rank(rank: Facts) -> dict[str, Any]:
+    return {
+        "rank": rank.rank,
+        "host": rank.host,
+        "local_rank": rank.local_rank,
+        "address": rank.address,
+        "cpus": rank.cpus.share,
+        "device": rank.seat.device if rank.seat else None,
+        "visible_gpus": rank.gpus,
+    }
+
+
+def _table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    def cell(value: object) -> str:
+        text = ",".join(value) if isinstance(value, list) else "" if value is None else str(value)
+        return printable(text) or "-"
+
+    cells = [list(map(cell, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _size(count: float | None) -> str:
+    if count is None:
+        return ""
+    power = min(max(0, int(count).bit_length() - 1) // 10, 5)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
