@@ -17,6 +17,7 @@ _MAX_REQUEUES = 100
 
 _progressed = False
 _waits: list[Callable[[], object]] = []
+_sequels: list[Callable[[], object]] = []
 
 
 def note_progress() -> None:
@@ -28,6 +29,11 @@ def note_progress() -> None:
 def before_requeue(fn: Callable[[], object]) -> None:
     """Have `requeue` call `fn` first, on every rank. If it raises, nothing is requeued."""
     _waits.append(fn)
+
+
+def after_requeue(fn: Callable[[], object]) -> None:
+    """Have `requeue` call `fn` on rank 0 once Slurm has agreed. By then Slurm is ending this attempt."""
+    _sequels.append(fn)
 
 
 def requeue() -> NoReturn:
@@ -74,6 +80,8 @@ def _ask_slurm(progressed: bool) -> None:
         return
     warn(f"Stopping unfinished, and asking Slurm to requeue job {job}.")
     ask("scontrol", "requeue", job)
+    for sequel in _sequels:
+        sequel()
 
 
 def max_requeues(env: Mapping[str, str]) -> int:
