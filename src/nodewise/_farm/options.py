@@ -8,10 +8,9 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from .._errors import BadValue
 from .messages import Needs, Work
+from .serial import by_value
 from .text import describe, label
 
 Folder = str | os.PathLike[str]
@@ -94,7 +93,7 @@ class Options:
 
     def _functions(self) -> bytes:
         try:
-            return bytes(cloudpickle.dumps((self.fn, self.setup)))
+            return by_value((self.fn, self.setup))
         except Exception as error:
             name = getattr(self.fn, "__qualname__", None) or label(self.fn)
             raise BadValue(

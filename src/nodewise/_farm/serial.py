@@ -6,6 +6,7 @@ import io
 import pickle
 import pkgutil
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -16,9 +17,35 @@ PROTOCOL = 5
 _PLAIN = {int, float, str, bytes, bool, type(None)}
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reduce_main_class: Callable[[Any], Any] | None) -> None:
+        super().__init__(file, PROTOCOL)
+        self._reduce_main_class = reduce_main_class
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops its file's name, which tracebacks need
+            return _in_file, (cloudpickle.dumps(value), value.co_filename)
+        ours = isinstance(value, type) and value.__module__ == "__main__"
+        reduced = ours and self._reduce_main_class and self._reduce_main_class(value)
+        return reduced or super().reducer_override(value)
+
+
+def _in_file(code: bytes | CodeType, name: str) -> CodeType:
+    loaded: CodeType = pickle.loads(code) if isinstance(code, bytes) else code
+    parts = [_in_file(part, name) if isinstance(part, CodeType) else part for part in loaded.co_consts]
+    return loaded.replace(co_filename=name, co_consts=tuple(parts))
+
+
+def by_value(value: object, reduce_main_class: Callable[[Any], Any] | None = None) -> bytes:
+    """A pickle that holds the code of whatever a worker cannot import."""
+    file = io.BytesIO()
+    _Pickler(file, reduce_main_class).dump(value)
+    return file.getvalue()
+
+
 def item_pickler() -> Callable[[object], bytes]:
     """For the caller. A script's own classes go by value, but are pickled and rebuilt once, not per item."""
-    pickled = functools.cache(cloudpickle.dumps)
+    pickled = functools.cache(by_value)
     return _pickler(lambda cls: (_rebuild, (pickled(cls),)))
 
 
@@ -34,25 +61,18 @@ def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
 
 
 def _pickler(reduce_main_class: Callable[[Any], Any]) -> Callable[[object], bytes]:
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def reducer_override(self, value: object) -> Any:
-            ours = isinstance(value, type) and value.__module__ == "__main__"
-            return (ours and reduce_main_class(value)) or super().reducer_override(value)
-
-    by_value = [name.encode() for name in ("__main__", *cloudpickle.list_registry_pickle_by_value())]
+    unimportable = [name.encode() for name in ("__main__", *cloudpickle.list_registry_pickle_by_value())]
 
     def dumps(value: object) -> bytes:
         if type(value) in _PLAIN:
             return pickle.dumps(value, PROTOCOL)
         try:  # ten times quicker, where it gives the same
             data = pickle.dumps(value, PROTOCOL)
-            if not any(name in data for name in by_value):
+            if not any(name in data for name in unimportable):
                 return data
         except Exception:
             pass
-        file = io.BytesIO()
-        Pickler(file, PROTOCOL).dump(value)
-        return file.getvalue()
+        return by_value(value, reduce_main_class)
 
     return dumps
 

@@ -1,0 +1,264 @@
+"""`map` on a real Slurm cluster of three nodes with four CPUs each."""
+
+import json
+from collections import Counter
+
+from nodewise._placement.hostlist import expand_counts
+
+NODES = {"node1", "node2", "node3"}
+
+# No task ends until `cores` workers have each begun one, so a run that leaves a core idle never ends.
+SPREAD = """
+    import glob, os, signal, socket, sys, time
+    import nodewise as nw
+    from probe import report, wait_for
+
+    cores = int(sys.argv[1])
+
+    def task(x):
+        here = socket.gethostname()
+        report(ran=x, host=here, pid=os.getpid(), world=nw.detect().world_size)
+        open(f"worker-{here}-{os.getpid()}", "w").close()
+        wait_for(lambda: len(glob.glob("worker-*")) >= cores)
+        if x == 57:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        time.sleep(x % 7 / 50)
+        return x * x
+
+    try:
+        nw.map(task, range(100) if nw.is_main() else None, resume="run")
+    except nw.TasksFailed as failed:
+        report(results=failed.results, failed=[(each.item, each.host) for each in failed.failures])
+        nw.barrier()
+        raise
+"""
+
+# Dask looks for its own address by a route to a public host, unless it is told every address.
+NO_OUTSIDE = """
+    import sys
+    from probe import report
+
+    def refuse(event, args):
+        if event == "socket.connect" and isinstance(args[1], tuple):
+            if not args[1][0].startswith(("10.77.0.", "127.0.0.1", "node")):
+                report(outside=True, address=args[1])
+                raise OSError("outside the cluster")
+
+    sys.addaudithook(refuse)
+"""
+
+
+def check_spread(cluster, result, cores, callers):
+    tries = [row for row in cluster.reports() if "ran" in row]
+    assert Counter(row["ran"] for row in tries) == {x: 3 if x == 57 else 1 for x in range(100)}
+    assert {row["world"] for row in tries} == {1}
+    for host, count in cores.items():  # a killed worker is replaced by one more
+        workers = {row["pid"] for row in tries if row["host"] == host}
+        assert count <= len(workers) <= count + len(cluster.reports(ran=57, host=host))
+    ends = [row for row in cluster.reports() if "results" in row]
+    assert len(ends) == callers and all(end == ends[0] for end in ends)
+    assert [x for x, result in enumerate(ends[0]["results"]) if result != x * x] == [57]
+    assert ends[0]["failed"] == [[57, cluster.reports(ran=57)[-1]["host"]]]
+    assert "item 57 (57) on node" in result.err and "SIGSEGV" in result.err
+    assert f"{sum(cores.values())} cores on 3 nodes" in result.err
+
+
+def test_rows_24_and_25_plain_python_in_a_job_of_uneven_nodes(cluster):
+    cluster.write("job.py", SPREAD)
+    cluster.write("sitecustomize.py", NO_OUTSIDE)
+    script = """
+        sbatch -W -N3 -n8 -e err --wrap 'echo $SLURM_JOB_CPUS_PER_NODE > cpus; python job.py 8' || status=$?
+        cat err >&2
+        exit $status
+    """
+    result = cluster.run(script, status=1)
+    cpus = expand_counts((cluster.folder / "cpus").read_text().strip(), "the job")
+    assert len(set(cpus)) > 1
+    check_spread(cluster, result, dict(zip(sorted(NODES), cpus, strict=True)), callers=1)
+    assert not cluster.reports(outside=True)
+
+
+def test_rows_24_and_25_on_every_rank(cluster):
+    cluster.write("job.py", SPREAD)
+    cluster.write(
+        "sitecustomize.py", "import sys; sys.modules.update(torch=None, dask=None, distributed=None)"
+    )
+    result = cluster.run("srun -N3 -n6 -c2 python job.py 12", status=1)
+    check_spread(cluster, result, dict.fromkeys(NODES, 4), callers=6)
+
+
+HALTING = """
+    import os, random, socket, sys
+    import nodewise as nw
+    from probe import report, wait_for
+
+    count, attempt = int(sys.argv[1]), os.environ.get("SLURM_RESTART_COUNT", "0")
+
+    def task(x):
+        report(ran=x, host=socket.gethostname(), job=os.environ["SLURM_JOB_ID"], attempt=attempt)
+        if x >= 40 and attempt == "0" and not os.path.exists("go"):
+            open(f"waiting-{x}", "w").close()
+            wait_for(lambda: os.path.exists("go"))
+        return -x
+
+    items = list(range(count))
+    if os.path.exists("go"):
+        random.Random(0).shuffle(items)
+    report(right=nw.map(task, items, resume="run") == [-x for x in items])
+"""
+
+WAITS = """
+    waiting() { [[ $(ls | grep -c ^waiting-) == "$1" ]]; }
+    recorded() { nodewise status run --json | grep -q "\\"recorded\\": $1,"; }
+    no_jobs() { [[ -z $(squeue -h) ]]; }
+"""
+
+
+def ran(cluster, **wanted):
+    return sorted(row["ran"] for row in cluster.reports(**wanted) if "ran" in row)
+
+
+def test_row_26_killed_halfway_and_resumed_on_fewer_nodes_with_other_inputs(cluster):
+    cluster.write("job.py", HALTING)
+    script = """
+        sbatch -N3 --exclusive --wrap 'echo $$ > pid; exec python job.py 80'
+        wait_for waiting 12
+        wait_for recorded 40
+        nodewise status run > status.txt
+        node run node1 kill -KILL $(cat pid)
+        wait_for no_jobs
+        for name in node1 node2 node3; do
+          no_python() { ! node run $name pgrep python > /dev/null; }
+          wait_for no_python
+        done
+        touch go
+        sbatch -W -w node2,node3 --exclusive --wrap 'python job.py 90'
+    """
+    cluster.run(WAITS + script)
+    assert "running: 40 of 80 done, 0 failed" in (cluster.folder / "status.txt").read_text()
+    assert ran(cluster, job="2") == list(range(40, 90))
+    assert not ran(cluster, job="2", host="node1")
+    assert cluster.reports(right=True)
+
+
+def test_row_27_more_work_than_one_time_limit_holds(cluster):
+    cluster.write("job.py", HALTING)
+    # Slurm warns at once when the time that is left is shorter than the warning's lead.
+    script = """
+        nodewise submit -N3 --exclusive --time=60 --signal=B:USR1@120 -o log -- python job.py 80
+        wait_for waiting 12
+        wait_for recorded 40
+        scontrol update JobId=1 TimeLimit=2
+        requeued() { [[ $(squeue -h -o %T) == PENDING ]]; }
+        wait_for requeued
+        scontrol update JobId=1 TimeLimit=60 StartTime=now+2
+        wait_for no_jobs
+        scontrol show job 1
+    """
+    job = cluster.run(WAITS + script).out
+    assert "JobState=COMPLETED" in job and "Restarts=1" in job
+    assert ran(cluster, attempt="1") == list(range(40, 80))
+    assert cluster.reports(right=True)
+    runs = json.loads(cluster.run("nodewise status run --json", nodes=1).out)["runs"]
+    assert [(run["state"], run["done"], run["failed"]) for run in runs] == [
+        ("stopped", 40, 0),
+        ("finished", 40, 0),
+    ]
+
+
+STRANGER = """
+    import asyncio, socket, ssl, psutil
+    from distributed.comm import connect
+    from distributed.security import Security
+    from probe import report
+
+    async def answers(address, **options):
+        try:
+            comm = await connect(address, timeout=0.3, **options)
+        except (OSError, ssl.SSLError):
+            return False
+        await comm.close()
+        return True
+
+    def tls(context):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+    async def main():
+        own_keys = Security.temporary().get_connection_args("client")["ssl_context"]
+        for process in psutil.process_iter(["cmdline"]):
+            if "nodewise._farm.daemons" in (command := " ".join(process.info["cmdline"])):
+                report(exposed="PRIVATE KEY" in command + str(process.environ()))
+                for port in [each.laddr for each in process.net_connections() if each.status == "LISTEN"]:
+                    if "srun" not in process.name():
+                        where = f"{port.ip}:{port.port}"
+                        attempts = [
+                            answers(f"tcp://{where}"),
+                            answers(f"tls://{where}", ssl_context=tls(ssl.create_default_context())),
+                            answers(f"tls://{where}", ssl_context=tls(own_keys)),
+                        ]
+                        report(port=where, admitted=await asyncio.gather(*attempts))
+
+    asyncio.run(main())
+"""
+
+
+def test_a_node_goes_off_and_a_stranger_is_refused(cluster):
+    cluster.write("job.py", HALTING + "    report(again=nw.map(abs, range(-5, 0)))\n")
+    cluster.write("stranger.py", STRANGER)
+    script = """
+        sbatch -N3 --exclusive --no-kill -o log --wrap 'python job.py 80'
+        wait_for waiting 12
+        wait_for recorded 40
+        node run node1 python stranger.py
+        node off node3
+        touch go
+        wait_for grep -q again reports.jsonl
+        cat log
+    """
+    log = cluster.run(WAITS + script, env={"NODEWISE_LOST_AFTER": "5"}).out
+    assert "lost node3: it has been silent for 5 s" in log and "lost node2" not in log
+    lost = [x for x in ran(cluster, host="node3") if x >= 40]
+    assert len(lost) == 4 and ran(cluster) == sorted([*range(80), *lost])
+    assert cluster.reports(right=True) and cluster.reports(again=[5, 4, 3, 2, 1])
+    ports = [row for row in cluster.reports() if "port" in row]
+    assert len(ports) == 3 and not any(any(row["admitted"]) for row in ports)  # two scheduler's, one worker's
+    assert cluster.reports(exposed=False) and not cluster.reports(exposed=True)
+
+
+def test_gpus_and_requests_that_fit_no_node(cluster):
+    cluster.write(
+        "job.py",
+        """
+        import glob, os, socket, sys
+        import nodewise as nw
+        from probe import report, wait_for
+
+        def setup():
+            where = f"{sys.argv[1]} {socket.gethostname()} {os.environ['CUDA_VISIBLE_DEVICES']}"
+            open(f"gpu {where} {os.getpid()}", "w").close()
+            return where
+
+        def task(where, x):
+            wait_for(lambda: len(glob.glob(f"gpu {sys.argv[1]} *")) >= 4)
+            return where
+
+        report(how=sys.argv[1], used=sorted(set(nw.map(task, range(20), setup=setup, gpus_per_task=1))))
+        if sys.argv[1] != "own":
+            try:
+                nw.map(abs, [1], cpus_per_task=5)
+            except nw.NodewiseError as error:
+                report(refused=str(error))
+        """,
+    )
+    script = """
+        salloc -N2 --exclusive --gpus-per-node=2 python job.py step
+        srun -N2 -n4 --gpus-per-node=2 python job.py shared
+        srun -N2 -n4 --gpus-per-task=1 python job.py own
+    """
+    cluster.run(script, nodes=2, gpus=2)
+    for how in "step", "shared", "own":
+        expected = [f"{how} node{node} {gpu}" for node in (1, 2) for gpu in (0, 1)]
+        assert {tuple(row["used"]) for row in cluster.reports(how=how)} == {tuple(expected)}
+    refusals = [row["refused"] for row in cluster.reports() if "refused" in row]
+    assert len(refusals) == 5 and all("cpus_per_task=5" in text and " on node" in text for text in refusals)
