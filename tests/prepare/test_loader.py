@@ -22,7 +22,9 @@ ITEMS = range(23)
 
 
 def prepared(loader, rank=0, size=1, even=True, seed=1, device="cpu"):
-    return PreparedLoader(loader, rank=rank, world_size=size, device=torch.device(device), even=even, seed=seed)
+    return PreparedLoader(
+        loader, rank=rank, world_size=size, device=torch.device(device), even=even, seed=seed
+    )
 
 
 def flat(batches):
@@ -67,15 +69,15 @@ class Buckets:
 
 
 SHUFFLED = {
-    "shuffle": lambda: dict(shuffle=True, batch_size=3),
-    "generator": lambda: dict(shuffle=True, batch_size=3, generator=torch.Generator()),
-    "unbatched": lambda: dict(shuffle=True, batch_size=None),
-    "subset": lambda: dict(sampler=data.SubsetRandomSampler(ITEMS), batch_size=3),
-    "weighted": lambda: dict(sampler=data.WeightedRandomSampler([1] * 23, 23, replacement=False)),
-    "global": lambda: dict(sampler=GloballyShuffled(), batch_size=3),
-    "own generator": lambda: dict(sampler=OwnGenerator(), batch_size=3),
-    "batch sampler": lambda: dict(batch_sampler=data.BatchSampler(data.RandomSampler(ITEMS), 3, False)),
-    "buckets": lambda: dict(batch_sampler=Buckets()),
+    "shuffle": lambda: {"shuffle": True, "batch_size": 3},
+    "generator": lambda: {"shuffle": True, "batch_size": 3, "generator": torch.Generator()},
+    "unbatched": lambda: {"shuffle": True, "batch_size": None},
+    "subset": lambda: {"sampler": data.SubsetRandomSampler(ITEMS), "batch_size": 3},
+    "weighted": lambda: {"sampler": data.WeightedRandomSampler([1] * 23, 23, replacement=False)},
+    "global": lambda: {"sampler": GloballyShuffled(), "batch_size": 3},
+    "own generator": lambda: {"sampler": OwnGenerator(), "batch_size": 3},
+    "batch sampler": lambda: {"batch_sampler": data.BatchSampler(data.RandomSampler(ITEMS), 3, False)},
+    "buckets": lambda: {"batch_sampler": Buckets()},
 }
 
 
@@ -212,15 +214,15 @@ def set_offset(worker):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning", "ignore:This DataLoader will create")
 @pytest.mark.parametrize("persistent", [False, True])
 def test_random_draws_in_workers_resume_exactly_and_options_are_kept(persistent):
-    options = dict(
-        batch_size=2,
-        num_workers=2,
-        persistent_workers=persistent,
-        prefetch_factor=3,
-        timeout=100,
-        worker_init_fn=set_offset,
-        collate_fn=torch.cat,
-    )
+    options = {
+        "batch_size": 2,
+        "num_workers": 2,
+        "persistent_workers": persistent,
+        "prefetch_factor": 3,
+        "timeout": 100,
+        "worker_init_fn": set_offset,
+        "collate_fn": torch.cat,
+    }
 
     def make(rank=0):
         return prepared(DataLoader(Noisy(), shuffle=True, multiprocessing_context="fork", **options), rank, 2)

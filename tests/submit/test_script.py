@@ -69,7 +69,10 @@ def test_what_belongs_to_the_submitting_job_is_dropped_and_settings_stay():
     inherited = ["SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SRUN_DEBUG", "RANK", "MASTER_PORT", "PMIX_SERVER_URI2"]
     inherited += ["TORCHELASTIC_USE_AGENT_STORE", "NODEWISE_RUN_ID", "NODEWISE_TASK", "NODEWISE_CPUS"]
     assert list(submit.fresh_environment(dict.fromkeys(settings + own_choice + inherited, "1"))) == settings
-    assert set(submit.fresh_environment(dict.fromkeys(settings + own_choice, "1"))) == {*settings, *own_choice}
+    assert set(submit.fresh_environment(dict.fromkeys(settings + own_choice, "1"))) == {
+        *settings,
+        *own_choice,
+    }
 
 
 def test_the_files_that_a_command_names_are_watched(tmp_path):

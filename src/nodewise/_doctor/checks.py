@@ -154,14 +154,16 @@ def _idle_cpus(node: Sequence[Facts]) -> Iterator[_Issue]:
     granted = min(_granted(node) or cpus.of_job, cpus.of_job)
     real = min(granted, cpus.machine)  # Slurm can be told of more CPUs than there are
     step = "Give srun --cpus-per-task or more tasks, or use `nodewise run`. Other steps may be using them."
+    whole_cores = (
+        math.ceil(granted / cpus.threads_per_core) * cpus.threads_per_core
+    )  # as Slurm hands them out
     limits = [
-        (granted, cpus.of_job, "this step's size", step),
+        (whole_cores, cpus.of_job, "this step's size", step),
         (_unmasked(node), real, "CPU affinity", "Remove taskset, or pass --cpu-bind=none or --bind-to none."),
         (math.ceil(cpus.quota or real), real, "a cgroup's quota", "Raise the quota, or ask for fewer CPUs."),
     ]
     for usable, available, cause, remedy in limits:
-        # Slurm hands out whole cores, and a few spare CPUs are no fault.
-        if available - usable >= max(cpus.threads_per_core, available / 4):
+        if usable <= 0.75 * available:  # a few spare CPUs are no fault
             problem = (
                 f"The job has {cpus.of_job} CPUs on the node, but {cause} lets its ranks use only {usable}."
             )

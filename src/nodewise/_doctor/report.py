@@ -39,12 +39,14 @@ class Report:
         )
 
     def text(self) -> str:
-        return "\n".join(map(printable, self._lines()))
+        # The reports of ranks that cannot connect come out mixed.
+        label = "" if len(self.ranks) == self.world_size else f"{self.ranks[0].host}: "
+        return "\n".join(printable(label + line) for line in self._lines())
 
     def _lines(self) -> Iterator[str]:
         yield f"Launcher: {self.launcher or 'unknown'}, because {self.reason}."
         if len(self.ranks) != self.world_size:
-            yield f"This is what one rank on {self.ranks[0].host} sees by itself."
+            yield "This is what one rank sees by itself."
         yield ""
         rows = list(map(_rank, self.ranks))
         yield from _table([list(rows[0]), *(list(row.values()) for row in rows)])
