@@ -33,20 +33,6 @@ SPREAD = """
         raise
 """
 
-# Dask looks for its own address by a route to a public host, unless it is told every address.
-NO_OUTSIDE = """
-    import sys
-    from probe import report
-
-    def refuse(event, args):
-        if event == "socket.connect" and isinstance(args[1], tuple):
-            if not args[1][0].startswith(("10.77.0.", "127.0.0.1", "node")):
-                report(outside=True, address=args[1])
-                raise OSError("outside the cluster")
-
-    sys.addaudithook(refuse)
-"""
-
 
 def check_spread(cluster, result, cores, callers):
     tries = [row for row in cluster.reports() if "ran" in row]
@@ -63,9 +49,8 @@ def check_spread(cluster, result, cores, callers):
     assert f"{sum(cores.values())} cores on 3 nodes" in result.err
 
 
-def test_rows_24_and_25_plain_python_in_a_job_of_uneven_nodes(cluster):
+def test_rows_24_and_25_plain_python_in_a_job_of_uneven_nodes(cluster, no_outside):
     cluster.write("job.py", SPREAD)
-    cluster.write("sitecustomize.py", NO_OUTSIDE)
     script = """
         sbatch -W -N3 -n8 -e err --wrap 'echo $SLURM_JOB_CPUS_PER_NODE > cpus; python job.py 8' || status=$?
         cat err >&2
@@ -75,7 +60,6 @@ def test_rows_24_and_25_plain_python_in_a_job_of_uneven_nodes(cluster):
     cpus = expand_counts((cluster.folder / "cpus").read_text().strip(), "the job")
     assert len(set(cpus)) > 1
     check_spread(cluster, result, dict(zip(sorted(NODES), cpus, strict=True)), callers=1)
-    assert not cluster.reports(outside=True)
 
 
 def test_rows_24_and_25_on_every_rank(cluster):
@@ -156,6 +140,7 @@ def test_row_27_more_work_than_one_time_limit_holds(cluster):
         scontrol show job 1
     """
     job = cluster.run(WAITS + script).out
+    assert "unused" not in (cluster.folder / "log").read_text()
     assert "JobState=COMPLETED" in job and "Restarts=1" in job
     assert ran(cluster, attempt="1") == list(range(40, 80))
     assert cluster.reports(right=True)
@@ -253,7 +238,7 @@ def test_gpus_and_requests_that_fit_no_node(cluster):
     )
     script = """
         salloc -N2 --exclusive --gpus-per-node=2 python job.py step
-        srun -N2 -n4 --gpus-per-node=2 python job.py shared
+        srun -N2 -n3 --gpus-per-node=2 python job.py shared
         srun -N2 -n4 --gpus-per-task=1 python job.py own
     """
     cluster.run(script, nodes=2, gpus=2)
@@ -261,4 +246,4 @@ def test_gpus_and_requests_that_fit_no_node(cluster):
         expected = [f"{how} node{node} {gpu}" for node in (1, 2) for gpu in (0, 1)]
         assert {tuple(row["used"]) for row in cluster.reports(how=how)} == {tuple(expected)}
     refusals = [row["refused"] for row in cluster.reports() if "refused" in row]
-    assert len(refusals) == 5 and all("cpus_per_task=5" in text and " on node" in text for text in refusals)
+    assert len(refusals) == 4 and all("cpus_per_task=5" in text and " on node" in text for text in refusals)

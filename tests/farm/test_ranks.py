@@ -40,7 +40,8 @@ def test_ranks_meet_in_the_resume_folder_and_share_results_and_errors(shell):
 
         attempt("nowhere to meet", abs, [1])
         for _ in range(2):
-            assert nw.map(square, range(100 * rank, 100 * rank + 30), resume="run") == [Square(x * x) for x in range(30)]
+            squares = nw.map(square, range(100 * rank, 100 * rank + 30), resume="run")
+            assert squares == [Square(x * x) for x in range(30)]
         attempt("empty", abs, [])
         attempt("other function", abs, [1], resume="run")
         attempt("bad item", abs, [1, threading.Lock()])
@@ -101,7 +102,7 @@ def test_a_stop_signal_to_one_rank_stops_them_all(shell):
     assert "stopped: 5 of 20 done, 0 failed" in shell.run("nodewise status run").out
 
 
-def test_a_callers_own_dask_cluster(shell):
+def test_a_callers_own_dask_cluster(shell, no_outside):
     shell.write(
         "job.py",
         """
@@ -126,14 +127,15 @@ def test_a_callers_own_dask_cluster(shell):
             return -x
 
         if __name__ == "__main__":
-            loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+            loopback = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0", scheduler_kwargs={"dashboard": False})
             with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster, Client(cluster) as client:
                 pids = set(client.run(os.getpid).values())
                 try:
                     nw.map(task, range(30), engine=client, resume="run")
                 except nw.TasksFailed as failed:
                     report(wrong=[x for x, result in enumerate(failed.results) if result != -x])
-                report(under=pids == {int(name[6:]) for name in glob.glob("under-*")} == set(client.run(os.getpid).values()))
+                survivors = set(client.run(os.getpid).values())
+                report(under=pids == survivors == {int(name[6:]) for name in glob.glob("under-*")})
 
                 chained = nw.imap(lambda x: (x, os.getpid()), nw.imap(abs, range(-50, 0), engine=client), engine=client)
                 pairs = list(chained)

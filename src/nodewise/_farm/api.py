@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from .._control import session, whoami
-from .._control.alone import inside_once, is_alone
+from .._control.alone import alone, inside_once, is_alone
 from .._control.join import host_name
 from .._errors import NodewiseError
 from .._launch.requeue import requeue
@@ -131,7 +131,9 @@ def _requeueing(options: Options) -> Iterator[None]:
             raise
     else:
         return
-    requeue()
+    # A single process that has used its whole allocation must not be told that it leaves tasks unused.
+    with contextlib.nullcontext() if is_collective() else alone():
+        requeue()
 
 
 def _engine(options: Options) -> run.Start:

@@ -23,14 +23,14 @@ def divide(offer: Offer, needs: Needs, earlier: Sequence[tuple[Offer, Slots]] = 
         gpu for other, slots in beside if other.gpu_scope == offer.gpu_scope for gpu in slots.gpus
     )
     gpus = [gpu for gpu in offer.gpus if gpu not in taken.split(",")]
-    limits = [offer.cpus]
+    limits = [len(gpus) if needs.gpus_per_task else offer.cpus]  # no GPU idles for want of a whole CPU
     if needs.workers_per_node:
         limits = [needs.workers_per_node - sum(slots.size for _, slots in beside)]
     if needs.cpus_per_task:
         limits.append(offer.cpus // needs.cpus_per_task)
     if each := needs.gpus_per_task:
         limits.append(len(gpus) // each)
-    count = min(limits)
+    count = max(0, min(limits))
     threads = needs.cpus_per_task or max(1, offer.cpus // max(1, count))
     shares = [",".join(gpus[i * each : (i + 1) * each]) for i in range(count)]
     return Slots(offer.host, threads, shares, offer.mask)

@@ -1,0 +1,141 @@
+"""`nodewise map` and `nodewise status`."""
+
+import codecs
+import json
+import os
+import random
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+import nodewise as nw
+from nodewise._farm import item_lists, page, status
+from nodewise._farm.command import run_command
+
+AWKWARD = [
+    "two words",
+    "$(touch ran)",
+    "`touch ran`",
+    'it\'s "so"',
+    "*",
+    "a;b|c&",
+    "{}",
+    "\\",
+    "-n",
+    "é\n\tx",
+    "",
+]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("printf '[%s]' {}", "[@]"),
+        ("printf '[%s]'", "[@]"),
+        ("printf '[%s]' '{}' \"{}\"", "[@][@]"),
+        ("printf '[%s]' a{}b \"it's {}\" 'say \"{}\"'", '[a@b][it\'s @][say "@"]'),
+        ("printf '[%s]' \"$(printf '%s.' '{}' {})\"", "[@.@.]"),
+        ("f() { printf '[%s]' {} \"$1\" \\{} \\' {}; }; f x", "[@][x][{}]['][@]"),
+    ],
+)
+def test_an_item_is_one_argument_wherever_it_stands(template, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for item in AWKWARD:
+        assert run_command(template, item).decode() == expected.replace("@", item)
+    assert not os.listdir()
+
+
+LIST = "café.txt\n\n  \nA b \nlast"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        LIST.encode(),
+        LIST.replace("\n", "\r\n").encode("utf-8-sig") + b"\r\n\x1a",
+        LIST.replace("\n", "\r").encode(),
+        LIST.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + LIST.encode("utf-16-be"),
+        LIST.encode("utf-16-le"),
+        LIST.encode("utf-16-be"),
+        LIST.encode("utf-32"),
+        LIST.replace("last", "\ufefflast").encode(),
+        LIST.encode("cp1252"),
+    ],
+)
+def test_lists_as_people_save_them(data):
+    assert item_lists.parse(data, "list") == ["café.txt", "A b ", "last"]
+
+
+def test_lists_that_are_unclear(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    for data, said in (
+        (b"a\nb\0c\0", "Line 2 .* add -0"),
+        (b"\x81", "Line 1 .* UTF-8"),
+        (b"\xff\xfea", "utf-16"),
+    ):
+        with pytest.raises(nw.NodewiseError, match=said):
+            item_lists.parse(data, "list")
+    (tmp_path / "caf\udce9").touch()
+    assert item_lists.parse(b"caf\xe9", "list") == ["caf\udce9"] and not caplog.text
+    assert item_lists.parse(b"th\xe9", "list") == ["thé"] and "Windows-1252" in caplog.text
+    assert item_lists.parse(b"a\r\n\0\xe9\0", "list", null=True) == ["a\r\n", "\udce9"]
+
+
+def test_map_takes_items_from_everywhere_and_prints_in_order(shell):
+    shell.write("list", "c\nd\n")
+    script = r"""
+        nodewise map 'sleep 0.$(test {} = a && echo 3); echo {}' a b --from list
+        printf 'e f\0g\n\0' | nodewise map -0 'printf "<%s>"'
+        nodewise map 'echo {}' < /dev/null
+        nodewise run -n 2 -m nodewise map 'echo ranks {}' h i
+    """
+    out = shell.run(script).out
+    assert out.startswith("a\nb\nc\nd\n<e f><g\n>") and re.findall(r"ranks (\w)", out) == ["h", "i"]
+
+
+def test_map_fails_resumes_and_shows_its_status_as_text(shell):
+    hostile = "<script>alert(1)</script>\x1b[2J[bold]"
+    shell.write("list", f"a\n{hostile}\nb\n")
+    template = "echo {} >> ran; test -e ok || [[ {} == ? ]] || { echo {} >&2; exit 3; }; echo out"
+    command = f"nodewise map --resume run --log-dir logs --from list '{template}'"
+    first = shell.run(command, status=1)
+    shown = shell.run("nodewise status run --html page.html").out
+    assert first.out == "out\nout\n" and "finished: 2 of 3 done, 1 failed" in shown
+    for text in first.err, shown:
+        assert r"item 1 (<script>alert(1)</script>\x1b[2J[bold])" in text and "exited with status 3" in text
+        assert "\x1b" not in text and "Traceback" not in text
+    html = (shell.folder / "page.html").read_text()
+    assert "&lt;script&gt;alert(1)" in html and not tags_of(html) & {"script", "link", "img", "a"}
+    assert json.loads(shell.run("nodewise status run --json").out)["failures"][0]["item"] == hostile
+
+    assert shell.run(f"touch ok; {command}").out == "out\n" * 3
+    assert len((shell.folder / "ran").read_text().splitlines()) == 4
+    assert "finished: 3 of 3 done, 0 failed" in shell.run("nodewise status run").out
+    assert "other arguments" in shell.run("nodewise map --resume run 'echo {}' a", status=1).err
+    assert "neither a map's journal nor a checkpoint" in shell.run("nodewise status logs", status=1).err
+
+
+def tags_of(html):
+    parser, tags = HTMLParser(), set()
+    parser.handle_starttag = lambda tag, _: tags.add(tag)
+    parser.feed(html)
+    return tags
+
+
+def test_the_page_does_not_grow_with_the_tasks(tmp_path):
+    with pytest.raises(nw.TasksFailed):
+        nw.map(lambda x: 1 / (x % 100), range(50_000), resume=tmp_path)
+    history = status.read(tmp_path)
+    html = page.render(history, status.describe(history))
+    assert len(html) < 200_000 and "And 300 more" in html and "Slowest tasks" in html
+
+
+def test_the_timeline_counts_every_busy_second():
+    rng = random.Random(0)
+    spans = [(rng.uniform(0, 5), rng.choice([0, 0.01, 5]) * rng.random(), 0) for _ in range(200)]
+    for part, mean in enumerate(page.busy_workers(spans, 10, 20)):
+        low, high = part / 2, (part + 1) / 2
+        overlap = sum(max(0, min(high, start + seconds) - max(low, start)) for start, seconds, _ in spans)
+        assert mean == pytest.approx(2 * overlap, abs=1e-9)

@@ -1,0 +1,125 @@
+"""How nodes are divided, and how the fleet shares tasks among them."""
+
+import os
+import threading
+import time
+from collections import deque
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nodewise._farm import plan, run
+from nodewise._farm.fleet import Fleet
+from nodewise._farm.messages import Needs, Offer
+from nodewise._farm.node import Node
+from nodewise._farm.options import Options
+from nodewise._farm.ranks import hosts_of_pools
+
+
+@pytest.mark.parametrize(
+    ("cpus", "gpus", "needs", "threads", "shares"),
+    [
+        (4, "01", Needs(), 1, [""] * 4),
+        (8, "", Needs(cpus_per_task=3), 3, [""] * 2),
+        (8, "", Needs(workers_per_node=2), 4, [""] * 2),
+        (2, "", Needs(workers_per_node=5), 1, [""] * 5),
+        (4, "", Needs(workers_per_node=5, cpus_per_task=2), 2, [""] * 2),
+        (16, "01234", Needs(gpus_per_task=2), 8, ["0,1", "2,3"]),
+        (1, "01", Needs(gpus_per_task=1), 1, ["0", "1"]),
+        (2, "01", Needs(cpus_per_task=2, gpus_per_task=1), 2, ["0"]),
+        (2, "", Needs(cpus_per_task=3), 3, []),
+    ],
+)
+def test_dividing_a_node(cpus, gpus, needs, threads, shares):
+    slots = plan.divide(Offer("a", cpus, list(gpus)), needs)
+    assert (slots.threads, slots.gpus) == (threads, shares)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("ab"), st.integers(1, 8), st.integers(0, 4)), max_size=6),
+    st.integers(1, 5),
+)
+def test_pools_on_one_host_share_its_limit_and_never_a_gpu(offers, limit):
+    pools = []
+    for host, cpus, gpus in offers:
+        offer = Offer(host, cpus, list("0123"[:gpus]))
+        pools.append((offer, plan.divide(offer, Needs(limit, None, 1), pools)))
+    for host in "ab":
+        used = [gpu for offer, slots in pools if offer.host == host for gpu in slots.gpus]
+        assert len(used) == len(set(used)) <= limit
+
+
+@pytest.mark.parametrize(
+    ("masks", "quota", "granted", "cpus"),
+    [
+        ([range(64)], None, None, 64),
+        ([range(64)] * 3, 8.0, None, 8),
+        ([range(64)] * 2, None, 16, 16),
+        ([[0, 1], [2, 3]], None, 64, 4),
+        ([[0]] * 3, None, None, 3),
+    ],
+)
+def test_the_cpus_of_a_nodes_ranks(masks, quota, granted, cpus):
+    assert plan.node_cpus(masks, 64, quota, granted) == cpus
+
+
+def test_ranks_with_gpus_of_their_own_each_keep_a_pool():
+    def ranks(*gpus):
+        return [[Offer("a", 1, list(own)), Offer("a", 2, list(own))] for own in gpus]
+
+    assert {rank: offer.cpus for rank, offer in hosts_of_pools(ranks("01", "01"), [0, 0]).items()} == {0: 2}
+    assert {rank: offer.cpus for rank, offer in hosts_of_pools(ranks("0", "1"), [0, 0]).items()} == {
+        0: 1,
+        1: 1,
+    }
+
+
+def test_quick_tasks_go_many_at_a_time_and_slow_and_last_ones_singly():
+    assert [plan.next_pace(1000, 100, seconds) for seconds in (1e-4, 0.1, 100)] == [1000, 20, 1]
+    assert plan.next_pace(1, 1, 1e-6) == 4
+    assert plan.fair_share(3, 1, 2) == 0
+    assert plan.reserve(100, 10, 10 * 600, 0.5) == 0
+    assert plan.reserve(4, 4, 4 * 0.2, 0.03) == 5
+
+
+class Nearby:
+    """A link to real nodes in this process."""
+
+    complete = True
+
+    def __init__(self, names):
+        self._events = deque((name, Offer(name, 1, [])) for name in names)
+        self._nodes, self._asked = {}, []
+
+    def send(self, name, order):
+        if order.start:
+            self._nodes[name] = Node(*order.start)
+            threading.Thread(target=self._nodes[name].serve).start()
+        self._nodes[name].take(order)
+        self._asked.append(name)
+
+    def receive(self, timeout):
+        time.sleep(0.002)
+        events = [*self._events, *((name, self._nodes[name].report()) for name in self._asked)]
+        self._events, self._asked = [], []
+        return events
+
+    def wake(self):
+        pass
+
+    def close(self):
+        pass
+
+
+def test_slow_items_in_one_nodes_reserve_move_to_idle_nodes(tmp_path):
+    def task(x):
+        if x < 0:  # each waits for the other two
+            (tmp_path / str(x)).touch()
+            while len(os.listdir(tmp_path)) < 3:
+                time.sleep(0.01)
+        return x
+
+    items = [*range(10_000), -1, -2, -3, *range(3000)]
+    options = Options(task, *[None] * 4, 0, 60, None, None, 0, None, None, False)
+    assert run.collect(options, items, lambda work: Fleet(Nearby("abc"), work, Needs())) == items
