@@ -10,7 +10,7 @@ from pathlib import Path
 import nodewise as nw
 
 SCRIPT = """
-srun -N3 -n6 "$1" "$2" $3 2>/dev/null &
+srun -N3 --ntasks-per-node=2 "$1" "$2" $3 2>/dev/null &
 until [[ -s victim ]]; do sleep 0.05; done
 date +%s.%N > struck
 if [[ $4 == off ]]; then node off $5; else node run $5 kill -KILL $(<victim); fi

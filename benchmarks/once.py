@@ -11,7 +11,9 @@ import nodewise as nw
 
 if nw.detect().launcher == "single":
     cluster = Path(__file__).parent.parent / "tools/minicluster"
-    sys.exit(subprocess.call([cluster, "-n2", "srun", "-N2", "-n4", sys.executable, __file__]))
+    sys.exit(
+        subprocess.call([cluster, "-n2", "srun", "-N2", "--ntasks-per-node=2", sys.executable, __file__])
+    )
 
 import psutil
 import torch.distributed as dist

@@ -65,7 +65,7 @@ def measure(size):
                 os._exit(0)
             pids.append(pid)
         os.close(opener)
-        if any([os.waitpid(pid, 0)[1] for pid in pids]):
+        if sum(os.waitpid(pid, 0)[1] for pid in pids):
             sys.exit("a rank failed")
         return json.loads(Path(name, "figures").read_text())
 

@@ -20,7 +20,7 @@ ENDINGS = {
     "raise KeyError(7)": "KeyError: 7",
     "sys.exit(0)": "it has finished",
     "sys.exit(3)": "SystemExit: 3",
-    "os.fork() or (time.sleep(100), os._exit(0)); os._exit(1)": "without a clean finish",
+    "os.fork() or (os.closerange(0, 3), time.sleep(500), os._exit(0)); os._exit(1)": "without a clean finish",
 }
 
 
@@ -28,7 +28,10 @@ def test_every_way_of_going_names_the_rank(cluster):
     cluster.write("job.py", WAITER)
     cases = [(victim, action) for victim in (0, 3) for action in ENDINGS]
     cluster.run(
-        "\n".join(f"srun -N2 -n4 python job.py {victim} '{action}' || true" for victim, action in cases)
+        "\n".join(
+            f"srun -N2 --ntasks-per-node=2 python job.py {victim} '{action}' || true"
+            for victim, action in cases
+        )
     )
     for victim, action in cases:
         rows = cluster.reports(action=action, victim=victim, blamed=[victim, f"node{victim // 2 + 1}"])
@@ -104,7 +107,7 @@ def test_one_leaders_error_reaches_all_at_once_and_leaves_no_half_file(cluster):
             open(f"told {rank}", "w").close()
         """,
     )
-    cluster.run("srun -N2 -n4 python job.py")
+    cluster.run("srun -N2 --ntasks-per-node=2 python job.py")
     assert [row["files"] for row in cluster.reports()] == [["whole"], [], [], []]
 
 
@@ -112,7 +115,7 @@ def test_rank_0_returns_while_another_is_slow_50_times(shell):
     shell.write(
         "job.py",
         """
-        import os, random, sys, time, nodewise as nw
+        import os, psutil, random, sys, time, nodewise as nw
         from nodewise._control import session, collectives
 
         def rank(number, index):

@@ -25,9 +25,9 @@ OPEN_MPI = "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none"
 TORCHRUN = "torchrun --nnodes 2 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint node1:29400"
 # The command, the launcher's name, and each rank's node.
 LAUNCHES = {
-    "even": ("srun -N2 -n4 python", "slurm", "1122"),
-    "uneven": ("srun -N3 -n5 python", "slurm", "11223"),
-    "cyclic": ("srun -N3 -n5 -m cyclic python", "slurm", "12312"),
+    "even": ("srun -N2 --ntasks-per-node=2 python", "slurm", "1122"),
+    "uneven": ("srun -N3 -n5 python", "slurm", "11123"),
+    "cyclic": ("srun -N3 -n5 -m cyclic python", "slurm", "12311"),
     "part of a job": ("MASTER_ADDR=node1 salloc -N3 srun -N2 -n2 -w node2,node3 python", "slurm", "23"),
     "torchrun": (f"srun -N2 -n2 {TORCHRUN}", "torchrun", "1122"),
     "Open MPI": (f"salloc -N2 --ntasks-per-node=2 {OPEN_MPI} -n 3 python", "openmpi", "112"),
@@ -89,3 +89,29 @@ def test_gloo_avoids_a_name_that_resolves_to_loopback(cluster):
         srun -N2 -n3 python job.py 1
     """)
     check(cluster.reports(), "slurm", "112")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "library"),
+    [(OPEN_MPI, "libmpi.so.40"), ("mpiexec.hydra", "libmpich.so.12")],
+    ids=["ompi", "hydra"],
+)
+def test_mpi4py_keeps_working_whichever_comes_first(cluster, launcher, library):
+    cluster.write(
+        "job.py",
+        """
+        import sys, nodewise as nw
+        from probe import report
+        if sys.argv[1] == "nodewise":
+            nw.barrier()
+        from mpi4py import MPI
+        rank = MPI.COMM_WORLD.Get_rank()
+        report(ours=nw.all_gather(rank), theirs=MPI.COMM_WORLD.allgather(rank))
+        """,
+    )
+    command = f"salloc -N2 --ntasks-per-node=1 {launcher} -n 2 python job.py"
+    # The nodes share a boot id, so UCX would take them for one machine.
+    cluster.run(
+        f"{command} nodewise; {command} mpi", env={"MPI4PY_LIBMPI": library, "UCX_TLS": "tcp"}, limit=100
+    )
+    assert cluster.reports() == [{"ours": [0, 1], "theirs": [0, 1]}] * 4

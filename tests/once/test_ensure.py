@@ -109,7 +109,7 @@ def test_it_builds_once_per_filesystem(cluster):
             assert (nw.ensure(os.environ[name] + "/data", build) / "a").read_text() == "a"
         """,
     )
-    cluster.run("srun -N3 -n6 python job.py")
+    cluster.run("srun -N3 --ntasks-per-node=2 python job.py")
     assert [len(cluster.reports(built=name)) for name in ("SHARED_DIR", "LOCAL_DIR")] == [1, 3]
 
 

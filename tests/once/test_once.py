@@ -35,7 +35,7 @@ def test_storage_is_found_by_looking(cluster):
         assert not os.listdir(local) and not os.listdir(shared) and not os.listdir("real")
         """,
     )
-    cluster.run("mkdir real; ln -s real link; srun -N3 -n6 python job.py")
+    cluster.run("mkdir real; ln -s real link; srun -N3 --ntasks-per-node=2 python job.py")
     wanted = {
         "shared": "000000",
         "local": "002244",
@@ -74,7 +74,7 @@ def test_200_calls_release_nobody_early_and_need_no_writable_folder(cluster):
     cluster.run("""
         mkdir open closed
         for name in node1 node2 node3; do node run $name mount -t tmpfs -o ro none closed; done
-        for folder in open closed; do srun -N3 -n6 --chdir $PWD/$folder python $PWD/job.py; done
+        for folder in open closed; do srun -N3 --ntasks-per-node=2 --chdir $PWD/$folder python $PWD/job.py; done
     """)
     assert [len(cluster.reports(left=[], writable=writable)) for writable in (True, False)] == [6, 6]
 

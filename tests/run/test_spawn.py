@@ -30,7 +30,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize(("launch", "callers"), [("salloc -N2", 1), ("srun -N2 -n4", 4)])
+@pytest.mark.parametrize(("launch", "callers"), [("salloc -N2", 1), ("srun -N2 --ntasks-per-node=2", 4)])
 def test_it_spans_the_allocation_or_uses_the_ranks_that_exist(cluster, launch, callers):
     cluster.write("job.py", SCRIPT)
     cluster.run(f"{launch} python job.py")

@@ -29,7 +29,8 @@ def ask(placement: Placement, env: Env) -> Answer | None:
         if fd is not None and stat.S_ISSOCK(os.fstat(fd).st_mode):
             return _ask_hydra(fd, placement)
     if (launch := text(env, "PMIX_NAMESPACE")) and any(name.startswith("PMIX_SERVER_URI") for name in env):
-        host = socket.gethostname() if placement.num_nodes == 1 or placement.rank == 0 else _ask_pmix()
+        # Rank 0 asks too: Open MPI fails a job in which only some ranks have spoken to it.
+        host = socket.gethostname() if placement.num_nodes == 1 else _ask_pmix()
         return Answer(host, launch) if host else None
     return None
 
