@@ -1,0 +1,1 @@
+"""Other libraries' names over nodewise: one module for each, so that switching takes one import."""

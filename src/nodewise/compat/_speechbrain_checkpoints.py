@@ -1,0 +1,172 @@
+"""Replacements for the methods of SpeechBrain's `Checkpointer` that take every rank to share one disk.
+
+Converting the save hooks is not enough: the folder, its CKPT.yaml, the hooks of registered classes and the
+pruning are all rank 0's alone, and each rank resumes from whatever its own disk holds.
+"""
+
+import functools
+import logging
+import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from speechbrain.utils import checkpoints, distributed
+
+import nodewise as nw
+
+from . import _core
+from . import speechbrain as ours
+from ._speechbrain_blocks import Unsynchronised, is_unsynchronised
+
+_UNFINISHED = ".unfinished"  # SpeechBrain lists only the folders whose names begin with CKPT
+
+_log = logging.getLogger("nodewise")
+_delete_checkpoints = checkpoints.Checkpointer.delete_checkpoints
+_delete_checkpoint = checkpoints.Checkpointer._delete_checkpoint.__wrapped__
+_recover_if_possible = checkpoints.Checkpointer.recover_if_possible
+
+# All the wrappers that one decorator makes share their code, which is how a one-rank hook is known.
+_ONE_RANK = {
+    getattr(module, name)(print).__code__
+    for module in (distributed, ours)
+    for name in ("main_process_only", "once_per_node")
+}
+
+
+def convert() -> None:
+    for kind, hook in checkpoints.DEFAULT_SAVE_HOOKS.items():
+        if hook is checkpoints.torch_save:
+            checkpoints.DEFAULT_SAVE_HOOKS[kind] = ours.torch_save_once_per_node
+    for method in save_checkpoint, delete_checkpoints, recover_if_possible:
+        setattr(checkpoints.Checkpointer, method.__name__, method)
+    checkpoints.Checkpointer._delete_checkpoint = staticmethod(_delete_checkpoint)
+
+
+def save_checkpoint(
+    self: Any,
+    meta: dict[str, Any] | None = None,
+    end_of_epoch: bool = True,
+    name: str | None = None,
+    verbosity: int = logging.INFO,
+) -> Any:
+    """Every rank calls this. Each filesystem gets a whole copy. Rank 0 gets the `Checkpoint`, the others `None`."""
+    if is_unsynchronised() and not nw.is_main():
+        return None
+    with nw.alone() if is_unsynchronised() else nullcontext():
+        disk, rank = nw.filesystem(self.checkpoints_dir), _core.locate().rank
+        draft = self.checkpoints_dir / _UNFINISHED
+        is_writer = nw.once(_clear, per=disk)(draft, rank) == rank
+        # One name and one time for all copies, so that every disk ranks and prunes them alike.
+        folder_name, saved_meta, text = nw.once(_describe)(self, draft, name, meta or {}, end_of_epoch)
+        files = {key: f"{key}{checkpoints.PARAMFILE_EXT}" for key in self.recoverables}
+        for key, file in files.items():
+            _run_hook(self, key, draft / file, is_writer)
+        written = nw.once(lambda: [file for file in files.values() if (draft / file).exists()])()
+        folder = self.checkpoints_dir / folder_name
+        nw.once(_check, per=disk)(draft, written)
+        nw.once(_publish, per=disk)(draft, folder, text)
+    if not nw.is_main():
+        return None
+    checkpoints.logger.log(verbosity, f"Saved a checkpoint in {folder}")
+    return checkpoints.Checkpoint(folder, saved_meta, {key: folder / file for key, file in files.items()})
+
+
+def _clear(draft: Path, rank: int) -> int:
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    return rank
+
+
+def _describe(
+    checkpointer: Any, draft: Path, name: str | None, meta: dict[str, Any], end_of_epoch: bool
+) -> tuple[Path, dict[str, Any], bytes]:
+    folder = (
+        checkpointer._new_checkpoint_dirpath()
+        if name is None
+        else checkpointer._custom_checkpoint_dirpath(name)
+    )
+    saved = checkpointer._save_checkpoint_metafile(draft / checkpoints.METAFNAME, meta, end_of_epoch)
+    return (
+        folder.relative_to(checkpointer.checkpoints_dir),
+        saved,
+        (draft / checkpoints.METAFNAME).read_bytes(),
+    )
+
+
+def _run_hook(checkpointer: Any, key: str, path: Path, is_writer: bool) -> None:
+    obj = checkpointer.recoverables[key]
+    hook = checkpointer.custom_save_hooks.get(key) or checkpoints.get_default_hook(
+        obj, checkpoints.DEFAULT_SAVE_HOOKS
+    )
+    if hook is None:
+        raise RuntimeError(
+            f"{key!r} is a {type(obj).__name__}, which has no save hook. Give it a custom_save_hook."
+        )
+    if getattr(hook, "__code__", None) not in _ONE_RANK:
+        with _core.all_or_none(f"saving {key}"):  # it is meant for every rank, and may be collective
+            hook(obj, path)
+        return
+    while getattr(hook, "__code__", None) in _ONE_RANK:
+        hook = hook.__wrapped__
+    write = Unsynchronised.around(functools.partial(hook, obj, path))
+    _core.together(f"saving {key}", write if is_writer else lambda: None)
+
+
+def _check(draft: Path, written: list[str]) -> None:
+    if missing := [file for file in written if not (draft / file).exists()]:
+        raise nw.NodewiseError(
+            f"Rank 0 wrote {', '.join(missing)}, but no rank wrote that to this node's {draft.parent}, so nothing is "
+            "saved. Its save hook must not ask whether it is on the main process: put @main_process_only on the hook."
+        )
+
+
+def _publish(draft: Path, folder: Path, description: bytes) -> None:
+    (draft / checkpoints.METAFNAME).write_bytes(description)
+    nw.ensure(folder, draft.rename, overwrite=True)
+
+
+def delete_checkpoints(self: Any, **options: Any) -> None:
+    """Every rank calls this, and each filesystem is pruned once. The options are SpeechBrain's."""
+    prune: Callable[..., None] = Unsynchronised.around(_delete_checkpoints)
+    if not is_unsynchronised():
+        nw.once(prune, per=nw.filesystem(self.checkpoints_dir))(self, **options)
+    elif nw.is_main():
+        prune(self, **options)
+
+
+def recover_if_possible(
+    self: Any,
+    importance_key: Any = None,
+    max_key: Any = None,
+    min_key: Any = None,
+    ckpt_predicate: Any = None,
+) -> Any:
+    """Every rank calls this, and all load the best checkpoint that is on every disk."""
+    order = importance_key, max_key, min_key
+    if is_unsynchronised():
+        return _recover_if_possible(self, *order, ckpt_predicate)
+    nw.barrier()
+    lists = nw.all_gather([_identity(each) for each in self.find_checkpoints(*order, ckpt_predicate)])
+    common = set(lists[0]).intersection(*lists)
+    if skipped := next(
+        ((rank, own[0]) for rank, own in enumerate(lists) if own and own[0] not in common), None
+    ):
+        holder, best = skipped
+        lacker = next(rank for rank, own in enumerate(lists) if best not in own)
+        problem = f"rank {holder} has {best[0]} in {self.checkpoints_dir}, but rank {lacker} does not"
+        if not common:
+            raise nw.NodewiseError(
+                f"No checkpoint is on every node's disk: {problem}. Copy that folder to the nodes that lack it, "
+                "or remove the checkpoints everywhere to start afresh."
+            )
+        if nw.is_main():
+            _log.warning(
+                "nodewise: %s, so all ranks resume from the best checkpoint that they all have.", problem
+            )
+    return _recover_if_possible(self, *order, lambda each: _identity(each) in common)
+
+
+def _identity(checkpoint: Any) -> tuple[str, float]:
+    return checkpoint.path.name, checkpoint.meta["unixtime"]  # a name that the user gives can be saved again

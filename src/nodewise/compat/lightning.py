@@ -1,0 +1,130 @@
+"""A `ClusterEnvironment` that starts Lightning's Fabric and Trainer under every launcher that nodewise knows."""
+
+import functools
+import logging
+import os
+import sys
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import nodewise as nw
+
+if TYPE_CHECKING or find_spec("lightning") or not find_spec("lightning_fabric"):
+    from lightning.fabric.plugins.environments import ClusterEnvironment
+else:
+    from lightning_fabric.plugins.environments import ClusterEnvironment
+
+__all__ = ["NodewiseEnvironment"]
+
+# Lightning is published under two sets of names, whose classes are distinct. Each has its own connector.
+_CONNECTORS = {
+    "lightning.fabric": "connector._Connector",
+    "lightning_fabric": "connector._Connector",
+    "lightning.pytorch": "trainer.connectors.accelerator_connector._AcceleratorConnector",
+    "pytorch_lightning": "trainer.connectors.accelerator_connector._AcceleratorConnector",
+}
+_STRATEGIES = "DDPStrategy", "FSDPStrategy", "DeepSpeedStrategy"
+
+
+class NodewiseEnvironment(ClusterEnvironment):  # type: ignore[misc, unused-ignore]
+    """Pass one in `plugins=`. Every rank must make it, because it calls `nw.init()`, which starts the group.
+
+    To choose the backend or the group's timeout, call `nw.init(...)` first.
+    """
+
+    def __init__(self) -> None:
+        self._job = nw.init()
+        for package in _CONNECTORS.keys() & sys.modules.keys():
+            _adapt(package)
+
+    @staticmethod
+    def detect() -> bool:
+        return nw.detect().launcher != "single"
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    @property
+    def main_address(self) -> str:
+        return os.environ["MASTER_ADDR"]
+
+    @property
+    def main_port(self) -> int:
+        return int(os.environ["MASTER_PORT"])
+
+    def world_size(self) -> int:
+        return self._job.world_size
+
+    def global_rank(self) -> int:
+        return self._job.rank
+
+    def local_rank(self) -> int:
+        return self._job.local_rank
+
+    def node_rank(self) -> int:
+        return self._job.node_rank
+
+    def set_world_size(self, size: int) -> None:
+        """The launcher decides, and not `devices` times `num_nodes`."""
+
+    def set_global_rank(self, rank: int) -> None:
+        """The launcher decides."""
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        if self._job.world_size == 1 and num_devices * num_nodes > 1:
+            logging.getLogger("nodewise").warning(
+                f"nodewise: Lightning has devices={num_devices} and num_nodes={num_nodes}, but this script runs as "
+                f"one process, which uses one device. Start it with `nodewise run -n {num_devices}` to use them all."
+            )
+
+
+@functools.cache
+def _adapt(package: str) -> None:
+    """Lightning takes `devices` times `num_nodes` for the world size in three places that it gives no plugin a say in.
+
+    Left alone, its samplers drop or repeat data on uneven nodes, `devices=1` trains unconnected copies, and a
+    rank with one visible GPU finds none at its local rank. Under any other environment nothing changes.
+    """
+
+    def find(path: str) -> Any:
+        return functools.reduce(getattr, path.split("."), sys.modules[package])
+
+    if package.endswith("fabric"):
+        find("plugins.environments.ClusterEnvironment").register(NodewiseEnvironment)
+    connector = find(_CONNECTORS[package])
+    connector._choose_strategy = _never_single(connector._choose_strategy)
+    for strategy in (find(f"strategies.{name}") for name in _STRATEGIES):
+        strategy.distributed_sampler_kwargs = _real_shards(strategy.distributed_sampler_kwargs)
+        strategy.root_device = _own_device(strategy.root_device)
+
+
+def _job_of(owner: Any) -> nw.Job | None:
+    environment = owner.cluster_environment
+    return environment._job if isinstance(environment, NodewiseEnvironment) else None
+
+
+def _never_single(original: Any) -> Any:
+    def choose(connector: Any) -> Any:
+        job = _job_of(connector)
+        return "ddp" if job and job.world_size > 1 else original(connector)
+
+    return choose
+
+
+def _real_shards(original: Any) -> property:
+    def shards(strategy: Any) -> Any:
+        job = _job_of(strategy)
+        return {"num_replicas": job.world_size, "rank": job.rank} if job else original.fget(strategy)
+
+    return property(shards)
+
+
+def _own_device(original: Any) -> property:
+    def device(strategy: Any) -> Any:
+        job, devices = _job_of(strategy), strategy.parallel_devices
+        if not job or job.local_rank < len(devices):
+            return original.fget(strategy)
+        return job.device if job.device.type == devices[0].type else devices[0]
+
+    return property(device)

@@ -1,0 +1,119 @@
+"""A real read, filter and write pipeline, beside datatrove's local executor."""
+
+import json
+from collections import Counter
+
+import pytest
+
+TASKS = 12
+
+PIPELINE = f"""
+    import os, socket
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.filters import LambdaFilter
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.writers import JsonlWriter
+    from probe import report, wait_for
+    from nodewise.compat.datatrove import NodewisePipelineExecutor
+
+    def make(executor, name, hook=lambda task: None, source="input", **options):
+        def note(data, rank, world_size):
+            report(run=name, rank=rank, host=socket.gethostname(), pid=os.getpid(), job=os.environ.get("SLURM_JOB_ID"))
+            hook(rank)
+            yield from data
+
+        steps = [
+            JsonlReader(source), note, LambdaFilter(lambda document: "keep" in document.text),
+            JsonlWriter(f"{{name}}/output", compression=None),
+        ]
+        return executor(steps, tasks={TASKS}, **{{"logging_dir": f"{{name}}/logging", **options}})
+"""
+
+
+@pytest.fixture(autouse=True)
+def _corpus(tmp_path):
+    (tmp_path / "input").mkdir()
+    for shard in range(TASKS):
+        lines = [
+            {"id": f"{shard}-{n}", "text": f"{'drop' if n % 3 else 'keep'} {n}"} for n in range(10 + shard)
+        ]
+        (tmp_path / f"input/{shard:02}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def run(runner, launcher, body, **options):
+    runner.write("pipeline.py", PIPELINE)
+    runner.write(
+        "main.py", "from pipeline import *\n" + "".join(line.strip() + "\n" for line in body.splitlines())
+    )
+    return runner.run(launcher, **options)
+
+
+def outcome(folder):
+    """The output's contents, the names in the logging folder, and the merged totals."""
+    totals = [
+        (
+            step["name"],
+            {key: each["total"] if isinstance(each, dict) else each for key, each in step["stats"].items()},
+        )
+        for step in json.loads((folder / "logging/stats.json").read_text())
+    ]
+    names = sorted(str(path.relative_to(folder)) for path in (folder / "logging").rglob("*"))
+    return {path.name: path.read_bytes() for path in (folder / "output").iterdir()}, names, totals
+
+
+def tasks_of(runner, name):
+    return [row["rank"] for row in runner.reports(run=name)]
+
+
+def test_one_job_uses_every_core_of_three_nodes_and_gives_the_local_executors_files(cluster):
+    # No task ends until all have begun, which takes every core at once.
+    body = f"""
+        make(LocalPipelineExecutor, "theirs", workers=1).run()
+        os.mkdir("begun")
+        meet = lambda task: (os.mkdir(f"begun/{{task}}"), wait_for(lambda: len(os.listdir("begun")) == {TASKS}))
+        make(NodewisePipelineExecutor, "ours", meet).run()
+    """
+    run(cluster, "sbatch --wait -N3 --exclusive -o log --wrap 'python main.py' || { cat log; false; }", body)
+    rows = cluster.reports(run="ours")
+    assert Counter(host for host, _ in {(row["host"], row["pid"]) for row in rows}) == {
+        f"node{n}": 4 for n in "123"
+    }
+    assert [(row["rank"], row["job"]) for row in rows] == [(task, "1") for task in range(TASKS)]
+    assert outcome(cluster.folder / "ours") == outcome(cluster.folder / "theirs")
+    assert len(outcome(cluster.folder / "ours")[0]) == TASKS
+
+
+def test_it_finishes_a_run_that_another_executor_began_and_one_in_which_a_task_failed(shell):
+    body = """
+        import pytest, nodewise as nw
+        make(LocalPipelineExecutor, "theirs", workers=1).run()
+        make(LocalPipelineExecutor, "half", workers=1, local_tasks=5).run()
+        assert make(NodewisePipelineExecutor, "half").run().stats[1]["total"].total == sum(range(10, 22))
+        assert make(NodewisePipelineExecutor, "half").run() is None
+        with pytest.raises(nw.TasksFailed) as caught: make(NodewisePipelineExecutor, "failed", lambda n: 1 / (n - 7)).run()
+        assert [failure.item for failure in caught.value.failures] == [7]
+        make(NodewisePipelineExecutor, "failed").run()
+        with pytest.raises(ValueError, match="workers=0"): make(NodewisePipelineExecutor, "refused", workers=0)
+    """
+    run(shell, "python main.py && merge_stats half/logging/stats -o merged.json", body)
+    assert tasks_of(shell, "half") == list(range(TASKS))
+    assert tasks_of(shell, "failed") == sorted([*range(TASKS), 7])
+    assert (
+        outcome(shell.folder / "half") == outcome(shell.folder / "failed") == outcome(shell.folder / "theirs")
+    )
+    assert len(json.loads((shell.folder / "merged.json").read_text())) == 3
+
+
+def test_under_srun_each_task_runs_once_after_its_dependencies_within_the_cap_on_workers(cluster):
+    body = """
+        first = make(LocalPipelineExecutor, "first", workers=1)
+        second = make(NodewisePipelineExecutor, "second", source="first/output", depends=first, workers=1)
+        make(NodewisePipelineExecutor, "third", source="second/output", depends=second, workers=2, logging_dir=None).run()
+    """
+    run(cluster, "srun -N2 --ntasks-per-node=2 python main.py", body, nodes=2)
+    for name, cap in ("first", 1), ("second", 1), ("third", 2):
+        assert tasks_of(cluster, name) == list(range(TASKS))
+        assert len({(row["host"], row["pid"]) for row in cluster.reports(run=name)}) <= cap
+    assert outcome(cluster.folder / "second")[0].keys() == outcome(cluster.folder / "first")[0].keys()
+    [logging_dir] = (cluster.folder / "logs").iterdir()
+    assert len(list((logging_dir / "completions").iterdir())) == TASKS
