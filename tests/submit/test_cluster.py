@@ -1,5 +1,7 @@
 """`nodewise submit` on the real cluster."""
 
+import pytest
+
 ARGUMENTS = ["a b", "", "it's", '"$HOME" `id` $(id)', "--wait", "--", "*", "é\r\n#SBATCH -N9", "back\\"]
 
 SHOW = """
@@ -83,10 +85,10 @@ def test_a_script_that_was_edited_in_the_queue_is_pointed_out(cluster):  # fault
 
 
 def test_wait_skips_an_old_log_and_leaves_the_job_alone_on_ctrl_c(cluster):
-    cluster.write("log", "an earlier job\n")
+    cluster.write("slurm-1.out", "an earlier job\n")
     result = cluster.run("""
         set -m
-        nodewise submit --wait -o log -- sh -c 'echo this job; sleep 1000' > seen &
+        nodewise submit --wait -- sh -c 'echo this job; sleep 1000' > seen &
         wait_for grep -q 'this job' seen
         kill -INT $!
         wait $! || echo "status $?"
@@ -94,3 +96,38 @@ def test_wait_skips_an_old_log_and_leaves_the_job_alone_on_ctrl_c(cluster):
     """)
     assert result.out.splitlines() == ["status 130", "RUNNING"] and "scancel 1" in result.err
     assert (cluster.folder / "seen").read_text() == "Submitted batch job 1\nthis job\n"
+
+
+@pytest.mark.parametrize("command", ["srun python job.py", "srun sh -c 'python job.py; exit $?'"])
+def test_a_warning_reaches_ranks_behind_srun_and_kills_nothing_on_its_way(cluster, command):
+    cluster.write(
+        "job.py",
+        """
+        import os, time
+        import nodewise as nw
+        from probe import report, wait_for
+
+        rank = nw.detect().rank
+        open(f"started{rank}", "w").close()
+        wait_for(lambda: os.path.exists("warned"))
+        time.sleep(0.5)  # for a warning that was passed on too early to do its harm
+        if rank == 0:
+            wait_for(lambda: os.path.exists("listening"))
+        else:
+            with nw.alone():
+                nw.should_stop()
+            open("listening", "w").close()
+        wait_for(nw.should_stop)
+        report(rank=rank)
+        nw.requeue()
+        """,
+    )
+    script = f"""
+        nodewise submit -N2 --no-requeue --wait -- {command} &
+        wait_for test -e started0 -a -e started1
+        scancel --batch --signal=USR1 1
+        touch warned
+        wait $!
+    """
+    assert "without --requeue" in cluster.run(script, status=75, nodes=2).out
+    assert cluster.reports() == [{"rank": 0}, {"rank": 1}]

@@ -16,16 +16,25 @@ check() {
 """
 
 _RELAY = r"""
+handles() {
+  local caught=$(sed -n 's/^SigCgt:\s*//p' "/proc/$2/status")
+  ((0x${caught:-0} >> ($(kill -l "$1") - 1) & 1))
+}
+
 # Slurm signals only this shell. Pass a signal on to the topmost processes that handle it: it would kill any
-# other, such as a wrapper script, or Python while it starts. srun hands it to its tasks.
+# other, such as a wrapper script, torchrun, or Python while it starts.
 pass_on() {
-  local caught child result=1
-  caught=$(sed -n 's/^SigCgt:\s*//p' "/proc/$2/status")
-  if ((0x${caught:-0} >> ($(kill -l "$1") - 1) & 1)) || [[ $(<"/proc/$2/comm") == srun ]]; then
-    kill -s "$1" "$2"
-    return
+  local below child in_step=$3 result=1
+  if [[ ! $in_step && $(<"/proc/$2/comm") == srun ]]; then
+    # srun hands it to all its tasks. Those on this node show whether they can take it.
+    below=($(scontrol listpids "$SLURM_JOB_ID" | awk '$3 $4 ~ /^[0-9]+$/ { print $1 }'))
+    in_step=1
+    if [[ ! $below ]] || handles "$1" "$below"; then kill -s "$1" "$2"; return; fi
+  else
+    if handles "$1" "$2"; then kill -s "$1" "$2"; return; fi
+    below=($(pgrep -P "$2"))
   fi
-  for child in $(pgrep -P "$2"); do pass_on "$1" "$child" && result=0; done
+  for child in "${below[@]}"; do pass_on "$1" "$child" $in_step && result=0; done
   return $result
 } 2>/dev/null
 

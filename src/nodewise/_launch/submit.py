@@ -174,9 +174,9 @@ def send(submission: Submission) -> tuple[int, str]:
 
 
 def log_patterns(submission: Submission) -> list[Path]:
-    """The logs that the user named, in sbatch's notation."""
+    """The job's logs, in sbatch's notation."""
     names = (
-        given(submission.options, name) or submission.env.get(f"SBATCH_{name.upper()}")
-        for name in ("output", "error")
+        given(submission.options, name) or submission.env.get(f"SBATCH_{name.upper()}", default)
+        for name, default in (("output", "slurm-%j.out"), ("error", ""))
     )
     return [submission.folder / name for name in names if name]
