@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench chaos
 
 .venv/ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -13,10 +15,15 @@ demo: .venv/ready
 
 # More workers than cores: many tests spend their time waiting for a node or a time limit.
 test: .venv/ready
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal --ignore tests/compat
 
 lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: .venv/ready
+	$(BIN)/python tools/chaos
+
+include compat.mk

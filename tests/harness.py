@@ -108,6 +108,7 @@ class Shell:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(inherited)}
         self.env["PATH"] = f"{Path(sys.executable).parent}:{self.env['PATH']}"
         self.env["PYTHONPATH"] = str(folder)
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles our source anew
 
     def write(self, name, text):
         path = self.folder / name

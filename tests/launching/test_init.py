@@ -98,6 +98,9 @@ def test_a_failed_init_can_be_tried_again_and_its_exports_serve_other_libraries(
         job = nw.init()
         dist.destroy_process_group()
         dist.init_process_group("gloo")
+        dist.barrier()
+        dist.destroy_process_group()
+        assert nw.init() is job
         total = torch.ones(1)
         dist.all_reduce(total)
         report(total=total.item())

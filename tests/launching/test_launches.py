@@ -1,5 +1,7 @@
 """One unchanged script, under every launcher that the test cluster has."""
 
+from pathlib import Path
+
 import pytest
 
 SCRIPT = """
@@ -93,7 +95,7 @@ def test_gloo_avoids_a_name_that_resolves_to_loopback(cluster):
 
 @pytest.mark.parametrize(
     ("launcher", "library"),
-    [(OPEN_MPI, "libmpi.so.40"), ("mpiexec.hydra", "libmpich.so.12")],
+    [(OPEN_MPI, "libmpi.so.40"), ("mpiexec.hydra", "libmpi.so.12")],
     ids=["ompi", "hydra"],
 )
 def test_mpi4py_keeps_working_whichever_comes_first(cluster, launcher, library):
@@ -110,8 +112,8 @@ def test_mpi4py_keeps_working_whichever_comes_first(cluster, launcher, library):
         """,
     )
     command = f"salloc -N2 --ntasks-per-node=1 {launcher} -n 2 python job.py"
+    (cluster.folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+    env = {"MPI4PY_LIBMPI": library, "LD_LIBRARY_PATH": str(cluster.folder)}
     # The nodes share a boot id, so UCX would take them for one machine.
-    cluster.run(
-        f"{command} nodewise; {command} mpi", env={"MPI4PY_LIBMPI": library, "UCX_TLS": "tcp"}, limit=100
-    )
+    cluster.run(f"{command} nodewise; {command} mpi", env={**env, "UCX_TLS": "tcp"}, limit=100)
     assert cluster.reports() == [{"ours": [0, 1], "theirs": [0, 1]}] * 4

@@ -1,13 +1,11 @@
 """Asks an MPI launcher which host has rank 0, without MPI and without getting in MPI's way."""
 
 import contextlib
-import json
 import os
 import secrets
 import select
 import socket
 import stat
-import subprocess
 import sys
 from typing import NamedTuple
 
@@ -93,18 +91,6 @@ def _mpi_is_started() -> bool:
 
 
 def _ask_pmix() -> str | None:
-    if "mpi4py.MPI" in sys.modules and _mpi_is_started():
-        return pmix_host()  # the launcher takes one connection from each rank, and MPI has made it
-    # In a process of its own, so that a later MPI_Init finds the library untouched.
-    code = f"import sys, json; sys.path[:] = {sys.path!r}; from {__name__} import *; print(json.dumps(pmix_host()))"
-    with contextlib.suppress(subprocess.SubprocessError, ValueError, IndexError):
-        output = subprocess.check_output([sys.executable, "-c", code], stdin=subprocess.DEVNULL, timeout=60)
-        host: str | None = json.loads(output.splitlines()[-1])
-        return host
-    return None
-
-
-def pmix_host() -> str | None:
     """`PMIx_Get` of rank 0's host name."""
     import ctypes
 
@@ -121,8 +107,9 @@ def pmix_host() -> str | None:
     process, value, none = Process(), ctypes.POINTER(Value)(), (None, ctypes.c_size_t(0))
     if library.PMIx_Init(ctypes.byref(process), *none) != 0:
         return None
+    # Not sooner: the launcher forgets a rank that has finalized, and a later MPI_Init would fail.
+    ending.at_very_end(lambda: library.PMIx_Finalize(*none))
     process.rank = 0
     status = library.PMIx_Get(ctypes.byref(process), b"pmix.hname", *none, ctypes.byref(value))
     host = value.contents.string.decode() if status == 0 and value.contents.type == 3 else None  # PMIX_STRING
-    library.PMIx_Finalize(*none)
     return host

@@ -121,6 +121,11 @@ def current(*, rendezvous: str | None = None, fallback: Path | None = None) -> S
         return _connect(rendezvous, fallback)
 
 
+def connected() -> Session | None:
+    """The job, if this process has joined one, even inside `alone`."""
+    return _session if _owner == os.getpid() and not _finished else None
+
+
 def _connect(rendezvous: str | None, fallback: Path | None) -> Session:
     global _session, _owner, _finished, _warned
     if _owner != os.getpid():

@@ -83,6 +83,10 @@ def init(
         if not is_alone():
             ranks = session.current(rendezvous=rendezvous)
         if job := current_job():
+            if not is_alone() and not whoami.live_group():  # the script has destroyed it
+                group.start(
+                    require("torch.distributed", "torch", "nw.init()"), ranks, job.backend, group_timeout
+                )
             return job
         if is_alone():
             if whoami.locate().world_size != 1:
