@@ -11,7 +11,7 @@ from .._control import session
 from .._control.alone import inside_once
 from .._errors import BadValue, NodewiseError, require, warn
 from .._launch import stop
-from .._launch.requeue import before_requeue, note_progress
+from .._launch.requeue import after_requeue, before_requeue, note_progress
 from .._launch.scontrol import own_job
 from .._once.filesystem import absolute, leaders
 from . import background, catalog, promise
@@ -22,12 +22,13 @@ from .team import Team, agree
 require("torch", "torch", "nw.Checkpoints")
 require("numpy", "torch", "nw.Checkpoints")
 
-from . import commit, items, reading, snapshot  # noqa: E402
+from . import commit, generators, items, reading, snapshot  # noqa: E402
 from .restore import restore  # noqa: E402
 from .tensorfile import Image, Staging  # noqa: E402
 
 before_requeue(background.wait_for_all)
 before_requeue(promise.flush)
+after_requeue(promise.flush)
 
 
 class Checkpoints:
@@ -92,8 +93,16 @@ class Checkpoints:
 
         duty, numbers = agree(ranks, "Checkpoints.save", look, assign)
         team = self._find_team(ranks)
-        names = tuple(self._state), tuple(self._per_rank)
-        request = commit.Request(operator.index(step), *names, numbers, self._best, self._keep, self._copies)
+        request = commit.Request(
+            step=operator.index(step),
+            state=tuple(self._state),
+            per_rank=tuple(self._per_rank),
+            metrics=numbers,
+            best=self._best,
+            keep=self._keep,
+            copies=self._copies,
+            generators=generators.capture(),
+        )
         if ranks.rank == 0:
             self._advise(team, request, duty.differing)
         images: Mapping[str, Image] | Exception

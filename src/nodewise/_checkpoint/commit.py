@@ -4,19 +4,19 @@ Every rank ends a step before any begins the next. So when the first manifest ap
 file is synced, and when the first old file goes, the new manifest is on every disk.
 """
 
-import contextlib
 import datetime
 import os
 import secrets
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .._errors import RankLost, warn
 from .._once.visibility import await_visible
-from . import catalog, disk, peers, plan
+from . import catalog, disk, peers, plan, snapshot
 from .catalog import Catalog, Found
-from .manifest import MANIFEST, Entry, Manifest, Name
+from .manifest import GENERATORS, MANIFEST, Entry, Manifest, Name
 from .team import Team, to_all
 from .tensorfile import Image
 
@@ -32,6 +32,7 @@ class Request:
     best: tuple[str, str] | None
     keep: int
     copies: int
+    generators: dict[str, Any]  # this rank's
 
 
 def commit(team: Team, request: Request, images: Mapping[str, Image] | Exception) -> tuple[Name, Catalog]:
@@ -54,8 +55,9 @@ def commit(team: Team, request: Request, images: Mapping[str, Image] | Exception
     # What killed saves left behind goes first, or it could fill the disk for good.
     if leftovers := [name for name, found in before.items() if found.condition == "unfinished"]:
         _remove(team, leftovers)
+    generators = team.step(doing, lambda: request.generators, lambda all_: [all_, *[[]] * (len(all_) - 1)])
     try:
-        written = team.step(doing, lambda: _write(team, home, images))
+        written = team.step(doing, lambda: _write(team, home, images, generators))
         _report_differences(team, written, request.step)
         held = peers.spread(team, home, written, [()] * len(written), request.copies)
         # Another job that saves into this folder would have taken our files for leftovers.
@@ -77,12 +79,14 @@ def prune(team: Team, request: Request, name: Name, before: Catalog, unusable: C
     _remove(team, set(now) - catalog.kept(now, request.keep, request.best, unusable))
 
 
-def _write(team: Team, home: Path, images: Mapping[str, Image]) -> dict[str, Entry]:
+def _write(team: Team, home: Path, images: Mapping[str, Image], generators: list[Any]) -> dict[str, Entry]:
     def until_lost(image: Image) -> Iterator[bytes | memoryview]:
         for chunk in image.chunks():
             team.session.check()
             yield chunk
 
+    if generators:
+        images = {**images, GENERATORS: snapshot.generators_image(generators)}
     disk.begin(home)
     return {file: disk.write(home / file, until_lost(image)) for file, image in images.items()}
 
@@ -104,9 +108,9 @@ def _report_differences(team: Team, written: peers.Held, step: int) -> None:
     if team.rank == 0:
         entries = plan.originals(written)
         odd = (rank for rank, files in enumerate(written) if any(entries[f] != files[f] for f in files))
-        with contextlib.suppress(StopIteration):
+        if (rank := next(odd, None)) is not None:
             warn(
-                f"At step {step}, the state on rank {next(odd)} is not what lower ranks have, and theirs is saved. "
+                f"At step {step}, the state on rank {rank} is not what lower ranks have, and theirs is saved. "
                 "Name what differs between ranks in per_rank."
             )
 

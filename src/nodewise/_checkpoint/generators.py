@@ -13,9 +13,9 @@ def capture() -> dict[str, Any]:
     return {
         "python": [version, np.array(words, dtype=np.uint32), gauss],
         "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
+        "torch": torch.get_rng_state().numpy(),
         # Only this rank's own GPU: asking about the others would make a context on each.
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+        "cuda": torch.cuda.get_rng_state().numpy() if torch.cuda.is_initialized() else None,
     }
 
 
@@ -23,9 +23,9 @@ def restore(saved: dict[str, Any]) -> None:
     version, words, gauss = saved["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(saved["numpy"])
-    torch.set_rng_state(saved["torch"])
+    torch.set_rng_state(torch.from_numpy(saved["torch"]))
     if saved["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(saved["cuda"])
+        torch.cuda.set_rng_state(torch.from_numpy(saved["cuda"]))
 
 
 def reseed(step: int, rank: int) -> None:

@@ -3,6 +3,7 @@
 docs/checkpoint-format.md describes both. Every later release must open what this one writes.
 """
 
+import itertools
 import json
 import math
 import re
@@ -20,10 +21,11 @@ VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"  # made before any data, and renamed to MANIFEST by the commit
 MAIN = "main.safetensors"
+GENERATORS = "generators.safetensors"
 MAX_MANIFEST_BYTES = 64 << 20  # room for several hundred thousand ranks
 MAX_STEP = 2**63 - 1
 
-DATA_FILE = re.compile(r"(main|(state|shard|rank)-[0-9]{5,9})\.safetensors")
+DATA_FILE = re.compile(r"(main|generators|(state|shard|rank)-[0-9]{5,9})\.safetensors")
 _NAME = re.compile(r"([0-9]{6,18})-step-([0-9]{1,19})-([0-9a-f]{8})")
 _CHECKSUM = re.compile(r"[0-9a-f]{32}")
 
@@ -59,7 +61,7 @@ def data_file(kind: str, number: int) -> str:
 
 def is_replicated(file: str) -> bool:
     """Whether every filesystem gets this file, and not only `copies` of them."""
-    return file == MAIN or file.startswith("state-")
+    return file in (MAIN, GENERATORS) or file.startswith("state-")
 
 
 def is_per_rank(file: str) -> bool:
@@ -153,11 +155,12 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     for file, entry in files.items():
         if not DATA_FILE.fullmatch(file) or entry.size < 0 or not _CHECKSUM.fullmatch(entry.checksum):
             raise ValueError(f"bad entry for {file!r}")
-    world_size = _typed(fields["world_size"], int)
-    if not 0 < world_size <= len(files) or any(data_file("rank", r) not in files for r in range(world_size)):
+    world_size, per_rank = _typed(fields["world_size"], int), _texts(fields["per_rank"])
+    own = (data_file("rank", rank) for rank in range(world_size if per_rank else 0))
+    if world_size < 1 or any(file not in files for file in itertools.chain([MAIN, GENERATORS], own)):
         raise ValueError(f"the files are not those of {world_size} ranks")
-    if MAIN not in files or parse_name(str(name)) != name:
-        raise ValueError("no main file, or a bad name")
+    if parse_name(str(name)) != name:
+        raise ValueError("bad name")
     best = None
     if fields["best"] is not None:
         metric, mode = _texts(fields["best"])
@@ -169,7 +172,7 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
         saved_at=_typed(fields["saved_at"], str),
         world_size=world_size,
         state=_texts(fields["state"]),
-        per_rank=_texts(fields["per_rank"]),
+        per_rank=per_rank,
         metrics={metric: float(value) for metric, value in _typed(fields["metrics"], dict).items()},
         best=best,
         files=files,

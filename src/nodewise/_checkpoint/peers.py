@@ -68,8 +68,12 @@ def spread(team: Team, home: Path, held: Held, needed: Sequence[Collection[str]]
                     disk.write(home / pull.file, data, entry)
 
         offers = team.step(doing, offer)
-        for each in rounds:
-            team.step(doing, partial(take, each))
+        try:
+            for each in rounds:
+                team.step(doing, partial(take, each))
+        except StorageError:
+            team.step(doing, lambda: None)  # if the stream broke because its sender died, raise that instead
+            raise
     held = [{file: entry for file, entry in files.items() if entry == entries[file]} for files in held]
     for pull in pulls:
         held[pull.rank][pull.file] = entries[pull.file]

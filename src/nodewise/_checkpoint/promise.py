@@ -48,6 +48,8 @@ def flush() -> None:
         ask("scontrol", "update", f"JobId={job}", f"Comment={comment}")
         _unrecorded.clear()
     except SlurmError as error:
+        if "already finished" in str(error):  # cancelled; or out of time, and open again once requeued
+            return
         if not _refused:
             warn(f"Cannot note the last checkpoint in the comment of job {job}, for after a requeue: {error}")
         _refused = True

@@ -7,7 +7,7 @@ import torch
 
 from .._errors import BadValue, NodewiseError, warn
 from . import catalog, disk, tree
-from .manifest import Damaged, Name, is_per_rank
+from .manifest import GENERATORS, Damaged, Name, is_per_rank
 from .stored import Stored
 from .tensorfile import parsing
 
@@ -17,6 +17,8 @@ class NoCheckpoint(NodewiseError, FileNotFoundError):
 
 
 def read(folder: Path, step: int | str | None) -> dict[str, Any]:
+    if folder.is_file():
+        raise NoCheckpoint(f"{folder} is a file. Give the folder that Checkpoints had.")
     while True:
         found, problems = disk.survey(folder), []
         catalog.refuse_newer(found, folder)
@@ -60,7 +62,11 @@ def _candidates(folder: Path, found: catalog.Catalog, step: int | str | None) ->
 def _read(folder: Path, name: Name) -> dict[str, Any]:
     manifest = disk.read_manifest(folder, name)
     for file, entry in manifest.files.items():
-        if not is_per_rank(file) and (flaw := disk.flaw(folder / str(name) / file, entry)):
+        if (
+            file != GENERATORS
+            and not is_per_rank(file)
+            and (flaw := disk.flaw(folder / str(name) / file, entry))
+        ):
             raise Damaged(f"{file} {flaw}")
     stored = Stored(folder, manifest)
     tensors: dict[str, torch.Tensor] = {}

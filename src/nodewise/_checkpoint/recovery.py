@@ -89,7 +89,7 @@ class Search:
             more = f", and {len(flaws) - 1} more are damaged" if flaws[1:] else ""
             warn(f"Step {name.step} ({name}) loads without a damaged file: {flaws[0][1]}{more}.")
         assembly = Assembly(team, manifest, held)
-        assembly.bring([data_file("rank", team.rank)] if same_size else [], self.copies)
+        assembly.bring([data_file("rank", team.rank)] if same_size and manifest.per_rank else [], self.copies)
         team.step(_DOING, partial(self._commit_here, manifest))
         for file in filter(is_replicated, manifest.files):
             await_visible(team.folder / str(name) / file)

@@ -13,7 +13,7 @@ import torch
 from .._errors import BadValue, warn
 from . import generators, shards, tree
 from .items import Live, name_difference, pour
-from .manifest import Manifest
+from .manifest import GENERATORS, Manifest, data_file
 from .recovery import Assembly
 from .stored import Placer, Stored
 from .team import Team, agree
@@ -67,7 +67,6 @@ def restore(
     team, manifest = assembly.team, assembly.manifest
     same_size = manifest.world_size == team.session.world_size
     loads: list[_Load] = []
-    saved_generators: dict[str, Any] = {}
 
     def together(action: Callable[[], object]) -> None:
         agree(team.session, "Checkpoints.resume", action, None)
@@ -76,15 +75,10 @@ def restore(
         _check_names(team, manifest, state, per_rank, drop_per_rank)
         stored = Stored(team.folder, manifest)
         loads.extend(_Load(Live(name, item), stored, f"state[{name!r}]") for name, item in state.items())
-        if same_size:
-            own = Stored(team.folder, manifest, team.rank)
-            loads.extend(
-                _Load(Live(name, item), own, f"per_rank[{name!r}]") for name, item in per_rank.items()
-            )
-            with parsing(own.path):
-                saved_generators.update(
-                    tree.decode(own.document["generators"], None, lambda n, _: own.whole(n))
-                )
+        if same_size and per_rank:
+            own = Stored(team.folder, manifest, data_file("rank", team.rank))
+            for name, item in per_rank.items():
+                loads.append(_Load(Live(name, item), own, f"per_rank[{name!r}]"))
 
     def each(action: Callable[[_Load], object]) -> None:
         for load in loads:
@@ -100,7 +94,7 @@ def restore(
         undo.callback(generators.restore, generators.capture())
         together(partial(each, lambda load: load.offer(undo)))
         # Last among what may fail, since a load_state_dict() may draw from them.
-        together(lambda: generators.restore(saved_generators) if same_size else None)
+        together(lambda: _restore_generators(team, manifest) if same_size else None)
         undo.pop_all()
     together(partial(each, _Load.finish))
     if not same_size:
@@ -111,6 +105,13 @@ def restore(
                 f"Step {manifest.name.step} was saved with a world size of {manifest.world_size}, and now it is "
                 f"{team.session.world_size}. The random generators are reseeded{dropped}."
             )
+
+
+def _restore_generators(team: Team, manifest: Manifest) -> None:
+    stored = Stored(team.folder, manifest, GENERATORS)
+    with parsing(stored.path):
+        node = stored.document["items"]["generators"]["value"][team.rank]
+        generators.restore(tree.decode(node, None, lambda reference, _: stored.whole(reference)))
 
 
 def _check_names(

@@ -7,9 +7,9 @@ import torch
 import xxhash
 
 from .._errors import BadValue, OutOfStep
-from . import generators, plan, shards, tree
+from . import plan, shards, tree
 from .items import Live, address
-from .manifest import MAIN, data_file
+from .manifest import GENERATORS, MAIN, data_file
 from .tensorfile import STORABLE, Image, Staging, dtype_name
 from .tree import Node
 
@@ -123,7 +123,6 @@ class Snapshot:
         taken, own_taken = {"__metadata__"}, {"__metadata__"}
         self._state = {name: _Item(Live(name, item), taken) for name, item in state.items()}
         self._per_rank = {name: _Item(Live(name, item), own_taken) for name, item in per_rank.items()}
-        self._generators = _Item(Live("generators", generators.capture()), own_taken)
         self._sharded = dict(sorted(pair for item in self._state.values() for pair in item.sharded.items()))
         # Tensors that are cut up alike share one list of chunks, or the list would grow as ranks x tensors.
         numbers: dict[object, int] = {}
@@ -153,7 +152,8 @@ class Snapshot:
             mine = (key for key, number in self._layout_of.items() if number in duty.chunks)
             files[data_file("shard", rank)] = {key: shards.local(self._sharded[key]) for key in mine}
         documents = {}
-        files[own_file], documents[own_file] = self._own(own_file)
+        if self._per_rank:
+            files[own_file], documents[own_file] = _self_contained(self._per_rank, own_file)
         if rank == 0:
             items = {name: item.entry for name, item in self._state.items()}
             files[MAIN] = main
@@ -173,18 +173,28 @@ class Snapshot:
                 (main if name in differing or tensor.nbytes <= _SMALL else divided)[key] = tensor
         return main, divided
 
-    def _own(self, file: str) -> tuple[dict[str, torch.Tensor], Node]:
-        tensors, sharded = {}, {}
-        for item in [*self._per_rank.values(), self._generators]:
-            tensors.update(item.plain | item.replicated)
-            sharded.update(item.sharded)
-        document = {
-            "items": {name: item.entry for name, item in self._per_rank.items()},
-            "generators": self._generators.entry["value"],
-            "sharded": {key: number for number, key in enumerate(sharded)},
-            "layouts": [[[file, *shards.box_of(tensor)]] for tensor in sharded.values()],
-        }
-        return tensors | {key: shards.local(tensor) for key, tensor in sharded.items()}, document
+
+def _self_contained(items: Mapping[str, _Item], file: str) -> tuple[dict[str, torch.Tensor], Node]:
+    """The tensors and the document of a file that refers to no other."""
+    tensors, sharded = {}, {}
+    for item in items.values():
+        tensors.update(item.plain | item.replicated)
+        sharded.update(item.sharded)
+    document = {
+        "items": {name: item.entry for name, item in items.items()},
+        "sharded": {key: number for number, key in enumerate(sharded)},
+        "layouts": [[[file, *shards.box_of(tensor)]] for tensor in sharded.values()],
+    }
+    return tensors | {key: shards.local(tensor) for key, tensor in sharded.items()}, document
+
+
+def generators_image(states: list[dict[str, Any]]) -> Image:
+    """Every rank's generators. Each disk gets them all, so that any one disk can bring back a DDP run."""
+    items = {"generators": _Item(Live("generators", states), set())}
+    tensors, document = _self_contained(items, GENERATORS)
+    image = Staging().fill({GENERATORS: tensors})[GENERATORS]
+    image.document = document
+    return image
 
 
 def assign(offers: list[Offer]) -> list[Duty]:

@@ -9,7 +9,7 @@ import torch
 
 from .._errors import BadValue
 from . import shards
-from .manifest import MAIN, Manifest, data_file, is_replicated
+from .manifest import MAIN, Manifest
 from .shards import Box
 from .tensorfile import TensorFile, dtype_named
 from .tree import Node
@@ -21,17 +21,17 @@ class Chunk(NamedTuple):
 
 
 class Stored:
-    """The replicated and sharded state, or with `rank` that rank's own. Use it under `parsing(self.path)`."""
+    """The state that the document in the file `first` describes. Use it under `parsing(self.path)`."""
 
-    def __init__(self, folder: Path, manifest: Manifest, rank: int | None = None) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, first: str = MAIN) -> None:
         home = folder / str(manifest.name)
-        first = MAIN if rank is None else data_file("rank", rank)
-        paths = {file: home / file for file in manifest.files}  # so that no document can name another file
-        self.path = paths[first]
-        self._open = cache(lambda file: TensorFile(paths[file]))
+        self.path = home / first
+        self._open = cache(lambda file: TensorFile(home / file))
         self.document = self._open(first).document()
-        files = filter(is_replicated, manifest.files) if rank is None else [first]
-        self._file_of = {key: file for file in files for key in self._open(file).keys()}  # noqa: SIM118
+        others = manifest.files if first == MAIN else ()
+        whole = [first, *(file for file in others if file.startswith("state-"))]
+        self._chunk_files = {first, *(file for file in others if file.startswith("shard-"))}
+        self._file_of = {key: file for file in whole for key in self._open(file).keys()}  # noqa: SIM118
         self._layouts: dict[int, list[Chunk]] = {}
 
     def chunks(self, reference: Node, box: Box) -> list[Chunk]:
@@ -40,14 +40,18 @@ class Stored:
         if (number := self.document["sharded"].get(key)) is None:
             return [Chunk(self._file_of[key], shards.whole(reference["shape"]))] if box.volume else []
         if number not in self._layouts:
-            layout = self.document["layouts"][number]
-            self._layouts[number] = [Chunk(file, Box(tuple(at), tuple(shape))) for file, at, shape in layout]
+            self._layouts[number] = [self._chunk(*fields) for fields in self.document["layouts"][number]]
         chunks = [chunk for chunk in self._layouts[number] if box.volume and chunk.box.overlap(box).volume]
         if sum(chunk.box.overlap(box).volume for chunk in chunks) != box.volume:
             raise BadValue(
                 f"The checkpoint does not hold this rank's part of {key!r}. Shard it as it was saved."
             )
         return chunks
+
+    def _chunk(self, file: str, offset: list[int], shape: list[int]) -> Chunk:
+        if file not in self._chunk_files or any(type(n) is not int or n < 0 for n in (*offset, *shape)):
+            raise ValueError(f"bad chunk in {file!r}")
+        return Chunk(file, Box(tuple(offset), tuple(shape)))
 
     def check(self, reference: Node, box: Box) -> None:
         """Raise now if `fill` would find that the files do not hold what the reference says."""

@@ -114,6 +114,8 @@ class Staging:
     def _arrange(self, files: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
         self._slots, self._images = [], {}
         size = sum(_ALIGNMENT + sum(t.nbytes for t in tensors.values()) for tensors in files.values())
+        if not files:  # a small state may leave a rank nothing to write
+            return
         if size > len(self._memory):
             self._memory = memoryview(b"")  # let the old go first
             self._memory = _allocate(size + size // 64)  # pages that are never touched cost nothing

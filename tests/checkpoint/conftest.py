@@ -1,0 +1,50 @@
+import logging
+import signal
+from pathlib import Path
+
+import pytest
+from checkpoint.rig import Jobs
+
+from nodewise._launch import requeue, stop
+
+
+@pytest.fixture(scope="session")
+def jobs():
+    jobs = Jobs()
+    yield jobs
+    jobs.close()
+
+
+@pytest.fixture
+def said(caplog):
+    """Call it for the warnings since the last call, as one text."""
+
+    def said():
+        text = "\n".join(record.getMessage() for record in caplog.records)
+        caplog.clear()
+        return text
+
+    caplog.set_level(logging.WARNING, "nodewise")
+    return said
+
+
+@pytest.fixture
+def cluster(cluster):
+    """Its programs can import this folder's helpers."""
+    cluster.env["PYTHONPATH"] += f":{Path(__file__).parent.parent}"
+    cluster.env["OMP_NUM_THREADS"] = "1"
+    return cluster
+
+
+@pytest.fixture(autouse=True)
+def process_is_left_as_it_was(monkeypatch):
+    """`Checkpoints` installs signal handlers and notes progress, which other tests in this process would see."""
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.delenv("SLURM_ARRAY_JOB_ID", raising=False)
+    monkeypatch.setattr(stop, "_previous", {})
+    monkeypatch.setattr(stop, "_for_good", False)
+    monkeypatch.setattr(requeue, "_progressed", False)
+    handlers = {number: signal.getsignal(number) for number in stop.SIGNALS}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

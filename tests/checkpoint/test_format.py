@@ -1,0 +1,176 @@
+"""The stored format: an old checkpoint still opens, and no bytes make the parsers do anything but refuse."""
+
+import contextlib
+import dataclasses
+import json
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import xxhash
+from checkpoint.toys import home
+from safetensors.torch import load_file
+
+import nodewise as nw
+from nodewise._checkpoint import manifest
+from nodewise._checkpoint.manifest import Damaged, Entry, NewerFormat
+from nodewise._checkpoint.tensorfile import TensorFile
+
+# Written once by two ranks, with format version 1. Never write it again: a new version gets a new folder.
+STORED = Path(__file__).parent / "version-1"
+MANIFEST = (home(STORED, 12) / "manifest.json").read_bytes()
+WEIGHT = torch.arange(1200.0).reshape(30, 40)
+NOTES = {"epoch": 2, "losses": [0.5, float("inf")], 7: (b"x", None), "big": 2**70}
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    3,
+    2**40,
+    2**70,
+    0.5,
+    "",
+    "../x",
+    "tensor",
+    "int8",
+    [],
+    [[]],
+    [-1, 4],
+    {},
+    {"type": "x"},
+]
+
+
+def fresh():
+    model = torch.nn.Linear(40, 30)
+    optimizer = torch.optim.SGD([model.bias], lr=1.0, momentum=0.5)
+    return {"model": model, "optimizer": optimizer, "sharded": torch.zeros(5, 2), "notes": {}}
+
+
+def test_the_stored_checkpoint_can_be_read():
+    state = nw.Checkpoints.read(STORED, "best")
+    assert torch.equal(state["model"]["weight"], WEIGHT) and state["notes"] == NOTES
+    assert torch.equal(state["sharded"], torch.arange(10.0).reshape(5, 2))
+    assert torch.equal(load_file(home(STORED, 12) / "state-00000.safetensors")["model/weight"], WEIGHT)
+
+
+def test_the_stored_checkpoint_can_be_resumed(jobs, tmp_path):
+    shutil.copytree(STORED, tmp_path / "run")
+
+    def job(rank):
+        state, own = fresh(), {}
+        step = nw.Checkpoints(tmp_path / "run", state, per_rank={"own": own}).resume()
+        assert torch.equal(state["model"].weight, WEIGHT) and state["notes"] == NOTES
+        assert state["optimizer"].state[state["model"].bias]["momentum_buffer"].tolist() == [1] * 30
+        assert random.random() == random.Random(rank).random()
+        assert torch.equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(rank)))
+        return step, own, state["sharded"].sum().item()
+
+    assert jobs.values(job, 2) == [(12, {"rank": 0}, 45), (12, {"rank": 1}, 45)]
+
+
+def test_every_flipped_bit_and_every_cut_of_a_manifest_is_damage():
+    assert manifest.encode(manifest.decode(MANIFEST)) == MANIFEST
+    for position in range(len(MANIFEST)):
+        flips = [bytes([MANIFEST[position] ^ 1 << bit]) + MANIFEST[position + 1 :] for bit in range(8)]
+        for rest in [b"", *flips]:
+            with pytest.raises(Damaged):
+                manifest.decode(MANIFEST[:position] + rest)
+
+
+def mutate(value, chance):
+    """Replace, drop or repeat one part of some JSON data."""
+    places, stack = [], [value]
+    while stack:
+        if isinstance(parent := stack.pop(), dict | list):
+            keys = list(parent) if isinstance(parent, dict) else range(len(parent))
+            places += [(parent, key) for key in keys]
+            stack += [parent[key] for key in keys]
+    (parent, key), (other, other_key) = chance.choice(places), chance.choice(places)
+    if chance.random() < 0.2:
+        del parent[key]
+    else:
+        parent[key] = json.loads(json.dumps(chance.choice([*ODD, other[other_key]])))
+    return value
+
+
+def test_fuzzed_manifests_with_right_checksums_are_refused_or_name_only_our_files():
+    chance, accepted = random.Random(0), 0
+    for _ in range(3000):
+        fields = json.loads(MANIFEST)
+        del fields["xxh3_128"]
+        if chance.random() < 0.1:
+            fields["files"][chance.choice(["../main.safetensors", "/etc/x", "main.safetensors\n"])] = fields[
+                "files"
+            ]["main.safetensors"]
+        rest = json.dumps(mutate(fields, chance)).encode()[1:]
+        with contextlib.suppress(Damaged, NewerFormat):
+            found = manifest.decode(
+                b'{"xxh3_128": "%b",\n%b' % (xxhash.xxh3_128_hexdigest(rest).encode(), rest)
+            )
+            assert set(found.files) <= {path.name for path in home(STORED, 12).iterdir()}
+            accepted += 1
+    assert 0 < accepted < 1000
+    for data in (b"[" * 10**6, b"1" * 10**6, b" " * (manifest.MAX_MANIFEST_BYTES + 1)):
+        with pytest.raises(Damaged):
+            manifest.decode(data)
+
+
+def test_fuzzed_bytes_in_a_tensor_file_are_refused_or_read_within_it(tmp_path):
+    chance, path, outcomes = random.Random(0), tmp_path / "file", set()
+    original = (home(STORED, 12) / "state-00000.safetensors").read_bytes()
+    for _ in range(1500):
+        data = bytearray(original[: chance.choice([None, None, chance.randrange(len(original))])])
+        for _ in range(chance.randint(0, 2) if data else 0):
+            data[chance.randrange(min(130, len(data)))] = chance.choice(
+                [*b'0159-[]{}",e.', chance.randrange(256)]
+            )
+        path.write_bytes(data)
+        try:
+            assert TensorFile(path).read("model/weight", torch.float32, [30, 40]).numpy().tobytes() in data
+            outcomes.add("read")
+        except Damaged:
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}
+
+
+def test_fuzzed_headers_with_right_checksums_get_our_errors_and_run_no_code(jobs, tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "run")
+
+    def job(rank):
+        chance, right, outcomes, events = random.Random(0), manifest.decode(MANIFEST), set(), set()
+        sys.addaudithook(lambda event, _: events.add(event))
+        for _ in range(400):
+            path = home(folder, 12) / chance.choice(["main.safetensors"] * 4 + ["shard-00001.safetensors"])
+            original = path.read_bytes()
+            end = 8 + int.from_bytes(original[:8], "little")
+            header = json.loads(original[8:end])
+            if "nodewise" in (metadata := header["__metadata__"]) and chance.random() < 0.85:
+                metadata["nodewise"] = json.dumps(mutate(json.loads(metadata["nodewise"]), chance))
+            else:
+                mutate(header, chance)
+            text = json.dumps(header).encode()
+            path.write_bytes(data := len(text).to_bytes(8, "little") + text + original[end:])
+            files = right.files | {path.name: Entry(len(data), xxhash.xxh3_128_hexdigest(data))}
+            path.with_name("manifest.json").write_bytes(
+                manifest.encode(dataclasses.replace(right, files=files))
+            )
+            state = fresh()
+            before = state["model"].weight.clone()
+            with contextlib.suppress(nw.NodewiseError):
+                nw.Checkpoints.read(folder)
+            try:
+                outcomes.add(nw.Checkpoints(folder, state).resume(drop_per_rank=True))
+            except Exception as error:
+                notes = "".join(getattr(error, "__notes__", []))
+                assert isinstance(error, nw.NodewiseError) or "load_state_dict() of" in notes, header
+                assert torch.equal(state["model"].weight, before)
+                outcomes.add("refused")
+            path.write_bytes(original)
+        return outcomes, events & {"pickle.find_class", "os.system", "subprocess.Popen", "ctypes.dlopen"}
+
+    assert jobs.values(job, 1) == [({12, "refused"}, set())]

@@ -1,0 +1,90 @@
+"""Streams between nodes, on loopback: who gets bytes, which bytes are accepted, and in how much memory."""
+
+import contextlib
+import random
+import socket
+import tracemalloc
+
+import pytest
+import xxhash
+
+import nodewise as nw
+from nodewise._checkpoint import disk, peers
+from nodewise._checkpoint.manifest import Entry
+from nodewise._checkpoint.plan import Pull
+
+DATA = random.Random(0).randbytes(24 << 20)
+ENTRY = Entry(len(DATA), xxhash.xxh3_128_hexdigest(DATA))
+SECRET = peers.pass_for(b"key", b"nonce", Pull(1, "main.safetensors", 0))
+
+
+@pytest.fixture
+def place(tmp_path):
+    (tmp_path / "source").write_bytes(DATA)
+    with contextlib.closing(peers.Server({SECRET: tmp_path / "source"}, local=True)) as server:
+        yield "127.0.0.1", server.port
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", server.port))
+
+
+def pull(place, folder, secret=SECRET, check=lambda: None):
+    with contextlib.closing(peers.fetch(place, secret, ENTRY.size, "the file", check)) as data:
+        disk.write(folder / "copy", data, ENTRY)
+
+
+def test_a_file_arrives_in_bounded_memory_and_its_ticket_works_once(place, tmp_path):
+    tracemalloc.start()
+    try:
+        pull(place, tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 4 * disk.PIECE
+    finally:
+        tracemalloc.stop()
+    assert (tmp_path / "copy").read_bytes() == DATA
+    with pytest.raises(nw.NodewiseError, match="ended the stream early"):
+        pull(place, tmp_path)
+
+
+def test_strangers_get_nothing_and_hold_nobody_up(place, tmp_path):
+    others = [
+        peers.pass_for(b"another job", b"nonce", Pull(1, "main.safetensors", 0)),
+        peers.pass_for(b"key", b"an earlier save", Pull(1, "main.safetensors", 0)),
+        peers.pass_for(b"key", b"nonce", Pull(1, "../secret", 0)),
+    ]
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(socket.create_connection(place, 60)) for _ in range(150)]
+        silent[-1].sendall(SECRET.ticket[:-1])
+        assert silent[0].recv(1) == b""
+        for other in others:
+            with socket.create_connection(place, 60) as sock:
+                sock.sendall(other.ticket)
+                assert sock.recv(1) == b""
+        pull(place, tmp_path)
+    assert (tmp_path / "copy").read_bytes() == DATA
+
+
+def test_bytes_signed_with_another_key_are_refused_though_their_checksum_is_right(place, tmp_path):
+    with pytest.raises(nw.NodewiseError, match="not signed with this job's key"):
+        pull(place, tmp_path, SECRET._replace(signing_key=b"other"))
+    assert not list(tmp_path.glob("copy*"))
+
+
+@pytest.mark.parametrize(
+    ("data", "words"), [(DATA[:-99], "early"), (DATA[::-1], "checksum")], ids=["cut", "changed"]
+)
+def test_a_source_that_went_bad_leaves_the_old_copy_alone(place, tmp_path, data, words):
+    (tmp_path / "source").write_bytes(data)
+    (tmp_path / "copy").write_text("old")
+    with pytest.raises(nw.NodewiseError, match=words):
+        pull(place, tmp_path)
+    assert [path.read_text() for path in tmp_path.glob("copy*")] == ["old"]
+
+
+def test_a_silent_peer_is_waited_for_until_it_is_lost(tmp_path):
+    answers = [nw.RankLost("gone"), None, None]
+
+    def check():
+        if error := answers.pop():
+            raise error
+
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(nw.RankLost):
+        pull(mute.getsockname(), tmp_path, check=check)

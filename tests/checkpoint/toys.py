@@ -1,0 +1,125 @@
+"""A small state whose every value tells its step and rank, a small training run, and ways to harm files."""
+
+import itertools
+import os
+import signal
+import socket
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import nodewise as nw
+from nodewise._control.session import Session
+
+
+class Toy:
+    def __init__(self, folder, rank=0, *, per_rank=True, size=2048, **options):
+        self.rank, self.per_rank = rank, per_rank
+        self.weights = nn.ParameterList(torch.zeros(size) for _ in range(6)).requires_grad_(False)
+        self.notes, self.own = {"step": 0}, {"rank": None, "data": torch.zeros(size)}
+        self.checkpoints = nw.Checkpoints(
+            folder,
+            {"weights": self.weights, "notes": self.notes},
+            per_rank={"own": self.own} if per_rank else None,
+            **options,
+        )
+
+    def start_saving(self, step, **options):
+        for number, weight in enumerate(self.weights):
+            weight.fill_(step * (number + 1))
+        self.notes["step"], self.own["rank"] = step, self.rank
+        self.own["data"].fill_(step * 100 + self.rank)
+        self.checkpoints.save(step, **options)
+
+    def save(self, *steps, **options):
+        for step in steps:
+            self.start_saving(step, **options)
+        self.checkpoints.wait()
+        return self
+
+    def resume(self, own=True, **options):
+        """The step, once it is certain that everything loaded belongs to it and to this rank."""
+        step = self.checkpoints.resume(**options)
+        assert self.notes == {"step": step}
+        assert all((weight == step * (number + 1)).all() for number, weight in enumerate(self.weights))
+        if own and step and self.per_rank:
+            assert self.own["rank"] == self.rank and (self.own["data"] == step * 100 + self.rank).all()
+        elif self.per_rank:
+            assert self.own["rank"] is None
+        return step
+
+
+def steps_in(folder):
+    """In the order of saving. Anything else in the folder is an error."""
+    return [int(name.split("-")[2]) for name in sorted(os.listdir(folder))]
+
+
+def home(folder, step):
+    return max(Path(folder).glob(f"*-step-{step}-*"))
+
+
+def flip_bit(path, position=-1):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 4
+    path.write_bytes(data)
+
+
+def cut(path):
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def die_at(number):
+    """Kill this process just before its `number`th act on a disk, a peer or the other ranks. Lists the acts."""
+    acts, count = [], itertools.count()
+
+    def watch(owner, name):
+        original = getattr(owner, name)
+
+        def watched(*arguments, **options):
+            if next(count) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            acts.append(name)
+            return original(*arguments, **options)
+
+        setattr(owner, name, watched)
+
+    for name in ("mkdir", "fsync", "replace", "unlink", "rmdir"):
+        watch(os, name)
+    watch(socket.socket, "sendall")
+    watch(Session, "exchange")
+    return acts
+
+
+def train(folder, *, fsdp, stop_at=None, steps=14):
+    """Dropout, Adam, a schedule and a shuffled loader. Returns the first step, and the last weights' bytes."""
+    job = nw.init(device="cpu")
+    torch.manual_seed(0)
+    data = torch.utils.data.TensorDataset(
+        torch.randn(20 * job.world_size, 48), torch.randn(20 * job.world_size, 1)
+    )
+    model = nn.Sequential(nn.Linear(48, 47), nn.Dropout(0.3), nn.ReLU(), nn.Linear(47, 47), nn.Linear(47, 1))
+    if fsdp:
+        from torch.distributed.fsdp import fully_shard
+
+        for module in (model[0], model[3], model):
+            fully_shard(module)
+    model, loader = nw.prepare(model, torch.utils.data.DataLoader(data, batch_size=4, shuffle=True))
+    torch.manual_seed(1 + job.rank)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "loader": loader}
+    checkpoints = nw.Checkpoints(folder, state)
+    start = checkpoints.resume()
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    for step in range(start, stop_at or steps):
+        inputs, targets = next(batches)
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(inputs), targets).backward()
+        optimizer.step()
+        schedule.step()
+        if step + 1 == stop_at:
+            checkpoints.save(stop_at)
+    checkpoints.wait()
+    weights = [weight.full_tensor() if fsdp else weight for weight in model.parameters()]
+    return start, b"".join(weight.detach().numpy().tobytes() for weight in weights).hex()
