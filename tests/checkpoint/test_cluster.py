@@ -10,7 +10,7 @@ import nodewise as nw
 from checkpoint.toys import *
 from probe import report
 
-LOCAL, rank, phase = Path(os.environ["LOCAL_DIR"]), nw.detect().rank, sys.argv[1]
+LOCAL, rank, phase = Path(os.environ["LOCAL_DIR"]), int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]), sys.argv[1]
 
 def failure(action):
     try:
@@ -95,7 +95,7 @@ def test_row_19_a_kill_at_each_stage_of_a_save(cluster):
 
         for number in itertools.count():
             result = f"tmp/result-{number}-{rank}"
-            env = {"RANK": str(rank), "WORLD_SIZE": "2", "NODEWISE_RENDEZVOUS": f"file://{os.getcwd()}/tmp/{number}"}
+            env = {"NODEWISE_LAUNCHER": "slurm", "NODEWISE_RENDEZVOUS": f"file://{os.getcwd()}/tmp/{number}"}
             outcome = finish_rank(start_rank(job, env, result), result)
             error = type(outcome.error).__name__
             report(ended=number, rank=rank, status=outcome.status, error=error, said=outcome.warnings)
@@ -104,7 +104,7 @@ def test_row_19_a_kill_at_each_stage_of_a_save(cluster):
             assert outcome.status == -9 or error == "RankLost"
         """,
     )
-    cluster.run("srun -N2 python job.py kills")
+    cluster.run("NODEWISE_LAUNCHER=single srun -N2 python job.py kills")  # the parents are no ranks
     (acts,) = [row["acts"] for row in cluster.reports() if "acts" in row]
     assert {"mkdir", "fsync", "replace", "sendall", "exchange", "unlink", "rmdir"} <= set(acts)
     gains = []
@@ -204,7 +204,7 @@ def test_a_requeued_job_never_silently_starts_below_what_it_committed(cluster):
         cluster,
         """
         import shutil
-        folders = {name: LOCAL / name for name in ("kept", "wiped", "older", "damaged", "never")}
+        folders = {name: LOCAL / name for name in ("kept", "wiped", "older", "damaged", "foreign", "never")}
         folders["shared"] = Path(os.environ["SHARED_DIR"]) / "run"
         toys = {name: Toy(folder, rank) for name, folder in folders.items()}
         if nw.detect().restart_count:
@@ -212,11 +212,14 @@ def test_a_requeued_job_never_silently_starts_below_what_it_committed(cluster):
                 error = failure(toy.resume)
                 report(name=name, rank=rank, step=toy.notes["step"], error=error)
             sys.exit()
-        for name in folders.keys() - {"never"}:
+        for name in sorted(folders.keys() - {"never"}):
             toys[name].save(10, 20)
         shutil.rmtree(folders["wiped"])
         shutil.rmtree(home(folders["older"], 20))
         flip_bit(home(folders["damaged"], 20) / "main.safetensors")
+        shutil.rmtree(folders["foreign"])
+        Toy(LOCAL / "other", rank).save(1, 2, 3)  # what an earlier job may have left on other nodes
+        (LOCAL / "other").rename(folders["foreign"])
         nw.once(shutil.rmtree)(folders["shared"])
         nw.requeue()
         """,
@@ -234,7 +237,8 @@ def test_a_requeued_job_never_silently_starts_below_what_it_committed(cluster):
         (error,) = set(column(cluster, "error", name=name))
         assert "Job 1 committed step 20" in error and "submit it as a new job" in error
         assert column(cluster, "step", name=name) == [0] * 2
-    for name, step in [("kept", 20), ("damaged", 10), ("never", 0)]:
+    for name, step in [("kept", 20), ("damaged", 10), ("foreign", 3), ("never", 0)]:
         assert [(row["step"], row["error"]) for row in cluster.reports(name=name)] == [(step, None)] * 2
     assert re.search("committed step 20 in .*damaged .* starts from step 10", result.err)
+    assert re.search("committed step 20 in .*foreign .* starts from step 3", result.err)
     assert re.search("never holds no checkpoint, so it starts from the beginning", result.err)

@@ -338,3 +338,11 @@ def test_the_buffer_is_reused_and_follows_a_state_that_changes(tmp_path):
     checkpoints.save(3)
     sums = [[t.sum() for t in nw.Checkpoints.read(tmp_path, step)["notes"].values()] for step in (1, 2, 3)]
     assert sums == [[5000], [10000], [10000, 270000]]
+
+
+def test_an_object_put_under_a_name_later_is_the_one_saved(tmp_path):
+    state = {"average": torch.zeros(1)}
+    checkpoints = nw.Checkpoints(tmp_path, state)
+    state["average"] = state["average"] + 1
+    checkpoints.save(1)
+    assert nw.Checkpoints.read(tmp_path)["average"] == 1

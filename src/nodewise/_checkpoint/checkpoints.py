@@ -55,8 +55,9 @@ class Checkpoints:
         copies: int = 2,
     ) -> None:
         self._folder = absolute(folder, "nw.Checkpoints")
-        self._state = items.checked(state, "state")
-        self._per_rank = items.checked({} if per_rank is None else per_rank, "per_rank")
+        # The script's own dicts, not copies: it may put a new object under a name before the next save.
+        self._state, self._per_rank = state, {} if per_rank is None else per_rank
+        self._check_items()
         self._keep, self._copies = _count(keep, "keep", 1), _count(copies, "copies", 1)
         self._best = _rule(best)
         self._staging = Staging()
@@ -77,7 +78,7 @@ class Checkpoints:
         taken: list[snapshot.Snapshot] = []
 
         def look() -> tuple[snapshot.Offer, dict[str, float]]:
-            self.wait()
+            self._get_ready()
             call = {
                 "the step": _count(step, "step", 0),
                 "the names in state": sorted(self._state),
@@ -128,7 +129,7 @@ class Checkpoints:
         whole, it raises. With another world size, saved `per_rank` state is an error unless `drop_per_rank`.
         """
         ranks = _ranks("resume")
-        agree(ranks, "Checkpoints.resume", self.wait, None)
+        agree(ranks, "Checkpoints.resume", self._get_ready, None)
         background.settle()
         try:
             team, copies = self._find_team(ranks), self._copies
@@ -168,6 +169,14 @@ class Checkpoints:
             step = _count(step, "step", 0, 'Give a step, "best", or None for the newest.')
         background.settle()
         return reading.read(path, step)
+
+    def _check_items(self) -> None:
+        items.check(self._state, "state")
+        items.check(self._per_rank, "per_rank")
+
+    def _get_ready(self) -> None:
+        self.wait()
+        self._check_items()
 
     def _find_team(self, ranks: session.Session) -> Team:
         if not ranks.tree:

@@ -62,7 +62,9 @@ def commit(team: Team, request: Request, images: Mapping[str, Image] | Exception
         held = peers.spread(team, home, written, [()] * len(written), request.copies)
         # Another job that saves into this folder would have taken our files for leftovers.
         team.step(doing, lambda: all(os.stat(home / file) for file in held[team.rank]))
-        team.step(doing, lambda: team.is_leader and disk.commit(home, _manifest(name, request, held)))
+        team.step(
+            doing, lambda: disk.commit(home, _manifest(name, request, held)) if team.is_leader else None
+        )
     except RankLost:
         raise  # it may be committed on some disk, and other ranks may still be writing: `resume` decides
     except Exception:

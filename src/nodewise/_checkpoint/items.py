@@ -16,8 +16,8 @@ from .tree import Node
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
-def checked(items: object, argument: str) -> dict[str, Any]:
-    """The `state` or `per_rank` argument, if everything in it can be restored in place."""
+def check(items: object, argument: str) -> None:
+    """Raise unless everything in the `state` or `per_rank` argument can be restored in place."""
     if not isinstance(items, Mapping):
         raise BadValue(f'{argument} is a {type(items).__name__}. Give a dict, such as {{"model": model}}.')
     for name, item in items.items():
@@ -32,7 +32,6 @@ def checked(items: object, argument: str) -> dict[str, Any]:
                 f"{argument}[{name!r}] is a {type(item).__name__}, which cannot be restored in place. Put "
                 "plain values in a dict, and give other objects state_dict() and load_state_dict()."
             )
-    return dict(items)
 
 
 def is_stateful(item: object) -> bool:
@@ -161,7 +160,7 @@ class Live:
     def load(self, state: Any) -> None:
         if self._is_module():
             state = OrderedDict(zip(self._own, (state[key] for key in self.state), strict=True))
-            state._metadata = getattr(self._own, "_metadata", None)  # type: ignore[attr-defined]
+            state._metadata = getattr(self._own, "_metadata", None)
         try:
             self.item.load_state_dict(state)
         except Exception as error:

@@ -72,16 +72,19 @@ def check(folder: Path, resumed: Name | None, catalog: Catalog) -> None:
                 f"Job {job} was requeued, and {folder} holds no checkpoint, so it starts from the beginning."
             )
         return
-    if resumed and (resumed.sequence > promise.sequence or resumed.step >= promise.step):
+    if resumed and resumed.step >= promise.step:
         return
     facts = f"Job {job} committed step {promise.step} in {folder} before it was requeued"
-    if not any((name.sequence, name.step) == promise for name in catalog):
+    if resumed and resumed.sequence > promise.sequence:  # a later save of ours, or another job's
+        warn(f"{facts}, but the newest checkpoint there is a lower one, so it starts from {start}.")
+    elif not any((name.sequence, name.step) == promise for name in catalog):
         raise NodewiseError(
             f"{facts}, and none of its nodes has that checkpoint now. The disks were wiped, or these are other "
             f"nodes. Keep checkpoints on storage that outlasts a job. To start from {start} all the same, submit "
             "it as a new job."
         )
-    warn(f"{facts}, but that checkpoint is not whole, so it starts from {start}.")
+    else:
+        warn(f"{facts}, but that checkpoint is not whole, so it starts from {start}.")
 
 
 def with_mark(comment: str, folder: Path, promise: Promise) -> str:

@@ -43,7 +43,7 @@ class _Item:
     def __init__(self, live: Live, taken: set[str]) -> None:
         self._live, self._taken = live, taken
         self._references: dict[object, Node] = {}
-        self.sharded: dict[str, torch.Tensor] = {}
+        self.sharded: dict[str, Any] = {}
         self.replicated: dict[str, torch.Tensor] = {}
         self.plain: dict[str, torch.Tensor] = {}  # buffers, and parts of plain values
         self.entry = live.encode(self._store)
