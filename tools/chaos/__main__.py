@@ -14,7 +14,7 @@ from pathlib import Path
 
 import namespaces
 import trial
-from plan import FAULTS, WORKLOADS, Plan, plan_of
+from plan import FAULTS, TORCH, WORKLOADS, Plan, plan_of
 
 
 def seeds(text: str) -> range:
@@ -36,9 +36,8 @@ def main() -> int:
         parser.error("it needs root, and Debian's slurmctld, slurmd, slurm-client, iproute2 and bindfs.")
     plans = [plan_of(seed) for seed in dict.fromkeys(seed for each in options.seeds for seed in each)]
     os.environ["OMP_NUM_THREADS"] = "1"
-    if any(plan.needs_torch and plan.launcher == "srun" for plan in plans):
-        for module in "torch.distributed.tensor", "nodewise._checkpoint.checkpoints":
-            importlib.import_module(module)
+    for module in TORCH if any(plan.needs_torch for plan in plans) else ():
+        importlib.import_module(module)
     gc.freeze()  # or each fork's first collection copies all of torch's objects
 
     root = Path(tempfile.mkdtemp(prefix="chaos-"))

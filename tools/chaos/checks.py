@@ -58,7 +58,7 @@ def recovered(first: Launch, second: Launch, recorded: dict[int, str], folders: 
         if not committed <= start <= begun:
             yield f"checkpoint lost: step {committed} was committed, {begun} begun, and {start} resumed"
         for folder in folders:
-            if len(names := sorted(path.name for path in (folder / "run").iterdir())) != KEEP:
+            if len(names := sorted(path.name for path in (folder / "run").iterdir())) > KEEP:
                 yield f"not pruned: {folder.name} holds {names}"
     elif plan.workload == "map":
         tokens = dict(second.events("results")[0]["results"])

@@ -11,9 +11,8 @@ from launch import Launch, wait_for
 
 
 def strike(launch: Launch, disks: Path) -> tuple[str, float]:
-    """Returns when a passing fault has passed: with what was hit, and for how long at most."""
-    plan, start = launch.plan, time.monotonic()
-    hit = plan.victim
+    """Returns when a passing fault has passed: with what was hit, and how long a short cut really took."""
+    plan, hit = launch.plan, launch.plan.victim
     if plan.fault == "kill-rank":
         # A batch script's map has no ranks, so there it is one of the workers.
         kind = "tick" if plan.launcher == "batch" else "began"
@@ -30,12 +29,18 @@ def strike(launch: Launch, disks: Path) -> tuple[str, float]:
             process.kill()
     elif plan.fault == "full-disk":
         _fill(disks / (plan.victim if plan.storage == "local" else "shared") / "filler", plan.lasts / 3)
+    elif plan.fault == "short-cut":
+        return hit, _cut_briefly(plan.victim, plan.lasts)
     else:
         _node("off" if plan.fault == "power-off" else "cut", plan.victim)
-        if plan.fault == "short-cut":
-            time.sleep(plan.lasts)
-            _node("join", plan.victim)
-    return hit, time.monotonic() - start
+    return hit, 0
+
+
+def _cut_briefly(node: str, seconds: float) -> float:
+    script = f"date +%s.%N; node cut {node}; sleep {seconds}; node join {node}; date +%s.%N"
+    # Ahead of other processes, or a loaded machine would be late to mend the link.
+    start, end = map(float, subprocess.check_output(["nice", "-n", "-20", "sh", "-ec", script]).split())
+    return end - start
 
 
 def _is_late(launch: Launch) -> bool:

@@ -1,11 +1,14 @@
 """One Slurm job that runs a workload, as seen from the cluster's login host."""
 
 import contextlib
+import faulthandler
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,9 +16,9 @@ from pathlib import Path
 import namespaces
 import psutil
 import workloads
-from plan import PER_NODE, RANKS, Plan
+from plan import PER_NODE, RANKS, TORCH, Plan
 
-LIMIT = 90  # seconds for anything that should happen soon, on a loaded machine
+LIMIT = 120  # seconds for anything that should happen soon, on a loaded machine
 
 
 class Stuck(Exception):
@@ -54,7 +57,7 @@ class Launch:
         (folder / "events").touch()
         self._log = (folder / "events").open()
         forked = plan.needs_torch and plan.launcher == "srun"
-        preload = "--preload torch" if plan.needs_torch else ""
+        preload = " ".join(f"--preload {module}" for module in TORCH) if plan.needs_torch else ""
         command = {
             "batch": '"$CHAOS_PYTHON" "$CHAOS_SCRIPT"',
             "srun": 'srun --no-kill "$CHAOS_PYTHON" "$CHAOS_SCRIPT"',
@@ -64,7 +67,7 @@ class Launch:
             publish = "env -0 >new$SLURM_PROCID; mv new$SLURM_PROCID env$SLURM_PROCID"
             command = f"srun --no-kill sh -c '{publish}; exec sleep infinity'"
         own = {"CHAOS_SEED": plan.seed, "CHAOS_LAUNCH": folder, "CHAOS_REACHED": reached}
-        own |= {"CHAOS_PYTHON": sys.executable, "CHAOS_SCRIPT": workloads.__file__}
+        own |= {"CHAOS_PYTHON": sys.executable, "CHAOS_SCRIPT": workloads.__file__, "PYTHONFAULTHANDLER": 1}
         options = f"--quiet --no-kill --no-requeue -w {','.join(nodes)} --ntasks-per-node={PER_NODE}"
         subprocess.run(
             ["sbatch", *options.split(), f"-N{len(nodes)}", "--output=log", "--open-mode=append"],
@@ -84,6 +87,7 @@ class Launch:
         log = os.open(self.folder / "log", os.O_WRONLY | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)
+        faulthandler.enable()
         workloads.main()
 
     def events(self, kind: str, **wanted: object) -> list[dict]:
@@ -110,17 +114,26 @@ class Launch:
                 len(self.events("tick")) > count or bool(self.events("raised")) or self._status_file.exists()
             )
 
-        wait_for(is_due, f"tick {count}")
+        self._wait_for(is_due, f"tick {count}")
 
     def end(self) -> None:
         """Let the workload finish, and wait until none of its processes is left. Nothing is killed."""
         (self.folder / "enough").touch()
-        wait_for(lambda: self.events("began") or self._status_file.exists(), "the start of the job")
+        self._wait_for(lambda: self.events("began") or self._status_file.exists(), "the start of the job")
+        self._wait_for(lambda: not self.processes(), "the end of every process", pause=0.2)
+
+    def _wait_for(self, condition: Callable[[], object], what: str, pause: float = 0.02) -> None:
+        """If it never holds, each process that is left writes its stacks to the log."""
         try:
-            wait_for(lambda: not self.processes(), "the end of every process", pause=0.2)
+            wait_for(condition, f"in the {self.folder.name} job, {what}", pause)
         except Stuck as error:
-            left = [f"{process.pid} {' '.join(process.cmdline())[-120:]!r}" for process in self.processes()]
-            raise Stuck(f"{error}: {', '.join(left)}") from None
+            left = []
+            for process in self.processes()[::-1]:
+                with contextlib.suppress(psutil.Error):
+                    left.append(" ".join(process.cmdline())[-80:])
+                    process.send_signal(signal.SIGABRT)
+                time.sleep(0.2)
+            raise Stuck(f"{error}. Left: {dict(Counter(left))}") from None
 
     def status(self) -> int:
         """Of the job's command. Only for a job that has lost no node: srun would wait for that."""

@@ -11,6 +11,7 @@ PER_NODE = 2
 RANKS = PER_NODE * len(NODES)
 LOST_AFTER = 6  # seconds
 ITEMS = 240
+TORCH = "torch.distributed.tensor", "torch._dynamo"  # all that a rank would import of it
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def plan_of(seed: int) -> Plan:
         seed=seed,
         workload=workload,
         fault=fault,
-        launcher=rng.choice(launchers.get(workload, ["srun"] * 7 + ["run"])),
+        launcher=rng.choice(launchers.get(workload, ["srun"] * 11 + ["run"])),
         storage=rng.choice(storages),
         victim=rng.choice(NODES),
         wiped=rng.choice(NODES),

@@ -1,5 +1,6 @@
 """One run: a new cluster, a job that meets the fault, and a second job that must pick up after it."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -83,6 +84,7 @@ def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
 
     nodes = [node for node in disks if node != (plan.victim if plan.loses_node else SPARE)]
     reached = max((event["step"] for event in first.events("agreed")), default=0)
-    second = Launch(plan, folder / "second", nodes, reached)
+    cheaply = dataclasses.replace(plan, launcher="srun") if plan.needs_torch else plan
+    second = Launch(cheaply, folder / "second", nodes, reached)
     second.end()
     verdict["problems"] += checks.recovered(first, second, recorded, sorted({disks[node] for node in nodes}))

@@ -23,7 +23,8 @@ PIECES = 4
 
 
 def note(event, **facts):
-    line = json.dumps({"event": event, "host": socket.gethostname(), "pid": os.getpid(), **facts}) + "\n"
+    where = {"at": round(time.monotonic(), 3), "host": socket.gethostname(), "pid": os.getpid()}
+    line = json.dumps({"event": event, **where, **facts}) + "\n"
     with open(Path(os.environ["CHAOS_LAUNCH"], "events"), "ab", buffering=0) as file:
         file.write(line.encode())
 
