@@ -35,7 +35,7 @@ with tempfile.TemporaryDirectory() as folder:
     memory, _ = imap(MILLION, folder)
     disk = sum(path.stat().st_size for path in Path(folder).iterdir())
     print(
-        f"with resume: {(memory - small) * 2**20 / MILLION:.0f} bytes of memory an item, and {disk / MILLION:.0f} on disk"
+        f"with resume: {(memory - small) * 2**20 / MILLION:.0f} bytes an item, and {disk / MILLION:.0f} on disk"
     )
     page = Path(folder, "page.html")
     _, seconds = python("-m", "nodewise", "status", folder, "--html", page)

@@ -55,7 +55,7 @@ def measure(nodes):
             wall, caller, scheduler = (now[part] - before[part] for part in range(3))
             if seconds:
                 busy = seconds * count / cores / (max(starts) - min(starts) + seconds)
-                costs = f"{100 * caller / wall / nodes:.2f}% of a core in the caller, {100 * scheduler / wall / nodes:.2f}%"
+                costs = f"{caller / wall / nodes:.2%} of a core in the caller, {scheduler / wall / nodes:.2%}"
                 print(f"  {name}: {busy:.0%} busy; each node costs {costs} in the scheduler", flush=True)
             else:
                 costs = f"{1e6 * caller / count:.1f} us in the caller, {1e6 * scheduler / count:.1f} us"
