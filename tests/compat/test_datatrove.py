@@ -90,7 +90,8 @@ def test_it_finishes_a_run_that_another_executor_began_and_one_in_which_a_task_f
         make(LocalPipelineExecutor, "half", workers=1, local_tasks=5).run()
         assert make(NodewisePipelineExecutor, "half").run().stats[1]["total"].total == sum(range(10, 22))
         assert make(NodewisePipelineExecutor, "half").run() is None
-        with pytest.raises(nw.TasksFailed) as caught: make(NodewisePipelineExecutor, "failed", lambda n: 1 / (n - 7)).run()
+        failing = make(NodewisePipelineExecutor, "failed", lambda task: 1 / (task - 7))
+        with pytest.raises(nw.TasksFailed) as caught: failing.run()
         assert [failure.item for failure in caught.value.failures] == [7]
         make(NodewisePipelineExecutor, "failed").run()
         with pytest.raises(ValueError, match="workers=0"): make(NodewisePipelineExecutor, "refused", workers=0)
@@ -108,7 +109,8 @@ def test_under_srun_each_task_runs_once_after_its_dependencies_within_the_cap_on
     body = """
         first = make(LocalPipelineExecutor, "first", workers=1)
         second = make(NodewisePipelineExecutor, "second", source="first/output", depends=first, workers=1)
-        make(NodewisePipelineExecutor, "third", source="second/output", depends=second, workers=2, logging_dir=None).run()
+        options = {"depends": second, "workers": 2, "logging_dir": None}
+        make(NodewisePipelineExecutor, "third", source="second/output", **options).run()
     """
     run(cluster, "srun -N2 --ntasks-per-node=2 python main.py", body, nodes=2)
     for name, cap in ("first", 1), ("second", 1), ("third", 2):

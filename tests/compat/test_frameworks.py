@@ -14,8 +14,11 @@ FABRIC = """
     from lightning import Fabric, LightningModule, Trainer
 
     sizes = {"accelerator": "cpu", "devices": int(sys.argv[1]), "num_nodes": 2}
-    unaided = Fabric(strategy="ddp", **sizes).strategy.cluster_environment
-    alone = {"rank": unaided.global_rank(), "size": unaided.world_size(), "address": unaided.main_address}
+    try:
+        unaided = Fabric(strategy="ddp", **sizes).strategy.cluster_environment
+        alone = f"rank {unaided.global_rank()} meets at {unaided.main_address}"
+    except RuntimeError as error:
+        alone = str(error)
 
     def loader():
         return torch.utils.data.DataLoader(torch.arange(12.0).reshape(-1, 1))
@@ -48,16 +51,32 @@ FABRIC = """
 
 
 @pytest.mark.parametrize(
-    ("launch", "devices", "hosts"),
+    ("launch", "devices", "hosts", "alone"),
     [
-        pytest.param("srun -N2 -n3 -m cyclic", 2, ["node1", "node2", "node1"], id="uneven"),
-        pytest.param("salloc -N3 srun -N2 -n2 -w node2,node3", 1, ["node2", "node3"], id="partial-step"),
         pytest.param(
-            "salloc -N2 mpirun.openmpi -n 2 --map-by node --bind-to none", 1, ["node1", "node2"], id="mpi"
+            "srun -N2 -n3 -m cyclic",
+            2,
+            ["node1", "node2", "node1"],
+            "`--ntasks=3` in your SLURM bash script, but this variable is not supported",
+            id="uneven",
+        ),
+        pytest.param(
+            "salloc -J train -N3 srun -N2 --ntasks-per-node=1 -w node2,node3",
+            1,
+            ["node2", "node3"],
+            "meets at node1",
+            id="partial-step",
+        ),
+        pytest.param(
+            "salloc -J train -N2 --ntasks-per-node=1 mpirun.openmpi -n 2 --map-by node --bind-to none",
+            1,
+            ["node1", "node2"],
+            "rank 0 meets at",
+            id="mpi",
         ),
     ],
 )
-def test_fabric_and_the_trainer_start_where_fabric_alone_is_misled(cluster, launch, devices, hosts):
+def test_fabric_and_the_trainer_start_where_fabric_alone_fails(cluster, launch, devices, hosts, alone):
     cluster.write("fit.py", FABRIC)
     cluster.run(f"{launch} python fit.py {devices}")
     rows, size = cluster.reports(), len(hosts)
@@ -68,8 +87,7 @@ def test_fabric_and_the_trainer_start_where_fabric_alone_is_misled(cluster, laun
     assert {(row["total"], row["steps"], row["weight"]) for row in rows} == {
         (sum(range(size + 1)), 12 // size, rows[0]["weight"])
     }
-    right = [{"rank": rank, "size": size, "address": hosts[0]} for rank in range(size)]
-    assert [row["alone"] for row in rows] != right or size != devices * 2
+    assert alone in rows[-1]["alone"]
 
 
 CALLS = """
@@ -124,7 +142,7 @@ SCRIPTS = {
 def test_once_and_ensure_work_in_scripts_that_never_call_init(cluster, library, launch):
     cluster.write("calls.py", CALLS)
     cluster.write("main.py", SCRIPTS[library])
-    cluster.run(f"srun -N2 --ntasks-per-node=1 bash -c 'exec {launch} main.py'", nodes=2)
+    cluster.run(f"srun -J train -N2 --ntasks-per-node=1 bash -c 'exec {launch} main.py'", nodes=2)
     for stage in "before", "after":
         assert [(row["leaders"], row["texts"]) for row in cluster.reports(stage=stage)] == [
             ([0, rank], ["corpus"] * 2) for rank in range(2)

@@ -123,7 +123,9 @@ class Distributor:
     def start_process_group(self) -> None:
         """Every process calls this. One that is alone gets no group."""
         if self.world_size > 1:
-            _core.start_group(self.execution.backend, "cuda" if self.execution.compute == "gpu" else "cpu")
+            nw.init(
+                backend=self.execution.backend, device="cuda" if self.execution.compute == "gpu" else "cpu"
+            )
             self.master_addr, self.master_port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
 
     def finalize(self) -> None:

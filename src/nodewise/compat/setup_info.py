@@ -45,10 +45,10 @@ class SetupInfo:
                 "Use SlurmSetup(), which asks the launcher."
             )
         if placement.launcher != "env" or _core.text(os.environ, "MASTER_ADDR", "NODEWISE_RENDEZVOUS"):
-            _core.start_group("gloo")
+            nw.init(backend="gloo")
             return
         folder = Path(f".nodewise-setup-{quote(str(self.job_id), safe='')}").absolute()
-        _core.start_group("gloo", rendezvous=f"file://{folder}")
+        nw.init(backend="gloo", rendezvous=f"file://{folder}")
         with contextlib.suppress(OSError):
             folder.rmdir()
 
