@@ -80,19 +80,20 @@ def test_lists_that_are_unclear(tmp_path, monkeypatch, caplog):
     (tmp_path / "caf\udce9").touch()
     assert item_lists.parse(b"caf\xe9", "list") == ["caf\udce9"] and not caplog.text
     assert item_lists.parse(b"th\xe9", "list") == ["thé"] and "Windows-1252" in caplog.text
+    assert item_lists.parse(b"a \n", "list") == ["a "] and "spaces around them" in caplog.text
     assert item_lists.parse(b"a\r\n\0\xe9\0", "list", null=True) == ["a\r\n", "\udce9"]
 
 
 def test_map_takes_items_from_everywhere_and_prints_in_order(shell):
-    shell.write("list", "c\nd\n")
+    shell.write("list", "c\né\n")
     script = r"""
-        nodewise map 'sleep 0.$(test {} = a && echo 3); echo {}' a b --from list
+        LC_ALL=C PYTHONUTF8=0 nodewise map 'sleep 0.$(test {} = a && echo 3); echo {}' a b --from list
         printf 'e f\0g\n\0' | nodewise map -0 'printf "<%s>"'
         nodewise map 'echo {}' < /dev/null
         nodewise run -n 2 -m nodewise map 'echo ranks {}' h i
     """
     out = shell.run(script).out
-    assert out.startswith("a\nb\nc\nd\n<e f><g\n>") and re.findall(r"ranks (\w)", out) == ["h", "i"]
+    assert out.startswith("a\nb\nc\né\n<e f><g\n>") and re.findall(r"ranks (\w)", out) == ["h", "i"]
 
 
 def test_map_fails_resumes_and_shows_its_status_as_text(shell):

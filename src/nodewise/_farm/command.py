@@ -43,7 +43,13 @@ def script(template: str) -> str:
 
 def run_command(template: str, item: str) -> bytes:
     """Returns its standard output. Its standard error is passed on as it comes."""
-    argv = [shutil.which("bash") or "/bin/sh", "-c", script(template), "nodewise map", item]
+    argv: list[str | bytes] = [
+        shutil.which("bash") or "/bin/sh",
+        "-c",
+        script(template),
+        "nodewise map",
+        _argument(item),
+    ]
     tail = b""
     with tempfile.TemporaryFile() as output:
         with subprocess.Popen(argv, stdout=output, stderr=subprocess.PIPE) as process:
@@ -61,3 +67,10 @@ def run_command(template: str, item: str) -> bytes:
     error = CommandFailed(f"the command {how}" + (f": {said}" if said else "."))
     error.output = printed
     raise error
+
+
+def _argument(item: str) -> bytes:
+    try:
+        return os.fsencode(item)
+    except UnicodeError:  # a batch job's locale may be plain ASCII
+        return item.encode("utf-8", "surrogateescape")

@@ -74,7 +74,9 @@ def worker() -> None:
     threading.Thread(target=_exit_with_input, args=[folder], daemon=True).start()
 
     async def serve() -> None:
-        host, port, own = _reach(ticket)
+        lifeline = _reach(ticket)
+        threading.Thread(target=_exit_with_caller, args=[lifeline, folder], daemon=True).start()
+        (host, port), own = lifeline.getpeername()[:2], lifeline.getsockname()[0]
         server = await _without_http(Worker)(
             f"tls://{_bracketed(host)}:{port}",
             host=_bracketed(own),
@@ -144,13 +146,13 @@ def _bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
-def _reach(ticket: dict[str, Any]) -> tuple[str, int, str]:
-    """An address and port at which the scheduler answers, and this node's own address on that route."""
+def _reach(ticket: dict[str, Any]) -> socket.socket:
+    """A connection to the scheduler, by the first of its addresses that answers."""
     places = ticket["places"] if ticket["host"] == socket.gethostname() else ticket["places"][1:]
     for timeout in 1, 3, 10:
         for host, port in places:
-            with contextlib.suppress(OSError), socket.create_connection((host, port), timeout) as sock:
-                return host, port, sock.getsockname()[0]
+            with contextlib.suppress(OSError):
+                return net.connect(host, port, timeout)
         time.sleep(0.2)
     tried = ", ".join(f"{host}:{port}" for host, port in places) or "any address"
     raise OSError(
@@ -163,6 +165,18 @@ def _exit_with_input(folder: str) -> None:
     while os.read(0, 4096):
         pass
     _exit(folder, 0)
+
+
+def _exit_with_caller(lifeline: socket.socket, folder: str) -> None:
+    """When the caller's node goes off, srun goes with it, and nothing closes our input."""
+    lifeline.settimeout(None)
+    net.keep_alive(lifeline)
+    try:
+        lifeline.recv(1)
+    except ConnectionError:
+        pass  # its kernel is there, and a scheduler that has ended is noticed in the usual way
+    except OSError:
+        _exit(folder, 1)
 
 
 def _exit(folder: str, status: int) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import pickle
 import queue
+import threading
 import time
 import uuid
 from collections.abc import Callable, Coroutine
@@ -22,25 +23,16 @@ from .messages import Offer, Order
 from .serial import PROTOCOL
 from .text import describe
 
-_nodes: dict[str, node.Node] = {}  # on a Dask worker, by the key of the task that serves each
+
+class _Desk:
+    """Where a Dask worker's calls find the task that keeps its pool."""
+
+    def __init__(self) -> None:
+        self.node: node.Node | None = None
+        self.opened = threading.Event()
 
 
-async def _offer(with_gpus: bool, dask_worker: Any) -> bytes:
-    return pickle.dumps(await asyncio.to_thread(node.offer, dask_worker.state.nthreads, with_gpus))
-
-
-async def _exchange(key: str, data: bytes) -> bytes:
-    order: Order = pickle.loads(data)
-    if order.start:
-        _nodes[key] = node.Node(*order.start)
-    here, began = _nodes[key], time.monotonic()
-    here.take(order)
-    if order.wait and not here.news.is_set():
-        await asyncio.to_thread(here.news.wait, order.wait)
-    report = here.report()._replace(waited=time.monotonic() - began)
-    if report.ended:
-        del _nodes[key]
-    return pickle.dumps(report, PROTOCOL)
+_desks: dict[str, _Desk] = {}  # by that task's key
 
 
 def _serve(key: str) -> None:
@@ -52,10 +44,42 @@ def _serve(key: str) -> None:
     def is_abandoned() -> bool:
         return getattr(tasks.get(key), "state", None) not in ("executing", "long-running")
 
-    if here := _nodes.get(key):
-        here.serve(is_abandoned)
-        if is_abandoned():
-            _nodes.pop(key, None)
+    desk = _desks[key] = _Desk()
+    while not desk.opened.wait(0.2) and not is_abandoned():
+        pass
+    if desk.node:
+        desk.node.serve(is_abandoned)
+    if is_abandoned():
+        _desks.pop(key, None)
+
+
+def _ping() -> None:
+    """To call this, a worker must import nodewise. That fails more clearly in a call than in a task."""
+
+
+async def _offer(key: str, with_gpus: bool, dask_worker: Any) -> bytes | None:
+    """None while the worker is busy with other people's tasks."""
+    for _ in range(100):
+        if key in _desks:
+            return pickle.dumps(await asyncio.to_thread(node.offer, dask_worker.state.nthreads, with_gpus))
+        await asyncio.sleep(0.01)
+    return None
+
+
+async def _exchange(key: str, data: bytes) -> bytes:
+    order: Order = pickle.loads(data)
+    desk, began = _desks[key], time.monotonic()
+    if order.start:
+        desk.node = node.Node(*order.start)
+        desk.opened.set()
+    assert desk.node
+    desk.node.take(order)
+    if order.wait and not desk.node.news.is_set():
+        await asyncio.to_thread(desk.node.news.wait, order.wait)
+    report = desk.node.report()._replace(waited=time.monotonic() - began)
+    if report.ended:
+        _desks.pop(key, None)
+    return pickle.dumps(report, PROTOCOL)
 
 
 @dataclass
@@ -89,7 +113,7 @@ class DaskLink:
 
     def send(self, name: str, order: Order) -> None:
         data = pickle.dumps(order, PROTOCOL)
-        self._loop.call_soon_threadsafe(self._spawn, self._call, name, data, bool(order.start))
+        self._loop.call_soon_threadsafe(self._spawn, self._call, name, data)
 
     def receive(self, timeout: float) -> list[Event]:
         events = []
@@ -115,7 +139,8 @@ class DaskLink:
         def cancel() -> None:
             for running in self._running:
                 running.cancel()
-            self._peers.clear()  # dropping a task's future releases it
+            for name in list(self._peers):
+                self._lose(name, "the run is over")
             self._demand = None
 
         with contextlib.suppress(RuntimeError):  # the client's loop has ended
@@ -157,22 +182,27 @@ class DaskLink:
 
     async def _greet(self, name: str) -> None:
         """A worker that was lost is greeted again, and joins anew if it ever answers."""
-        address = self._peers[name].address
+        if not (peer := self._peers.get(name)):
+            return
         try:
-            offer = pickle.loads(await self._run(address, _offer, self._with_gpus))
+            await self._run(peer.address, _ping)
+            peer.task, offer = self.client.submit(_serve, name, key=name, workers=[peer.address]), None
+            while not offer and name in self._peers and peer.task.status == "pending":
+                offer = await self._run(peer.address, _offer, name, self._with_gpus)
         except OSError:
-            self._peers.pop(name, None)
+            offer = None
         except Exception as error:
             raise NodewiseError(
-                f"The Dask worker at {address} cannot run nodewise ({describe(error)}). Install the same version "
-                "of nodewise on every worker."
+                f"The Dask worker at {peer.address} cannot run nodewise ({describe(error)}). Install the same "
+                "version of nodewise on every worker."
             ) from None
+        if offer and name in self._peers:
+            self._joined.add(peer.address)
+            self._events.put((name, pickle.loads(offer)))
         else:
-            self._joined.add(address)
-            if name in self._peers:
-                self._events.put((name, offer))
+            self._peers.pop(name, None)
 
-    async def _call(self, name: str, data: bytes, first: bool) -> None:
+    async def _call(self, name: str, data: bytes) -> None:
         if not (peer := self._peers.get(name)):
             return
         peer.silence = peer.pinged = 0.0
@@ -182,9 +212,9 @@ class DaskLink:
             return self._lose(name, f"its connection broke ({type(error).__name__})")
         if name in self._peers:
             peer.silence = None
-            if first:
-                peer.task = self.client.submit(_serve, name, key=name, workers=[peer.address], priority=1)
             self._events.put((name, report))
+            if report.ended:
+                self._peers.pop(name).task.release()
 
     async def _watch(self) -> None:
         # Silence is counted in ticks, so that a caller that was itself stalled blames nobody.
@@ -201,16 +231,17 @@ class DaskLink:
                     self._lose(name, f"it has been silent for {self._lost_after:g} s (NODEWISE_LOST_AFTER)")
                 elif peer.silence > peer.pinged + 3 * tick:
                     peer.pinged = peer.silence
-                    self._spawn(self._ping, peer)
+                    self._spawn(self._probe, peer)
 
-    async def _ping(self, peer: _Peer) -> None:
+    async def _probe(self, peer: _Peer) -> None:
         """A large parcel may take long. Its node is alive if it answers on another connection."""
         with contextlib.suppress(Exception):
-            await self._run(peer.address, time.monotonic)
+            await self._run(peer.address, _ping)
             if peer.silence is not None:
                 peer.silence = peer.pinged = 0.0
 
     def _lose(self, name: str, reason: str) -> None:
         if peer := self._peers.pop(name, None):
-            peer.task = None
+            if peer.task:
+                peer.task.release()
             self._events.put((name, reason))

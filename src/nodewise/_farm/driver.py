@@ -81,7 +81,8 @@ class Driver:
         """End the workers, and record what they had finished."""
         self._closing = True
         self.wake()
-        self._thread.join()
+        if threading.current_thread() is not self._thread:  # the garbage collector may call this anywhere
+            self._thread.join()
 
     def _task(self, entries: list[Entry]) -> Task:
         index, _, _, payload = entries[0]

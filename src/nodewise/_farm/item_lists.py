@@ -47,6 +47,12 @@ def parse(data: bytes, source: str, null: bool = False) -> list[str]:
             )
             + "If that is wrong, save it as UTF-8."
         )
+    if padded := next((item for item in items if item != item.strip() and not os.path.lexists(item)), None):
+        warn(
+            printable(
+                f"{source} has items with spaces around them, such as {clip(padded, 200)!r}. They are kept."
+            )
+        )
     return items
 
 

@@ -16,6 +16,7 @@ from typing import Any
 from xxhash import xxh3_64_digest
 
 from .._errors import NodewiseError
+from .._once import visibility
 
 VERSION = 1
 HEADER, RESULT, FAILURE, NODE, PROGRESS, SLOW = b"HRFNPS"
@@ -85,6 +86,7 @@ def records(data: bytes | mmap.mmap, at: int = 0, marker: bytes = _MAGIC) -> Ite
 
 def load(path: Path) -> bytes | mmap.mmap:
     """The file as it is now, read on demand."""
+    visibility.exists(path.absolute())  # another node may have just made it, or added to it
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size

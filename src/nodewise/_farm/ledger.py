@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import heapq
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from .._control.net import lost_after
 from .._errors import BadValue, NodewiseError, warn
 from .._launch.requeue import note_progress
+from .._once import visibility
 from . import journal, owner
 from .failures import Failure
 from .journal import DAMAGE, FAILURE, HEADER, NODE, PROGRESS, RESULT, SLOW, note
@@ -168,7 +168,7 @@ class Ledger:
             return
         self._beaten = self._tally.now
         self._writer.append(self._progress(None))
-        if os.path.exists(self._successor):
+        if self._successor.name in visibility.names_in(self._successor.parent):
             raise NodewiseError(
                 f"Another run has taken over {self._successor.parent}, because this one seemed to have ended. "
                 "This one has stopped, and what it recorded is intact."

@@ -13,8 +13,10 @@ from .._control.door import connect_timeout
 from .._errors import NodewiseError, require, warn
 from .._launch import stop
 from .._launch.reaper import Reaper
+from .._launch.scontrol import ask, own_job
 from .._launch.srun import per_node_step
 from .._placement.allocation import Allocation
+from .._placement.hostlist import expand_hosts
 from . import daemons
 from .dask_link import DaskLink
 from .fleet import Event
@@ -36,7 +38,7 @@ class Step:
         for module in "distributed", "cryptography":
             if not find_spec(module):
                 require(module, "dask", _NEEDED_BY)
-        self._hosts = [host for host in job.hosts if _short(host) not in _lost_hosts] or job.hosts
+        self._hosts = _living_hosts(job)
         self._present: dict[str, str] = {}
         self._joined: set[str] = set()
         self._began = self._last_seen = time.monotonic()
@@ -44,7 +46,7 @@ class Step:
         with contextlib.ExitStack() as stack:
             self._reaper = stack.enter_context(Reaper())
             argv, env = per_node_step(job, self._hosts)
-            argv += ["--job-name=nodewise-map", "--input=all", "--quiet"]
+            argv += ["--job-name=nodewise-map", "--input=all"]
             self._srun = self._start(stack, [*argv, *python_running("daemons", "worker")], env=env)
             scheduler = self._start(stack, python_running("daemons", "scheduler"), stdout=subprocess.PIPE)
             distributed = require("distributed", "dask", _NEEDED_BY)  # meanwhile, they import it too
@@ -80,7 +82,9 @@ class Step:
                 self._joined.add(_short(event.host))
                 _lost_hosts.discard(_short(event.host))
             elif isinstance(event, str) and name in self._present:
-                _lost_hosts.add(self._present.pop(name))
+                host = self._present.pop(name)
+                if not stop.signalled():
+                    _lost_hosts.add(host)
         if not events and not stop.signalled():
             self._check(time.monotonic())
         return events
@@ -127,6 +131,19 @@ class Step:
                 process.wait(patience)
                 break
         self._reaper.forget(process.pid)
+
+
+def _living_hosts(job: Allocation) -> list[str]:
+    """The job's variables still name the nodes that it has lost."""
+    kept = job.hosts
+    with contextlib.suppress(NodewiseError):
+        listed = ask("squeue", "--noheader", "--format=%N", f"--jobs={own_job(os.environ)}").split()
+        kept = [host for line in listed for host in expand_hosts(line, "squeue's answer")] or kept
+    living = set(kept)
+    hosts = [host for host in job.hosts if host in living and _short(host) not in _lost_hosts] or job.hosts
+    if lost := sorted(set(job.hosts) - set(hosts)):
+        warn(f"running without {', '.join(lost)}, which this job has lost.")
+    return hosts
 
 
 def _close_client(client: Any) -> None:
