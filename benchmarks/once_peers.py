@@ -11,13 +11,11 @@ from pathlib import Path
 
 import nodewise as nw
 
-ROOT = Path(__file__).parent.parent
-
 if nw.detect().launcher == "single":
     step = ["srun", "-N2", "--ntasks-per-node=2", sys.executable, __file__]
-    sys.exit(subprocess.call([ROOT / "tools/minicluster", "-n2", *step]))
+    sys.exit(subprocess.call([Path(__file__).parent.parent / "tools/minicluster", "-n2", *step]))
 
-sys.path.append(str(ROOT / "tests/compat"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/compat"))
 
 import originals
 from accelerate import PartialState

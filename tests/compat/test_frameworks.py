@@ -43,6 +43,14 @@ FABRIC = """
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = Trainer(plugins=[NodewiseEnvironment()], max_epochs=1, **quiet)  # told no sizes at all
     trainer.fit(model, loader())
+
+    import lightning_fabric  # the same library under its other name, with classes of its own
+    for plugin, shards in (
+        (NodewiseEnvironment(), fabric.world_size),
+        (lightning_fabric.plugins.environments.LightningEnvironment(), 7),  # which must be left as it was
+    ):
+        other = lightning_fabric.Fabric(accelerator="cpu", devices=7, plugins=[plugin])
+        assert other.strategy.distributed_sampler_kwargs["num_replicas"] == shards
     report(
         rank=fabric.global_rank, size=fabric.world_size, host=socket.gethostname(), alone=alone, seen=seen,
         total=total, steps=trainer.global_step, weight=model.layer.weight.item(),
@@ -53,35 +61,23 @@ FABRIC = """
 @pytest.mark.parametrize(
     ("launch", "devices", "hosts", "alone"),
     [
-        pytest.param(
-            "srun -N2 -n3 -m cyclic",
+        ("srun -N2 -n3 -m cyclic", 2, "node1 node2 node1", "You set `--ntasks=3`"),
+        ("salloc -J fit -N3 srun -N2 --ntasks-per-node=1 -w node2,node3", 1, "node2 node3", "meets at node1"),
+        (
+            "salloc -J fit -N2 --ntasks-per-node=2 mpirun.openmpi -n 3 --bind-to none",
             2,
-            ["node1", "node2", "node1"],
-            "`--ntasks=3` in your SLURM bash script, but this variable is not supported",
-            id="uneven",
-        ),
-        pytest.param(
-            "salloc -J train -N3 srun -N2 --ntasks-per-node=1 -w node2,node3",
-            1,
-            ["node2", "node3"],
-            "meets at node1",
-            id="partial-step",
-        ),
-        pytest.param(
-            "salloc -J train -N2 --ntasks-per-node=1 mpirun.openmpi -n 2 --map-by node --bind-to none",
-            1,
-            ["node1", "node2"],
-            "rank 0 meets at",
-            id="mpi",
+            "node1 node1 node2",
+            "rank 1 ",
         ),
     ],
+    ids=["uneven", "partial-step", "mpi"],
 )
 def test_fabric_and_the_trainer_start_where_fabric_alone_fails(cluster, launch, devices, hosts, alone):
     cluster.write("fit.py", FABRIC)
     cluster.run(f"{launch} python fit.py {devices}")
-    rows, size = cluster.reports(), len(hosts)
+    rows, size = cluster.reports(), len(hosts.split())
     assert [(row["rank"], row["size"], row["host"]) for row in rows] == [
-        (r, size, h) for r, h in enumerate(hosts)
+        (r, size, h) for r, h in enumerate(hosts.split())
     ]
     assert sorted(sample for row in rows for sample in row["seen"]) == list(range(12))
     assert {(row["total"], row["steps"], row["weight"]) for row in rows} == {
