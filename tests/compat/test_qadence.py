@@ -98,6 +98,10 @@ def test_settings_beside_the_original_and_those_that_are_refused(shell):
             with pytest.raises(ValueError, match=text):
                 ours.Distributor(nprocs, "cpu", "cpu", "gloo").setup_process(index)
 
+        os.environ.update(NODEWISE_RUN_ID="1")
+        with pytest.raises(ValueError, match="cannot spawn more ranks"):
+            ours.Distributor(4, "cpu", "cpu", "gloo").setup_process(0)
+
         os.environ.clear()
         os.environ.update(before)
         single = ours.Distributor(1, "cpu", "cpu", "gloo")

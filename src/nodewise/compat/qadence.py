@@ -144,6 +144,11 @@ class Distributor:
 
     def _spawned_ranks(self, process_rank: int) -> dict[str, int]:
         launch = self.execution.launch
+        if launch.launcher == "nodewise":
+            raise _core.BadValue(
+                f"nprocs={self.nprocs}, but the ranks of `nodewise run` cannot spawn more ranks. Give nprocs=1, and "
+                "the number for each node with `nodewise run -n`."
+            )
         each, rest = divmod(self.nprocs, launch.world_size or 1)
         if rest or launch.local_world_size != 1:
             raise _core.BadValue(
