@@ -10,7 +10,8 @@ import nodewise as nw
 from checkpoint.toys import *
 from probe import report
 
-LOCAL, rank, phase = Path(os.environ["LOCAL_DIR"]), int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]), sys.argv[1]
+LOCAL, phase = Path(os.environ["LOCAL_DIR"]), sys.argv[1]
+rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
 
 def failure(action):
     try:

@@ -342,7 +342,9 @@ def test_a_folder_that_cannot_be_written_can_be_resumed_from(jobs, tmp_path):
         assert toy.resume() == 3
         return raised(lambda: toy.save(4))
 
-    assert "Read-only file system" in str(one_error(jobs.values(job, 2)))
+    outcomes = jobs.run(job, 2)
+    assert "Read-only file system" in str(one_error([outcome.value for outcome in outcomes]))
+    assert "a save there will fail" in outcomes[0].warnings[0]
 
 
 def test_a_rank_that_dies_while_serving_a_peer_is_named(jobs, tmp_path):

@@ -56,6 +56,44 @@ def test_fsdp2_and_its_optimizer_load_under_any_other_sharding(jobs, tmp_path):
     assert whole(nw.Checkpoints.read(tmp_path / "b")) == saved
 
 
+class RowSums(torch.optim.SGD):
+    """Its state is sharded, and has another shape than its parameters."""
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.ndim == 2:
+                sums = parameter.grad.sum(1)
+                self.state[parameter]["sums"] = sums + self.state[parameter].get("sums", 0)
+
+
+def test_factored_moments_are_sharded_again_in_a_fresh_optimizer(jobs, tmp_path):
+    first = jobs.values(lambda rank: run(tmp_path, 1, shape=(2,), kind=RowSums), 2)
+    second = jobs.values(lambda rank: run(tmp_path, 2, shape=(2,), kind=RowSums), 2)
+    assert second[0][0] == first[0][1]
+
+
+def test_fsdp2_over_tensor_parallel_layers_is_put_together_rightly(jobs, tmp_path):
+    def job(rank):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+        nw.init(device="cpu")
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6))
+        before = whole(model.state_dict())
+        parallelize_module(model, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        checkpoints = nw.Checkpoints(tmp_path, {"model": fully_shard(model, mesh=mesh["data"])})
+        checkpoints.save(1)
+        for parameter in model.parameters():
+            parameter.detach().zero_()
+        checkpoints.resume()
+        assert whole(model.state_dict()) == whole(nw.Checkpoints.read(tmp_path)["model"]) == before
+
+    jobs.run(job, 4)
+
+
 def test_chunks_that_several_ranks_hold_are_written_once(jobs, tmp_path):
     saved = jobs.values(lambda rank: run(tmp_path, 1, shape=(2, 2)), 4)[0][1]
     sizes = [path.stat().st_size for path in home(tmp_path, 1).glob("shard-*")]

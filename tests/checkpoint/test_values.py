@@ -257,6 +257,14 @@ def test_fresh_optimizers_schedules_scalers_and_generators_carry_on_exactly(tmp_
     assert same(run(1, stop=3), run(2, stop=None))
 
 
+def test_an_optimizers_float32_state_for_bf16_weights_is_not_rounded(tmp_path):
+    saved, fresh = (trained(nn.Linear(3, 3).bfloat16(), torch.optim.NAdam) for _ in range(2))
+    saved.step()
+    carry(tmp_path, {"optimizer": saved}, {"optimizer": fresh})
+    assert saved.state_dict()["state"][0]["mu_product"].dtype is torch.float32
+    assert same(fresh.state_dict(), saved.state_dict())
+
+
 def contains_itself():
     loop = []
     loop.append(loop)

@@ -14,7 +14,7 @@ from .._launch import stop
 from .._launch.requeue import after_requeue, before_requeue, note_progress
 from .._launch.scontrol import own_job
 from .._once.filesystem import absolute, leaders
-from . import background, catalog, promise
+from . import background, catalog, disk, promise
 from .manifest import MAX_STEP, Name
 from .recovery import Search
 from .team import Team, agree
@@ -131,15 +131,7 @@ class Checkpoints:
         ranks = _ranks("resume")
         agree(ranks, "Checkpoints.resume", self._get_ready, None)
         background.settle()
-        try:
-            team, copies = self._find_team(ranks), self._copies
-        except BadValue:
-            # Nothing can be written there, so each node must find all that it needs in its own view.
-            places = ranks.exchange("Checkpoints.resume", (ranks.nodes[ranks.rank], str(self._folder)))
-            lowest: dict[object, int] = {}
-            team = Team(ranks, self._folder, [lowest.setdefault(at, rank) for rank, at in enumerate(places)])
-            copies = 1
-        search = Search(team, copies)
+        search = self._search(ranks)
         assembly = search.newest()
         name = assembly.manifest.name if assembly else None
 
@@ -151,7 +143,13 @@ class Checkpoints:
         if assembly:
             # The best may be old. Unless new nodes get it too, it is lost with the last of the old ones.
             best = catalog.best_of(search.catalog, self._best)
-            if team.is_unshared and best and best != name and not search.assemble(best) and ranks.rank == 0:
+            if (
+                search.team.is_unshared
+                and best
+                and best != name
+                and not search.assemble(best)
+                and ranks.rank == 0
+            ):
                 warn(f"The best checkpoint, step {best.step}, is not whole: {search.unusable[best]}.")
             restore(assembly, self._state, self._per_rank, drop_per_rank=drop_per_rank)
         self._unusable = set(search.unusable)
@@ -184,6 +182,20 @@ class Checkpoints:
         if not self._team or self._team.session is not ranks:
             self._team = Team(ranks, self._folder, leaders(self._folder))
         return self._team
+
+    def _search(self, ranks: session.Session) -> Search:
+        try:
+            team, copies = self._find_team(ranks), self._copies
+            writable = disk.may_write(self._folder)
+        except BadValue:
+            # With no way to tell who shares it, each node must find all that it needs in its own view.
+            places = ranks.exchange("Checkpoints.resume", (ranks.nodes[ranks.rank], str(self._folder)))
+            lowest: dict[object, int] = {}
+            team = Team(ranks, self._folder, [lowest.setdefault(at, rank) for rank, at in enumerate(places)])
+            copies, writable = 1, False
+        if not writable and ranks.rank == 0:  # now, and not only after hours of training
+            warn(f"{self._folder} cannot be written by every rank, so a save there will fail.")
+        return Search(team, copies)
 
     def _commit(self, team: Team, request: commit.Request, images: Mapping[str, Image] | Exception) -> None:
         name, before = commit.commit(team, request, images)

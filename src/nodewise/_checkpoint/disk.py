@@ -44,6 +44,10 @@ def listing(folder: Path) -> list[str]:
     return []
 
 
+def may_write(folder: Path) -> bool:
+    return os.access(next(path for path in (folder, *folder.parents) if os.path.exists(path)), os.W_OK)
+
+
 def open_listed(path: Path, patience: float = 0) -> FileIO:
     """Open a file that this node may have cached as absent. With `patience`, another node has seen it."""
     deadline = time.monotonic() + patience

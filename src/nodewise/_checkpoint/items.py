@@ -126,9 +126,11 @@ class Live:
         """The live value to place each stored tensor like. A fresh optimizer's go like their parameters."""
         if not self._is_optimizer():
             return self.state
+        return {**self.state, "state": {index: _Everywhere(p) for index, p in self._parameters_by_index()}}
+
+    def _parameters_by_index(self) -> list[tuple[Any, torch.Tensor]]:
         groups = zip(self.state["param_groups"], self.item.param_groups, strict=True)
-        pairs = (pair for old, new in groups for pair in zip(old["params"], new["params"], strict=False))
-        return {**self.state, "state": {index: _Everywhere(parameter) for index, parameter in pairs}}
+        return [pair for old, new in groups for pair in zip(old["params"], new["params"], strict=False)]
 
     def is_plain(self) -> bool:
         return is_plain(self.item)
@@ -153,7 +155,7 @@ class Live:
     def backup(self) -> Any:
         """What `load` needs to put a stateful item back as it is now."""
         # An optimizer takes new tensors and leaves its old ones as they are.
-        if self._is_optimizer() and type(self.item).load_state_dict is torch.optim.Optimizer.load_state_dict:
+        if self._is_plain_optimizer():
             return self.state
         return _copied(self.state)
 
@@ -166,6 +168,22 @@ class Live:
         except Exception as error:
             error.add_note(f"This came from the load_state_dict() of {self.name!r}, for a checkpoint.")
             raise
+        if self._is_plain_optimizer():
+            self._undo_casts(state["state"])
+
+    def _undo_casts(self, saved: dict[Any, Any]) -> None:
+        """torch casts an optimizer's state to its parameter's type, which rounds float32 kept for bf16 weights."""
+        for index, parameter in self._parameters_by_index():
+            loaded = self.item.state.get(parameter)
+            for key, value in _as_dict(saved.get(index)).items() if loaded else ():
+                cast = loaded.get(key)
+                if key != "step" and _is_dense(value) and _is_dense(cast) and value.dtype != cast.dtype:
+                    loaded[key] = value.to(cast.device)
+
+    def _is_plain_optimizer(self) -> bool:
+        return (
+            self._is_optimizer() and type(self.item).load_state_dict is torch.optim.Optimizer.load_state_dict
+        )
 
     def _is_module(self) -> bool:
         return isinstance(self.item, torch.nn.Module) and isinstance(self._own, dict)

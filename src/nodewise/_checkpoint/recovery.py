@@ -1,8 +1,10 @@
 """Finds the newest checkpoint that the job's disks hold whole between them, and puts it on each."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from .._errors import warn
 from .._once.visibility import await_visible
@@ -26,8 +28,7 @@ class Assembly:
         """Collective: afterwards this rank sees the files that it `needed`."""
         team, home = self.team, self.team.folder / str(self.manifest.name)
         self.held = peers.spread(team, home, self.held, team.step(_DOING, lambda: sorted(needed)), copies)
-        for file in needed:
-            await_visible(home / file)
+        _await_files(home, needed)
 
 
 @dataclass
@@ -91,8 +92,7 @@ class Search:
         assembly = Assembly(team, manifest, held)
         assembly.bring([data_file("rank", team.rank)] if same_size and manifest.per_rank else [], self.copies)
         team.step(_DOING, partial(self._commit_here, manifest))
-        for file in filter(is_replicated, manifest.files):
-            await_visible(team.folder / str(name) / file)
+        _await_files(team.folder / str(name), filter(is_replicated, manifest.files))
         return assembly
 
     def _look(self, name: Name) -> tuple[bool, list[str]]:
@@ -116,6 +116,12 @@ class Search:
     def _commit_here(self, manifest: Manifest) -> None:
         if self.team.is_leader and not self._is_committed_here(manifest.name):
             disk.commit(self.team.folder / str(manifest.name), manifest)
+
+
+def _await_files(home: Path, files: Iterable[str]) -> None:
+    for file in files:
+        if not os.path.exists(home / file):  # a listing for each of many files would be quadratic
+            await_visible(home / file)
 
 
 def _share_out(leaders: list[int], seen: list[tuple[bool, list[str]]]) -> list[tuple[int, list[str]]]:
