@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from .._control.net import lost_after
 from .._errors import NodewiseError, warn
@@ -91,7 +92,10 @@ class _Peer:
 
 
 class DaskLink:
-    """Everything but `send`, `receive`, `wake` and `close` runs in the client's event loop."""
+    """Everything but `send`, `receive`, `wake` and `close` runs in the client's event loop.
+
+    `expected` is the number of workers, if the cluster is our own.
+    """
 
     def __init__(self, client: Any, with_gpus: bool, expected: int | None = None) -> None:
         self.client, self._with_gpus, self._expected = client, with_gpus, expected
@@ -236,7 +240,12 @@ class DaskLink:
     async def _probe(self, peer: _Peer) -> None:
         """A large parcel may take long. Its node is alive if it answers on another connection."""
         with contextlib.suppress(Exception):
-            await self._run(peer.address, _ping)
+            if self._expected:  # our own nodes are in reach, and their kernels answer however busy they are
+                place = urlsplit(peer.address)
+                _, writer = await asyncio.wait_for(asyncio.open_connection(place.hostname, place.port), 2)
+                writer.close()
+            else:
+                await self._run(peer.address, _ping)
             if peer.silence is not None:
                 peer.silence = peer.pinged = 0.0
 

@@ -7,7 +7,7 @@ record and no timeout, and Ctrl-C never lands in the middle of a write.
 import pickle
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._errors import NodewiseError
@@ -43,8 +43,10 @@ class Driver:
         self.error: BaseException | None = None
 
         self._start, self._tally, self._ledger = start, tally, ledger
-        self._batched = bool(options.batch_size)
-        self._pending: dict[int, list[Entry]] = {}  # by task, which has the index of its first item
+        self._batch_size = options.batch_size
+        self._pending: dict[int, Entry] = {}
+        self._batches: dict[int, list[int]] = {}  # the items of each task, which has the index of the first
+        self._filling: list[int] = []
         self._refused: deque[tuple[Entry, BaseException]] = deque()
         self._tries: dict[int, Counter[int]] = {}
         self._more_tries = {
@@ -65,9 +67,22 @@ class Driver:
     def appetite(self) -> int:
         return max(_FIRST_APPETITE, self._engine.appetite if self._engine else 0)
 
-    def submit(self, entries: list[Entry]) -> None:
-        self.queue.append(self._task(entries))
+    def submit(self, entry: Entry) -> None:
+        self._pending[entry[0]] = entry
+        if self._batch_size:
+            self._filling.append(entry[0])
+            if len(self._filling) == self._batch_size:
+                self.flush()
+            return
+        self.queue.append((entry[0], entry[3]))
         if len(self.queue) == 1:
+            self.wake()
+
+    def flush(self, if_first_is: int | None = None) -> None:
+        """Send the batch that is being filled, though it is not full."""
+        if self._filling and if_first_is in (None, self._filling[0]):
+            self.queue.append(self._task(self._filling))
+            self._filling = []
             self.wake()
 
     def refuse(self, entry: Entry, error: BaseException) -> None:
@@ -84,10 +99,12 @@ class Driver:
         if threading.current_thread() is not self._thread:  # the garbage collector may call this anywhere
             self._thread.join()
 
-    def _task(self, entries: list[Entry]) -> Task:
-        index, _, _, payload = entries[0]
-        self._pending[index] = entries
-        return index, pickle.dumps([entry[3] for entry in entries], PROTOCOL) if self._batched else payload
+    def _task(self, indexes: list[int]) -> Task:
+        payloads = [self._pending[index][3] for index in indexes]
+        if not self._batch_size:
+            return indexes[0], payloads[0]
+        self._batches[indexes[0]] = indexes
+        return indexes[0], pickle.dumps(payloads, PROTOCOL)
 
     def _main(self) -> None:
         while not self._is_over():
@@ -141,36 +158,7 @@ class Driver:
         self.stopped |= report.stopping or stop.signalled()
         if not report.slots.size:
             return
-        station, ledger = self._tally.add(report), self._ledger
-        done, bodies = {}, []
-        pack, loads, node, offset = RESULT_FIELDS.pack, pickle.loads, station.number, station.offset
-        for outcome in report.outcomes:
-            index, status, worker, start, seconds, payload = outcome
-            if status != DONE:
-                self._try_again(outcome, station)
-                continue
-            entries = self._pending.pop(index)
-            if self._tries:
-                self._tries.pop(index, None)
-            start += offset
-            seconds /= len(entries)
-            for entry, data in zip(entries, loads(payload) if self._batched else (payload,), strict=False):
-                try:
-                    done[entry[0]] = loads(data), len(data)
-                except Exception as error:
-                    problem = NodewiseError(f"the caller cannot load its result: {describe(error)}")
-                    self._fail(entry, problem, station, (worker, start, seconds))
-                    continue
-                self.bytes_done += len(data)
-                if ledger:
-                    bodies.append(pack(RESULT, entry[2], start, seconds, node, worker) + data)
-                    if seconds > ledger.slow:
-                        ledger.add_slow(seconds, entry[0], entry[1], report.slots.host)
-                start += seconds
-        if ledger:
-            ledger.add_results(bodies)
-        self._tally.succeeded += len(done)
-        self.done.update(done)  # only now: whatever the caller sees is in the journal
+        self._record(report.outcomes, self._tally.add(report))
         if report.error and not self._closing and not self.stopped:
             cause = unpack_error(report.error, report.slots.host)
             fatal = NodewiseError(
@@ -180,22 +168,60 @@ class Driver:
                 fatal.add_note(printable(trace, keep="\n"))
             raise fatal
 
+    def _record(self, outcomes: list[Outcome], station: Station) -> None:
+        # The one loop that every task goes through, so it looks up as little as it can.
+        ledger, pending, node, offset = self._ledger, self._pending, station.number, station.offset
+        pack, loads, done, bodies, size = RESULT_FIELDS.pack, pickle.loads, {}, [], 0
+        for outcome in self._per_item(outcomes) if self._batch_size else outcomes:
+            index, status, worker, start, seconds, data = outcome
+            if status != DONE:
+                self._try_again(outcome, station)
+                continue
+            entry = pending.pop(index)
+            try:
+                done[index] = loads(data), len(data)
+            except Exception as error:
+                problem = NodewiseError(f"the caller cannot load its result: {describe(error)}")
+                self._fail(entry, problem, station, (worker, start + offset, seconds))
+                continue
+            size += len(data)
+            if ledger:
+                bodies.append(pack(RESULT, entry[2], start + offset, seconds, node, worker) + data)
+                if seconds > ledger.slow:
+                    ledger.add_slow(seconds, index, entry[1], station.slots.host)
+        if ledger:
+            ledger.add_results(bodies)
+        for index in self._tries.keys() & done.keys():
+            del self._tries[index]
+        self._tally.succeeded += len(done)
+        self.bytes_done += size
+        self.done.update(done)  # only now: whatever the caller sees is in the journal
+
+    def _per_item(self, outcomes: list[Outcome]) -> Iterator[Outcome]:
+        for outcome in outcomes:
+            first, status, worker, start, seconds, data = outcome
+            indexes = self._batches.pop(first)
+            if status == DONE:
+                each = seconds / len(indexes)
+                for place, (index, result) in enumerate(zip(indexes, pickle.loads(data), strict=True)):
+                    yield index, DONE, worker, start + place * each, each, result
+            elif len(indexes) == 1:
+                yield outcome
+            else:
+                self.queue.extendleft(self._task([index]) for index in reversed(indexes))
+
     def _try_again(self, outcome: Outcome, station: Station) -> None:
         index, status, worker, start, seconds, payload = outcome
         if self.stopped or self._closing:  # the stop may well be its cause
             return
-        entries = self._pending.pop(index)
-        if len(entries) > 1:
-            self.queue.extendleft(self._task([entry]) for entry in reversed(entries))
-            return
         tries = self._tries.setdefault(index, Counter())
         tries[status] += 1
         if tries[status] <= self._more_tries[status]:
-            self.queue.appendleft(self._task(entries))
+            self.queue.appendleft(self._task([index]))
             return
         del self._tries[index]
         error = unpack_error(payload, station.slots.host)
-        self._fail(entries[0], error, station, (worker, start + station.offset, seconds))
+        self._fail(self._pending.pop(index), error, station, (worker, start + station.offset, seconds))
 
     def _fail(
         self, entry: Entry, error: BaseException, station: Station | None, where: tuple[int, float, float]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .._launch.reaper import Reaper
 from .._placement.detect import as_single_process
-from .messages import ANSWER, Outcome, Slots, Task
+from .messages import ANSWER, DONE, Outcome, Slots, Task
 from .serial import PROTOCOL
 
 _THREAD_POOLS = (
@@ -93,17 +93,22 @@ class Process:
             while data := os.read(self._pipe, 1 << 16):
                 buffer += data
         outcomes: list[Outcome] = []
-        at, end, batch = 0, len(buffer), self.batch
-        while at + ANSWER.size <= end:
-            status, start, seconds, size = ANSWER.unpack_from(buffer, at)
-            if (stop := at + ANSWER.size + size) > end:
+        at, end, batch, head = 0, len(buffer), self.batch, ANSWER.size
+        if end < head or end < head + ANSWER.unpack_from(buffer)[3]:
+            return outcomes
+        data, number, unpack = bytes(buffer), self.number, ANSWER.unpack_from
+        while at + head <= end:
+            status, start, seconds, size = unpack(data, at)
+            if (stop := at + head + size) > end:
                 break
             index = batch.popleft()[0] if batch else -1  # -1: the error of a failed setup
-            outcomes.append((index, status, self.number, start, seconds, bytes(buffer[stop - size : stop])))
-            self.succeeded += not status
-            self.spent += seconds
-            self.since, at = start + seconds, stop
+            outcomes.append((index, status, number, start, seconds, data[at + head : stop]))
+            at = stop
         del buffer[:at]
+        _, statuses, _, starts, times, _ = zip(*outcomes, strict=True)
+        self.succeeded += statuses.count(DONE)
+        self.spent += sum(times)
+        self.since = starts[-1] + times[-1]
         return outcomes
 
     def has_ended(self) -> bool:

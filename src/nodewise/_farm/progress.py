@@ -94,7 +94,6 @@ def summary(tally: Tally) -> str:
         line += f", {count:,} {what}" if count > 0 else ""
     if (share := tally.share_busy()) is None:
         return f"{line}."
-    slots = [station.slots for station in tally.stations.values()]
-    cores = counted(sum(each.size * each.threads for each in slots), "core")
-    nodes = counted(len({each.host for each in slots}), "node")
+    cores = counted(tally.most_cores, "core")
+    nodes = counted(len({station.slots.host for station in tally.stations.values()}), "node")
     return f"{line}; {cores} on {nodes}, {share:.0%} busy after a start-up of {duration(tally.first or 0)}."

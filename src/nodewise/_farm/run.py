@@ -5,12 +5,12 @@ import contextlib
 import pickle
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 from .._errors import BadValue, NodewiseError, warn
 from .._launch import stop
-from .driver import Driver, Entry
+from .driver import Driver
 from .failures import Failure, Stopped, TasksFailed, tasks_failed
 from .keys import Keys, NoEncoding, identify
 from .ledger import Ledger
@@ -29,30 +29,30 @@ _TURN = 0.01  # seconds of reading items, or of giving results, before the other
 
 def collect(options: Options, items: Iterable[Any], start: Start) -> list[Any]:
     items = list(iterate(items))
-    results: list[Any] = []
     if not items:
-        return results
+        return []
     # All keys come first, so that an item without one is refused before any work is done.
     keys = [key for _, key in _with_keys(options, items)] if options.resume else None
-    run = _Run(options, zip(items, keys or repeat(b""), strict=False), len(items), bounded=False)
+    run = _Run(options, zip(items, keys or repeat(b""), strict=False), len(items))
     try:
-        with contextlib.closing(run.results(start, keys)) as stream:
-            for result in stream:
-                results.append(result)
+        with run.running(start, keys) as driver:
+            while not driver.ended:
+                driver.news.clear()
+                if not run.feed(run.wanted()):
+                    driver.news.wait(0.2)
     except TasksFailed as failed:
         not_run = NodewiseError("it was not run, because the run stopped early.")
-        for index in range(len(results), len(items)):
-            results.append(
-                run.done[index][0] if index in run.done else Failure(index, items[index], not_run, "")
-            )
-        failed.results = results
+        failed.results = [
+            driver.done[index][0] if index in driver.done else Failure(index, item, not_run, "")
+            for index, item in enumerate(items)
+        ]
         raise
-    return results
+    return [driver.done[index][0] for index in range(len(items))]
 
 
 def stream(options: Options, items: Iterable[Any], start: Start) -> Generator[Any, None, None]:
     total = len(items) if isinstance(items, Sized) and not _is_endless(items) else None
-    return _Run(options, _with_keys(options, iterate(items)), total, bounded=True).results(start)
+    return _Run(options, _with_keys(options, iterate(items)), total).in_order(start)
 
 
 def iterate(items: Iterable[Any]) -> Iterator[Any]:
@@ -92,31 +92,30 @@ def _with_keys(options: Options, items: Iterable[Any]) -> Iterator[tuple[Any, by
 
 
 class _Run:
-    def __init__(
-        self, options: Options, source: Iterator[tuple[Any, bytes]], total: int | None, bounded: bool
-    ) -> None:
-        self._options, self._source, self._bounded = options, source, bounded
+    def __init__(self, options: Options, source: Iterator[tuple[Any, bytes]], total: int | None) -> None:
+        self._options, self._source = options, source
+        self._size = options.batch_size or 1
         self._tally = Tally(total)
         self._dumps = item_pickler()
-        self._batch: list[Entry] = []
         self._read = self._given = 0
         self._bytes_held = 0  # with the driver's `bytes_done`, the size of the results not yet given
         self._counted = self._warned = False
         self._source_error: Exception | None = None
 
-    def results(self, start: Start, keys: list[bytes] | None = None) -> Generator[Any, None, None]:
+    @contextlib.contextmanager
+    def running(self, start: Start, keys: list[bytes] | None = None) -> Iterator[Driver]:
+        """At the end of the block, raises whatever went wrong."""
         options, tally = self._options, self._tally
         work = options.work()
         with stop.listening():
             folder = options.folder
             self._ledger = Ledger(folder, identify(options.fn, options.setup), tally) if folder else None
-            if self._ledger and keys:
+            if self._ledger and self._ledger.recorded.places and keys:
                 self._counted, tally.skipped = True, sum(map(self._ledger.recorded.places.__contains__, keys))
             driver = self._driver = Driver(options, lambda: start(work), tally, self._ledger)
-            self.done = driver.done
             atexit.register(driver.close)  # for an `imap` that is never read to its end
             try:
-                yield from self._in_order()
+                yield driver
             finally:
                 atexit.unregister(driver.close)
                 driver.close()
@@ -130,69 +129,70 @@ class _Run:
         if driver.failures:
             raise tasks_failed(driver.failures, self._read, driver.gave_up, options.resume)
 
-    def _in_order(self) -> Iterator[Any]:
-        driver, done = self._driver, self._driver.done
-        while not (driver.no_more and self._given == self._read) and not driver.stopped:
-            driver.news.clear()
-            ended, before = driver.ended, self._read + self._given
-            if not ended and not driver.no_more:
-                self._feed()
-            deadline = time.monotonic() + _TURN
-            while ready := done.pop(self._given, None):
-                self._given += 1
-                self._bytes_held -= ready[1]
-                yield ready[0]
-                if time.monotonic() > deadline:
-                    break
-            if self._read + self._given == before:
-                if ended:
-                    return
-                driver.news.wait(0.2)
+    def in_order(self, start: Start) -> Generator[Any, None, None]:
+        with self.running(start) as driver:
+            while not (driver.no_more and self._given == self._read) and not driver.stopped:
+                driver.news.clear()
+                ended, given = driver.ended, self._given
+                fed = not ended and self.feed(self._room())
+                deadline = time.monotonic() + _TURN
+                while ready := driver.done.pop(self._given, None):
+                    self._given += 1
+                    self._bytes_held -= ready[1]
+                    yield ready[0]
+                    if time.monotonic() > deadline:
+                        break
+                if not fed and self._given == given:
+                    if ended:
+                        return
+                    driver.flush(if_first_is=given)  # nothing more may be read until that item is done
+                    driver.news.wait(0.2)
+
+    def wanted(self) -> int:
+        """How many more items would keep the workers busy."""
+        return (self._driver.appetite - len(self._driver.queue)) * self._size
 
     def _room(self) -> int:
-        """How many items to read now."""
-        driver, size = self._driver, self._options.batch_size or 1
-        wanted = (driver.appetite - len(driver.queue)) * size
-        if not self._bounded or self._given == self._read:
-            return wanted
+        driver = self._driver
+        if self._given == self._read:
+            return self.wanted()
         if driver.bytes_done + self._bytes_held > _AHEAD_BYTES:
             return 0
-        ahead = 2 * driver.appetite * size  # enough, if it is the consumer that is slow
+        ahead = 2 * driver.appetite * self._size  # enough, if it is the consumer that is slow
         if self._given not in driver.done:
             ahead += _AHEAD_ITEMS
-        return min(wanted, ahead - (self._read - self._given))
+        return min(self.wanted(), ahead - (self._read - self._given))
 
-    def _feed(self) -> None:
-        driver, size = self._driver, self._options.batch_size or 1
+    def feed(self, count: int) -> bool:
+        """Read up to `count` items, for one turn. Says whether it tried."""
+        driver, dumps, clock = self._driver, self._dumps, time.monotonic
+        if count <= 0 or driver.no_more:
+            return False
         recorded = self._ledger.recorded if self._ledger and self._ledger.recorded.places else None
-        room, deadline = self._room(), time.monotonic() + _TURN
-        while room > 0 and time.monotonic() < deadline:
-            try:
-                item, key = next(self._source)
-            except Exception as error:  # what came before it is finished first
-                self._source_error = None if isinstance(error, StopIteration) else error
-                self._flush()
-                self._tally.total = None if self._source_error else self._read
-                driver.no_more = True
-                return driver.wake()
-            index, self._read = self._read, self._read + 1
-            room -= 1
-            if recorded and (data := recorded.pop(key)) and self._restore(index, data):
-                continue
-            try:
-                self._batch.append((index, item, key, self._dumps(item)))
-            except Exception as error:
-                problem = f"it cannot be pickled ({describe(error)}). Pass plain data, such as a path."
-                driver.refuse((index, item, key, b""), NodewiseError(problem))
-            if len(self._batch) >= size:
-                self._flush()
-        if self._batch and self._batch[0][0] == self._given and self._room() <= 0:
-            self._flush()  # nothing more may be read until this batch is done
-
-    def _flush(self) -> None:
-        if self._batch:
-            self._driver.submit(self._batch)
-            self._batch = []
+        first, deadline = self._read, clock() + _TURN
+        try:
+            for index, (item, key) in enumerate(islice(self._source, count), first):
+                self._read = index + 1
+                if not (recorded and (data := recorded.pop(key)) and self._restore(index, data)):
+                    try:
+                        payload = dumps(item)
+                    except Exception as error:
+                        problem = (
+                            f"it cannot be pickled ({describe(error)}). Pass plain data, such as a path."
+                        )
+                        driver.refuse((index, item, key, b""), NodewiseError(problem))
+                    else:
+                        driver.submit((index, item, key, payload))
+                if clock() > deadline:
+                    return True
+        except Exception as error:  # what came before it is finished first
+            self._source_error = error
+        if self._read - first < count or self._source_error:
+            self._tally.total = None if self._source_error else self._read
+            driver.flush()
+            driver.no_more = True
+            driver.wake()
+        return True
 
     def _restore(self, index: int, data: bytes) -> bool:
         try:

@@ -1,5 +1,6 @@
 """A run's running totals, for its progress display and its journal."""
 
+import operator
 import time
 from dataclasses import dataclass, field
 
@@ -25,6 +26,7 @@ class Tally:
     succeeded: int = 0
     failed: int = 0
     busy: float = 0.0  # core-seconds in tasks
+    most_cores: int = 0  # at one time: a lost node may come back
     first: float | None = None  # when the first task started
     last: float = 0.0  # when the latest one ended
     stations: dict[str, Station] = field(default_factory=dict)
@@ -66,14 +68,16 @@ class Tally:
             station = self.stations[report.name] = Station(
                 len(self.stations), report.slots, now - report.now, now
             )
+            self.most_cores = max(self.most_cores, self.cores()[1])
         station.offset = min(station.offset, now - report.now)  # the quickest report tells it best
         station.running = report.running
         if report.ended:
             station.left = now
-        if outcomes := report.outcomes:
-            first = min(outcome[3] for outcome in outcomes) + station.offset
+        if report.outcomes:
+            _, _, _, starts, seconds, _ = zip(*report.outcomes, strict=True)
+            first = min(starts) + station.offset
             station.joined = min(station.joined, first)
             self.first = first if self.first is None else min(self.first, first)
-            self.last = max(self.last, max(outcome[3] + outcome[4] for outcome in outcomes) + station.offset)
-            self.busy += sum(outcome[4] for outcome in outcomes) * report.slots.threads
+            self.last = max(self.last, max(map(operator.add, starts, seconds)) + station.offset)
+            self.busy += sum(seconds) * report.slots.threads
         return station

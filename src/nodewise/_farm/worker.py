@@ -47,7 +47,8 @@ class _Worker:
         self._bell, self._pipe, self._work = bell, pipe, work
         self._dumps = result_pickler(work.main_classes)
         self._log = _Log(log) if log else None
-        self._pid = os.getpid()
+        self._forked = False
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
     def set_up(self) -> bool:
         work = self._work
@@ -70,35 +71,33 @@ class _Worker:
 
     def run(self, deadline: float, tasks: list[Task]) -> None:
         """Start no task but the first after `deadline`: the pool then gives the rest to other workers."""
-        start = time.monotonic()
+        clock, batched = time.monotonic, self._work.batched
+        start = clock()
         for index, payload in tasks:
             try:
-                item = self._load_item(payload)
-                count = len(item) if self._work.batched else 0  # first, because `fn` may change its list
-                status, answer = DONE, self._pack(self._fn(item), count)
+                try:
+                    item = _load_batch(payload) if batched else pickle.loads(payload)
+                except Exception as error:
+                    raise NodewiseError(
+                        f"a worker cannot load the item: {describe(error)}. {_IMPORTS}"
+                    ) from error
+                status, answer = DONE, self._run_batch(item) if batched else self._pickle(self._fn(item))
             except BaseException as error:
                 status, answer = RAISED, pack_error(error, self._dumps)
-            if os.getpid() != self._pid:  # the task forked, and its child came back here
+            if self._forked:  # by the task, and its child came back here
                 os._exit(status)
             if self._log:
-                self._log.mark(f"{'the batch from ' if self._work.batched else ''}item {index}")
+                self._log.mark(f"{'the batch from ' if batched else ''}item {index}")
             self._answer(status, start, answer)
             # Read after the answer is written. So if the pool has seen no answer by the deadline, we stop.
-            start = time.monotonic()
+            start = clock()
             if start > deadline:
                 break
         self._ring(FINISHED)
 
-    def _load_item(self, payload: bytes) -> Any:
-        try:
-            item = pickle.loads(payload)
-            return [pickle.loads(one) for one in item] if self._work.batched else item
-        except Exception as error:
-            raise NodewiseError(f"a worker cannot load the item: {describe(error)}. {_IMPORTS}") from error
-
-    def _pack(self, result: Any, count: int) -> bytes:
-        if not count:
-            return self._pickle(result)
+    def _run_batch(self, items: list[Any]) -> bytes:
+        count = len(items)  # first, because `fn` may change its list
+        result = self._fn(items)
         sized = hasattr(result, "__len__") and not isinstance(result, str | bytes | dict | set)
         if not sized or len(result) != count:
             got = f"{len(result)} results" if sized else f"a {type(result).__name__}"
@@ -136,6 +135,10 @@ class _Worker:
 
     def _ring(self, what: int) -> None:
         os.write(self._bell, bytes([what]))
+
+
+def _load_batch(payload: bytes) -> list[Any]:
+    return [pickle.loads(one) for one in pickle.loads(payload)]
 
 
 def _load(functions: bytes) -> Callable[[Any], Any]:
