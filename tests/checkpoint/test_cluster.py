@@ -243,3 +243,34 @@ def test_a_requeued_job_never_silently_starts_below_what_it_committed(cluster):
     assert re.search("committed step 20 in .*damaged .* starts from step 10", result.err)
     assert re.search("committed step 20 in .*foreign .* starts from step 3", result.err)
     assert re.search("never holds no checkpoint, so it starts from the beginning", result.err)
+
+
+def test_a_step_committed_after_the_time_limit_is_remembered_on_a_single_node(cluster):
+    """Slurm lets nobody change a job that is out of time, until it is requeued."""
+    program(
+        cluster,
+        """
+        import shutil
+        from probe import wait_for
+        toy = Toy(LOCAL / "run")
+        toy.resume()
+        Path("running").touch()
+        wait_for(nw.should_stop)
+        toy.save(20)
+        shutil.rmtree(LOCAL / "run")
+        nw.requeue()
+        """,
+    )
+    result = cluster.run("""
+        sed -i 's/^KillWait=.*/KillWait=60/' "$SLURM_CONF"
+        scontrol reconfigure
+        sbatch --requeue -t 5 --open-mode=append -o log --wrap 'exec python job.py go'
+        wait_for test -e running
+        scontrol update JobId=1 EndTime=now+1
+        wait_for eval 'scontrol show job 1 | grep -q "JobState=PENDING Reason=BeginTime"'
+        scontrol update JobId=1 StartTime=now+2
+        wait_for eval 'scontrol show job 1 | grep -q JobState=FAILED'
+        cat log
+    """)
+    assert "DUE TO TIME LIMIT" in result.out and "Cannot note" not in result.out
+    assert "Job 1 committed step 20" in result.out

@@ -8,7 +8,7 @@ import xxhash
 
 from .._errors import BadValue, OutOfStep
 from . import plan, shards, tree
-from .items import Live, address
+from .items import Live
 from .manifest import GENERATORS, MAIN, data_file
 from .tensorfile import STORABLE, Image, Staging, dtype_name
 from .tree import Node
@@ -49,8 +49,16 @@ class _Item:
         self.entry = live.encode(self._store)
 
     def _store(self, path: str, tensor: torch.Tensor, plain: bool) -> Node:
-        is_sharded = _is_storable_shard(path, tensor)
-        held, start = shards.local(tensor), address(tensor)
+        is_sharded, held = False, tensor
+        # The usual tensor takes the short way: this runs for each one, while training waits.
+        if (
+            type(tensor) is not torch.Tensor
+            or tensor.dtype not in STORABLE
+            or tensor.is_meta
+            or tensor.is_nested
+        ):
+            is_sharded, held = _is_storable_shard(path, tensor), shards.local(tensor)
+        start = held.data_ptr()
         # Tied weights are stored once.
         view = (start, held.dtype, held.shape, held.stride(), held.device, held.is_conj(), held.is_neg())
         identity = shards.identity(tensor) if is_sharded else view if start else id(tensor)
@@ -90,7 +98,7 @@ def _is_storable_shard(path: str, tensor: torch.Tensor) -> bool:
     """Whether it is a DTensor. Raises if it cannot be stored at all."""
     if torch.nn.parameter.is_lazy(tensor):
         raise tree.unsavable(path, "a lazy parameter with no values yet", "Run the model once first.")
-    is_sharded = type(tensor) is not torch.Tensor and shards.is_sharded(tensor)
+    is_sharded = shards.is_sharded(tensor)
     if is_sharded and shards.is_partial(tensor):
         raise tree.unsavable(path, "a DTensor that awaits a reduction", "Call redistribute() on it first.")
     held = shards.local(tensor)
@@ -109,7 +117,12 @@ def _corners(tensor: torch.Tensor) -> object:
     if not tensor.numel():
         return None
     steps = [-(-length // (4 if tensor.ndim - dim <= 3 else 1)) for dim, length in enumerate(tensor.shape)]
-    return tensor[tuple(slice(None, None, step) for step in steps)].resolve_conj().resolve_neg().tolist()
+    return (
+        tensor.detach()[tuple(slice(None, None, step) for step in steps)]
+        .resolve_conj()
+        .resolve_neg()
+        .tolist()
+    )
 
 
 def _digest(value: object) -> int:
