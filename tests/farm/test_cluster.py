@@ -73,6 +73,7 @@ def test_rows_24_and_25_on_every_rank(cluster):
 
 HALTING = """
     import os, random, socket, sys
+    from pathlib import Path
     import nodewise as nw
     from probe import report, wait_for
 
@@ -81,6 +82,7 @@ HALTING = """
     def task(x):
         report(ran=x, host=socket.gethostname(), job=os.environ["SLURM_JOB_ID"], attempt=attempt)
         if x >= 40 and attempt == "0" and not os.path.exists("go"):
+            Path(f"keeper-{socket.gethostname()}").write_text(str(os.getppid()))
             open(f"waiting-{x}", "w").close()
             wait_for(lambda: os.path.exists("go"))
         return -x
@@ -94,6 +96,7 @@ HALTING = """
 WAITS = """
     waiting() { [[ $(ls | grep -c ^waiting-) == "$1" ]]; }
     recorded() { nodewise status run --json | grep -q "\\"recorded\\": $1,"; }
+    no_python() { ! node run $1 pgrep python > /dev/null; }
     no_jobs() { [[ -z $(squeue -h) ]]; }
 """
 
@@ -111,10 +114,7 @@ def test_row_26_killed_halfway_and_resumed_on_fewer_nodes_with_other_inputs(clus
         nodewise status run > status.txt
         node run node1 kill -KILL $(cat pid)
         wait_for no_jobs
-        for name in node1 node2 node3; do
-          no_python() { ! node run $name pgrep python > /dev/null; }
-          wait_for no_python
-        done
+        for name in node1 node2 node3; do wait_for no_python $name; done
         touch go
         sbatch -W -w node2,node3 --exclusive --wrap 'python job.py 90'
     """
@@ -188,24 +188,36 @@ STRANGER = """
 """
 
 
-def test_a_node_goes_off_and_a_stranger_is_refused(cluster):
-    cluster.write("job.py", HALTING + "    report(again=nw.map(abs, range(-5, 0)))\n")
+AND_AGAIN = """
+    nw.map(lambda x: open(f"again-{socket.gethostname()}", "w").close() or wait_for(bool), range(8))
+"""
+
+
+def test_a_node_goes_off_a_frozen_one_is_kept_and_a_stranger_is_refused(cluster):
+    cluster.write("job.py", HALTING + AND_AGAIN)
     cluster.write("stranger.py", STRANGER)
     script = """
         sbatch -N3 --exclusive --no-kill -o log --wrap 'python job.py 80'
         wait_for waiting 12
         wait_for recorded 40
         node run node1 python stranger.py
+        node run node2 kill -STOP $(cat keeper-node2)
+        sleep 1
         node off node3
+        wait_for grep -q 'lost node3' log
+        node run node2 kill -CONT $(cat keeper-node2)
         touch go
-        wait_for grep -q again reports.jsonl
+        # The next map does without the lost node. Then the caller's goes, and nothing may be left running.
+        wait_for test -e again-node2
+        node off node1
+        wait_for no_python node2
         cat log
     """
-    log = cluster.run(WAITS + script, env={"NODEWISE_LOST_AFTER": "5"}).out
-    assert "lost node3: it has been silent for 5 s" in log and "lost node2" not in log
+    log = cluster.run(WAITS + script, env={"NODEWISE_LOST_AFTER": "4"}).out
+    assert "lost node3: it has been silent for 4 s" in log and "lost node2" not in log
     lost = [x for x in ran(cluster, host="node3") if x >= 40]
     assert len(lost) == 4 and ran(cluster) == sorted([*range(80), *lost])
-    assert cluster.reports(right=True) and cluster.reports(again=[5, 4, 3, 2, 1])
+    assert cluster.reports(right=True) and "running without node3" in log
     ports = [row for row in cluster.reports() if "port" in row]
     assert len(ports) == 3 and not any(any(row["admitted"]) for row in ports)  # two scheduler's, one worker's
     assert cluster.reports(exposed=False) and not cluster.reports(exposed=True)

@@ -79,8 +79,9 @@ def test_quick_tasks_go_many_at_a_time_and_slow_and_last_ones_singly():
     assert [plan.next_pace(1000, 100, seconds) for seconds in (1e-4, 0.1, 100)] == [1000, 20, 1]
     assert plan.next_pace(1, 1, 1e-6) == 4
     assert plan.fair_share(3, 1, 2) == 0
-    assert plan.reserve(100, 10, 10 * 600, 0.5) == 0
-    assert plan.reserve(4, 4, 4 * 0.2, 0.03) == 5
+    assert plan.reserve(100, 10, 10 * 600, 0.5, 100) == 0
+    assert plan.reserve(4, 4, 4 * 0.2, 0.03, 3) == 5
+    assert plan.reserve(100, 10_000, 0.01, 0.5, 100) == 1600
 
 
 class Nearby:

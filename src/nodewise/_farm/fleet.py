@@ -158,7 +158,9 @@ class Fleet:
             member.reserve = 0
         elif report.outcomes:
             times = [outcome[4] for outcome in report.outcomes if outcome[1] == DONE]
-            member.reserve = plan.reserve(member.slots.size, len(times), sum(times), member.period)
+            member.reserve = plan.reserve(
+                member.slots.size, len(times), sum(times), member.period, len(self._members)
+            )
         if report.ended:
             queue.extendleft(sorted(self._members.pop(name).held.values(), reverse=True))
         return report._replace(name=name)

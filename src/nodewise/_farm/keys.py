@@ -32,7 +32,10 @@ def encode(value: Any, other: Callable[[Any], Any] | None = None) -> bytes:
         return b"i%x;" % value
     if type(value) is str:
         return _sized(b"s", value.encode("utf-8", "surrogatepass"))
+    return _encode_rarer(value, other)
 
+
+def _encode_rarer(value: Any, other: Callable[[Any], Any] | None) -> bytes:
     def group(tag: bytes, parts: Iterable[Any], order: Callable[..., list[bytes]] = list) -> bytes:
         return tag + b"(" + b"".join(order(encode(part, other) for part in parts)) + b")"
 
@@ -100,6 +103,15 @@ class Keys:
         key = xxh3_128_digest(data)
         earlier = self._seen[key] = self._seen.get(key, -1) + 1
         return xxh3_128_digest(b"%b#%d" % (data, earlier)) if earlier else key
+
+
+def distinct_keys(values: list[Any]) -> list[bytes] | None:
+    """What `Keys` would give, in half the time, if all values have a key and no two are equal."""
+    try:
+        keys = list(map(xxh3_128_digest, map(encode, values)))
+    except (NoEncoding, RecursionError):
+        return None
+    return keys if len(set(keys)) == len(keys) else None
 
 
 def identify(fn: Callable[..., Any], setup: Callable[..., Any] | None) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class Ledger:
     def __init__(self, folder: Path, function: dict[str, Any], tally: Tally) -> None:
         self._tally = tally
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            visibility.make_folder(folder)
             while not self._claim(folder, function):
                 pass
         except OSError as error:

@@ -10,7 +10,8 @@ BATCH_SECONDS = 0.02
 BATCH_MOST = 1000
 # An order and its report cost the caller and the scheduler about 2 ms each.
 ORDERS_PER_SECOND = 200
-RESERVE_MOST = 20_000
+# In all. The caller takes about a second to record this many results, so more would only delay them.
+RESERVE_MOST = 150_000
 
 
 def divide(offer: Offer, needs: Needs, earlier: Sequence[tuple[Offer, Slots]] = ()) -> Slots:
@@ -61,7 +62,7 @@ def gap(nodes: int) -> float:
     return max(0.01, nodes / ORDERS_PER_SECOND)
 
 
-def reserve(workers: int, succeeded: int, seconds: float, period: float) -> int:
+def reserve(workers: int, succeeded: int, seconds: float, period: float, nodes: int) -> int:
     """How many tasks a node should have waiting, to stay busy until it is served again in `period` seconds.
 
     `succeeded` tasks took `seconds` in all. Slow tasks get no reserve: the wait for one is not worth saving.
@@ -70,7 +71,7 @@ def reserve(workers: int, succeeded: int, seconds: float, period: float) -> int:
     if finishing < 0.02 * workers:
         return 0
     # Equal tasks end in waves, so a whole wave must be waiting.
-    return min(workers + int(3 * finishing), workers + 8 * succeeded, RESERVE_MOST)
+    return workers + min(int(3 * finishing), 8 * succeeded, RESERVE_MOST // max(nodes, 10))
 
 
 def node_cpus(

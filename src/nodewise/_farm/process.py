@@ -105,10 +105,9 @@ class Process:
             outcomes.append((index, status, number, start, seconds, data[at + head : stop]))
             at = stop
         del buffer[:at]
-        _, statuses, _, starts, times, _ = zip(*outcomes, strict=True)
-        self.succeeded += statuses.count(DONE)
-        self.spent += sum(times)
-        self.since = starts[-1] + times[-1]
+        self.succeeded += [outcome[1] for outcome in outcomes].count(DONE)
+        self.spent += sum([outcome[4] for outcome in outcomes])
+        self.since = outcomes[-1][3] + outcomes[-1][4]
         return outcomes
 
     def has_ended(self) -> bool:

@@ -12,7 +12,7 @@ from .._errors import BadValue, NodewiseError, warn
 from .._launch import stop
 from .driver import Driver
 from .failures import Failure, Stopped, TasksFailed, tasks_failed
-from .keys import Keys, NoEncoding, identify
+from .keys import Keys, NoEncoding, distinct_keys, identify
 from .ledger import Ledger
 from .messages import Engine, Work
 from .options import Options
@@ -32,7 +32,7 @@ def collect(options: Options, items: Iterable[Any], start: Start) -> list[Any]:
     if not items:
         return []
     # All keys come first, so that an item without one is refused before any work is done.
-    keys = [key for _, key in _with_keys(options, items)] if options.resume else None
+    keys = _all_keys(options, items) if options.resume else None
     run = _Run(options, zip(items, keys or repeat(b""), strict=False), len(items))
     try:
         with run.running(start, keys) as driver:
@@ -68,6 +68,10 @@ def _is_endless(items: Sized) -> bool:
     except (TypeError, OverflowError, NotImplementedError):  # a huge range, or a loader over a stream
         return True
     return False
+
+
+def _all_keys(options: Options, items: list[Any]) -> list[bytes]:
+    return (not options.key and distinct_keys(items)) or [key for _, key in _with_keys(options, items)]
 
 
 def _with_keys(options: Options, items: Iterable[Any]) -> Iterator[tuple[Any, bytes]]:

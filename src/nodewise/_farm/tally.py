@@ -74,7 +74,8 @@ class Tally:
         if report.ended:
             station.left = now
         if report.outcomes:
-            _, _, _, starts, seconds, _ = zip(*report.outcomes, strict=True)
+            starts = [outcome[3] for outcome in report.outcomes]
+            seconds = [outcome[4] for outcome in report.outcomes]
             first = min(starts) + station.offset
             station.joined = min(station.joined, first)
             self.first = first if self.first is None else min(self.first, first)
