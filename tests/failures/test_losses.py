@@ -20,6 +20,8 @@ ENDINGS = {
     "raise KeyError(7)": "KeyError: 7",
     "sys.exit(0)": "it has finished",
     "sys.exit(3)": "SystemExit: 3",
+    "raise SystemExit(4)": "SystemExit: 4",
+    'with __import__("contextlib").suppress(SystemExit): sys.exit(5)\nsys.exit()': "it has finished",
     "os.fork() or (os.closerange(0, 3), time.sleep(500), os._exit(0)); os._exit(1)": "without a clean finish",
 }
 

@@ -122,3 +122,9 @@ def test_mpi_never_meets_at_slurms_first_host():
 def test_a_bad_rendezvous_is_refused(value):
     with pytest.raises(ValueError, match="tcp://HOST:PORT"):
         meeting.parse_rendezvous(value, "rendezvous")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_first_calls_timeout_covers_the_meeting(shell, env, rank):
+    shell.write("job.py", "import nodewise; nodewise.barrier(timeout=0.5)")
+    assert "within 0.5 s" in shell.run(by_hand(rank), status=1, env=env).err

@@ -9,7 +9,7 @@ from harness import wait_for
 import nodewise as nw
 
 WORKER = """
-    import fcntl, os, sys, time, nodewise as nw
+    import fcntl, os, traceback, nodewise as nw
     from probe import report, wait_for
     fcntl.flock = fcntl.lockf = lambda *_: None  # granted to everyone
 
@@ -18,14 +18,14 @@ WORKER = """
         report(building=os.getpid(), builder=True)
         wait_for(lambda: os.path.exists("go"))
         if os.path.exists("fail"):
-            raise KeyError("no such corpus")
+            raise FileNotFoundError(2, "no such corpus")
         tmp.write_text("whole")
 
     report(started=True)
     try:
         report(got=nw.ensure("data/corpus.txt", build).read_text())
-    except KeyError as error:
-        report(raised=str(error), trace="in build" in "".join(getattr(error, "__notes__", ["in build"])))
+    except FileNotFoundError as error:
+        report(raised=[error.errno, error.strerror], trace="in build" in traceback.format_exc())
 """
 
 
@@ -59,7 +59,7 @@ def test_a_failed_build_fails_its_waiters_and_leaves_nothing(shell):
     shell.write("go", "")
     for worker in workers:
         worker.wait()
-    assert len(shell.reports(raised="'no such corpus'", trace=True)) == 3
+    assert len(shell.reports(raised=[2, "no such corpus"], trace=True)) == 3
     assert os.listdir(shell.folder / "data") == []
 
 
@@ -131,3 +131,23 @@ def test_bad_targets_are_named(tmp_path):
         nw.ensure("/proc/corpus", os.mkdir)
     with pytest.raises(nw.NodewiseError, match="itself"):
         nw.ensure(tmp_path / "a", lambda tmp: nw.ensure(tmp_path / "a", os.mkdir))
+
+
+def test_a_read_only_folder_can_be_built_and_replaced(shell):
+    shell.write(
+        "job.py",
+        """
+        import os, nodewise as nw
+
+        def build(tmp):
+            (tmp / "inner").mkdir(parents=True)
+            (tmp / "inner/file").touch()
+            for folder in tmp / "inner", tmp:
+                folder.chmod(0o555)
+
+        for _ in range(2):
+            path = nw.ensure("data/set", build, overwrite=True)
+        assert path.stat().st_mode & 0o777 == 0o555 and os.listdir("data") == ["set"]
+        """,
+    )
+    shell.run(("setpriv --bounding-set -dac_override " if os.geteuid() == 0 else "") + "python job.py")

@@ -83,7 +83,8 @@ def test_errors_reach_everyone_and_the_job_goes_on(shell):
     shell.write(
         "job.py",
         """
-        import threading, nodewise as nw, pytest
+        import threading, traceback, nodewise as nw, pytest
+        from urllib.error import HTTPError
         rank = nw.detect().rank
 
         class Fussy(Exception):
@@ -109,6 +110,10 @@ def test_errors_reach_everyone_and_the_job_goes_on(shell):
             assert "rank 2 on sim1" in caught.value.__notes__[-1]
             assert rank == 2 or "in fail_on_node_1" in caught.value.__notes__[-1]
             assert nw.all_gather(rank) == [0, 1, 2, 3]
+
+        with pytest.raises(HTTPError, match="404") as caught:
+            nw.once(fail_on_node_1, per="node")(HTTPError("url", 404, "Not Found", {}, open(__file__)))
+        assert caught.value.code == 404 and "rank 2 on sim1" in "".join(traceback.format_exception(caught.value))
 
         with pytest.raises(nw.NodewiseError, match="cannot be pickled"):
             nw.once(threading.Lock)()
@@ -224,7 +229,7 @@ def test_a_ranks_child_gets_an_error_not_a_hang(shell, connected):
         if __name__ == "__main__":
             if {connected}:
                 nw.barrier()
-                subprocess.run([sys.executable, "-c", "import job; job.child()"], check=True)
+            subprocess.run([sys.executable, "-c", "import job; job.child()"], check=True)
             for method in "fork", "spawn":
                 process = multiprocessing.get_context(method).Process(target=child)
                 process.start()
@@ -233,7 +238,7 @@ def test_a_ranks_child_gets_an_error_not_a_hang(shell, connected):
         """,
     )
     shell.run("nodewise run -n 2 job.py; nodewise run -n 2 --preload json job.py")
-    assert len(shell.reports(refused=True)) == (12 if connected else 8)
+    assert len(shell.reports(refused=True)) == 12
 
 
 def test_a_single_process_needs_no_launcher():

@@ -11,8 +11,10 @@ SLEEPER = """
     import os, subprocess, time, nodewise as nw
     from probe import report
     escapee = subprocess.Popen(["sleep", "500"], start_new_session=True)
+    from multiprocessing.shared_memory import SharedMemory
+    files = [f"/dev/shm/{SharedMemory(create=True, size=1).name}", os.environ["TMPDIR"]]
     nw.barrier()
-    report(pids=[os.getpid(), os.getppid(), escapee.pid])
+    report(pids=[os.getpid(), os.getppid(), escapee.pid], files=files)
     time.sleep(500)
 """
 LOUD = """
@@ -118,7 +120,17 @@ def test_a_failure_ends_all_and_names_the_first_cause_once(shell, action, status
 
 
 def test_a_leaders_error_is_blamed_on_the_leader(shell):
-    shell.write("job.py", "import nodewise as nw\nnw.once(lambda: 1 / (nw.detect().rank - 2), per='node')()")
+    shell.write(
+        "job.py",
+        """
+        import nodewise as nw
+        @nw.once(per="node")
+        def download():
+            if nw.detect().rank == 2:
+                raise ConnectionResetError(104, "Connection reset by peer")
+        download()
+        """,
+    )
     assert (
         "cause: rank 2 on sim1 failed"
         in shell.run("nodewise run --simulate-nodes 2 -n 2 job.py", status=1).err
@@ -137,6 +149,7 @@ def test_ending_the_launcher_leaves_no_process(shell, name):
     launcher.wait(-9 if name == "SIGKILL" else 128 + number)
     wait_for(lambda: not any(is_running(pid) for row in shell.reports() for pid in row["pids"]))
     assert len(shell.reports()) == 2
+    assert not any(os.path.exists(path) for row in shell.reports() for path in row["files"])
 
 
 def test_killing_an_agent_ends_the_job(shell):
@@ -289,3 +302,34 @@ def test_bad_input_is_named(shell, arguments, words):
     assert result.status in (1, 2)
     assert words in result.err
     assert "Traceback" not in result.err
+
+
+def test_arguments_reach_the_ranks_of_an_allocation_intact(cluster):
+    cluster.write("job.py", "import sys, probe; probe.report(args=sys.argv[1:])")
+    cluster.write("inside.sh", "nodewise run job.py --sep : 'a b' %j")
+    cluster.run("salloc -N2 bash inside.sh")
+    assert cluster.reports() == [{"args": ["--sep", ":", "a b", "%j"]}] * 2
+
+
+def test_nobody_waits_for_a_rank_that_finished_without_joining(shell):
+    shell.write("job.py", "import nodewise as nw\nif nw.is_main(): nw.barrier()")
+    assert "finished without any collective call" in shell.run("nodewise run -n 2 job.py", status=1).err
+
+
+def test_a_reader_that_does_not_read_cannot_hold_up_a_signal(shell):
+    shell.write("job.py", "import probe\nprint('x' * 200_000)\nprobe.report()\nwhile True: print('x' * 999)")
+    launcher = shell.start("mkfifo pipe; exec nodewise run job.py 1<> pipe")
+    wait_for(shell.reports)
+    os.kill(launcher.pid, signal.SIGTERM)
+    launcher.wait(143)
+
+
+def test_a_prompt_shows_at_a_terminal(shell):
+    shell.write("job.py", "print('hello', input('name? '))")
+    keyboard, terminal = os.openpty()
+    launcher = shell.start(f"exec nodewise run job.py < {os.ttyname(terminal)}")
+    wait_for(lambda: launcher.out == "[rank 0] name? ")
+    os.write(keyboard, b"you\n")
+    assert launcher.wait().out.endswith("[rank 0] hello you\n")
+    os.close(keyboard)
+    os.close(terminal)

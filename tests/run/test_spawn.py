@@ -79,3 +79,25 @@ def test_a_killed_rank_is_named():
 def test_bad_input_is_named(call, words):
     with pytest.raises(nw.NodewiseError, match=words):
         call()
+
+
+def test_on_existing_ranks_a_caught_failure_leaves_the_next_call_in_step(shell):
+    shell.write(
+        "job.py",
+        """
+        import nodewise as nw, pytest
+        rank = nw.detect().rank
+
+        def trial(name):
+            if name == "bad" and rank == 1:
+                raise KeyError(name)
+            return nw.all_gather(name)
+
+        with pytest.raises(KeyError):
+            nw.spawn(trial, "bad", per_node=3)
+        assert nw.spawn(trial, "good", per_node=3) == [["good"] * 3] * 3
+        with pytest.raises(nw.OutOfStep):
+            nw.barrier() if rank else nw.spawn(print, per_node=3)
+        """,
+    )
+    assert shell.run("nodewise run -n 3 job.py").err == ""

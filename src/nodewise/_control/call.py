@@ -11,7 +11,7 @@ from queue import Empty
 from typing import Any, NoReturn, TypeVar
 
 from .._errors import BadValue, NodewiseError, OutOfStep, RankLost, TimedOut, warn
-from .judge import Combine, Verdict
+from .judge import EVERY_ROUND, Combine, Verdict
 from .tree import Tree
 from .values import pack, pack_error, trace_of, unpack_error
 
@@ -103,6 +103,9 @@ class Call:
                     tree.post(tree.cancel, key, "timeout", reason)
                     deadline, cancelled = time.monotonic() + _GRACE, True
                     continue
+                if verdict and verdict.key[1] == EVERY_ROUND:
+                    inbox.put(verdict)
+                    return verdict
                 if verdict and verdict.key == key:
                     if verdict.kind != "waiting":
                         return verdict
@@ -146,7 +149,7 @@ class Call:
         if self._channel == "start":
             return TimedOut(
                 f"The job did not start within {seconds:g} s, for lack of {who}. Look in their logs, and check "
-                "that they run this script too. NODEWISE_CONNECT_TIMEOUT sets the limit."
+                "that they run this script too. NODEWISE_CONNECT_TIMEOUT, or timeout=, sets the limit."
             )
         return TimedOut(
             f"{here} gave up after timeout={seconds:g} s, waiting for {who}. Raise or remove the timeout."

@@ -16,7 +16,7 @@ def barrier(*, timeout: float | None = None) -> None:
     Raises `RankLost` if one is gone, and a `TimeoutError` on all ranks if `timeout` seconds pass on any.
     """
     check_timeout(timeout)
-    if not is_alone() and (session := current()).tree:
+    if not is_alone() and (session := current(timeout=timeout)).tree:
         session.call("barrier", timeout=timeout).round()
 
 

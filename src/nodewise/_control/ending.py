@@ -3,13 +3,13 @@
 import atexit
 import contextlib
 import functools
+import gc
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable
 from types import BuiltinFunctionType, TracebackType
-from typing import Any
+from typing import NoReturn
 
 UNFINISHED = 75  # EX_TEMPFAIL: the status of a run that stopped in good order, and can be resumed
 
@@ -26,10 +26,10 @@ def first(action: Callable[[], object]) -> None:
     _first.append(action)
 
 
-def at_very_end(action: Callable[[], object]) -> None:
-    """Run `action` at exit, after the `first` ones. The latest added runs soonest."""
+def at_very_end(action: Callable[[], object], *, last: bool = False) -> None:
+    """Run `action` at exit, after the `first` ones. The latest added runs soonest, unless it is to be `last`."""
     _install()
-    _last.append(action)
+    _last.insert(0 if last else len(_last), action)
 
 
 def on_error(action: Callable[[BaseException], object]) -> None:
@@ -96,26 +96,28 @@ def _install() -> None:
         Finalize(None, _at_exit, exitpriority=100)
 
 
-class _Exit(SystemExit):
-    """Exit handlers cannot learn the exit status. This notices when the interpreter itself asks for it."""
-
-    def __getattribute__(self, name: str) -> Any:
-        if name == "code" and sys._getframe().f_back is None:
-            ending_badly(SystemExit(*self.args))
-        return super().__getattribute__(name)
-
-
+@functools.cache
 def _watch_exit_status() -> None:
-    previous = sys.exit
+    """Python shows exit handlers no status, and wrapping `sys.exit` is too late for `sys.exit(main())`.
 
-    @functools.wraps(previous)
-    def watched(status: Any = None, /) -> Any:
-        if status not in (None, 0) and threading.current_thread() is threading.main_thread():
-            raise _Exit(status)
-        previous(status)
+    But the interpreter reads the `code` of the SystemExit that ends it, with no Python frame left. So we stand in
+    for that attribute. If a later Python does not allow it, every exit without an exception counts as clean.
+    """
+    slot = vars(SystemExit)["code"]
 
-    if isinstance(previous, BuiltinFunctionType):  # otherwise it is ours already, or a shell's own
-        sys.exit = watched
+    def read(error: SystemExit) -> object:
+        if sys._getframe().f_back is None:
+            ending_badly(error)
+        return slot.__get__(error)
+
+    def exit_with_instance(status: object = None, /) -> NoReturn:
+        raise SystemExit(*([] if status is None else [status]))
+
+    if sys.version_info < (3, 12) and isinstance(sys.exit, BuiltinFunctionType):
+        sys.exit = exit_with_instance  # its own makes no instance unless something catches it
+    with contextlib.suppress(Exception):
+        gc.get_referents(vars(SystemExit))[0]["code"] = property(read, slot.__set__, slot.__delete__)
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
 
 
 def _is_interactive() -> bool:

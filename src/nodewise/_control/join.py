@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hmac
+import math
 import os
 import secrets
 import socket
@@ -38,8 +39,8 @@ def host_name() -> str:
     return text(os.environ, "NODEWISE_HOST") or socket.gethostname()
 
 
-def join(placement: Placement, size: int, meeting: Meeting) -> tuple[Tree, Roster]:
-    limit, host = door.connect_timeout(), host_name()
+def join(placement: Placement, size: int, meeting: Meeting, timeout: float | None) -> tuple[Tree, Roster]:
+    limit, host = min(door.connect_timeout(), math.inf if timeout is None else timeout), host_name()
     net.lost_after()  # refuse a bad value here, not in a thread
     with contextlib.ExitStack() as stack:
         if meeting.is_root:
@@ -147,7 +148,7 @@ def _find_parent(meeting: Meeting, hello: dict[str, Any], limit: float) -> tuple
             raise TimedOut(
                 f"Rank {hello['rank']} did not find rank 0 {where} within {limit:g} s ({problem}). Look in rank 0's "
                 "log. If it runs, set NODEWISE_RENDEZVOUS on all ranks, to tcp://HOST:PORT with its host and an "
-                "open port, or to file://FOLDER. NODEWISE_CONNECT_TIMEOUT sets the limit."
+                "open port, or to file://FOLDER. NODEWISE_CONNECT_TIMEOUT, or timeout=, sets the limit."
             )
         if waited > judge.FIRST_NOTICE and not warned:
             warned = True

@@ -13,6 +13,7 @@ Arrival = tuple[int, str, str, Any]  # rank, the call's name, its file and line,
 Combine = Callable[[list[Any]], list[Any]]  # every rank's payload -> every rank's result
 
 FIRST_NOTICE = 30.0
+EVERY_ROUND = 1 << 62  # as a round's number: its verdict holds for all that the channel has yet to decide
 
 
 class Verdict(NamedTuple):
@@ -91,6 +92,8 @@ class Judge:
         return [] if rank is None else self._decide(key, "gone", (rank, self._left[rank]))
 
     def _decide(self, key: Key, kind: str, detail: Any) -> list[Verdict]:
-        self._open.pop(key, None)
+        self._open = {
+            other: entry for other, entry in self._open.items() if other[0] != key[0] or other > key
+        }
         self._decided[key[0]] = key[1]
         return [Verdict(key, kind, detail)]

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import pickle
-import re
 import secrets
 import sys
 import threading
@@ -22,16 +21,11 @@ from . import ending, meeting, net, whoami
 from .alone import FOLLOWING, open_blocks
 from .call import Call, raise_failure
 from .join import Roster, host_name, join
-from .judge import Combine
+from .judge import EVERY_ROUND, Combine
 from .tree import Failure, Tree
-from .values import pack_error, trace_of, unpack_error
+from .values import is_peer_gone, pack_error, trace_of, unpack_error
 
 T = TypeVar("T")
-
-# What gloo, NCCL and torch's store say when a peer has gone. Such an error is a victim, not a cause.
-PEER_GONE = re.compile(
-    r"(closed|reset) by (remote )?peer|Connection was likely closed|Broken pipe|ncclRemoteError"
-)
 
 
 class Session:
@@ -45,10 +39,12 @@ class Session:
         self.masks, self.key = roster.masks, roster.key
         self.node_ranks = [rank for rank, node in enumerate(self.nodes) if node == self.nodes[self.rank]]
         self._calls: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+        self._main = "main"
 
     def call(self, name: str, *, channel: str = "main", timeout: float | None = None) -> Call:
         """Begin a collective call. Each channel is its own sequence of calls, for one thread at a time."""
         assert self.tree
+        channel = self._main if channel == "main" else channel
         return Call(self.tree, self.hosts, name, channel, next(self._calls[channel]), timeout)
 
     def exchange(
@@ -93,6 +89,25 @@ class Session:
             raise own if own is not None and failed["rank"] == self.rank else unpack_error(failed)
         return [result for result, _ in outcomes]
 
+    def everywhere(self, name: str, work: Callable[[], T]) -> list[T]:
+        """Like `together`, for work that makes collective calls itself. The first error ends those on all ranks."""
+        assert self.tree
+        call, outer = self.call(name), self._main
+        call.round()
+        self._main = inner = f"{name} {next(self._calls[name])}"
+        try:
+            result = work()
+        except Exception as error:
+            try:
+                call.fail(error)
+            except Exception as cause:
+                packed = pack_error(cause, self.rank, self.hosts[self.rank])
+                self.tree.post(self.tree.cancel, (inner, EVERY_ROUND), "raised", packed)
+                raise
+        finally:
+            self._main = outer
+        return call.share(result, None)
+
     def check(self) -> None:
         """Raise `RankLost` if a rank has gone without a clean finish."""
         if self.tree and self.tree.failure:
@@ -106,7 +121,9 @@ _warned = False
 _lock = threading.RLock()
 
 
-def current(*, rendezvous: str | None = None, fallback: Path | None = None) -> Session:
+def current(
+    *, rendezvous: str | None = None, fallback: Path | None = None, timeout: float | None = None
+) -> Session:
     """The job, connected; or a job of one, which is not remembered. `fallback` is a shared folder to meet in."""
     if blocks := open_blocks():
         if blocks[-1] == FOLLOWING:
@@ -118,7 +135,7 @@ def current(*, rendezvous: str | None = None, fallback: Path | None = None) -> S
     if _session and _owner == os.getpid() and not _finished:
         return _session
     with _lock:
-        return _connect(rendezvous, fallback)
+        return _connect(rendezvous, fallback, timeout)
 
 
 def connected() -> Session | None:
@@ -126,7 +143,7 @@ def connected() -> Session | None:
     return _session if _owner == os.getpid() and not _finished else None
 
 
-def _connect(rendezvous: str | None, fallback: Path | None) -> Session:
+def _connect(rendezvous: str | None, fallback: Path | None, timeout: float | None) -> Session:
     global _session, _owner, _finished, _warned
     if _owner != os.getpid():
         _session, _owner, _finished = None, os.getpid(), False
@@ -151,8 +168,10 @@ def _connect(rendezvous: str | None, fallback: Path | None) -> Session:
     group = whoami.live_group()
     store = group.distributed_c10d._get_default_store() if group else None
     place = meeting.plan(placement, os.environ, rendezvous, store, fallback)
-    tree, roster = join(placement, placement.world_size, place)
-    whoami.claim(placement, visibly=True)
+    for observer in whoami.before_joining:
+        observer()
+    tree, roster = join(placement, placement.world_size, place, timeout)
+    whoami.claim(placement)
     _session = Session(placement, tree, roster)
     ending.on_error(lambda error: _announce(tree, error))
     ending.at_very_end(lambda: _linger(tree))
@@ -190,7 +209,7 @@ def _leave(tree: Tree, error: BaseException | None) -> None:
 def _announce(tree: Tree, error: BaseException) -> None:
     """Tell the others why this rank is ending, unless it is only a victim."""
     trace = trace_of(error)
-    if PEER_GONE.search(trace) and tree.failed.wait(1) and tree.failure and not tree.told:
+    if is_peer_gone(error) and tree.failed.wait(1) and tree.failure and not tree.told:
         warn(f"the error above follows from this: {tree.failure.message}")
     message = f"rank {tree.rank} on {tree.host} failed:\n{trace}"
     tree.post(tree.fail, Failure(message, tree.rank, tree.host))

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+import re
 import sys
 import traceback
 from typing import Any, TypedDict
@@ -43,7 +44,7 @@ class PackedError(TypedDict):
 
 def pack_error(error: BaseException, rank: int | None, host: str) -> PackedError:
     """Never fails, whatever the exception holds."""
-    attributes = {name: _try_dumps(value) for name, value in {**vars(error), "args": error.args}.items()}
+    attributes = {name: _try_dumps(value) for name, value in attributes_of(error).items()}
     return {
         "rank": rank,
         "host": host,
@@ -55,8 +56,26 @@ def pack_error(error: BaseException, rank: int | None, host: str) -> PackedError
     }
 
 
+def attributes_of(error: BaseException) -> dict[str, object]:
+    names = ["errno", "strerror", "filename", "filename2"] if isinstance(error, OSError) else []
+    slots = {name: value for name in names if (value := getattr(error, name)) is not None}
+    return {**vars(error), **slots, "args": error.args}
+
+
+def is_peer_gone(error: BaseException | None) -> bool:
+    """Whether this is what gloo, NCCL or torch's store raises when a peer has gone: a victim, not a cause."""
+    text = f"{type(error).__module__} {_try_str(error)}" if isinstance(error, RuntimeError) else ""
+    symptoms = "(closed|reset) by (remote )?peer|Connection was likely closed|Broken pipe|ncclRemoteError"
+    return bool(re.search("^torch|gloo|NCCL", text) and re.search(symptoms, text))
+
+
 def trace_of(error: BaseException) -> str:
-    trace = "".join(traceback.format_exception(error)).rstrip()
+    try:
+        trace = "".join(traceback.format_exception(error)).rstrip()
+    except Exception:
+        trace = (
+            f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}: {_try_str(error)}"
+        )
     return trace if len(trace) <= 40_000 else f"{trace[:20_000]}\n[...]\n{trace[-20_000:]}"
 
 
@@ -66,12 +85,19 @@ def unpack_error(packed: PackedError) -> BaseException:
     with contextlib.suppress(Exception):
         error = pickle.loads(packed["whole"] or b"")
     # An exception whose __init__ builds its message comes out of pickle garbled, or not at all.
-    if not isinstance(error, BaseException) or _try_str(error) != packed["text"]:
+    if not isinstance(error, BaseException) or not _behaves(error, packed["text"]):
         error = _rebuild(packed)
     who = "another process" if packed["rank"] is None else f"rank {packed['rank']}"
     with contextlib.suppress(Exception):  # a frozen dataclass takes no note
         error.add_note(f"Raised by {who} on {packed['host']}:\n{packed['trace']}")
     return error
+
+
+def _behaves(error: BaseException, text: str) -> bool:
+    with contextlib.suppress(Exception):
+        # Without its open file, urllib's HTTPError answers a missing attribute with a KeyError.
+        return str(error) == text and not hasattr(error, "no_such_attribute")
+    return False
 
 
 def _rebuild(packed: PackedError) -> BaseException:
@@ -81,11 +107,12 @@ def _rebuild(packed: PackedError) -> BaseException:
         classes += type.__subclasses__(cls)
     known = {(cls.__module__, cls.__qualname__): cls for cls in classes}
     for cls in (known[module, name] for module, name in packed["classes"] if (module, name) in known):
-        # The second has the same name, for a class whose own __str__ needs what could not be sent.
+        # The second has the same name, for a class whose own methods need what could not be sent.
         body = {
             "__module__": cls.__module__,
             "__qualname__": cls.__qualname__,
             "__str__": lambda _: packed["text"],
+            "__getattr__": BaseException.__getattribute__,
         }
         for arguments, exact in ((None, True), ((packed["text"],), True), (None, False)):
             with contextlib.suppress(Exception):
@@ -96,7 +123,7 @@ def _rebuild(packed: PackedError) -> BaseException:
                     with contextlib.suppress(Exception):
                         object.__setattr__(error, name, pickle.loads(data))
                 object.__setattr__(error, "args", arguments or error.args)
-                if str(error) == packed["text"]:
+                if _behaves(error, packed["text"]):
                     return error
     return RuntimeError(packed["text"])
 

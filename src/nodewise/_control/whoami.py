@@ -5,6 +5,7 @@ import hashlib
 import os
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,10 @@ from .._placement.placement import Placement
 from . import net
 
 _claimed: tuple[int, str] | None = None  # the pid that is a rank, and which
-_beacon: socket.socket | None = None
+_beacons: list[socket.socket] = []
+before_joining: list[
+    Callable[[], object]
+] = []  # for `nodewise run`, which knows of ranks that will never come
 
 
 def is_main() -> bool:
@@ -44,15 +48,15 @@ def _label(placement: Placement) -> str:
     return hashlib.sha256(repr((placement.rank, placement.world_size, launch)).encode()).hexdigest()[:16]
 
 
-def claim(placement: Placement, *, visibly: bool) -> None:
-    """Mark this process as the rank itself: for its forks, and `visibly` for the programs that it starts."""
-    global _claimed, _beacon
+def claim(placement: Placement) -> None:
+    """Mark this process as the rank itself, for its forks and for the programs that it starts."""
+    global _claimed
     _claimed = os.getpid(), _label(placement)
-    if visibly and sys.platform == "linux":
+    if sys.platform == "linux":
         # An abstract socket needs no variable and no file, and goes when we do.
-        _beacon = net.private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        _beacons.append(net.private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)))
         with contextlib.suppress(OSError):
-            _beacon.bind(f"\0nodewise-{_claimed[0]}-{_claimed[1]}")
+            _beacons[-1].bind(f"\0nodewise-{_claimed[0]}-{_claimed[1]}")
 
 
 def refuse_in_child(placement: Placement) -> None:
@@ -73,8 +77,6 @@ def _is_child(placement: Placement) -> bool:
         return True
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = bool(multiprocessing and multiprocessing.parent_process())
-    if is_worker and placement.launcher == "nodewise":
-        return True
     import psutil
 
     with contextlib.suppress(psutil.Error, NodewiseError):

@@ -40,8 +40,8 @@ def spawn(fn: Callable[..., T], *args: Any, per_node: int, simulate_nodes: int =
 
     launch = Launch([SPAWNED], per_node, simulate_nodes, call=spawned.dump_call(fn, args))
     job = allocation(os.environ) if simulate_nodes == 1 and not is_alone() else None
-    output = Output(None)
     with caught([*STOP_SIGNALS, signal.SIGINT]) as signals:
+        output = Output(None, signals)
         attempt = attempts(launch, job, output, signals)
     if attempt.interrupted_by:
         raise KeyboardInterrupt if attempt.interrupted_by == signal.SIGINT else BrokenPipeError
@@ -68,5 +68,4 @@ def _on_existing_ranks(work: Callable[[], T], per_node: int) -> list[T]:
             f"nw.spawn uses the {ranks.world_size} ranks that {ranks.placement.launcher} made, "
             f"{len(ranks.node_ranks)} on this node, and not per_node={per_node}."
         )
-    call = ranks.call("spawn", channel="spawn")  # its own, because the function makes collective calls too
-    return call.share(call.attempt(work), None)
+    return ranks.everywhere("spawn", work)

@@ -2,22 +2,25 @@
 
 import contextlib
 import hashlib
+import json
 import os
+import pickle
 import secrets
 import shutil
 import socket
+import stat
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .._control.alone import alone
-from .._control.values import pack_error, unpack_error
+from .._control.values import attributes_of, pack_error, unpack_error
 from .._control.whoami import locate
 from .._errors import BadValue, NodewiseError
 from .claims import Claim, last_claim, wait_for
 from .filesystem import absolute
-from .visibility import await_visible, exists
+from .visibility import await_visible, exists, make_folder
 
 _building: set[tuple[int, int, Path]] = set()  # process, thread, target
 
@@ -63,8 +66,7 @@ def _build_or_wait(target: Path, build: Callable[[Path], object], overwrite: boo
         if entry:
             outcome = wait_for(entry, target, lambda: is_done() or last_claim(office, dead)[1] != entry)  # noqa: B023
             if "error" in outcome and not overwrite:
-                outcome["error"].update(whole=None, attributes={})  # never unpickle a stranger's bytes
-                raise unpack_error(outcome["error"])
+                raise _revive(outcome["error"])
             if "built" in outcome:
                 await_visible(target)
             if "dead" in outcome:
@@ -91,7 +93,7 @@ def _build_or_wait(target: Path, build: Callable[[Path], object], overwrite: boo
 def _claim(place: Path, target: Path) -> Claim | None:
     try:
         if not exists(target.parent):
-            target.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(target.parent)
         with contextlib.suppress(FileExistsError):
             place.parent.mkdir()
         with contextlib.suppress(FileExistsError, FileNotFoundError):  # another came first, or tidied up
@@ -132,15 +134,25 @@ def _build(target: Path, work: Path, build: Callable[[Path], object], overwrite:
 
 
 def _replace(new: Path, target: Path, aside: Path) -> None:
-    if os.path.lexists(target) and (target.is_dir() or new.is_dir()):  # a rename replaces only file with file
-        os.rename(target, aside)
+    if exists(target) and (target.is_dir() or new.is_dir()):  # a rename replaces only file with file
+        _move(target, aside)
     try:
-        os.replace(new, target)
+        _move(new, target)
     except OSError:
         if os.path.lexists(aside):
-            os.rename(aside, target)
+            _move(aside, target)
         raise
     _fsync(target.parent)
+
+
+def _move(source: Path, place: Path) -> None:
+    mode = source.lstat().st_mode
+    is_locked = stat.S_ISDIR(mode) and not mode & stat.S_IWUSR  # a read-only folder cannot change parents
+    if is_locked:
+        source.chmod(mode | stat.S_IWUSR)
+    os.replace(source, place)
+    if is_locked:
+        place.chmod(mode)
 
 
 def _sync(tmp: Path) -> None:
@@ -173,15 +185,31 @@ def _describe(error: Exception) -> dict[str, Any]:
     with contextlib.suppress(NodewiseError):
         rank = placement.rank if (placement := locate()).world_size != 1 else None
     packed = pack_error(error, rank, socket.gethostname())
-    return {**packed, "text": packed["text"][:20_000], "whole": None, "attributes": {}}
+    plain = {}
+    for name, value in attributes_of(error).items():
+        with contextlib.suppress(TypeError, ValueError):
+            if len(json.dumps(value)) < 4096:
+                plain[name] = value
+    return {**packed, "text": packed["text"][:20_000], "whole": None, "attributes": plain}
+
+
+def _revive(described: Any) -> BaseException:
+    # Only our own pickles are loaded, never a stranger's.
+    attributes = {name: pickle.dumps(value) for name, value in described["attributes"].items()}
+    described.update(whole=None, attributes=attributes)
+    return unpack_error(described)
 
 
 def _discard(folder: Path) -> None:
     """Rename it first, so that whoever uses it sees it whole or not at all."""
     with contextlib.suppress(OSError):
-        shutil.rmtree(
-            folder.rename(folder.with_name(f".nodewise-{secrets.token_hex(8)}")), ignore_errors=True
-        )
+        doomed = folder.rename(folder.with_name(f".nodewise-{secrets.token_hex(8)}"))
+        for parent, names, _ in os.walk(doomed):
+            for inner in (Path(parent, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if not inner.is_symlink():
+                        inner.chmod(stat.S_IRWXU)  # a read-only one cannot be emptied
+        shutil.rmtree(doomed, ignore_errors=True)
 
 
 def _tidy(office: Path, claim: Claim, *, everything: bool) -> None:

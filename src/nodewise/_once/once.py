@@ -12,7 +12,7 @@ from .._control.call import Call
 from .._control.session import Session, check_timeout, current
 from .._errors import BadValue, NodewiseError
 from .filesystem import Filesystem, find_leaders
-from .visibility import await_visible, exists
+from .visibility import await_new_names, await_visible, exists, names_in
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -46,16 +46,17 @@ def once(fn: Any = None, *, per: Per = "job", timeout: float | None = None) -> A
                 return fn(*args, **kwargs)
 
         _check_nesting(per)
-        if not (session := current()).tree:
+        if not (session := current(timeout=timeout)).tree:
             return lead()
         call = session.call(name, timeout=timeout)
+        old = _contents(per)
         leader, followed = _gather(call, session, per)
         if leader == session.rank:
             result = call.attempt(lead)
             call.share((result, _made(per)), [], offer=followed)
         else:
             [(result, made)] = call.share(None, [leader], offer=False)
-            _catch_up(per, made, result)
+            _catch_up(per, old, made, result)
         return result
 
     return run_once
@@ -73,14 +74,15 @@ def first(*, per: Per = "job", timeout: float | None = None) -> Iterator[None]:
     if FOLLOWING in open_blocks()[-1:]:  # the leaders have been through this block too
         yield
         return
-    if not (session := current()).tree:
+    if not (session := current(timeout=timeout)).tree:
         with block(per):
             yield
         return
     call = session.call(f"first(per={_kind(per)})", timeout=timeout)
+    old = _contents(per)
     leader, _ = _gather(call, session, per)
     if leader != session.rank:
-        _catch_up(per, call.share(None, [leader], offer=False)[0], None)
+        _catch_up(per, old, call.share(None, [leader], offer=False)[0], None)
         with block(FOLLOWING):
             yield
         return
@@ -133,12 +135,17 @@ def _gather(call: Call, session: Session, per: Per) -> tuple[int, bool]:
 
 
 def _made(per: Per) -> bool:
-    return isinstance(per, Filesystem) and os.path.exists(per.path)
+    return isinstance(per, Filesystem) and exists(per.path)
 
 
-def _catch_up(per: Per, made: bool, result: object) -> None:
+def _contents(per: Per) -> set[str]:
+    return set(names_in(per.path)) if isinstance(per, Filesystem) else set()
+
+
+def _catch_up(per: Per, old: set[str], made: bool, result: object) -> None:
     """What the leader wrote must show here before the call returns."""
     if isinstance(per, Filesystem) and made:
         await_visible(per.path)
+        await_new_names(per.path, old)
     if isinstance(result, Path) and per != "node":
         exists(result.absolute())

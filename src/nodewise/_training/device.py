@@ -55,7 +55,7 @@ def choose_backend(wanted: str, seats: Sequence[Seat], hosts: Sequence[str]) -> 
 
 
 def take_seat(torch: Any, wanted: str, local_rank: int, *, keep_current: bool) -> Seat:
-    """Make this rank's device the current one. With `keep_current`, a GPU already in use stays."""
+    """Make this rank's device the current one. With `keep_current`, a GPU that the script chose stays."""
     if wanted == "cpu":
         return Seat("cpu")
     in_use = torch.cuda.is_initialized()
@@ -67,7 +67,8 @@ def take_seat(torch: Any, wanted: str, local_rank: int, *, keep_current: bool) -
     device = choose_device(wanted, local_rank, torch.cuda.device_count() if torch.cuda.is_available() else 0)
     if device == "cpu":
         return Seat("cpu")
-    if in_use and keep_current:
+    # Device 0 is current by default, so only another one shows that the script has chosen.
+    if in_use and keep_current and torch.cuda.current_device():
         device = f"cuda:{torch.cuda.current_device()}"
     torch.cuda.set_device(device)
     properties = torch.cuda.get_device_properties(device)

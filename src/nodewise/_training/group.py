@@ -3,10 +3,12 @@
 import contextlib
 import os
 import socket
+import threading
+import weakref
 from datetime import timedelta
 from typing import Any
 
-from .._control import net
+from .._control import ending, net
 from .._control.door import connect_timeout
 from .._control.meeting import master_port
 from .._control.session import Session
@@ -42,9 +44,30 @@ def start(dist: Any, session: Session, backend: str, timeout: float | None) -> N
         # Connecting is under this timeout too, so the ranks have just been lined up.
         timeout=None if timeout is None else timedelta(seconds=timeout),
     )
+    _destroy_at_exit(dist)
     # torchrun's own store is at its MASTER_PORT, and libraries will expect it there.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         os.environ.update(MASTER_ADDR=master[0], MASTER_PORT=str(master[1]))
+
+
+def _destroy_at_exit(dist: Any) -> None:
+    """NCCL warns of a leak otherwise. It may wait for peers, so a thread does it, started while that is allowed."""
+    group, asked = weakref.ref(dist.group.WORLD), threading.Event()
+
+    def destroy() -> None:
+        asked.wait()
+        with contextlib.suppress(Exception):
+            if dist.is_initialized() and dist.group.WORLD is group():
+                dist.destroy_process_group()
+
+    def ask() -> None:
+        if not ending.is_ending_badly():
+            asked.set()
+            thread.join(10)
+
+    thread = threading.Thread(target=destroy, name="nodewise-group", daemon=True)
+    thread.start()
+    ending.at_very_end(ask, last=True)
 
 
 def adopt(session: Session) -> None:

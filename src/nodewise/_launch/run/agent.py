@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 import traceback
-from typing import Any
+from typing import Any, NoReturn
 
 from ..._errors import NodewiseError
 from ..reaper import Reaper
@@ -27,7 +27,7 @@ class _Forked(BaseException):
 
 class Agent:
     def __init__(self, options: dict[str, Any], command: list[str]) -> None:
-        self._options, self._command = options, command
+        self._options, self.command = options, command
         self._node: int = int(os.environ["SLURM_PROCID"]) if options["node"] is None else options["node"]
         self._orders, self._channel = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -41,6 +41,7 @@ class Agent:
             set()
         )  # warnings that a pid, or all to come, cannot handle yet
         self._started = False
+        self._reaper = Reaper()
 
     def run(self) -> None:
         os.set_blocking(self._wake, False)
@@ -48,9 +49,8 @@ class Agent:
         for number in (*STOP_SIGNALS, signal.SIGINT, signal.SIGCHLD, bootstrap.STACKS):
             signal.signal(number, lambda *_: None)
         node.adopt_orphans()
-        self._reaper = Reaper()
         self._send("alive")
-        self._send("ready", node.prepare(self._options, self._node, self._command))
+        self._send("ready", node.prepare(self._options, self._node, self.command))
         self._poll.register(self._orders, select.POLLIN)
         self._poll.register(self._woken, select.POLLIN)
         beat = 0.0
@@ -67,13 +67,19 @@ class Agent:
                 beat = time.monotonic()
                 self._send("alive")
 
-    def finish(self, problem: str | None) -> None:
-        for pid in self._ranks:
-            self._kill(pid, signal.SIGKILL)
-        node.kill_descendants()
-        with contextlib.suppress(OSError):
+    def finish(self, problem: str | None, *, orphaned: bool = False) -> NoReturn:
+        try:
+            for pid in self._ranks:
+                os.kill(pid, signal.SIGKILL)
+                self._reaper.forget(pid)
+            self._reaper.close()
+            node.end_descendants()
+            if orphaned and self._options["simulated"] > 1:
+                node.remove_pretend_disk()
             self._drain(None)
             self._send("done", problem)
+        finally:
+            os._exit(0)  # the exit handlers of preloaded modules are the ranks' to run
 
     def _send(self, *message: Any) -> None:
         data = memoryview(wire.encode(self._node, list(message)))
@@ -99,7 +105,7 @@ class Agent:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if (rank := self._ranks.pop(ended[0], None)) is not None:
-                    self._kill(ended[0], signal.SIGKILL)  # its loader workers
+                    self._kill(ended[0], signal.SIGTERM)  # its loader workers
                     self._reaper.forget(ended[0])
                     self._drain(rank)
                     self._send("exit", rank, os.waitstatus_to_exitcode(ended[1]))
@@ -148,7 +154,7 @@ class Agent:
                     break
 
     def _start(self, plan: dict[str, Any]) -> None:
-        self._started = True
+        self._started, self.command = True, plan["command"]
         for rank, env in node.rank_environments(plan, self._node):
             pipes = {stream: os.pipe() for stream in ("out", "err", "report")}
             call = node.call_file(plan["call"]) if plan["call"] else None
@@ -201,7 +207,7 @@ class Agent:
                     env[name] = str(passed)
             if not self._options["preload"]:
                 os.execve(
-                    sys.executable, [sys.executable, "-P", "-m", bootstrap.__name__, *self._command], env
+                    sys.executable, [sys.executable, "-P", "-m", bootstrap.__name__, *self.command], env
                 )
             os.environ.clear()
             os.environ.update(env)
@@ -213,22 +219,18 @@ class Agent:
 
 
 def main() -> None:
-    command, problem = sys.argv[1:], None
-    agent = Agent(json.loads(os.environ.pop("NODEWISE_AGENT")), command)
+    agent = Agent(json.loads(os.environ.pop("NODEWISE_AGENT")), sys.argv[1:])
     try:
         agent.run()
     except _Forked:
         pass
+    except BrokenPipeError:
+        agent.finish(None, orphaned=True)
     except BaseException as error:
-        if not isinstance(error, BrokenPipeError):
-            problem = str(error) if isinstance(error, NodewiseError) else traceback.format_exc()
-        agent.finish(problem)
-        os._exit(0)
+        agent.finish(str(error) if isinstance(error, NodewiseError) else traceback.format_exc())
     else:
         agent.finish(None)
-        os._exit(0)  # the exit handlers of preloaded modules are the ranks' to run
-    del agent
-    bootstrap.main(command)
+    bootstrap.main(agent.command)
 
 
 if __name__ == "__main__":

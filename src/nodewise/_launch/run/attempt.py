@@ -62,6 +62,8 @@ class Attempt:
         self._streams = {_fd(carrier.stdout): (carrier, wire.Decoder()) for carrier in carriers}
         self._orders = [_writer(carrier.stdin) for carrier in carriers]
         self._running: set[int] = set()
+        self._joining: set[int] = set()  # have made a collective call
+        self._absent: list[int] = []  # finished without one
         self._reports: dict[int, bytearray] = defaultdict(bytearray)
         self._stacks: dict[int, str] = {}
         self._stacks_at = self._term_at = self._kill_at = math.inf
@@ -90,6 +92,13 @@ class Attempt:
         for fd, _ in ready:
             self._read(fd)
         self._find_lost_nodes()
+        if self._absent and self._joining & self._running and not self._is_ending:
+            self._death_of(self._absent[0]).trace = (
+                f"It finished without any collective call, but rank {min(self._joining)} has made one and would "
+                "wait for it. Every rank must make the same collective calls."
+            )
+        if not ready:
+            self._output.show_prompt()
         if now >= self._stacks_at:
             self._stacks_at = math.inf
             self._output.show("err", f"nodewise: {group_stacks(self._stacks, self.hosts)}\n".encode())
@@ -158,6 +167,8 @@ class Attempt:
             rank, code = fields
             self._running.discard(rank)
             self.unfinished |= code == UNFINISHED
+            if code in (0, UNFINISHED) and rank not in self._joining:
+                self._absent.append(rank)
             if code not in (0, UNFINISHED) and not self._forced:
                 self._death_of(rank).code = code
         elif kind == "signalled":
@@ -189,7 +200,9 @@ class Attempt:
                 if rank in self._stacks:
                     self._stacks[rank] += line.decode(errors="replace") + "\n"
                 continue
-            if "result" in facts:
+            if "joining" in facts:
+                self._joining.add(rank)
+            elif "result" in facts:
                 self.results[rank] = facts["result"]
             elif not self._forced:
                 vars(self._death_of(rank)).update(facts)

@@ -28,7 +28,8 @@ def search_folder(command: list[str]) -> str:
 def main(command: list[str]) -> None:
     channel = int(os.environ.pop("NODEWISE_RUN_REPORT"))
     os.set_inheritable(channel, False)
-    whoami.claim(whoami.locate(), visibly=False)
+    whoami.claim(whoami.locate())
+    whoami.before_joining.append(lambda: report(channel, {"joining": True}))
     faulthandler.enable()
     faulthandler.register(STACKS, channel)
     ending.on_error(lambda error: _report_error(channel, error))
@@ -85,16 +86,15 @@ def _load(command: list[str], module: ModuleType) -> CodeType:
 
 
 def _report_error(channel: int, error: BaseException) -> None:
-    from ..._control.session import PEER_GONE
-    from ..._control.values import pack_error
+    from ..._control.values import is_peer_gone, pack_error
 
     packed = pack_error(error, int(os.environ.get("RANK", 0)), "")
-    origin = re.search(r"^Raised by rank (\d+) on", "\n".join(getattr(error, "__notes__", [])), re.MULTILINE)
+    origin = re.search(r"^Raised by rank (\d+) on", packed["trace"], re.MULTILINE)
     chain = error, error.__cause__, error.__context__
-    is_victim = any(isinstance(link, RankLost) for link in chain) or bool(PEER_GONE.search(packed["trace"]))
+    follows = any(isinstance(link, RankLost) or is_peer_gone(link) for link in chain)
     facts = {
         "trace": packed["trace"],
-        "is_victim": is_victim or bool(origin and int(origin[1]) != packed["rank"]),
+        "is_victim": follows or bool(origin and int(origin[1]) != packed["rank"]),
     }
     if isinstance(error, SystemExit):
         facts["trace"] = "" if isinstance(error.code, int) else str(error.code)

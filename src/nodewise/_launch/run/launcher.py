@@ -45,8 +45,8 @@ class Launch:
 def run(launch: Launch) -> int:
     """The whole of `nodewise run`. Returns its exit status."""
     _check(launch)
-    output = Output(launch.log_dir)
     with caught([*agent.STOP_SIGNALS, signal.SIGINT, signal.SIGHUP, bootstrap.STACKS]) as signals:
+        output = Output(launch.log_dir, signals)
         attempt = attempts(launch, None if launch.simulated else allocation(os.environ), output, signals)
     if attempt.interrupted_by:
         return 128 + attempt.interrupted_by
@@ -95,7 +95,8 @@ def attempts(launch: Launch, job: Allocation | None, output: Output, signals: de
     hosts, number = job.hosts if job else [], 0
     with _pretend_nodes(launch.simulated or 1) as nodes:
         while True:
-            plan = {"env": {**env, "NODEWISE_RUN_RESTARTS": str(number)}, "call": launch.call}
+            plan: dict[str, Any] = {"env": {**env, "NODEWISE_RUN_RESTARTS": str(number)}, "call": launch.call}
+            plan["command"] = list(launch.command)  # not on srun's command line, where `:` has a meaning
             with contextlib.ExitStack() as stack:
                 if job:
                     carriers = {_start(stack, launch, None, *per_node_step(job, hosts)): hosts}
@@ -111,6 +112,8 @@ def attempts(launch: Launch, job: Allocation | None, output: Output, signals: de
             hosts, number = [host for host in hosts if host not in attempt.lost], number + 1
             is_worth_it = (attempt.hosts or attempt.lost) and (hosts or not job) and number <= launch.restarts
             is_wanted = not (attempt.stopped_by or attempt.interrupted_by or attempt.unfinished)
+            if attempt.deaths and is_worth_it and attempt.stopped_by and not attempt.unfinished:
+                warn(f"not restarting, because {signal_name(attempt.stopped_by)} has asked the job to stop.")
             if not (attempt.deaths and is_worth_it and is_wanted):
                 return attempt
             without = f", without {', '.join(attempt.lost)}" if attempt.lost else ""
@@ -140,7 +143,7 @@ def _start(
     options: dict[str, Any] = {"node": node, "stdin": stdin, "preload": list(launch.preload)}
     options |= {"per_node": launch.per_node, "simulated": launch.simulated or 1}
     process = subprocess.Popen(
-        [*prefix, sys.executable, "-P", "-m", agent.__name__, *launch.command],
+        [*prefix, sys.executable, "-P", "-m", agent.__name__, launch.command[0]],
         env={"PYTHONUNBUFFERED": "1", **env, "NODEWISE_AGENT": json.dumps(options)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

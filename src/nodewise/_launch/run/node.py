@@ -6,6 +6,7 @@ import os
 import random
 import re
 import resource
+import shutil
 import signal
 import socket
 import sys
@@ -127,15 +128,23 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def kill_descendants() -> None:
+def end_descendants() -> None:
+    """First by asking: multiprocessing's tracker ignores that, and frees shared memory once the rest have gone."""
     import psutil
 
-    deadline = time.monotonic() + 10  # a process stuck in the kernel cannot be hurried
-    while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
-        time.sleep(0.002)
-        with contextlib.suppress(ChildProcessError):
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+    for number, patience in (signal.SIGTERM, 1), (signal.SIGKILL, 10):
+        deadline = time.monotonic() + patience
+        while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+            for process in descendants:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+            time.sleep(0.01)
+            with contextlib.suppress(ChildProcessError):
+                while os.waitpid(-1, os.WNOHANG)[0]:
+                    pass
+
+
+def remove_pretend_disk() -> None:
+    shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+    with contextlib.suppress(OSError):  # the last node's agent succeeds
+        os.rmdir(os.path.dirname(os.environ["TMPDIR"]))

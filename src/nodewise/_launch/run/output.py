@@ -1,6 +1,8 @@
 """The ranks' output: whole lines, each with its rank, on the launcher's own streams and in logs."""
 
+import os
 import re
+import select
 import sys
 from collections import defaultdict, deque
 from pathlib import Path
@@ -26,14 +28,17 @@ class Lines:
         del self._rest[:end]
         return lines + self.finish() if len(self._rest) > _LONGEST_LINE else lines
 
+    def take_prompt(self) -> bytes:
+        return self.finish()[0][:-1] if self._rest.endswith(b" ") else b""
+
     def finish(self) -> list[bytes]:
         rest, self._rest = bytes(self._rest), bytearray()
         return [rest + b"\n"] if rest else []
 
 
 class Output:
-    def __init__(self, log_dir: Path | None) -> None:
-        self._log_dir = log_dir
+    def __init__(self, log_dir: Path | None, signals: deque[int]) -> None:
+        self._log_dir, self._signals, self._is_stalled = log_dir, signals, False
         self._lines: dict[tuple[int, str], Lines] = defaultdict(Lines)
         self._tails: dict[int, deque[bytes]] = defaultdict(lambda: deque(maxlen=10))
         self._failed: set[object] = set()
@@ -64,16 +69,31 @@ class Output:
         if file is None or stream in self._failed:
             return
         try:
-            file.flush()
-            if hasattr(file, "buffer"):
-                file.buffer.write(data)
+            if id(file) in (id(sys.__stdout__), id(sys.__stderr__)):
+                file.flush()
+                self._write(file.fileno(), memoryview(data))
             else:  # a notebook's
                 file.write(data.decode(errors="replace"))
-            file.flush()
+                file.flush()
         except OSError as error:  # a full disk is no reason to end the job
             if isinstance(error, BrokenPipeError):
                 self._failed.add(stream)
                 self.reader_gone = True
+
+    def show_prompt(self) -> None:
+        """At a terminal, rank 0 may have asked a question, which ends in no newline."""
+        for stream in ("out", "err") if os.isatty(0) else ():
+            if prompt := self._lines[0, stream].take_prompt():
+                self._emit(0, stream, [prompt])
+
+    def _write(self, fd: int, data: memoryview) -> None:
+        """Waits for a slow reader. Once that has held up a signal, it drops what the reader will not take."""
+        while data:
+            if select.select([], [fd], [], 0 if self._is_stalled else 2)[1]:
+                data = data[os.write(fd, data[: select.PIPE_BUF]) :]
+            elif self._is_stalled or self._signals:
+                self._is_stalled = True
+                return
 
     def _emit(self, rank: int, stream: str, lines: list[bytes]) -> None:
         if not lines:
