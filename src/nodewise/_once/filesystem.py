@@ -11,7 +11,7 @@ from typing import Any
 
 from .._control.call import Call
 from .._control.session import current
-from .._errors import BadValue
+from .._errors import BadValue, RankLost
 from .visibility import exists, names_in
 
 
@@ -52,13 +52,14 @@ def find_leaders(call: Call, path: Path) -> list[int]:
                 call.attempt(lambda: _leave_token(token, path))
             call.round()
             if label is None:
-                tokens = [name for name in names_in(folder) if name.startswith(prefix)]
-                label = min(tokens, default=token.name if my_turn else None)
+                label = min(_tokens(folder, prefix), default=token.name if my_turn else None)
             turns *= 8
             my_turn, found = call.round((label, turns), _tally)
+    except RankLost:
+        _remove(_tokens(folder, prefix), folder)  # the lost rank cannot remove its own
+        raise
     finally:
-        with contextlib.suppress(OSError):
-            token.unlink()
+        _remove([token.name], folder)
     call.round()  # no token is left when anyone goes on
     return list(found)
 
@@ -85,9 +86,19 @@ def _anchor(path: Path, nonce: str) -> tuple[Path, str]:
     """The nearest folder that exists. The rest of the path goes in the token: two siblings are two places."""
     exists(path)
     real = Path(os.path.realpath(path))
-    folder = next(folder for folder in (real, *real.parents) if os.path.isdir(folder))
+    folder = next(folder for folder in (real, *real.parents) if exists(folder) and os.path.isdir(folder))
     rest = hashlib.sha256(os.fsencode(real.relative_to(folder))).hexdigest()[:16]
     return folder, f".nodewise-{nonce}-{rest}-"
+
+
+def _tokens(folder: Path, prefix: str) -> list[str]:
+    return [name for name in names_in(folder) if name.startswith(prefix)]
+
+
+def _remove(names: list[str], folder: Path) -> None:
+    for name in names:
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
 
 
 def _leave_token(token: Path, path: Path) -> None:

@@ -1,7 +1,6 @@
 """Runs code on one rank of each group while the others wait."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path

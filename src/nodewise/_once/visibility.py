@@ -1,13 +1,21 @@
-"""Sees past NFS's habit of remembering, for up to a minute, that a file does not exist."""
+"""Sees past the habit of NFS and FUSE of remembering, for up to a minute, whether a file exists."""
 
 import contextlib
+import errno
+import functools
 import os
+import sys
 import time
+from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from .._errors import warn
 
 _LONGEST_LAG = 90.0
+_MOST_NAMES = 2000
+_AT_FDCWD, _FORCE_SYNC, _BASIC_STATS = -100, 0x2000, 0x7FF  # statx(2)
 
 
 def names_in(folder: Path) -> list[str]:
@@ -18,16 +26,59 @@ def names_in(folder: Path) -> list[str]:
 
 
 def exists(path: Path) -> bool:
-    """Whether an absolute path exists, even if this node has cached that it does not."""
-    if os.path.exists(path):
+    """Whether an absolute path exists, whatever this node has cached. Its cached size is renewed too."""
+    if os.path.exists(path) and _server_has(path):
         return True
-    if path.parent == path or not exists(path.parent) or path.name not in names_in(path.parent):
+    if path.parent == path or not exists(path.parent):
         return False
-    # It is listed, so it is there, though some clients go on denying it until their cache expires.
+    # If it is listed it is there, though some clients go on denying it until their cache expires.
     deadline = time.monotonic() + _LONGEST_LAG
-    while not os.path.lexists(path) and time.monotonic() < deadline and path.name in names_in(path.parent):
+    while _is_listed(path) and not os.path.lexists(path) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return os.path.exists(path)
+    return os.path.exists(path) and _server_has(path)
+
+
+def _is_listed(path: Path) -> bool:
+    """Gives up in a large folder, or filling one would take quadratic time. For NFS, opening it is enough."""
+    with contextlib.suppress(OSError), os.scandir(path.parent) as entries:
+        return any(entry.name == path.name for entry in islice(entries, _MOST_NAMES))
+    return False
+
+
+def _server_has(path: Path) -> bool:
+    """Opening the file would also ask the server, but closing it would drop this process's locks on it."""
+    import ctypes
+
+    if not (statx := _statx()):
+        return True
+    failed = statx(_AT_FDCWD, os.fsencode(path), _FORCE_SYNC, _BASIC_STATS, ctypes.create_string_buffer(256))
+    return not failed or ctypes.get_errno() not in (errno.ENOENT, errno.ESTALE)
+
+
+@functools.cache
+def _statx() -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None, use_errno=True), "statx", None) if sys.platform == "linux" else None
+
+
+def make_folder(folder: Path) -> None:
+    """Like `mkdir(parents=True, exist_ok=True)`, which fails if another node has just made or removed one."""
+    if not exists(folder):
+        make_folder(folder.parent)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+        if not os.path.islink(folder):
+            await_visible(folder)
+    if not folder.is_dir():
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(folder))
+
+
+def await_new_names(folder: Path, old: Collection[str]) -> None:
+    """Wait for what another node has added to a folder since it held only the `old` names."""
+    for name in islice((name for name in names_in(folder) if name not in old), _MOST_NAMES):
+        if not os.path.lexists(folder / name):
+            exists(folder / name)
 
 
 def await_visible(path: Path) -> None:
