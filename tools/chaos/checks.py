@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launch import Launch
-from plan import ITEMS, LOST_AFTER, NODES, RANKS
+from plan import ITEMS, NODES, RANKS
 from workloads import KEEP
 
 from nodewise._farm import journal
@@ -17,7 +17,7 @@ def struck(launch: Launch, hit: str, lasted: float) -> Iterator[str]:
     plan = launch.plan
     yield from _in_step(launch)
     if plan.fault == "short-cut":
-        if lasted < LOST_AFTER:  # a loaded machine may have been late to mend the link
+        if lasted < plan.lost_after:  # a loaded machine may have been late to mend the link
             yield from (f"false alarm: {problem}" for problem in [*_clean(launch), *_done_once(launch)])
         return
     spared = plan.launcher == "batch" and (hit == "a worker" or (plan.loses_node and plan.victim != NODES[0]))

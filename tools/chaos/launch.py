@@ -98,7 +98,7 @@ class Launch:
     def processes(self, node: str | None = None) -> list[psutil.Process]:
         """Every live process that is there because of nodewise: not Slurm's, nor the batch script's own."""
         found, table = [], node and os.readlink(f"/proc/{first_process(node)}/ns/pid")
-        for pid in sorted(set(psutil.pids()) - self._before - set(self._forks)):
+        for pid in sorted(set(psutil.pids()) - self._before):
             with contextlib.suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 name = process.name()

@@ -34,19 +34,25 @@ def fork(action: Callable[[], int | None]) -> int:
 
 
 def fork_beside(pid: int, action: Callable[[], int | None]) -> int:
-    """Like `fork`, on the host of process `pid`. The pid returned is that of a go-between."""
+    """Like `fork`, on the host of process `pid`."""
+    folder = os.getcwd()
 
-    def go_between() -> int:
-        folder = os.getcwd()
-        for descriptor in [
-            os.open(f"/proc/{pid}/ns/{kind}", 0) for kind in ("net", "uts", "ipc", "pid", "mnt")
-        ]:
-            _check(_libc.setns(descriptor, 0))
-            os.close(descriptor)
+    def move_in() -> int | None:
+        for kind in "net", "uts", "ipc", "mnt":  # the last one changes what /proc shows
+            _join(f"/proc/{pid}/ns/{kind}")
         os.chdir(folder)
-        return status_of(fork(action))  # only a child is in the other process table
+        return action()
 
-    return fork(go_between)
+    _join(f"/proc/{pid}/ns/pid")  # this moves only the children that are yet to come
+    try:
+        return fork(move_in)
+    finally:
+        _join("/proc/self/ns/pid")
+
+
+def _join(namespace: str) -> None:
+    with open(namespace, "rb") as file:
+        _check(_libc.setns(file.fileno(), 0))
 
 
 def status_of(pid: int) -> int:

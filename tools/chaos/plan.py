@@ -9,7 +9,6 @@ NODES = "node1", "node2", "node3"
 SPARE = "node4"
 PER_NODE = 2
 RANKS = PER_NODE * len(NODES)
-LOST_AFTER = 6  # seconds
 ITEMS = 240
 TORCH = "torch.distributed.tensor", "torch._dynamo"  # all that a rank would import of it
 
@@ -23,6 +22,7 @@ class Plan:
     storage: str  # "shared", "local" or "lagging"
     victim: str
     wiped: str  # the node whose own disk is emptied before each resume
+    lost_after: int  # NODEWISE_LOST_AFTER
     ticks: int  # the fault comes after so many steps or tasks,
     delay: float  # and this much later,
     lasts: float  # and for this long, unless it is for good
@@ -50,6 +50,8 @@ def plan_of(seed: int) -> Plan:
     launchers = {"once": ["srun", "run"], "map": ["batch", "batch", "srun", "run"]}
     # A journal is on one disk, so nothing is promised about one on a node that is lost.
     storages = ["shared", "shared", "lagging"] + ([] if workload == "map" else ["local"] * 3)
+    # Only a cut of 8 s or more makes the kernel forget the node's address, and refuse new connections.
+    lost_after = rng.choice([5, 20]) if fault == "short-cut" else 5
     return Plan(
         seed=seed,
         workload=workload,
@@ -58,8 +60,9 @@ def plan_of(seed: int) -> Plan:
         storage=rng.choice(storages),
         victim=rng.choice(NODES),
         wiped=rng.choice(NODES),
+        lost_after=lost_after,
         ticks=rng.randrange(ITEMS * 3 // 4 if workload == "map" else 5),
         delay=rng.uniform(0, 0.25),
-        lasts=rng.uniform(0.2, 0.9) * LOST_AFTER,
+        lasts=rng.uniform(0.3, 0.9) * lost_after,
         pick=rng.randrange(840),
     )

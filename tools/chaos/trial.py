@@ -14,7 +14,7 @@ import faults
 import namespaces
 import psutil
 from launch import Launch, Stuck, adopt_environment
-from plan import LOST_AFTER, NODES, PER_NODE, SPARE, Plan
+from plan import NODES, PER_NODE, SPARE, Plan
 
 MINICLUSTER = Path(__file__).resolve().parents[1] / "minicluster"
 _LAG = "negative_timeout=0.5,entry_timeout=0.5,attr_timeout=0.5"
@@ -40,7 +40,7 @@ def run(plan: Plan, folder: Path) -> int:
         family = psutil.Process(cluster.pid).children(recursive=True)
         login = next(process.pid for process in family if _is_our_shell(process, argv[-3:]))
         adopt_environment(Path(f"/proc/{login}/environ").read_bytes())
-        os.environ["NODEWISE_LOST_AFTER"] = str(LOST_AFTER)
+        os.environ["NODEWISE_LOST_AFTER"] = str(plan.lost_after)
         return namespaces.status_of(namespaces.fork_beside(login, partial(_on_login_host, plan, folder)))
 
 
@@ -78,7 +78,7 @@ def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
     start = time.monotonic()
     first.end()
     verdict["ended_after"] = time.monotonic() - start
-    verdict["too_long"] = plan.fault == "short-cut" and lasted >= LOST_AFTER
+    verdict["too_long"] = plan.fault == "short-cut" and lasted >= plan.lost_after
     verdict["problems"] += checks.struck(first, verdict["hit"], lasted)
     recorded = dict(checks.results_in(disks[NODES[0]])) | recorded
 
