@@ -47,7 +47,6 @@ def measure(mebibytes, folder):
     tensors = tensors_of(state)
     twins = [tensor.clone() for tensor in tensors]
     ours = nw.Checkpoints(folder / "ours", state, keep=1)
-    writer = dcp.FileSystemWriter(folder / "dcp", cache_staged_state_dict=True)
 
     def copy():
         for twin, tensor in zip(twins, tensors, strict=True):
@@ -73,7 +72,9 @@ def measure(mebibytes, folder):
         shutil.rmtree(folder / "dcp", ignore_errors=True)
         os.sync()
         times["torch.save and fsync"], _ = timed(torch_save)
-        times["async_save: stall"], future = timed(lambda: dcp.async_save(state, storage_writer=writer))
+        times["async_save: stall"], future = timed(
+            lambda: dcp.async_save(state, checkpoint_id=folder / "dcp")
+        )
         times["async_save: ended"] = times["async_save: stall"] + timed(future.result)[0]
         rounds.append(times)
 
