@@ -73,7 +73,12 @@ def test_one_job_uses_every_core_of_three_nodes_and_gives_the_local_executors_fi
         meet = lambda task: (os.mkdir(f"begun/{{task}}"), wait_for(lambda: len(os.listdir("begun")) == {TASKS}))
         make(NodewisePipelineExecutor, "ours", meet).run()
     """
-    run(cluster, "sbatch --wait -N3 --exclusive -o log --wrap 'python main.py' || { cat log; false; }", body)
+    submit = """
+        sbatch -N3 --exclusive -o log --wrap 'python main.py; echo $? >status'
+        wait_for test -s status  # sbatch --wait looks ever more rarely
+        cat log; exit $(cat status)
+    """
+    run(cluster, submit, body)
     rows = cluster.reports(run="ours")
     assert Counter(host for host, _ in {(row["host"], row["pid"]) for row in rows}) == {
         f"node{n}": 4 for n in "123"
