@@ -1,5 +1,6 @@
 """`nw.map` with its journal on, beside other ways to use two workers on one machine. Times include start-up."""
 
+import contextlib
 import heapq
 import importlib.util
 import logging
@@ -66,7 +67,11 @@ def datatrove(fn, items):
     def step(data, rank, world_size):
         fn(items[rank])
 
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open(os.devnull, "w") as log,
+        contextlib.redirect_stderr(log),
+    ):
         LocalPipelineExecutor([step], len(items), WORKERS, folder, start_method="fork").run()
 
 
@@ -149,5 +154,4 @@ def main():
 
 
 if __name__ == "__main__":
-    os.environ["LOGURU_AUTOINIT"] = "False"  # datatrove's log
     main()

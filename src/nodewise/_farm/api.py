@@ -14,9 +14,8 @@ from .._launch.requeue import requeue
 from .._placement.allocation import allocation
 from .._placement.cpus import usable_cpus
 from .._placement.gpus import visible_gpus
-from . import plan, ranks, run
+from . import plan, run
 from .failures import Stopped, TasksFailed
-from .fleet import Fleet
 from .messages import Engine, Offer, Work
 from .options import Folder, Options
 from .pool import Pool
@@ -67,6 +66,8 @@ def map(
     options = _options(locals())
     with _requeueing(options):
         if is_collective():
+            from . import ranks
+
             return ranks.collect(options, items, session.current(fallback=options.folder), _engine(options))
         return run.collect(options, items, _engine(options))
 
@@ -144,9 +145,11 @@ def _engine(options: Options) -> run.Start:
     def start(work: Work) -> Engine:
         if options.engine is not None:
             from .dask_link import DaskLink
+            from .fleet import Fleet
 
             return Fleet(DaskLink(options.engine, bool(needs.gpus_per_task)), work, needs)
         if job and job.hosts != [os.environ.get("SLURMD_NODENAME")]:
+            from .fleet import Fleet
             from .step import Step
 
             return Fleet(Step(job, bool(needs.gpus_per_task)), work, needs)

@@ -7,7 +7,7 @@ record and no timeout, and Ctrl-C never lands in the middle of a write.
 import pickle
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._errors import NodewiseError
@@ -77,6 +77,13 @@ class Driver:
         self.queue.append((entry[0], entry[3]))
         if len(self.queue) == 1:
             self.wake()
+
+    def submit_all(
+        self, indexes: range, items: list[Any], keys: Iterable[bytes], payloads: list[bytes]
+    ) -> None:
+        self._pending.update(zip(indexes, zip(indexes, items, keys, payloads, strict=False), strict=True))
+        self.queue.extend(zip(indexes, payloads, strict=True))
+        self.wake()
 
     def flush(self, if_first_is: int | None = None) -> None:
         """Send the batch that is being filled, though it is not full."""

@@ -7,12 +7,11 @@ A run that was wrongly given up finds its successor's journal and stops, so noth
 import contextlib
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from .._launch.scontrol import SlurmError, own_job, show_job
 from . import journal
@@ -60,14 +59,15 @@ def live_owner(path: Path, patience: float, waiting: Callable[[str], None] | Non
 
 def _born(pid: int) -> float | None:
     """Tells a process from a later one with its number."""
-    with contextlib.suppress(psutil.Error, ValueError, OverflowError):
-        process = psutil.Process(pid)
-        if process.status() == psutil.STATUS_ZOMBIE:
-            return None
-        if not psutil.LINUX:
-            return process.create_time()
+    if sys.platform == "linux":
         with contextlib.suppress(OSError):  # in ticks since boot, which setting the clock does not move
-            return float(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return None if fields[0] == b"Z" else float(fields[19])
+        return None
+    import psutil
+
+    with contextlib.suppress(psutil.Error, ValueError, OverflowError):
+        return psutil.Process(pid).create_time()
     return None
 
 

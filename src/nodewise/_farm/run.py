@@ -1,6 +1,7 @@
 """One run, in the caller's thread: reads items as they are needed, and gives back results in order."""
 
 import atexit
+import collections
 import contextlib
 import pickle
 import time
@@ -16,7 +17,7 @@ from .keys import Keys, NoEncoding, distinct_keys, identify
 from .ledger import Ledger
 from .messages import Engine, Work
 from .options import Options
-from .serial import item_pickler
+from .serial import item_pickler, plain_pickles
 from .tally import Tally
 from .text import describe, label, printable
 
@@ -38,7 +39,7 @@ def collect(options: Options, items: Iterable[Any], start: Start) -> list[Any]:
         with run.running(start, keys) as driver:
             while not driver.ended:
                 driver.news.clear()
-                if not run.feed(run.wanted()):
+                if not run.feed_plain(items, keys) and not run.feed(run.wanted()):
                     driver.news.wait(0.2)
     except TasksFailed as failed:
         not_run = NodewiseError("it was not run, because the run stopped early.")
@@ -166,6 +167,18 @@ class _Run:
         if self._given not in driver.done:
             ahead += _AHEAD_ITEMS
         return min(self.wanted(), ahead - (self._read - self._given))
+
+    def feed_plain(self, items: list[Any], keys: list[bytes] | None) -> bool:
+        """What `feed` would do, at a third of the cost, if the next items are all short numbers or text."""
+        span = slice(self._read, self._read + max(0, self.wanted()))
+        if self._options.batch_size or (self._ledger and self._ledger.recorded.places):
+            return False
+        if not (payloads := plain_pickles(items[span])):
+            return False
+        collections.deque(islice(self._source, len(payloads)), maxlen=0)
+        indexes, self._read = range(self._read, self._read + len(payloads)), self._read + len(payloads)
+        self._driver.submit_all(indexes, items[span], keys[span] if keys else repeat(b""), payloads)
+        return True
 
     def feed(self, count: int) -> bool:
         """Read up to `count` items, for one turn. Says whether it tried."""

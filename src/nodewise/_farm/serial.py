@@ -49,6 +49,14 @@ def item_pickler() -> Callable[[object], bytes]:
     return _pickler(lambda cls: (_rebuild, (pickled(cls),)))
 
 
+def plain_pickles(items: list[Any]) -> list[bytes] | None:
+    """Their pickles, if all are numbers or all are short text."""
+    kinds = set(map(type, items))
+    if kinds <= {int, float} or (kinds == {str} and max(map(len, items)) < 1000):
+        return list(map(pickle.dumps, items))
+    return None
+
+
 def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
     """For a worker. The script's classes go by name, so a later run gets instances of its own classes."""
 

@@ -61,7 +61,8 @@ class _Worker:
             self._fn = _load(work.functions)
         except NodewiseError as error:
             error.__traceback__ = None
-            self._answer(RAISED, time.monotonic(), pack_error(error))
+            packed = pack_error(error)
+            self._send(ANSWER.pack(RAISED, 0, 0, len(packed)) + packed)
             self._ring(READ_NOW)
             return False
         if self._log:
@@ -71,7 +72,8 @@ class _Worker:
 
     def run(self, deadline: float, tasks: list[Task]) -> None:
         """Start no task but the first after `deadline`: the pool then gives the rest to other workers."""
-        clock, batched = time.monotonic, self._work.batched
+        clock, pack, write, pipe = time.monotonic, ANSWER.pack, os.write, self._pipe
+        fn, batched = self._fn, self._work.batched
         start = clock()
         for index, payload in tasks:
             try:
@@ -81,14 +83,19 @@ class _Worker:
                     raise NodewiseError(
                         f"a worker cannot load the item: {describe(error)}. {_IMPORTS}"
                     ) from error
-                status, answer = DONE, self._run_batch(item) if batched else self._pickle(self._fn(item))
+                status, answer = DONE, self._run_batch(item) if batched else self._pickle(fn(item))
             except BaseException as error:
                 status, answer = RAISED, pack_error(error, self._dumps)
             if self._forked:  # by the task, and its child came back here
                 os._exit(status)
             if self._log:
                 self._log.mark(f"{'the batch from ' if batched else ''}item {index}")
-            self._answer(status, start, answer)
+            answer = pack(status, start, clock() - start, len(answer)) + answer
+            try:
+                if (written := write(pipe, answer)) < len(answer):
+                    self._send(answer, written)
+            except BlockingIOError:
+                self._send(answer)
             # Read after the answer is written. So if the pool has seen no answer by the deadline, we stop.
             start = clock()
             if start > deadline:
@@ -116,22 +123,15 @@ class _Worker:
                 "data, or write a file and return its path."
             ) from None
 
-    def _answer(self, status: int, start: float, payload: bytes) -> None:
-        data: bytes | memoryview = (
-            ANSWER.pack(status, start, time.monotonic() - start, len(payload)) + payload
-        )
-        while True:
-            try:
-                written = os.write(self._pipe, data)
-            except BlockingIOError:
-                written = 0
-            if written == len(data):
-                return
-            data = memoryview(data)[written:]
+    def _send(self, data: bytes, written: int = 0) -> None:
+        """The rest of an answer that did not fit into the pipe."""
+        rest, poll = memoryview(data)[written:], select.poll()
+        poll.register(self._pipe, select.POLLOUT)
+        while rest:
             self._ring(READ_NOW)
-            poll = select.poll()
-            poll.register(self._pipe, select.POLLOUT)
             poll.poll()
+            with contextlib.suppress(BlockingIOError):
+                rest = rest[os.write(self._pipe, rest) :]
 
     def _ring(self, what: int) -> None:
         os.write(self._bell, bytes([what]))
