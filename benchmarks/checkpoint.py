@@ -63,13 +63,15 @@ def measure(mebibytes, folder):
             state[name].load_state_dict(saved)
 
     rounds = []
-    for step in range(8 if mebibytes <= 256 else 4):
+    for _ in range(8 if mebibytes <= 256 else 3):
+        # Each begins with nothing to remove.
+        shutil.rmtree(folder)
+        folder.mkdir()
+        os.sync()
         times = {"one memory copy": timed(copy)[0]}
-        times["save: stall"], _ = timed(lambda: ours.save(step))  # noqa: B023
-        times["save: committed and pruned"] = times["save: stall"] + timed(ours.wait)[0]
-        # The others' old files are removed outside their time.
-        (folder / "torch.pt").unlink(missing_ok=True)
-        shutil.rmtree(folder / "dcp", ignore_errors=True)
+        times["save: stall"], _ = timed(lambda: ours.save(1))
+        times["save: committed"] = times["save: stall"] + timed(ours.wait)[0]
+        times["save: committed and pruned"], _ = timed(lambda: (ours.save(2), ours.wait()))
         os.sync()
         times["torch.save and fsync"], _ = timed(torch_save)
         times["async_save: stall"], future = timed(

@@ -1,6 +1,7 @@
 """Streams between nodes, on loopback: who gets bytes, which bytes are accepted, and in how much memory."""
 
 import contextlib
+import errno
 import random
 import socket
 import tracemalloc
@@ -79,8 +80,21 @@ def test_a_source_that_went_bad_leaves_the_old_copy_alone(place, tmp_path, data,
     assert [path.read_text() for path in tmp_path.glob("copy*")] == ["old"]
 
 
+def test_a_short_cut_in_the_network_is_outlasted(place, tmp_path, monkeypatch):
+    connect, failures = peers.net.connect, [OSError(errno.EHOSTUNREACH, "No route to host"), TimeoutError()]
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return connect(*arguments)
+
+    monkeypatch.setattr(peers.net, "connect", flaky)
+    pull(place, tmp_path)
+    assert (tmp_path / "copy").read_bytes() == DATA
+
+
 def test_a_silent_peer_is_waited_for_until_it_is_lost(tmp_path):
-    answers = [nw.RankLost("gone"), None, None]
+    answers = [nw.RankLost("gone"), None, None, None]
 
     def check():
         if error := answers.pop():

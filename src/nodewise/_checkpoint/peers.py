@@ -11,6 +11,7 @@ import secrets
 import selectors
 import socket
 import threading
+import time
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from .team import StorageError, Team
 _SECRET_BYTES = 32
 _MAX_STRANGERS = 128  # connections that have shown no ticket yet
 _POLL = 0.5
+_CONNECT_TRY = 4.0
 
 Held = list[dict[str, Entry]]  # for each rank, the files that it vouches for on its filesystem
 
@@ -102,7 +104,7 @@ def fetch(
         return buffer[:count]
 
     try:
-        with net.connect(*place, max(net.lost_after(), 20)) as sock:
+        with _connect(place, check) as sock:
             net.keep_alive(sock)
             sock.sendall(secret.ticket)
             sock.settimeout(_POLL)
@@ -118,6 +120,19 @@ def fetch(
             f"Cannot fetch {source} ({place[0]}, port {place[1]}): {error.strerror or error}. Look in that "
             "rank's log. If the nodes may not connect to each other, keep checkpoints on shared storage.",
         ) from error
+
+
+def _connect(place: tuple[str, int], check: Callable[[], None]) -> socket.socket:
+    """Outlasts a cut that is too short to count as a loss. One try would not: ARP gives up after 3 s."""
+    deadline = time.monotonic() + net.lost_after() + _CONNECT_TRY
+    while True:
+        check()
+        try:
+            return net.connect(*place, _CONNECT_TRY)
+        except OSError as error:
+            if isinstance(error, ConnectionRefusedError) or time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL)
 
 
 class Server:
