@@ -21,9 +21,10 @@ def test_help_has_examples_that_the_commands_accept(words):
     assert len(examples) >= 2
     for example in map(shlex.split, examples):
         name, *arguments = example[example.index("nodewise") + 1 :]
-        command = main.get_command(click.Context(main), name)
+        parent = click.Context(main, **main.context_settings)
+        command = main.get_command(parent, name)
         try:
-            command.make_context(name, arguments, parent=click.Context(main)).close()
+            command.make_context(name, arguments, parent=parent).close()
         except click.BadParameter as error:  # an example's files are not here
             assert "does not exist" in str(error) or "No such file" in str(error)
 
