@@ -23,6 +23,20 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+.venv-bench/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet torch==2.13.0 -e '.[all]' datatrove joblib orjson submitit
+	touch $@
+
+# Some of them: make bench ONLY='once start_up'
+ONLY ?= $(basename $(notdir $(wildcard benchmarks/*.py)))
+bench: .venv-bench/ready .venv-compat/ready
+	@set -e; for name in $(ONLY); do \
+	  echo "== $$name"; \
+	  if [ $$name = once_peers ]; then env=.venv-compat; else env=.venv-bench; fi; \
+	  PATH=$(CURDIR)/$$env/bin:$$PATH python benchmarks/$$name.py; \
+	done
+
 chaos: .venv/ready
 	$(BIN)/python tools/chaos
 
