@@ -22,6 +22,7 @@ _LAG = "negative_timeout=0.5,entry_timeout=0.5,attr_timeout=0.5"
 
 def run(plan: Plan, folder: Path) -> int:
     """For a process of its own. Leaves `verdict.json` in `folder`."""
+    os.setsid()  # Linux shares CPUs out by session, and in one session the runs would starve each other
     namespaces.keep_mounts_private()
     for name in *NODES, SPARE, "shared":
         (disk := folder / "disks" / name).mkdir(parents=True)
