@@ -66,6 +66,7 @@ def report(plan: Plan, folder: Path, keep: bool) -> bool:
         print(*lines, sep="\n    ")
     else:
         late = " (the cut was mended too late to count as short)" if verdict["too_long"] else ""
+        late += f" (the last to end: {verdict['last']!r})" if verdict["ended_after"] > 20 else ""
         print(f"ok     {plan}: over after {verdict['ended_after']:.1f} s{late}")
     if problems or keep:
         print(f"    Logs: {folder}")

@@ -51,6 +51,7 @@ class Launch:
 
     def __init__(self, plan: Plan, folder: Path, nodes: Sequence[str], reached: int = -2) -> None:
         self.plan, self.folder, self.nodes = plan, folder, nodes
+        self.last = ""  # the process that was the last to end
         self._events: list[dict] = []
         self._forks: list[int] = []
         self._before = set(psutil.pids())
@@ -120,7 +121,14 @@ class Launch:
         """Let the workload finish, and wait until none of its processes is left. Nothing is killed."""
         (self.folder / "enough").touch()
         self._wait_for(lambda: self.events("began") or self._status_file.exists(), "the start of the job")
-        self._wait_for(lambda: not self.processes(), "the end of every process", pause=0.2)
+        self._wait_for(self._is_over, "the end of every process", pause=0.2)
+
+    def _is_over(self) -> bool:
+        processes = self.processes()
+        with contextlib.suppress(psutil.Error):
+            if processes and (command := processes[-1].cmdline()):
+                self.last = f"{processes[-1].name()} {' '.join(command[1:])[-80:]}"
+        return not processes
 
     def _wait_for(self, condition: Callable[[], object], what: str, pause: float = 0.02) -> None:
         """If it never holds, each process that is left writes its stacks to the log."""

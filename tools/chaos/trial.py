@@ -79,6 +79,7 @@ def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
     start = time.monotonic()
     first.end()
     verdict["ended_after"] = time.monotonic() - start
+    verdict["last"] = first.last
     verdict["too_long"] = plan.fault == "short-cut" and lasted >= plan.lost_after
     verdict["problems"] += checks.struck(first, verdict["hit"], lasted)
     recorded = dict(checks.results_in(disks[NODES[0]])) | recorded
