@@ -153,7 +153,7 @@ def test_ending_the_launcher_leaves_no_process(shell, name):
 
 
 def test_killing_an_agent_ends_the_job(shell):
-    shell.write("job.py", SLEEPER.replace("start_new_session=True", ""))
+    shell.write("job.py", SLEEPER.replace("start_new_session=True", "process_group=0"))
     launcher = shell.start("exec nodewise run --simulate-nodes 2 job.py")
     wait_for(lambda: len(shell.reports()) == 2)
     os.kill(shell.reports()[0]["pids"][1], signal.SIGKILL)

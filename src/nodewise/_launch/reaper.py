@@ -24,6 +24,13 @@ for group, number in groups.items():
             os.killpg(group, number)
     except OSError:
         pass
+# A program such as `timeout` makes a group of its own, but stays in the session.
+for pid in map(int, filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else [])):
+    try:
+        if groups.get(os.getsid(pid)) == signal.SIGKILL:
+            os.kill(pid, signal.SIGKILL)
+    except OSError:
+        pass
 """
 
 
