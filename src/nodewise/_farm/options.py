@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import BadValue
+from .._launch.by_value import by_value
 from .messages import Needs, Work
-from .serial import by_value
 from .text import describe, label
 
 Folder = str | os.PathLike[str]

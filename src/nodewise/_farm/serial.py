@@ -5,42 +5,17 @@ import functools
 import io
 import pickle
 import pkgutil
+import sys
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 from .._control import values
+from .._launch.by_value import by_value
 
 PROTOCOL = 5
 _PLAIN = {int, float, str, bytes, bool, type(None)}
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, reduce_main_class: Callable[[Any], Any] | None) -> None:
-        super().__init__(file, PROTOCOL)
-        self._reduce_main_class = reduce_main_class
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle drops its file's name, which tracebacks need
-            return _in_file, (cloudpickle.dumps(value), value.co_filename)
-        ours = isinstance(value, type) and value.__module__ == "__main__"
-        reduced = ours and self._reduce_main_class and self._reduce_main_class(value)
-        return reduced or super().reducer_override(value)
-
-
-def _in_file(code: bytes | CodeType, name: str) -> CodeType:
-    loaded: CodeType = pickle.loads(code) if isinstance(code, bytes) else code
-    parts = [_in_file(part, name) if isinstance(part, CodeType) else part for part in loaded.co_consts]
-    return loaded.replace(co_filename=name, co_consts=tuple(parts))
-
-
-def by_value(value: object, reduce_main_class: Callable[[Any], Any] | None = None) -> bytes:
-    """A pickle that holds the code of whatever a worker cannot import."""
-    file = io.BytesIO()
-    _Pickler(file, reduce_main_class).dump(value)
-    return file.getvalue()
 
 
 def item_pickler() -> Callable[[object], bytes]:
@@ -71,18 +46,42 @@ def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
 def _pickler(reduce_main_class: Callable[[Any], Any]) -> Callable[[object], bytes]:
     unimportable = [name.encode() for name in ("__main__", *cloudpickle.list_registry_pickle_by_value())]
 
+    def reduce(value: object) -> Any:
+        ours = isinstance(value, type) and value.__module__ == "__main__"
+        return reduce_main_class(value) if ours else _reduce_view(value)
+
     def dumps(value: object) -> bytes:
         if type(value) in _PLAIN:
             return pickle.dumps(value, PROTOCOL)
         try:  # ten times quicker, where it gives the same
-            data = pickle.dumps(value, PROTOCOL)
+            data = _without_views(value) if "torch" in sys.modules else pickle.dumps(value, PROTOCOL)
             if not any(name in data for name in unimportable):
                 return data
         except Exception:
             pass
-        return by_value(value, reduce_main_class)
+        return by_value(value, reduce)
 
     return dumps
+
+
+def _reduce_view(value: Any) -> Any:
+    """torch pickles one row of a tensor with the storage of all its rows."""
+    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+        with contextlib.suppress(RuntimeError):  # a sparse tensor has no storage
+            if not value.requires_grad and value.untyped_storage().nbytes() > value.nbytes:
+                return value.clone().__reduce_ex__(PROTOCOL)
+    return None
+
+
+class _ViewPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        return _reduce_view(value) or NotImplemented
+
+
+def _without_views(value: object) -> bytes:
+    file = io.BytesIO()
+    _ViewPickler(file, PROTOCOL).dump(value)
+    return file.getvalue()
 
 
 @functools.cache

@@ -43,10 +43,10 @@ def load(text: str | bytes) -> Any:
 
 
 def _dumps(value: object, what: str) -> bytes:
-    import cloudpickle
+    from ..by_value import by_value  # here, so that ranks of `nodewise run` do not load cloudpickle
 
     try:
-        return bytes(cloudpickle.dumps(value))
+        return by_value(value)
     except Exception as error:
         raise BadValue(
             f"nw.spawn cannot send {what}: pickling failed ({error}). Use plain data, and open files, locks and "
