@@ -37,6 +37,10 @@ AWKWARD = [
         ("printf '[%s]' a{}b \"it's {}\" 'say \"{}\"'", '[a@b][it\'s @][say "@"]'),
         ("printf '[%s]' \"$(printf '%s.' '{}' {})\"", "[@.@.]"),
         ("f() { printf '[%s]' {} \"$1\" \\{} \\' {}; }; f x", "[@][x][{}]['][@]"),
+        (r"""printf '[%s]' '\{}' "\{}" \\{} 'x$' $'\'{}\t'""", "[{}][{}][\\@][x$]['@\t]"),
+        ("# it's {}\nprintf '[%s]' a#'{}' \\ #'{}' # \"", "[a#@][ #@]"),
+        ("printf '[%s]' {}; printf end > /dev/stdout", "[@]end"),
+        ("printf '[%s]' {} && cat <<E\nit's\nE", "[@]it's\n"),
     ],
 )
 def test_an_item_is_one_argument_wherever_it_stands(template, expected, tmp_path, monkeypatch):
@@ -44,6 +48,12 @@ def test_an_item_is_one_argument_wherever_it_stands(template, expected, tmp_path
     for item in AWKWARD:
         assert run_command(template, item).decode() == expected.replace("@", item)
     assert not os.listdir()
+
+
+@pytest.mark.parametrize("template", [" ", "cd x; ", "cat |", "gzip # all", "cat <<'E'\n{}\nE"])
+def test_a_command_in_which_the_item_would_be_no_argument_is_refused(template):
+    with pytest.raises(nw.NodewiseError, match=r"The command .*\{\}"):
+        run_command(template, "true")
 
 
 LIST = "café.txt\n\n  \nA b \nlast"
@@ -94,6 +104,7 @@ def test_map_takes_items_from_everywhere_and_prints_in_order(shell):
     """
     out = shell.run(script).out
     assert out.startswith("a\nb\nc\né\n<e f><g\n>") and re.findall(r"ranks (\w)", out) == ["h", "i"]
+    assert "whole command in quotes" in shell.run("nodewise map echo {} a").err
 
 
 def test_map_fails_resumes_and_shows_its_status_as_text(shell):

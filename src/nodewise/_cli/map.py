@@ -5,6 +5,7 @@ from typing import IO, Any
 
 import click
 
+from .._errors import warn
 from .._farm import item_lists
 from .._farm.shell_map import map_command
 
@@ -55,6 +56,11 @@ def command(
         if not sys.stdin or sys.stdin.isatty():
             raise click.UsageError("There are no items. Name them, give --from FILE, or pipe them in.")
         lists = (sys.stdin.buffer,)
+
+    if "{}" in items and "{}" not in template:
+        warn(
+            f"the command is only {template!r}, and {{}} is taken as an item. Put the whole command in quotes."
+        )
 
     def read_items() -> list[str]:
         return [*items, *(item for file in lists for item in item_lists.parse(file.read(), file.name, null))]
