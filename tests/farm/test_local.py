@@ -7,7 +7,7 @@ import pickle
 import signal
 import threading
 import time
-from collections import Counter
+from collections import Counter, UserDict
 
 import pytest
 from harness import is_running, wait_for
@@ -99,12 +99,13 @@ def test_retries(calls):
     assert calls() == {"0": 1, "1": 2, "2": 3, "3": 3}
 
 
-def test_a_timeout_ends_the_task_and_its_children_but_spares_setup(tmp_path):
+@pytest.mark.parametrize("group", [None, 0])
+def test_a_timeout_ends_the_task_and_its_children_but_spares_setup(tmp_path, group):
     def task(state, x):
         import subprocess
 
         if x:
-            with subprocess.Popen(["sleep", "600"]) as child:
+            with subprocess.Popen(["sleep", "600"], process_group=group) as child:
                 (tmp_path / "pid").write_text(str(child.pid))
         return state
 
@@ -162,6 +163,17 @@ def test_batches_are_recorded_per_item_and_retried_singly(tmp_path):
     assert [result[1] for result in failed.results if isinstance(result, tuple)] == [3, 3, 3, 1, 1, 2, 2]
     assert nw.map(task, [7, 10, 1, 20], batch_size=3, resume=tmp_path) == [(14, 2), (10, 2), (100, 3), (5, 2)]
     assert "returned 0 results" in str(failing(lambda batch: [], [1, 2], batch_size=2))
+
+
+def test_a_batch_whose_result_is_not_a_list_fails_rather_than_giving_its_keys():
+    class Frame(list):
+        columns = "ids", "mask"
+
+    def task(batch):
+        return UserDict(dict.fromkeys(batch)) if batch[0] < 2 else Frame(batch)
+
+    failed = failing(task, range(4), batch_size=2)
+    assert [str(each).split()[-1] for each in failed.results] == ["UserDict."] * 2 + ["Frame."] * 2
 
 
 def test_a_run_whose_first_hundred_tasks_fail_stops_early(tmp_path):
@@ -296,6 +308,7 @@ def test_another_function_is_refused_and_a_changed_one_is_warned_about(tmp_path,
         ({"resume": ""}, "resume=''"),
         ({"resume": os.devnull}, "not a folder"),
         ({"log_dir": f"{os.devnull}/logs"}, "log_dir"),
+        ({"log_dir": "/proc"}, "cannot write /proc/.*Give log_dir"),  # where even root can make no file
         ({"engine": "dask"}, "engine='dask'.*distributed.Client"),
         ({"cpus_per_task": 9999}, f"cpus_per_task=9999 .* on {os.uname().nodename}"),
         ({"gpus_per_task": 99}, "gpus_per_task=99 fits nowhere"),

@@ -43,6 +43,16 @@ def python_running(module: str, function: str) -> list[str]:
     ]
 
 
+def _kill_session(leader: int) -> None:
+    """Some programs, such as `timeout`, leave the worker's process group, but they stay in its session."""
+    import psutil
+
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == leader:
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
+
+
 class Process:
     def __init__(self, slots: Slots, number: int, log_dir: str | None, reaper: Reaper) -> None:
         self.number = number
@@ -122,6 +132,8 @@ class Process:
         """End it and whatever it started. Says how it ended."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._popen.pid, signal.SIGKILL)
+        if self.batch or not self.ready:
+            _kill_session(self._popen.pid)
         status = self._popen.wait()
         self._reaper.forget(self._popen.pid)
         if status >= 0:

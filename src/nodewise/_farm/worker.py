@@ -10,7 +10,7 @@ import pickle
 import select
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
 from typing import Any
 
@@ -35,22 +35,23 @@ def main() -> None:
     os.set_blocking(pipe, False)
     with open(bell, "rb") as orders, contextlib.suppress(EOFError, ConnectionError):
         os.write(bell, bytes([STARTED]))
-        worker = _Worker(bell, pipe, *pickle.load(orders))
-        if worker.set_up():
+        work, log = pickle.load(orders)
+        worker = _Worker(bell, pipe, work)
+        if worker.set_up(log):
             while True:
                 worker.run(*pickle.load(orders))
         orders.read()
 
 
 class _Worker:
-    def __init__(self, bell: int, pipe: int, work: Work, log: str | None) -> None:
+    def __init__(self, bell: int, pipe: int, work: Work) -> None:
         self._bell, self._pipe, self._work = bell, pipe, work
         self._dumps = result_pickler(work.main_classes)
-        self._log = _Log(log) if log else None
+        self._log: _Log | None = None
         self._forked = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
-    def set_up(self) -> bool:
+    def set_up(self, log: str | None) -> bool:
         work = self._work
         sys.path[:], sys.argv[:] = dict.fromkeys(work.path + sys.path), work.argv
         with contextlib.suppress(OSError):  # another cluster need not have the caller's folder
@@ -58,6 +59,7 @@ class _Worker:
         with contextlib.suppress(AttributeError):
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         try:
+            self._log = _Log(log) if log else None
             self._fn = _load(work.functions)
         except NodewiseError as error:
             error.__traceback__ = None
@@ -105,9 +107,11 @@ class _Worker:
     def _run_batch(self, items: list[Any]) -> bytes:
         count = len(items)  # first, because `fn` may change its list
         result = self._fn(items)
-        sized = hasattr(result, "__len__") and not isinstance(result, str | bytes | dict | set)
-        if not sized or len(result) != count:
-            got = f"{len(result)} results" if sized else f"a {type(result).__name__}"
+        # Going through a mapping or a data frame gives its keys, which may happen to be as many as the items.
+        listed = hasattr(result, "__len__") and not isinstance(result, str | bytes | Set)
+        listed = listed and not hasattr(result, "keys") and not hasattr(result, "columns")
+        if not listed or len(result := list(result)) != count:
+            got = f"{len(result)} results" if listed else f"a {type(result).__name__}"
             raise NodewiseError(
                 f"with batch_size, fn must return a list with one result per item, but for {count} "
                 f"item(s) it returned {got}."
@@ -163,13 +167,18 @@ class _Log:
         import ctypes
 
         self._flush_c = ctypes.CDLL(None).fflush
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise NodewiseError(
+                f"cannot write {path}: {error.strerror}. Give log_dir a folder that you can write to."
+            ) from None
         self._size = os.lseek(self._file, 0, os.SEEK_END)
         for stream in 1, 2:
             os.dup2(self._file, stream)
 
     def mark(self, source: str) -> None:
-        with contextlib.suppress(OSError, ValueError):  # a log is not worth a result
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # a log is not worth a result
             sys.stdout.flush()
             sys.stderr.flush()
             self._flush_c(None)
