@@ -24,6 +24,9 @@ from .messages import Offer, Order
 from .serial import PROTOCOL
 from .text import describe
 
+# After a cut has ended, ARP and the next probe take this long to show it. A shorter cut must be no failure.
+_RECOVERY = 2.5
+
 
 class _Desk:
     """Where a Dask worker's calls find the task that keeps its pool."""
@@ -231,7 +234,7 @@ class DaskLink:
                 if peer.silence is None:
                     continue
                 peer.silence += passed
-                if peer.silence > self._lost_after - 2 * tick:
+                if peer.silence > self._lost_after + _RECOVERY:
                     self._lose(name, f"it has been silent for {self._lost_after:g} s (NODEWISE_LOST_AFTER)")
                 elif peer.silence > peer.pinged + 3 * tick:
                     peer.pinged = peer.silence
