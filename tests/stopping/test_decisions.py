@@ -63,3 +63,10 @@ def test_the_users_text_in_a_record_is_not_read_as_fields():
 def test_a_bad_limit_is_named(text):
     with pytest.raises(NodewiseError, match="NODEWISE_MAX_REQUEUES="):
         max_requeues({"NODEWISE_MAX_REQUEUES": text})
+
+
+def test_only_the_first_component_of_a_heterogeneous_job_has_a_batch_host():
+    text = "".join(
+        f"JobId={2 + n} HetJobId=2 HetJobOffset={n} JobName=a\n   BatchHost=node{n}\n" for n in (0, 1)
+    )
+    assert [record.batch_host for record in parse_records(text)] == ["node0", ""]

@@ -119,7 +119,8 @@ needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason=
 
 
 @needs_proc
-def test_an_early_warning_waits_for_a_listener_behind_a_wrapper(shell):
+@pytest.mark.parametrize("first", [":", "trap : EXIT"])
+def test_an_early_warning_waits_for_a_listener_behind_a_wrapper(shell, first):
     shell.write(
         "job.py",
         """
@@ -133,14 +134,23 @@ def test_an_early_warning_waits_for_a_listener_behind_a_wrapper(shell):
         nw.requeue()
         """,
     )
-    job = shell.start("""
-        nodewise submit --dry-run -- bash -c 'python job.py; exit $?' > job.sh
+    job = shell.start(f"""
+        nodewise submit --dry-run -- bash -c '{first}; python job.py; exit $?' > job.sh
         exec bash job.sh
     """)
     wait_for(shell.reports)
     os.kill(job.pid, signal.SIGUSR1)
     shell.write("warned", "")
     job.wait(status=75)
+
+
+@needs_proc
+def test_a_wrapper_with_a_trap_of_its_own_gets_the_warning(shell):
+    shell.write("own.sh", "trap : EXIT\ntrap 'exit 7' USR1\ntouch started\nwhile :; do sleep 0.05; done")
+    job = shell.start("nodewise submit --dry-run -- bash own.sh > job.sh; exec bash job.sh")
+    wait_for((shell.folder / "started").exists)
+    os.kill(job.pid, signal.SIGUSR1)
+    job.wait(status=7)
 
 
 @needs_proc
@@ -176,3 +186,27 @@ def test_wait_outlasts_a_silent_controller_and_a_forgotten_job(shell, sacct, sta
     result = shell.run("chmod +x bin/*; PATH=$PWD/bin:$PATH nodewise submit --wait -- true", status=status)
     assert result.out == "Submitted batch job 7\n"
     assert all(text in result.err for text in ("says hello", "Unable to contact", message))
+
+
+def test_a_failed_element_of_an_array_counts_after_the_controller_has_forgotten_it(monkeypatch):
+    running = JobRecord("7", state="RUNNING")
+    failed = JobRecord("8", state="FAILED", exit_code="3:0")
+    answers = iter([[running, failed], [running], [JobRecord("7", state="COMPLETED")]])
+    monkeypatch.setattr(follow, "show_job", lambda job: next(answers))
+    assert follow.follow("7", "", {}, appends=True) == 3
+
+
+@pytest.mark.parametrize(
+    ("command", "warning"),
+    [
+        ("bash job.sh", "#SBATCH lines in 'job.sh' have no effect"),
+        ("env A=1 python trian.py", "'trian.py' is not a file"),
+        ("env train.py --out new.py", None),
+        ("env --config=new.py", None),
+    ],
+)
+def test_a_mistake_is_pointed_out_before_the_job_has_queued(tmp_path, caplog, command, warning):
+    (tmp_path / "job.sh").write_text("#!/bin/bash\n#SBATCH -N4\n")
+    (tmp_path / "train.py").write_text("pass")
+    submit.plan(["-D", str(tmp_path)], command.split(), {})
+    assert warning in caplog.text if warning else not caplog.text

@@ -16,9 +16,17 @@ check() {
 """
 
 _RELAY = r"""
-handles() {
+catches() {
   local caught=$(sed -n 's/^SigCgt:\s*//p' "/proc/$2/status")
   ((0x${caught:-0} >> ($(kill -l "$1") - 1) & 1))
+}
+
+handles() {
+  catches "$1" "$2" || return
+  # With a trap on EXIT, bash catches every fatal signal, only to die of it. Then its script must tell.
+  if [[ $(readlink "/proc/$2/exe") == */bash ]] && catches XCPU "$2"; then
+    grep -qsa -D skip "^[^#]*trap .*$1" "/proc/$2/fd/255" "/proc/$2/cmdline"
+  fi
 }
 
 # Slurm signals only this shell. Pass a signal on to the topmost processes that handle it: it would kill any

@@ -37,7 +37,7 @@ def follow(job: str, cluster: str, offsets: dict[str, int], appends: bool) -> in
     began, said, restarts = time.monotonic(), "", 0
     while not records or not all(map(has_ended, records)):
         try:
-            records = show_job(job, *where) or _accounted(job, where)
+            records = _with_forgotten(show_job(job, *where), records) or _accounted(job, where)
             news = describe(records)
         except SlurmError as error:  # a controller may restart; the job goes on meanwhile
             if "No such file" in str(error):
@@ -89,6 +89,12 @@ def describe(records: Sequence[JobRecord]) -> str:
     details = [record.reason] * (record.reason != "None")
     details += [f"requeue {record.restarts}"] * (record.restarts > 0)
     return f"is {record.state}" + (f" ({', '.join(details)})" if details else "")
+
+
+def _with_forgotten(records: list[JobRecord], earlier: Sequence[JobRecord]) -> list[JobRecord]:
+    """The controller drops an array's elements some minutes after each has ended. Their status still counts."""
+    known = {record.job_id for record in records}
+    return records and [*records, *(each for each in earlier if has_ended(each) and each.job_id not in known)]
 
 
 def _accounted(job: str, where: Sequence[str]) -> list[JobRecord]:

@@ -106,8 +106,8 @@ def why_not(job: JobRecord, progressed: bool, limit: int) -> str | None:
         return "it was submitted without --requeue. Submit it again to carry on."
     if not progressed:
         return (
-            "this attempt made no progress (no new checkpoint or recorded result), so the next would make "
-            "none either. Submit it again with a longer --time."
+            "this attempt made no progress (no new save by nw.Checkpoints, no result recorded by nw.map), so the "
+            "next would make none either. Save with one of those, or submit it again with a longer --time."
         )
     if job.restarts >= limit:
         return (

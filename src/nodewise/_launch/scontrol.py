@@ -85,7 +85,8 @@ def _parse_record(text: str) -> JobRecord:
         may_requeue=field("Requeue", "1") != "0",
         restarts=int(field("Restarts", "0", r"\d+")),
         exit_code=field("ExitCode", "0:0", r"\d+:\d+"),
-        batch_host=field("BatchHost", ""),
+        # Only the first component of a heterogeneous job runs the script, and so has a log.
+        batch_host=field("BatchHost", "") if field("HetJobOffset", "0") == "0" else "",
         stdout=field("StdOut", "", ".+"),
         stderr=field("StdErr", "", ".+"),
     )

@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,11 +59,10 @@ def plan(words: Sequence[str], command: Sequence[str], env: Mapping[str, str]) -
     max_requeues(env)  # a bad value should not wait for the first time limit to show
     folder = Path(given(options, "chdir") or ".").absolute()
     added = sbatch_options.defaults(options, env, job_name(command))
+    watched = checksums(command, folder)
+    _warn_of_files(command, watched, folder)
     script = batch_script.render(
-        [*added, *options],
-        _findable(command, options, folder),
-        checksums(command, folder),
-        _warning(options, env),
+        [*added, *options], _findable(command, options, folder), watched, _warning(options, env)
     )
     return Submission(options, script, folder, fresh_environment(env))
 
@@ -115,6 +114,17 @@ def _possible_files(command: Sequence[str]) -> Iterator[str]:
             words.whitespace_split = True
             with contextlib.suppress(ValueError):
                 yield from _possible_files(list(words))
+
+
+def _warn_of_files(command: Sequence[str], watched: Iterable[str], folder: Path) -> None:
+    """Say now what would otherwise show only after hours in the queue."""
+    script = next((word for word in command if re.fullmatch(r"[\w./][\w./-]*\.py", word)), None)
+    if script and script != command[0] and not os.path.exists(folder / script):
+        warn(f"{script!r} is not a file in {folder}. The job will fail unless it is one when the job starts.")
+    for name in watched:
+        with contextlib.suppress(OSError):
+            if re.search(rb"^#SBATCH\s", (folder / name).read_bytes(), flags=re.MULTILINE):
+                warn(f"The #SBATCH lines in {name!r} have no effect here. Give those options before `--`.")
 
 
 def _findable(command: Sequence[str], options: Sequence[Option], folder: Path) -> list[str]:
