@@ -10,7 +10,7 @@ def test_prepare_and_reduce_on_three_ranks(shell):
         import copy, itertools
         import torch
         from torch import nn
-        from torch.utils.data import DataLoader, IterableDataset
+        from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, random_split
         import nodewise as nw
         from probe import report
 
@@ -57,6 +57,14 @@ def test_prepare_and_reduce_on_three_ranks(shell):
 
         assert "IterableDataset" in error_of(nw.prepare, DataLoader(Stream()))
         assert "5 items on rank 0, but 6 on rank 1" in error_of(nw.prepare, DataLoader(range(5 + rank)))
+        for seed, is_alike in (0, True), (rank, False):
+            first, second = random_split(range(100), [50, 50], torch.Generator().manual_seed(seed))
+            sampler = SubsetRandomSampler(torch.tensor(first.indices))
+            for loader in DataLoader(first + second), DataLoader(range(100), sampler=sampler):
+                error = error_of(nw.prepare, loader)
+                assert error is None if is_alike else "selects other indices on rank 1" in error
+        listed = [DataLoader(range(5))]
+        assert nw.prepare(listed) is listed
         if rank == 1:
             with nw.alone():
                 module, loader = nw.prepare(nn.Linear(2, 2), DataLoader(range(5)))
@@ -87,7 +95,7 @@ def test_prepare_and_reduce_on_three_ranks(shell):
         report(rank=rank, exact=torch.equal(unbroken, resumed), weights=unbroken.sum().item())
         """,
     )
-    shell.run("nodewise run -n 3 job.py")
+    assert "does not look inside a list" in shell.run("nodewise run -n 3 job.py").err
     rows = shell.reports()
     assert [row["exact"] for row in rows] == [True] * 3
     assert len({row["weights"] for row in rows}) == 1

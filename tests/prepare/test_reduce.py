@@ -54,5 +54,9 @@ def test_bad_input_is_named():
         nw.reduce(1, "avg")
     with pytest.raises(nw.NodewiseError, match=r"values\['a'\] is a str"):
         nw.reduce({"a": "1"}, "sum")
+    with pytest.raises(nw.NodewiseError, match=r"torch\.uint32"):
+        nw.reduce(torch.tensor(1, dtype=torch.uint32), "sum")
+    with pytest.raises(nw.NodewiseError, match="does not fit in int64"):
+        combine([torch.tensor([1, 2**62])] * 2, "sum")
     with pytest.raises(nw.NodewiseError, match=r"values\['a'\].*\(2,\) on rank 0.*\(1,\) on rank 1"):
         combine([{"a": torch.ones(2)}, {"a": torch.ones(1)}], "sum")

@@ -30,6 +30,13 @@ def prepare(*objects: Any, even: bool = True) -> Any:
             each = _module(each, device)
         elif isinstance(each, torch.utils.data.DataLoader):
             each = _loader(each, device, even)
+        elif isinstance(each, list | tuple | dict):
+            inside = each.values() if isinstance(each, dict) else each
+            if any(isinstance(item, torch.nn.Module | torch.utils.data.DataLoader) for item in inside):
+                warn(
+                    f"prepare() does not look inside a {type(each).__name__}, so the modules and loaders in it "
+                    "are unchanged. Give each as an argument of its own: nw.prepare(model, loader)."
+                )
         prepared.append(each)
     return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
@@ -56,11 +63,11 @@ def _loader(loader: "DataLoader[Any]", device: "torch.device", even: bool) -> "D
     if isinstance(loader, PreparedLoader):
         return loader
     ranks = session.current()
-    length = None
+    length = selection = None
     if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
         plan = Plan(loader, ranks.world_size, even)
         if plan.distributed is None:
-            length = plan.source_length()
+            length, selection = plan.source_length(), plan.selection(loader.dataset)
         elif not even and ranks.rank == 0 and _pads(plan.distributed):
             warn(
                 "This loader's DistributedSampler is kept, and it repeats or drops samples in spite of "
@@ -78,7 +85,7 @@ def _loader(loader: "DataLoader[Any]", device: "torch.device", even: bool) -> "D
     if not isinstance(generator, torch.Generator):
         generator = loader.generator or torch.default_generator
     seed = int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
-    seed, problem = ranks.exchange("prepare(loader)", (seed, length), _first_seed_if_alike)
+    seed, problem = ranks.exchange("prepare(loader)", (seed, length, selection), _first_seed_if_alike)
     if problem:
         raise BadValue(problem)
     return PreparedLoader(
@@ -90,13 +97,20 @@ def _pads(sampler: Any) -> bool:
     return hasattr(sampler, "total_size") and sampler.total_size != len(getattr(sampler, "dataset", ()))
 
 
-def _first_seed_if_alike(votes: list[tuple[int, int | None]]) -> list[tuple[int, str | None]]:
-    seed, length = votes[0]
-    problems = (
-        f"The loader given to prepare() has {length} items on rank 0, but {other} on rank {rank}, so it "
-        "cannot be split among them. Give every rank the same data, or, if it is split already, leave this "
-        "loader out of prepare()."
-        for rank, (_, other) in enumerate(votes)
-        if other != length
-    )
-    return [(seed, next(problems, None))] * len(votes)
+def _first_seed_if_alike(votes: list[tuple[int, int | None, int | None]]) -> list[tuple[int, str | None]]:
+    seed, length, selection = votes[0]
+    for rank, (_, other_length, other_selection) in enumerate(votes):
+        if other_length != length:
+            difference = f"has {length} items on rank 0, but {other_length} on rank {rank}"
+            remedy = "Give every rank the same data"
+        elif other_selection != selection:
+            difference = f"selects other indices on rank {rank} than on rank 0"
+            remedy = "Give random_split, or whatever chose them, the same seed on every rank"
+        else:
+            continue
+        problem = (
+            f"The loader given to prepare() {difference}, so it cannot be split among them. {remedy}, or, if "
+            "it is split already, leave this loader out of prepare()."
+        )
+        return [(seed, problem)] * len(votes)
+    return [(seed, None)] * len(votes)

@@ -10,6 +10,7 @@ from .._control import session
 from .._errors import BadValue
 
 _OPS = ("mean", "sum", "min", "max")
+_UNPICKLABLE = ("torch.uint16", "torch.uint32", "torch.uint64", "torch.float8")
 
 
 def reduce(values: Any, op: Literal["mean", "sum", "min", "max"]) -> Any:
@@ -39,6 +40,8 @@ def _portable(value: Any, where: str) -> Any:
     if isinstance(value, Mapping):
         return {key: _portable(item, f"{where}[{key!r}]") for key, item in value.items()}
     if _is_tensor(value):
+        if str(value.dtype).startswith(_UNPICKLABLE):
+            raise BadValue(f"reduce() cannot take {where}, a tensor of {value.dtype}. Convert it with .to().")
         return value.detach().to("cpu", copy=True)  # a view would be pickled with all of its storage
     if getattr(value, "shape", None) == ():  # NumPy's scalars
         value = value.item()
@@ -113,4 +116,8 @@ def _tensors(values: list[Any], op: str) -> Any:
     wide = torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else torch.int64
     pair = {"min": torch.minimum, "max": torch.maximum}.get(op, torch.add)
     result = functools.reduce(pair, (torch.as_tensor(value, dtype=wide, device="cpu") for value in values))
+    if wide == torch.int64 and op == "sum":
+        rough = sum(torch.as_tensor(value, dtype=torch.float64, device="cpu") for value in values)
+        if ((rough - result).abs() > 2.0**62).any():
+            raise OverflowError("it does not fit in int64. Give Python integers, which have no limit.")
     return (result / len(values) if op == "mean" else result).to(dtype)

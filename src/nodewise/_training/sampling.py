@@ -3,13 +3,14 @@
 import contextlib
 import hashlib
 import itertools
+import operator
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, DistributedSampler, Subset
 
 T = TypeVar("T")
 
@@ -66,6 +67,23 @@ class Plan:
             return len(self._source)
         except (TypeError, NotImplementedError):
             return None
+
+    def selection(self, dataset: object) -> int:
+        """A digest of the fixed lists of indices in the sampler and the dataset. An unseeded split shows in it."""
+        lists = [getattr(sampler, "indices", sampler) for sampler in self._chain]
+        datasets = [dataset]
+        for each in datasets:
+            if isinstance(each, Subset):
+                lists.append(each.indices)
+                datasets.append(each.dataset)
+            elif isinstance(each, ConcatDataset):
+                datasets += each.datasets
+        heads = []
+        for indices in lists:
+            if isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
+                with contextlib.suppress(TypeError, IndexError):  # keys of another kind
+                    heads.append(list(map(operator.index, indices[:_CHUNK])))
+        return derive(heads)
 
     def length(self, rank: int) -> int:
         count = shard_length(len(self._source), rank % self._size, self._size, self._even)
