@@ -7,7 +7,7 @@ from harness import ROOT
 
 # Importing Lightning takes most of each launch, so one launch shows what Fabric does alone and with the plugin.
 FABRIC = """
-    import socket, sys, torch
+    import pytest, socket, sys, torch
     import nodewise as nw
     from probe import report
     from nodewise.compat.lightning import NodewiseEnvironment
@@ -43,6 +43,10 @@ FABRIC = """
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = Trainer(plugins=[NodewiseEnvironment()], max_epochs=1, **quiet)  # told no sizes at all
     trainer.fit(model, loader())
+
+    for make in Fabric, Trainer:
+        with pytest.raises(ValueError, match="starts its own processes"):
+            make(accelerator="cpu", devices=2, strategy="ddp_spawn", plugins=[NodewiseEnvironment()])
 
     import lightning_fabric  # the same library under its other name, with classes of its own
     for plugin, shards in (

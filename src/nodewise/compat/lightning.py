@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import nodewise as nw
 
+from . import _core
+
 if TYPE_CHECKING or find_spec("lightning") or not find_spec("lightning_fabric"):
     from lightning.fabric.plugins.environments import ClusterEnvironment
 else:
@@ -94,6 +96,8 @@ def _adapt(package: str) -> None:
         find("plugins.environments.ClusterEnvironment").register(NodewiseEnvironment)
     connector = find(_CONNECTORS[package])
     connector._choose_strategy = _never_single(connector._choose_strategy)
+    ddp = find("strategies.DDPStrategy")
+    ddp._configure_launcher = _never_spawning(ddp._configure_launcher)
     for strategy in (find(f"strategies.{name}") for name in _STRATEGIES):
         strategy.distributed_sampler_kwargs = _real_shards(strategy.distributed_sampler_kwargs)
         strategy.root_device = _own_device(strategy.root_device)
@@ -110,6 +114,18 @@ def _never_single(original: Any) -> Any:
         return "ddp" if job and job.world_size > 1 else original(connector)
 
     return choose
+
+
+def _never_spawning(original: Any) -> Any:
+    def configure(strategy: Any) -> None:
+        if _job_of(strategy) and strategy._start_method != "popen":
+            raise _core.BadValue(
+                f"This strategy starts its own processes ({strategy._start_method}), and with NodewiseEnvironment "
+                'each would take itself for the same rank. Use strategy="ddp", and `nodewise run -n` or nw.spawn.'
+            )
+        original(strategy)
+
+    return configure
 
 
 def _real_shards(original: Any) -> property:
