@@ -181,6 +181,7 @@ def test_per_rank_names_must_match_unless_dropped(tmp_path):
         (lambda path: nw.Checkpoints(path, {1: {}}), "the name 1"),
         (lambda path: nw.Checkpoints(path, {"epoch": 3}), "'epoch'.*cannot be restored in place"),
         (lambda path: nw.Checkpoints(path, {"data": torch.utils.data.DataLoader([1])}), "nw.prepare"),
+        (lambda path: nw.Checkpoints(path, {"t": torch.eye(2).to_sparse()}), "sparse.*in a dict"),
         (lambda path: nw.Checkpoints(path, {}, keep=0), "keep=0"),
         (lambda path: nw.Checkpoints(path, {}, copies="2"), "copies='2'"),
         (lambda path: nw.Checkpoints(path, {}, best="loss"), "best='loss'"),

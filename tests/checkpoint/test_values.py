@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from checkpoint.toys import home
+from checkpoint.toys import bits, carry, home, same
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -20,33 +20,6 @@ from torch.optim import lr_scheduler as schedules
 import nodewise as nw
 from nodewise._checkpoint import tree
 from nodewise._checkpoint.tensorfile import STORABLE
-
-
-def carry(folder, saved, fresh):
-    checkpoints = nw.Checkpoints(folder, saved)
-    checkpoints.save(1)
-    checkpoints.wait()
-    assert nw.Checkpoints(folder, fresh).resume() == 1
-    return fresh
-
-
-def bits(tensor):
-    plain = (
-        tensor.detach().resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
-    )
-    return tensor.dtype, tensor.shape, plain.view(torch.uint8).tolist() if plain.numel() else []
-
-
-def same(a, b):
-    if isinstance(a, torch.Tensor):
-        return bits(a.to_dense()) == bits(b.to_dense()) and a.layout == b.layout
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, dict):
-        return same(list(a.items()), list(b.items()))
-    if isinstance(a, list | tuple | collections.deque):
-        return len(a) == len(b) and all(map(same, a, b))
-    return a == b if isinstance(a, set | frozenset) else repr(a) == repr(b)
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -118,6 +91,58 @@ def test_plain_data_keeps_its_types_and_the_scripts_references(tmp_path):
     fresh = {"history": history, "total": total, "stale": 1}
     carry(tmp_path, {"notes": saved}, {"notes": fresh})
     assert same(fresh, saved) and fresh["history"] is history and fresh["total"] is total
+
+
+def test_arrays_sets_and_deques_in_a_dict_are_restored_in_place(tmp_path):
+    saved = {"array": np.arange(3.0), "set": {1}, "deque": collections.deque([1], 3)}
+    fresh = {"array": np.zeros(3), "set": {2}, "deque": collections.deque([2], 3)}
+    carry(tmp_path, {"notes": saved}, {"notes": dict(fresh)})
+    assert same(fresh, saved)
+    other = {"array": np.zeros(3, int), "set": None, "deque": collections.deque(maxlen=1)}
+    assert same(carry(tmp_path, {"notes": saved}, {"notes": other})["notes"], saved)
+
+
+def test_tensors_in_a_dict_are_tied_only_if_they_were(tmp_path):
+    one, zero, start = torch.ones(2), torch.zeros(2), torch.zeros(2)
+    saved = {"tied": [one, one], "apart": [torch.ones(2), torch.ones(2)]}
+    fresh = carry(tmp_path, {"t": saved}, {"t": {"tied": [zero, zero], "apart": [start, start]}})["t"]
+    assert same(fresh, saved) and fresh["tied"][0] is fresh["tied"][1] is zero
+    assert fresh["apart"][0] is not fresh["apart"][1]
+
+
+def test_a_modules_state_dict_loads_the_module_and_an_optimizers_is_warned_of(tmp_path, said):
+    saved, fresh = nn.Linear(2, 2), nn.Linear(2, 2)
+    carry(tmp_path, {"model": saved.state_dict()}, {"model": fresh.state_dict()})
+    assert torch.equal(fresh.weight, saved.weight) and not said()
+    nw.Checkpoints(tmp_path, {"adam": trained(saved).state_dict()}).save(2)
+    assert "give the optimizer itself" in said()
+    assert nw.Checkpoints.read(tmp_path)["adam"]["state"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "fresh", "words"),
+    [
+        (lambda: nn.Linear(2, 2).state_dict(), lambda: nn.Linear(3, 2).state_dict(), "'weight' has shape"),
+        (dict, lambda: {"heads": [nn.Parameter(torch.ones(1))]}, "not in the checkpoint: 'item/heads/0'"),
+        (
+            lambda: schedules.StepLR(trained(nn.Linear(1, 1)), 2),
+            lambda: schedules.CosineAnnealingLR(trained(nn.Linear(1, 1)), 2),
+            "another kind of scheduler.*T_max",
+        ),
+    ],
+)
+def test_what_would_load_without_reaching_the_run_is_refused(tmp_path, saved, fresh, words):
+    with pytest.raises(nw.NodewiseError, match=words):
+        carry(tmp_path, {"item": saved()}, {"item": fresh()})
+
+
+def test_buffers_that_their_module_resizes_come_back(tmp_path):
+    from torch.ao.quantization import PerChannelMinMaxObserver
+
+    saved, fresh = (nn.Sequential(nn.Linear(2, 2), PerChannelMinMaxObserver()) for _ in range(2))
+    saved(torch.randn(4, 2))
+    carry(tmp_path, {"model": saved}, {"model": nn.DataParallel(fresh)})
+    assert same(fresh.state_dict(), saved.state_dict())
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()

@@ -1,5 +1,6 @@
-"""A small state whose every value tells its step and rank, a small training run, and ways to harm files."""
+"""A small state whose every value tells its step and rank, a small training run, and ways to compare or harm."""
 
+import collections
 import itertools
 import os
 import signal
@@ -48,6 +49,33 @@ class Toy:
         elif self.per_rank:
             assert self.own["rank"] is None
         return step
+
+
+def carry(folder, saved, fresh):
+    checkpoints = nw.Checkpoints(folder, saved)
+    checkpoints.save(1)
+    checkpoints.wait()
+    assert nw.Checkpoints(folder, fresh).resume() == 1
+    return fresh
+
+
+def bits(tensor):
+    plain = (
+        tensor.detach().resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format)
+    )
+    return tensor.dtype, tensor.shape, plain.view(torch.uint8).tolist() if plain.numel() else []
+
+
+def same(a, b):
+    if isinstance(a, torch.Tensor):
+        return bits(a.to_dense()) == bits(b.to_dense()) and a.layout == b.layout
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, dict):
+        return same(list(a.items()), list(b.items()))
+    if isinstance(a, list | tuple | collections.deque):
+        return len(a) == len(b) and all(map(same, a, b))
+    return a == b if isinstance(a, set | frozenset) else repr(a) == repr(b)
 
 
 def steps_in(folder):

@@ -214,6 +214,12 @@ class Checkpoints:
             for name in differing
             if not items.is_plain(self._state[name])
         ]
+        advice += [
+            f"{name!r} looks like an optimizer's state_dict(), which does not follow the optimizer. Unless you "
+            "renew it for each save and load it after resume, give the optimizer itself."
+            for name, item in (*self._state.items(), *self._per_rank.items())
+            if items.is_optimizers_state(item)
+        ]
         if team.is_unshared and own_job(os.environ):
             advice.append(
                 f"{self._folder} is not shared by all nodes. Many sites wipe local disks between jobs, and a "

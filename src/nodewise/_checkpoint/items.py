@@ -10,6 +10,7 @@ import torch
 
 from .._errors import BadValue
 from . import shards, tree
+from .plain import address, is_dense, is_weight, weights_in
 from .tensorfile import dtype_name
 from .tree import Node
 
@@ -27,6 +28,10 @@ def check(items: object, argument: str) -> None:
             raise BadValue(
                 f"{argument}[{name!r}] is a DataLoader, which has no state. Use nw.prepare(loader)."
             )
+        if isinstance(item, torch.Tensor) and item.layout is not torch.strided:
+            raise BadValue(
+                f"{argument}[{name!r}] is a sparse tensor, which cannot be restored in place. Put it in a dict."
+            )
         if not (is_stateful(item) or isinstance(item, torch.Tensor | dict | list)):
             raise BadValue(
                 f"{argument}[{name!r}] is a {type(item).__name__}, which cannot be restored in place. Put "
@@ -42,12 +47,17 @@ def is_plain(item: object) -> bool:
     return not is_stateful(item) and not isinstance(item, torch.Tensor)
 
 
+def is_optimizers_state(item: object) -> bool:
+    return isinstance(item, dict) and set(item) == {"state", "param_groups"}
+
+
 class Live:
     """An item and its present state, whose tensors are the item's own and not copies."""
 
     def __init__(self, name: str, item: Any) -> None:
         self.name, self.item = name, item
         self.buffers: set[int] = set()
+        self._resizable: set[str] = set()  # the keys of buffers whose module may take another shape
         if not is_stateful(item):
             self.state = item
             return
@@ -61,17 +71,20 @@ class Live:
 
     def _unwrapped(self, model: torch.nn.Module) -> dict[str, Any]:
         """The state under the keys that it would have without DDP and torch.compile. Finds the buffers too."""
-        wrappers = []
+        wrappers, resizable = [], set()
         for path, module in model.named_modules(remove_duplicate=False):
             inner = "module." if isinstance(module, _WRAPPERS) else "_orig_mod."
             if inner[:-1] in module._modules:
                 wrappers.append((path and f"{path}.", inner))
-            for buffer in module._buffers.values():
+            for key, buffer in module._buffers.items():
                 if buffer is not None and not torch.nn.parameter.is_lazy(buffer):
                     self.buffers.add(address(buffer))
+                    if _sees_state_first(module):  # a quantization observer starts out with empty ones
+                        resizable.add(f"{path}.{key}" if path else key)
         keys = list(self._own)
         for outer, inner in reversed(wrappers):
             keys = [outer + k.removeprefix(outer + inner) if k.startswith(outer + inner) else k for k in keys]
+        self._resizable = {key for key, own in zip(keys, self._own, strict=True) if own in resizable}
         return dict(zip(keys, self._own.values(), strict=True))
 
     def encode(self, store: tree.Store) -> Node:
@@ -89,18 +102,39 @@ class Live:
         if isinstance(self.item, torch.Tensor):
             return _tensor_misfit("it", node, self.item)
         if self.is_plain():
-            if not (isinstance(node, list) if isinstance(self.item, list) else "pairs" in _as_dict(node)):
-                return f"it is a {type(self.item).__name__}, and was saved as something else"
-            weights = [pair for pair in tree.tensors_in(node, self.item) if _is_weight(pair[1])]
-            return next(filter(None, (_tensor_misfit(repr(n["key"]), n, like) for n, like in weights)), None)
+            return self._plain_misfit(node)
         if self._is_module():
             return self._module_misfit(tree.entries(node))
+        if isinstance(self.item, torch.optim.lr_scheduler.LRScheduler):
+            return self._scheduler_misfit(tree.entries(node))
         return self._optimizer_misfit(entry) if self._is_optimizer() else None
+
+    def _plain_misfit(self, node: Node) -> str | None:
+        if not (isinstance(node, list) if isinstance(self.item, list) else "pairs" in _as_dict(node)):
+            return f"it is a {type(self.item).__name__}, and was saved as something else"
+        # A module's state_dict(): a tensor that is replaced, and not filled, would never reach the module.
+        if self.item and isinstance(self.item, OrderedDict) and hasattr(self.item, "_metadata"):
+            return self._module_misfit(tree.entries(node))
+        pairs = [pair for pair in tree.tensors_in(node, self.item) if is_weight(pair[1])]
+        saved = {id(like) for _, like in pairs}
+        if absent := [path for path, weight in weights_in(self.item, self.name) if id(weight) not in saved]:
+            return name_difference([], absent)
+        return next(filter(None, (_tensor_misfit(repr(n["key"]), n, like) for n, like in pairs)), None)
+
+    def _scheduler_misfit(self, saved: dict[str, Node]) -> str | None:
+        # Its load_state_dict() takes anything. Releases of torch differ in private names, and in "verbose".
+        old, new = ({key for key in keys if key[:1] != "_"} - {"verbose"} for keys in (saved, self.state))
+        gained, lost = new - old, old - new
+        return (
+            f"it is another kind of scheduler: {name_difference(lost, gained)}" if gained and lost else None
+        )
 
     def _module_misfit(self, saved: dict[str, Node]) -> str | None:
         if difference := name_difference(saved, self.state):
             return difference
-        tensors = {key: like for key, like in self.state.items() if _is_dense(like)}
+        tensors = {
+            key: like for key, like in self.state.items() if is_dense(like) and key not in self._resizable
+        }
         return next(
             filter(None, (_tensor_misfit(repr(k), saved[k], like) for k, like in tensors.items())), None
         )
@@ -146,8 +180,8 @@ class Live:
         if not self._is_module() or not all(map(_loads_plainly, self.item.modules())):
             return None
         # A state_dict() may give copies, or converted values.
-        own = {_view(t) for t in (*self.item.parameters(), *self.item.buffers()) if _is_dense(t)}
-        if not all(_is_dense(value) and _view(value) in own for value in self.state.values()):
+        own = {_view(t) for t in (*self.item.parameters(), *self.item.buffers()) if is_dense(t)}
+        if not all(is_dense(value) and _view(value) in own for value in self.state.values()):
             return None
         saved = tree.entries(node)
         return [(saved[key], tensor) for key, tensor in self.state.items()]
@@ -177,7 +211,7 @@ class Live:
             loaded = self.item.state.get(parameter)
             for key, value in _as_dict(saved.get(index)).items() if loaded else ():
                 cast = loaded.get(key)
-                if key != "step" and _is_dense(value) and _is_dense(cast) and value.dtype != cast.dtype:
+                if key != "step" and is_dense(value) and is_dense(cast) and value.dtype != cast.dtype:
                     loaded[key] = value.to(cast.device)
 
     def _is_plain_optimizer(self) -> bool:
@@ -209,11 +243,6 @@ class _Everywhere(dict[Any, Any]):
         return self._value
 
 
-def address(tensor: torch.Tensor) -> int:
-    held = shards.local(tensor)
-    return held.data_ptr() if held.layout is torch.strided else id(tensor)
-
-
 def _view(tensor: torch.Tensor) -> object:
     return address(tensor), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -223,9 +252,13 @@ def _loads_plainly(module: torch.nn.Module) -> bool:
     return (
         kind.load_state_dict is torch.nn.Module.load_state_dict
         and kind.set_extra_state is torch.nn.Module.set_extra_state
-        and kind._load_from_state_dict.__module__.startswith("torch.nn.")
-        and not (module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks)
+        and not (_sees_state_first(module) or module._load_state_dict_post_hooks)
     )
+
+
+def _sees_state_first(module: torch.nn.Module) -> bool:
+    is_torchs = type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
+    return not is_torchs or bool(module._load_state_dict_pre_hooks)
 
 
 def name_difference(saved: Any, live: Any) -> str | None:
@@ -240,44 +273,6 @@ def name_difference(saved: Any, live: Any) -> str | None:
         if names
     ]
     return "; ".join(parts) or None
-
-
-def pour(live: Any, saved: Any, taken: set[int]) -> Any:
-    """Make plain data equal `saved`, keeping the containers and tensors that the script may refer to.
-
-    `taken` has those already spoken for: a fresh state may have one object where the saved has two.
-    """
-    if _is_dense(live) and _is_dense(saved) and (live.shape, live.dtype) == (saved.shape, saved.dtype):
-        if not _is_weight(live) and (address(live) in taken or 0 in live.stride() or live.requires_grad):
-            return saved
-        taken.add(address(live))
-        shards.local(live).copy_(shards.local(saved))
-        return live
-    if id(live) in taken:
-        return saved
-    taken.add(id(live))
-    if isinstance(live, dict) and isinstance(saved, dict):
-        values = {key: pour(live.get(key), value, taken) for key, value in saved.items()}
-        live.clear()
-        for key, value in values.items():  # not update(), which a Counter takes as adding
-            live[key] = value
-    elif isinstance(live, list) and isinstance(saved, list):
-        live[:] = [pour(live[i] if i < len(live) else None, value, taken) for i, value in enumerate(saved)]
-    elif type(live) is type(saved) is tuple and len(live) == len(saved):
-        return tuple(pour(old, new, taken) for old, new in zip(live, saved, strict=True))
-    else:
-        return saved
-    return live
-
-
-def _is_dense(value: Any) -> bool:
-    is_tensor = isinstance(value, torch.Tensor)
-    return is_tensor and not torch.nn.parameter.is_lazy(value) and value.layout is torch.strided
-
-
-def _is_weight(value: Any) -> bool:
-    """An optimizer may refer to it, so it must never be replaced."""
-    return _is_dense(value) and value.requires_grad and value.is_leaf
 
 
 def _as_dict(node: Node) -> dict[str, Any]:

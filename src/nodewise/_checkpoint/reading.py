@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .._errors import BadValue, NodewiseError, warn
 from . import catalog, disk, tree
 from .manifest import GENERATORS, Damaged, Name, is_per_rank
@@ -69,13 +67,7 @@ def _read(folder: Path, name: Name) -> dict[str, Any]:
         ):
             raise Damaged(f"{file} {flaw}")
     stored = Stored(folder, manifest)
-    tensors: dict[str, torch.Tensor] = {}
-
-    def load(reference: tree.Node, like: None) -> torch.Tensor:
-        if reference["key"] not in tensors:  # tied weights stay tied
-            tensors[reference["key"]] = stored.whole(reference)
-        return tensors[reference["key"]]
-
+    load = tree.keeping_ties(lambda reference, _: stored.whole(reference))
     with parsing(stored.path):
         return {
             item: tree.decode(stored.document["items"][item]["value"], None, load) for item in manifest.state

@@ -12,8 +12,9 @@ import torch
 
 from .._errors import BadValue, warn
 from . import generators, shards, tree
-from .items import Live, name_difference, pour
+from .items import Live, name_difference
 from .manifest import GENERATORS, Manifest, data_file
+from .plain import pour
 from .recovery import Assembly
 from .stored import Placer, Stored
 from .team import Team, agree
@@ -42,7 +43,8 @@ class _Load:
     def read(self, placer: Placer) -> None:
         with parsing(self._stored.path):
             if self.direct is None:
-                self._value = tree.decode(self._node, self._template, partial(placer.load, self._stored))
+                load = tree.keeping_ties(partial(placer.load, self._stored))
+                self._value = tree.decode(self._node, self._template, load)
             for node, tensor in self.direct or ():
                 self._stored.check(node, shards.box_of(tensor))
 
@@ -55,7 +57,7 @@ class _Load:
     def finish(self) -> None:
         with torch.no_grad():
             if self.live.is_plain():
-                pour(self.live.item, self._value, set())
+                pour(self.live.item, self._value, {})
             for node, tensor in self.direct or ():
                 self._stored.fill(node, tensor)
 

@@ -135,6 +135,18 @@ def tensors_in(node: Node, like: Any) -> Iterator[tuple[Node, Any]]:
             yield from tensors_in(item, _child(like, key))
 
 
+def keeping_ties(load: Load) -> Load:
+    """A tensor that was in several places is loaded once, and is in all of them again."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def load_once(reference: Node, like: Any) -> torch.Tensor:
+        if reference["key"] not in tensors:
+            tensors[reference["key"]] = load(reference, like)
+        return tensors[reference["key"]]
+
+    return load_once
+
+
 def decode(node: Node, like: Any, load: Load) -> Any:
     """`like` is the live value, or None. It only tells `load` how to place each tensor."""
     if isinstance(node, list):
