@@ -1,5 +1,6 @@
 """Keeping, pruning, damage, `read` and `status`, on one disk."""
 
+import errno
 import json
 import math
 import os
@@ -10,7 +11,7 @@ import torch
 from checkpoint.toys import Toy, cut, flip_bit, home, steps_in
 
 import nodewise as nw
-from nodewise._checkpoint import status
+from nodewise._checkpoint import disk, status
 from nodewise._launch import requeue
 
 
@@ -106,6 +107,33 @@ def test_a_first_save_that_never_finished_is_a_fresh_start_with_a_warning(tmp_pa
     assert steps_in(Toy(tmp_path).save(2) and tmp_path) == [2]
 
 
+def test_a_folder_whose_files_were_purged_is_an_error(tmp_path):
+    Toy(tmp_path).save(1, 2)
+    for path in list(tmp_path.glob("*/*")):
+        path.unlink()
+    with pytest.raises(nw.NodewiseError, match=r"step 2 .*its folder is empty"):
+        Toy(tmp_path).resume()
+    home(tmp_path, 2).rmdir()  # a kill during the first save can leave one
+    assert Toy(tmp_path).resume() == 0
+
+
+def test_a_link_to_storage_that_is_absent_is_pointed_out(tmp_path, said):
+    (tmp_path / "runs").symlink_to(tmp_path / "unmounted/runs")
+    assert Toy(tmp_path / "runs/a").resume() == 0 and "cannot be written" in said()
+
+
+def test_a_passing_read_error_does_not_cost_the_best(tmp_path, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    toy = Toy(tmp_path, keep=1, best=("loss", "min")).save(1, metrics={"loss": 0}).save(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(disk, "open_listed", refuse)
+        toy.save(3, metrics={"loss": 1})
+    toy.save(4)
+    assert steps_in(tmp_path) == [1, 4]
+
+
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     toy = Toy(tmp_path, keep=1).save(1)
     newer = shutil.copytree(home(tmp_path, 1), tmp_path / "000002-step-2-0000000a")
@@ -178,6 +206,8 @@ def test_per_rank_names_must_match_unless_dropped(tmp_path):
     [
         (lambda path: nw.Checkpoints(None, {}), "None, which is not a path"),
         (lambda path: nw.Checkpoints(path, torch.nn.Linear(1, 1)), "state is a Linear"),
+        (lambda path: nw.Checkpoints("s3://bucket/run", {}), "the URL 's3://bucket/run'"),
+        (lambda path: nw.Checkpoints(path / "000004-step-200-1f0c9a2e", {}), "is one checkpoint"),
         (lambda path: nw.Checkpoints(path, {1: {}}), "the name 1"),
         (lambda path: nw.Checkpoints(path, {"epoch": 3}), "'epoch'.*cannot be restored in place"),
         (lambda path: nw.Checkpoints(path, {"data": torch.utils.data.DataLoader([1])}), "nw.prepare"),

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from .manifest import Name, NewerFormat
 
-Condition = Literal["committed", "newer", "damaged", "unfinished"]
-_TRUST: tuple[Condition, ...] = ("committed", "newer", "damaged", "unfinished")
+Condition = Literal["committed", "newer", "unreadable", "damaged", "unfinished"]
+_TRUST: tuple[Condition, ...] = get_args(Condition)
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,13 @@ def kept(catalog: Catalog, keep: int, best: tuple[str, str] | None, unusable: Co
 
     One that is damaged or `unusable` never takes the place of a whole one. It stays as long as it
     would have if it were whole, because what it lacks may be on a disk that this job does not have.
+    One whose manifest the disk would not give stays until it does, because it may be the best.
     """
     finished = {name: found for name, found in catalog.items() if found.condition != "unfinished"}
     whole = {
         n: found for n, found in finished.items() if found.condition == "committed" and n not in unusable
     }
-    names = {name for name, found in catalog.items() if found.condition == "newer"}
+    names = {name for name, found in catalog.items() if found.condition in ("newer", "unreadable")}
     for among in (finished, whole):
         last_save = {}
         for name in sorted(among):

@@ -3,8 +3,10 @@
 import dataclasses
 import operator
 import os
+import re
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 from .._control import session
@@ -15,7 +17,7 @@ from .._launch.requeue import after_requeue, before_requeue, note_progress
 from .._launch.scontrol import own_job
 from .._once.filesystem import absolute, leaders
 from . import background, catalog, disk, promise
-from .manifest import MAX_STEP, Name
+from .manifest import MAX_STEP, Name, parse_name
 from .recovery import Search
 from .team import Team, agree
 
@@ -54,7 +56,7 @@ class Checkpoints:
         best: tuple[str, Literal["min", "max"]] | None = None,
         copies: int = 2,
     ) -> None:
-        self._folder = absolute(folder, "nw.Checkpoints")
+        self._folder = _folder(folder, "nw.Checkpoints")
         # The script's own dicts, not copies: it may put a new object under a name before the next save.
         self._state, self._per_rank = state, {} if per_rank is None else per_rank
         self._check_items()
@@ -162,7 +164,7 @@ class Checkpoints:
 
         It reads the newest whole checkpoint, or that of `step`, from this one disk. It is not collective.
         """
-        path = absolute(folder, "nw.Checkpoints.read")
+        path = _folder(folder, "nw.Checkpoints.read")
         if step is not None and not (isinstance(step, str) and step == "best"):
             step = _count(step, "step", 0, 'Give a step, "best", or None for the newest.')
         background.settle()
@@ -240,6 +242,16 @@ def _ranks(method: str) -> session.Session:
             "Call it on every rank: it writes each part the right number of times by itself."
         )
     return session.current()
+
+
+def _folder(folder: str | os.PathLike[str], caller: str) -> Path:
+    """Refuses what would pass for a new, empty folder."""
+    path = absolute(folder, caller)
+    if re.match(r"\w+://", os.fsdecode(folder)):
+        raise BadValue(f"{caller} was given the URL {folder!r}. Give a folder on a mounted filesystem.")
+    if parse_name(path.name):
+        raise BadValue(f"{caller} was given {path}, which is one checkpoint. Give its folder, {path.parent}.")
+    return path
 
 
 def _count(value: Any, name: str, least: int, remedy: str = "") -> int:

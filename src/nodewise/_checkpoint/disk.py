@@ -32,6 +32,11 @@ CHUNK = 4 << 20  # written at a time
 PIECE = 1 << 20  # read or sent at a time
 LAG = 75.0  # NFS may go on saying "no such file" for 60 s
 _PARTIAL = ".partial"
+_EMPTY = Found("unfinished", "its folder is empty")
+
+
+class Unreadable(Damaged):
+    """The disk would not give a file, which may well be whole."""
 
 
 def listing(folder: Path) -> list[str]:
@@ -45,7 +50,7 @@ def listing(folder: Path) -> list[str]:
 
 
 def may_write(folder: Path) -> bool:
-    return os.access(next(path for path in (folder, *folder.parents) if os.path.exists(path)), os.W_OK)
+    return os.access(next(path for path in (folder, *folder.parents) if os.path.lexists(path)), os.W_OK)
 
 
 def open_listed(path: Path, patience: float = 0) -> FileIO:
@@ -61,7 +66,11 @@ def open_listed(path: Path, patience: float = 0) -> FileIO:
 def survey(folder: Path) -> Catalog:
     """Every checkpoint in `folder`, newest first."""
     names = [name for text in listing(folder) if (name := parse_name(text))]
-    return {name: found for name in sorted(names, reverse=True) if (found := _inspect(folder, name))}
+    catalog = {name: found for name in sorted(names, reverse=True) if (found := _inspect(folder, name))}
+    # A crash leaves at most one empty folder. Several are what the purge of a scratch filesystem leaves.
+    if len(empty := [name for name, found in catalog.items() if found == _EMPTY]) > 1:
+        catalog.update(dict.fromkeys(empty, Found("damaged", _EMPTY.problem)))
+    return catalog
 
 
 def _inspect(folder: Path, name: Name) -> Found | None:
@@ -69,8 +78,10 @@ def _inspect(folder: Path, name: Name) -> Found | None:
         files = listing(folder / str(name))
     except NotADirectoryError:
         return None
+    if not files:
+        return _EMPTY
     if MANIFEST not in files:
-        if UNFINISHED in files or not files:
+        if UNFINISHED in files:
             return Found("unfinished")
         return Found("damaged", f"{MANIFEST} is missing") if any(map(DATA_FILE.fullmatch, files)) else None
     try:
@@ -78,7 +89,7 @@ def _inspect(folder: Path, name: Name) -> Found | None:
     except NewerFormat as error:
         return Found("newer", str(error))
     except Damaged as error:
-        return Found("damaged", str(error))
+        return Found("unreadable" if isinstance(error, Unreadable) else "damaged", str(error))
     return Found("committed", metrics=manifest.metrics, best=manifest.best)
 
 
@@ -87,7 +98,7 @@ def read_manifest(folder: Path, name: Name) -> Manifest:
         with open_listed(folder / str(name) / MANIFEST) as file:
             manifest = decode(file.read(min(os.fstat(file.fileno()).st_size, MAX_MANIFEST_BYTES + 1)))
     except OSError as error:
-        raise Damaged(f"{MANIFEST} cannot be read ({error.strerror})") from None
+        raise Unreadable(f"{MANIFEST} cannot be read ({error.strerror})") from None
     if manifest.name != name:
         raise Damaged(f"{MANIFEST} belongs to {manifest.name}")
     return manifest

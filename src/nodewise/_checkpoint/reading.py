@@ -49,7 +49,7 @@ def _candidates(folder: Path, found: catalog.Catalog, step: int | str | None) ->
                 "Give a step, or none for the newest."
             )
         for name in names:
-            if found[name].condition == "damaged":
+            if found[name].condition != "committed":
                 warn(f"Step {name.step} ({name}) may have been the best, but {found[name].problem}.")
         return [best]
     if step is not None and step not in (steps := sorted({name.step for name in names})):
