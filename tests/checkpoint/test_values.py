@@ -227,6 +227,15 @@ def test_modules_with_their_own_way_of_loading_get_it(tmp_path):
     assert fresh["labelled"].label == "cat" and fresh["hooked"].loaded
 
 
+def test_a_module_with_its_own_way_of_loading_is_put_back_if_a_later_item_refuses(tmp_path):
+    saved, fresh = Labelled(3, 3), Labelled(3, 3)
+    saved.label, weight, refuser = "cat", fresh.weight.clone(), Labelled(1, 1)
+    refuser.set_extra_state = lambda state: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        carry(tmp_path, {"a": saved, "b": Labelled(1, 1)}, {"a": fresh, "b": refuser})
+    assert torch.equal(fresh.weight, weight) and fresh.label is None
+
+
 RECIPES = {
     "adamw-onecycle": (
         lambda p: torch.optim.AdamW(p, amsgrad=True),

@@ -25,6 +25,7 @@ def restore(saved: dict[str, Any]) -> None:
     np.random.set_state(saved["numpy"])
     torch.set_rng_state(torch.from_numpy(saved["torch"]))
     if saved["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.init()  # otherwise torch queues this, and an earlier manual_seed() is applied after it
         torch.cuda.set_rng_state(torch.from_numpy(saved["cuda"]))
 
 

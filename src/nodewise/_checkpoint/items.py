@@ -158,6 +158,9 @@ class Live:
 
     def template(self) -> Any:
         """The live value to place each stored tensor like. A fresh optimizer's go like their parameters."""
+        if copied := self._copied_into():  # so that a GPU need not hold the model twice
+            stand_in = torch.empty((), device="cpu")
+            return self.state | {key: stand_in.expand(self.state[key].shape) for key in copied}
         if not self._is_optimizer():
             return self.state
         return {**self.state, "state": {index: _Everywhere(p) for index, p in self._parameters_by_index()}}
@@ -179,18 +182,29 @@ class Live:
             return [(node, self.item)]
         if not self._is_module() or not all(map(_loads_plainly, self.item.modules())):
             return None
-        # A state_dict() may give copies, or converted values.
-        own = {_view(t) for t in (*self.item.parameters(), *self.item.buffers()) if is_dense(t)}
-        if not all(is_dense(value) and _view(value) in own for value in self.state.values()):
+        if len(self._own_keys()) < len(self.state):
             return None
         saved = tree.entries(node)
         return [(saved[key], tensor) for key, tensor in self.state.items()]
+
+    def _own_keys(self) -> set[str]:
+        """Those of the module's own tensors: a state_dict() may also give copies, or converted values."""
+        own = {_view(t) for t in (*self.item.parameters(), *self.item.buffers()) if is_dense(t)}
+        return {key for key, value in self.state.items() if is_dense(value) and _view(value) in own}
+
+    def _copied_into(self) -> set[str]:
+        """The keys of a module's tensors that its load_state_dict() takes from any device."""
+        if not self._is_module() or type(self.item).load_state_dict is not torch.nn.Module.load_state_dict:
+            return set()
+        return {key for key in self._own_keys() - self._resizable if not shards.is_sharded(self.state[key])}
 
     def backup(self) -> Any:
         """What `load` needs to put a stateful item back as it is now."""
         # An optimizer takes new tensors and leaves its old ones as they are.
         if self._is_plain_optimizer():
             return self.state
+        if copied := self._copied_into():
+            return {k: v.to("cpu", copy=True) if k in copied else _copied(v) for k, v in self.state.items()}
         return _copied(self.state)
 
     def load(self, state: Any) -> None:
@@ -234,13 +248,14 @@ _SCHEDULER_OPTIONS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_mo
 
 
 class _Everywhere(dict[Any, Any]):
-    """Stands for a dict that has one value under every key."""
+    """Stands for a dict that has a parameter under every key but "step"."""
 
     def __init__(self, value: Any) -> None:
         self._value = value
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self._value
+        # A scalar parameter has the shape of its count of steps, which must go where it was saved from.
+        return default if key == "step" else self._value
 
 
 def _view(tensor: torch.Tensor) -> object:
