@@ -7,6 +7,7 @@ import pytest
 
 from nodewise._doctor import checks, guarded
 from nodewise._doctor.facts import Cpus, Facts
+from nodewise._doctor.storage import Look
 from nodewise._training.device import Seat
 
 
@@ -101,3 +102,11 @@ def test_ranks_with_different_arguments_are_told_so(alone):
     result = alone.run("nodewise run -n 2 job.py", status=1)
     (finding,) = json.loads(result.out[result.out.index("{") :])["findings"]
     assert "doctor with 1 path(s)" in finding["problem"] and "doctor with 2 path(s)" in finding["problem"]
+
+
+@pytest.mark.parametrize(
+    ("problem", "expected"),
+    [(None, "space"), ("No space left on device", "space"), ("Read-only file system", "path")],
+)
+def test_a_read_only_image_is_not_called_full(problem, expected):
+    assert names([Facts(0, "a", paths=[Look("/data", True, 0, "squashfs", problem)])]) == [expected]

@@ -1,6 +1,8 @@
 """What is wrong, given what the ranks saw. These are pure functions."""
 
+import errno
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -127,7 +129,7 @@ def _space(rank: Facts) -> Iterator[_Issue]:
     for look in rank.paths:
         if look.free is None:
             yield "path", f"{look.path} cannot be read: {look.problem}.", "Check the path and its mount."
-        elif look.free < _LEAST_FREE:
+        elif look.free < _LEAST_FREE and look.problem in (None, os.strerror(errno.ENOSPC)):
             yield "space", f"{look.path} has less than 100 MiB free.", "Free some space, or use another disk."
         elif look.problem:
             problem = f"Nothing can be written at {look.path}: {look.problem}."
