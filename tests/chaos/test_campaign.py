@@ -23,7 +23,7 @@ def chaos(cluster, shell):
 
 @pytest.mark.timeout(600)
 def test_each_workload_and_each_fault(chaos):
-    runs = re.findall(r"^ok +seed \d+: (\w+), \w+, \w+, (\S+)", chaos("17 82 228 21 0 7"), re.MULTILINE)
+    runs = re.findall(r"^ok +seed \d+: (\w+), \w+, \w+, (\S+)", chaos("183 17 82 21 0 4"), re.MULTILINE)
     assert {workload for workload, _ in runs} == {"once", "save", "resume", "map"}
     assert len({fault for _, fault in runs}) == 6
 
