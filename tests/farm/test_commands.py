@@ -50,7 +50,7 @@ def test_an_item_is_one_argument_wherever_it_stands(template, expected, tmp_path
     assert not os.listdir()
 
 
-@pytest.mark.parametrize("template", [" ", "cd x; ", "cat |", "gzip # all", "cat <<'E'\n{}\nE"])
+@pytest.mark.parametrize("template", [" ", "cd x; ", "cat |", "gzip # all", "cat <<E\nE", "cat <<'E'\n{}\nE"])
 def test_a_command_in_which_the_item_would_be_no_argument_is_refused(template):
     with pytest.raises(nw.NodewiseError, match=r"The command .*\{\}"):
         run_command(template, "true")
@@ -105,6 +105,11 @@ def test_map_takes_items_from_everywhere_and_prints_in_order(shell):
     out = shell.run(script).out
     assert out.startswith("a\nb\nc\né\n<e f><g\n>") and re.findall(r"ranks (\w)", out) == ["h", "i"]
     assert "whole command in quotes" in shell.run("nodewise map echo {} a").err
+
+
+def test_a_full_disk_under_the_output_is_named(shell):
+    err = shell.run("PYTHONUNBUFFERED= nodewise map echo a > /dev/full", status=1).err
+    assert err.splitlines()[-1].startswith("Error: Cannot write to standard output: No space left")
 
 
 def test_map_fails_resumes_and_shows_its_status_as_text(shell):

@@ -48,7 +48,7 @@ def script(template: str) -> str:
             parts.append(token)
     body = "".join(parts)
     if not found:
-        if opened[-1] == "#" or parts[-1] in (";", "&", "|"):
+        if here or opened[-1] == "#" or parts[-1] in (";", "&", "|"):
             raise BadValue(
                 f"The command {template!r} has no {{}}, and an item at its end would not be an argument. Put {{}} "
                 "where the item belongs."

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from .._control.whoami import is_main
+from .._errors import NodewiseError
 from . import api
 from .command import run_command, script
 from .failures import Failure, TasksFailed
@@ -38,5 +39,19 @@ def map_command(template: str, read_items: Callable[[], list[str]], **options: A
 def _print(results: Iterable[bytes | Failure]) -> None:
     for result in results:
         if output := getattr(result.error, "output", b"") if isinstance(result, Failure) else result:
-            sys.stdout.buffer.write(output)
-            sys.stdout.buffer.flush()
+            _write(output)
+
+
+def _write(output: bytes) -> None:
+    try:
+        sys.stdout.buffer.write(output)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # as after `| head`, which needs no message
+        raise
+    except OSError as error:
+        with contextlib.suppress(OSError):  # or Python would try again as it exits
+            sys.stdout.close()
+        raise NodewiseError(
+            f"Cannot write to standard output: {error.strerror}. Make room or send it elsewhere, and run it "
+            "again. With --resume, finished commands are not repeated."
+        ) from None
