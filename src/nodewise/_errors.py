@@ -47,6 +47,11 @@ def warn(message: str) -> None:
     log.warning("nodewise: %s", message)
 
 
+def printable(text: str, keep: str = "") -> str:
+    """With control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
+
+
 def require(module: str, extra: str, needed_by: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import functools
+import operator
 import random
 import shutil
 import time
@@ -160,3 +161,9 @@ def test_an_owner_on_another_machine_is_live_while_its_journal_grows(tmp_path, m
     wait_for(lambda: journal.glance(tmp_path / "run-0001.journal")[1])
     with pytest.raises(nw.NodewiseError, match="taken over"):
         next(results)
+
+
+def test_another_itemgetter_is_another_function(tmp_path):
+    assert nw.map(operator.itemgetter(0), ["ab"], resume=tmp_path) == ["a"]
+    with pytest.raises(nw.NodewiseError, match="itemgetter"):
+        nw.map(operator.itemgetter(1), ["ab"], resume=tmp_path)

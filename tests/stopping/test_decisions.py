@@ -70,3 +70,26 @@ def test_only_the_first_component_of_a_heterogeneous_job_has_a_batch_host():
         f"JobId={2 + n} HetJobId=2 HetJobOffset={n} JobName=a\n   BatchHost=node{n}\n" for n in (0, 1)
     )
     assert [record.batch_host for record in parse_records(text)] == ["node0", ""]
+
+
+def test_a_fork_in_another_thread_does_not_hold_up_a_slurm_command(shell):
+    shell.write(
+        "job.py",
+        """
+        import os, subprocess, threading, time
+        from nodewise._launch.scontrol import ask
+        gate, opener = os.pipe()
+        start, forker = subprocess.Popen._execute_child, threading.Thread(
+            target=lambda: os.fork() or (os.close(opener), os.read(gate, 1), os._exit(0))
+        )
+
+        def start_while_forking(*args):
+            forker.start()
+            time.sleep(0.3)
+            start(*args)
+
+        subprocess.Popen._execute_child = start_while_forking
+        assert ask("echo", "hello") == "hello\\n"
+        """,
+    )
+    shell.run("python job.py", limit=50)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._farm.text import printable
+from .._errors import printable
 from .all_reduce import Timing
 from .checks import Finding, grouped, hosts_of, listed
 from .facts import Facts

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .._errors import NodewiseError
+from .._errors import NodewiseError, printable
 from .._launch import stop
 from .failures import Failure
 from .journal import RESULT, RESULT_FIELDS
@@ -20,7 +20,7 @@ from .options import Options
 from .progress import Progress
 from .serial import PROTOCOL, unpack_error
 from .tally import Station, Tally
-from .text import describe, printable
+from .text import describe
 
 Entry = tuple[int, Any, bytes, bytes]  # index, item, key, pickled item
 

@@ -7,8 +7,8 @@ from typing import Any
 import cloudpickle
 
 from .._control import values
-from .._errors import NodewiseError
-from .text import clip, counted, describe, label, printable
+from .._errors import NodewiseError, printable
+from .text import clip, counted, describe, label
 
 _SHOWN = 10
 

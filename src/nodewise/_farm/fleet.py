@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .._errors import NodewiseError, warn
+from .._errors import NodewiseError, printable, warn
 from . import plan
 from .messages import DONE, LOST, Needs, Offer, Order, Report, Slots, Task, Work
 from .pool import take
 from .serial import pack_error
-from .text import counted, printable
+from .text import counted
 
 # What a node, known by its name, did: it joined, it answered an order, or it was lost for this reason.
 Event = tuple[str, Offer | Report | str]

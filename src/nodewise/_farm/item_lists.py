@@ -4,8 +4,8 @@ import codecs
 import os
 import re
 
-from .._errors import BadValue, warn
-from .text import clip, printable
+from .._errors import BadValue, printable, warn
+from .text import clip
 
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {

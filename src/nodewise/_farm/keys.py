@@ -5,6 +5,7 @@ import datetime
 import enum
 import functools
 import inspect
+import operator
 import os
 import sys
 import types
@@ -143,6 +144,8 @@ def _unwrap(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     keywords: dict[str, Any] = {}
     while isinstance(fn, functools.partial):
         fn, args, keywords = fn.func, fn.args + args, fn.keywords | keywords
+    if isinstance(fn, operator.itemgetter | operator.attrgetter | operator.methodcaller):
+        args = (repr(fn), *args)  # their name says nothing of what they do
     return fn, args, keywords
 
 

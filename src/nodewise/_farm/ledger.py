@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from .._control.net import lost_after
-from .._errors import BadValue, NodewiseError, warn
+from .._errors import BadValue, NodewiseError, printable, warn
 from .._launch.requeue import note_progress
 from .._once import visibility
 from . import journal, owner
 from .failures import Failure
 from .journal import DAMAGE, FAILURE, HEADER, NODE, PROGRESS, RESULT, SLOW, note
 from .tally import Station, Tally
-from .text import clip, describe, label, printable
+from .text import clip, describe, label
 
 _SLOWEST = 20
 _FILE_BITS = 24

@@ -8,8 +8,9 @@ from itertools import accumulate, chain
 from string import Template
 from typing import Any
 
+from .._errors import printable
 from .status import History, Run, Track, headline, run_line
-from .text import counted, duration, printable
+from .text import counted, duration
 
 _WIDTH, _LEFT = 860, 130  # of the plot, and of the names beside it
 _BINS = 215

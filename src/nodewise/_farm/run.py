@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from itertools import islice, repeat
 from typing import Any
 
-from .._errors import BadValue, NodewiseError, warn
+from .._errors import BadValue, NodewiseError, printable, warn
 from .._launch import stop
 from .driver import Driver
 from .failures import Failure, Stopped, TasksFailed, tasks_failed
@@ -19,7 +19,7 @@ from .messages import Engine, Work
 from .options import Options
 from .serial import item_pickler, plain_pickles
 from .tally import Tally
-from .text import describe, label, printable
+from .text import describe, label
 
 Start = Callable[[Work], Engine]
 

@@ -7,9 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from .._errors import printable
 from . import journal, owner
 from .journal import DAMAGE, FAILURE, HEADER, NODE, PROGRESS, RESULT, RESULT_FIELDS, SLOW
-from .text import counted, duration, printable
+from .text import counted, duration
 
 _FAILURES_SHOWN = 20
 

@@ -27,11 +27,6 @@ def clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}...{text[-(most // 2) :]}"
 
 
-def printable(text: str, keep: str = "") -> str:
-    """With control characters spelled out, so that it cannot steer a terminal."""
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
-
-
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else "1.0 s"

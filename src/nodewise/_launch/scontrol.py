@@ -3,12 +3,19 @@
 import os
 import re
 import subprocess
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._errors import NodewiseError
 
 _PATIENCE = 60  # seconds; Slurm's own commands give up on a silent controller sooner
+
+# A loader worker that was forked while another thread starts a command would keep the command's pipes open.
+_starting = threading.Lock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
 
 
 class SlurmError(NodewiseError):
@@ -44,13 +51,21 @@ def own_job(env: Mapping[str, str]) -> str | None:
 def ask(*argv: str) -> str:
     """Run one of Slurm's commands and return its output."""
     try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE)
+        with _starting:
+            done = subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+            )
+        with done:
+            try:
+                out, err = done.communicate(timeout=_PATIENCE)
+            finally:
+                done.kill()
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(f"`{' '.join(argv)}` failed: {error}") from None
     if done.returncode:
-        said = (done.stderr or done.stdout).decode(errors="replace").strip()
+        said = (err or out).decode(errors="replace").strip()
         raise SlurmError(f"`{' '.join(argv)}` failed: {said or f'status {done.returncode}'}")
-    return os.fsdecode(done.stdout)
+    return os.fsdecode(out)
 
 
 def show_job(job: str, *options: str) -> list[JobRecord]:

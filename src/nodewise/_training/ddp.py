@@ -1,5 +1,6 @@
 """Puts a module on the device and into DistributedDataParallel."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -17,8 +18,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         super().__init__(module, device_ids=[device] if device.type == "cuda" else None)
         reducer: Any = self.reducer
-        reducer._push_all_rebuilt_params()
-        self._has_rebuilt_buckets = reducer._rebuild_buckets()
+        with contextlib.suppress(
+            AttributeError
+        ):  # private: without them only the last bit of a sum may differ
+            reducer._push_all_rebuilt_params()
+            self._has_rebuilt_buckets = reducer._rebuild_buckets()
 
     def _build_parameters_for_reducer(self) -> tuple[list[Any], list[Any]]:
         # Last layer first, as gradients arrive, so that sending them still overlaps the backward pass.
