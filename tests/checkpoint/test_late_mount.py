@@ -44,9 +44,9 @@ def show_late(root, *, refreshed_by_listing, lag):
             make(arguments[0])
         elif event == "os.rename":
             own.add(os.fsdecode(arguments[1]))
-        elif event in ("open", "os.listdir"):
+        elif event in ("open", "os.listdir", "os.scandir"):
             look_up(arguments[0])
-        if event == "os.listdir" and refreshed_by_listing:
+        if event in ("os.listdir", "os.scandir") and refreshed_by_listing:
             for path in [path for path in absent_until if os.path.dirname(path) == os.fsdecode(arguments[0])]:
                 del absent_until[path]
 
