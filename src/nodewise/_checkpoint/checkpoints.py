@@ -19,7 +19,7 @@ from .._once.filesystem import absolute, leaders
 from . import background, catalog, disk, promise
 from .manifest import MAX_STEP, Name, parse_name
 from .recovery import Search
-from .team import Team, agree
+from .team import Team
 
 require("torch", "torch", "nw.Checkpoints")
 require("numpy", "torch", "nw.Checkpoints")
@@ -94,7 +94,7 @@ class Checkpoints:
         def assign(offers: list[Any]) -> list[Any]:
             return [(duty, offers[0][1]) for duty in snapshot.assign([offer for offer, _ in offers])]
 
-        duty, numbers = agree(ranks, "Checkpoints.save", look, assign)
+        duty, numbers = ranks.together("Checkpoints.save", look, assign)
         team = self._find_team(ranks)
         request = commit.Request(
             step=operator.index(step),
@@ -131,7 +131,7 @@ class Checkpoints:
         whole, it raises. With another world size, saved `per_rank` state is an error unless `drop_per_rank`.
         """
         ranks = _ranks("resume")
-        agree(ranks, "Checkpoints.resume", self._get_ready, None)
+        ranks.together("Checkpoints.resume", self._get_ready)
         background.settle()
         search = self._search(ranks)
         assembly = search.newest()
@@ -141,7 +141,7 @@ class Checkpoints:
             if ranks.rank == 0:
                 promise.check(self._folder, name, search.catalog)
 
-        agree(ranks, "Checkpoints.resume", check_promise, None)
+        ranks.together("Checkpoints.resume", check_promise)
         if assembly:
             # The best may be old. Unless new nodes get it too, it is lost with the last of the old ones.
             best = catalog.best_of(search.catalog, self._best)

@@ -17,7 +17,7 @@ from .manifest import GENERATORS, Manifest, data_file
 from .plain import pour
 from .recovery import Assembly
 from .stored import Placer, Stored
-from .team import Team, agree
+from .team import Team
 from .tensorfile import parsing
 
 
@@ -71,7 +71,7 @@ def restore(
     loads: list[_Load] = []
 
     def together(action: Callable[[], object]) -> None:
-        agree(team.session, "Checkpoints.resume", action, None)
+        team.session.together("Checkpoints.resume", action)
 
     def match() -> None:
         _check_names(team, manifest, state, per_rank, drop_per_rank)

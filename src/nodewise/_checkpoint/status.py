@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .._errors import printable
 from . import disk
 from .catalog import Found, recorded_best
 from .manifest import Damaged, Name, is_replicated, plain_metrics
@@ -73,7 +74,7 @@ def _size(path: Path) -> int | None:
 def render(description: dict[str, Any]) -> str:
     """Plain text, with any control character from the files spelled out."""
     rows = description["checkpoints"]
-    table = [list(_COLUMNS), *([_printable(cell) for cell in _cells(row)] for row in rows)]
+    table = [list(_COLUMNS), *([printable(cell) for cell in _cells(row)] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     latest, best = description["latest"], description["best"]
     title = f"Checkpoints in {description['folder']}: "
@@ -83,7 +84,7 @@ def render(description: dict[str, Any]) -> str:
     lines += ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     if problems := [f"step {row['step']}: {row['problem']}" for row in rows if row["problem"]]:
         lines += ["", *problems]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -91,7 +92,3 @@ def _cells(row: dict[str, Any]) -> list[str]:
     size = f"{row['bytes'] / 2**20:,.1f} MiB" if "bytes" in row else ""
     saved_at, ranks = row.get("saved_at", ""), str(row.get("world_size", ""))
     return [str(row["step"]), row["condition"], saved_at, ranks, size, metrics, row["name"]]
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from .._control.judge import Combine
 from .._control.session import Session
-from .._control.values import pack_error, unpack_error
-from .._errors import NodewiseError, RankLost
+from .._errors import NodewiseError
 
 T = TypeVar("T")
 
@@ -48,8 +47,10 @@ class Team:
         return any(self.leaders)
 
     def step(self, doing: str, action: Callable[[], Any], combine: Combine | None = None) -> Any:
-        """`agree`, for an action on the disks. `doing` completes the sentence "Cannot ..."."""
-        return agree(self.session, doing, lambda: self._explained(doing, action), combine, self.channel)
+        """`Session.together`, for an action on the disks. `doing` completes the sentence "Cannot ..."."""
+        return self.session.together(
+            doing, lambda: self._explained(doing, action), combine, channel=self.channel
+        )
 
     def _explained(self, doing: str, action: Callable[[], T]) -> T:
         try:
@@ -63,39 +64,6 @@ class Team:
                 f"Cannot {doing} in {self.folder} on {self.host}: {error.strerror or error}{file}. Committed "
                 "checkpoints are intact. Check that this is a folder that can be written, with room to spare.",
             ) from error
-
-
-def agree(
-    session: Session, name: str, action: Callable[[], Any], combine: Combine | None, channel: str = "main"
-) -> Any:
-    """Every rank runs `action`. When all have ended, all raise the lowest rank's error, if there is one.
-
-    Otherwise each gets its element of `combine(results)`, or without `combine` all the results.
-    """
-    result = own = None
-    try:
-        result = action()
-    except RankLost:
-        raise
-    except Exception as error:
-        if not session.tree:
-            raise
-        own = error
-
-    def settle(outcomes: list[Any]) -> list[Any]:
-        results = [result for result, _ in outcomes]
-        failure = next((failure for _, failure in outcomes if failure), None)
-        if failure or not combine:
-            return [(None if failure else results, failure)] * len(outcomes)
-        answers = combine(results)
-        pairs = {id(answer): (answer, None) for answer in answers}  # one object is sent only once
-        return [pairs[id(answer)] for answer in answers]
-
-    packed = None if own is None else pack_error(own, session.rank, session.hosts[session.rank])
-    answer, failure = session.exchange(name, (result, packed), settle, channel=channel)
-    if failure:
-        raise own if own is not None and failure["rank"] == session.rank else unpack_error(failure)
-    return answer
 
 
 def to_all(fold: Callable[[list[Any]], Any]) -> Combine:

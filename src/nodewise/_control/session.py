@@ -72,22 +72,37 @@ class Session:
 
         return pickle.loads(call.round(call.attempt(lambda: pickle.dumps(value, 5)), combine_packed))
 
-    def together(self, name: str, action: Callable[[], T], *, channel: str = "main") -> list[T]:
-        """Every rank runs `action`. When all have ended, all get every result, or raise the lowest rank's error."""
-        if not self.tree:
-            return [action()]
-        result, own = None, None
+    def together(
+        self, name: str, action: Callable[[], Any], combine: Combine | None = None, *, channel: str = "main"
+    ) -> Any:
+        """Every rank runs `action`. When all have ended, all raise the lowest rank's error, if there is one.
+
+        Otherwise each gets its element of `combine(results)`, or without `combine` all the results.
+        """
+        result = own = None
         try:
             result = action()
         except RankLost:
             raise
         except Exception as error:
+            if not self.tree:
+                raise
             own = error
-        packed = pack_error(own, self.rank, self.hosts[self.rank]) if own is not None else None
-        outcomes = self.exchange(name, (result, packed), channel=channel)
-        if failed := next((packed for _, packed in outcomes if packed), None):
-            raise own if own is not None and failed["rank"] == self.rank else unpack_error(failed)
-        return [result for result, _ in outcomes]
+
+        def settle(outcomes: list[Any]) -> list[Any]:
+            results = [result for result, _ in outcomes]
+            failure = next((failure for _, failure in outcomes if failure), None)
+            if failure or not combine:
+                return [(None if failure else results, failure)] * len(outcomes)
+            answers = combine(results)
+            pairs = {id(answer): (answer, None) for answer in answers}  # one object is sent only once
+            return [pairs[id(answer)] for answer in answers]
+
+        packed = None if own is None else pack_error(own, self.rank, self.hosts[self.rank])
+        answer, failure = self.exchange(name, (result, packed), settle, channel=channel)
+        if failure:
+            raise own if own is not None and failure["rank"] == self.rank else unpack_error(failure)
+        return answer
 
     def everywhere(self, name: str, work: Callable[[], T]) -> list[T]:
         """Like `together`, for work that makes collective calls itself. The first error ends those on all ranks."""

@@ -33,7 +33,6 @@ def start(dist: Any, session: Session, backend: str, timeout: float | None) -> N
         return session.address, port
 
     master = session.together("init", serve)[0]
-    assert master
     if session.rank:
         _stores.append(dist.TCPStore(*master, timeout=patience))
     dist.init_process_group(
@@ -80,7 +79,6 @@ def adopt(session: Session) -> None:
             return session.address, listener.getsockname()[1]
 
     master = session.together("init", offer)[0]
-    assert master
     os.environ.setdefault("MASTER_ADDR", master[0])
     os.environ.setdefault("MASTER_PORT", str(master[1]))
 
