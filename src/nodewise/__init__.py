@@ -66,7 +66,7 @@ if _TYPE_CHECKING:
     from ._training.prepare import prepare as prepare
     from ._training.reduce import reduce as reduce
 else:
-    __all__ = [*sorted(_HOMES)]
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

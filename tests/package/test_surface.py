@@ -34,7 +34,7 @@ ERRORS = ["NodewiseError", "OutOfStep", "RankLost", "TasksFailed"]
 
 
 def test_the_public_names_and_their_arguments():
-    assert nw.__all__ == sorted([*FUNCTIONS, *ERRORS, "Job", "Placement"])
+    assert sorted(nw.__all__) == sorted([*FUNCTIONS, *ERRORS, "Job", "Placement"])
     assert all(issubclass(getattr(nw, name), nw.NodewiseError) for name in ERRORS)
     for name, wanted in FUNCTIONS.items():
         parameters = inspect.signature(getattr(nw, name)).parameters.values()
