@@ -40,9 +40,11 @@ job = nw.init()
 once = nw.once(lambda: None)
 turns = [(ms_per_call(once, 200), ms_per_call(gloo, 200)) for _ in range(7)]
 ours, theirs = map(statistics.median, zip(*turns, strict=True))
+footprint()  # counting takes memory itself
 before = footprint()
 ms_per_call(once, 10_000)
 after = footprint()
+nw.barrier()
 if job.is_main:
     print(f"empty once: {ours:.2f} ms, {ours / theirs:.2f}x gloo's broadcast and barrier ({theirs:.2f} ms)")
     growth = [new - old for old, new in zip(before, after, strict=True)]

@@ -3,20 +3,28 @@
 import re
 
 import pytest
-from harness import ROOT
+from harness import ROOT, examples
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+# The format's example opens what the other page's example saves. The drop-ins' examples run in tests/compat.
+FOLLOWS = {"checkpoints.md": "checkpoint-format.md"}
+ELSEWHERE = [*FOLLOWS.values(), "migration.md"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run_on_two_ranks(shell, page):
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if examples(page) and page.name not in ELSEWHERE],
+    ids=lambda page: page.name,
+)
+def test_examples_run(shell, page):
     for number, code in enumerate(examples(page)):
         shell.write(f"example{number}.py", code)
-        shell.run(f"nodewise run -n 2 {'--preload torch' * ('import torch' in code)} example{number}.py")
+        launcher = "python" if "nw.imap" in code else "nodewise run -n 2"
+        shell.run(f"{launcher} {'--preload torch' * ('import torch' in code)} example{number}.py")
+    for code in examples(page.with_name(FOLLOWS[page.name])) if page.name in FOLLOWS else []:
+        assert "weight" in shell.run(f"python {shell.write('follower.py', code)}").out
 
 
 def test_links_lead_somewhere():

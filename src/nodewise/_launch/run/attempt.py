@@ -113,6 +113,7 @@ class Attempt:
             self._signals.append(signal.SIGPIPE)
         while self._signals:
             number = self._signals.popleft()
+            self._output.in_a_hurry |= number != STACKS
             if number == STACKS:
                 self._stacks, self._stacks_at = (
                     dict.fromkeys(self._running, ""),

@@ -43,6 +43,7 @@ class Output:
         self._tails: dict[int, deque[bytes]] = defaultdict(lambda: deque(maxlen=10))
         self._failed: set[object] = set()
         self.reader_gone = False
+        self.in_a_hurry = False  # a signal has asked the job to end
         if log_dir:
             try:
                 log_dir.mkdir(parents=True, exist_ok=True)
@@ -91,7 +92,8 @@ class Output:
         while data:
             if select.select([], [fd], [], 0 if self._is_stalled else 2)[1]:
                 data = data[os.write(fd, data[: select.PIPE_BUF]) :]
-            elif self._is_stalled or self._signals:
+                self._is_stalled = False
+            elif self.in_a_hurry or self._signals or self._is_stalled:
                 self._is_stalled = True
                 return
 
