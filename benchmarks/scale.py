@@ -26,11 +26,13 @@ def root_bytes():
     return sum(sum(struct.unpack_from("QQ", info, 120)) for info in infos)
 
 
-def timed(call, count=1):
-    start = time.perf_counter()
+def timed(name, call, count=1):
+    """All ranks share this machine's cores, so rank 0's own CPU time is the better guide to a cluster."""
+    clocks = {"wall": time.perf_counter, "rank 0's CPU": time.process_time}
+    starts = {kind: clock() for kind, clock in clocks.items()}
     for _ in range(count):
         call()
-    return 1000 * (time.perf_counter() - start) / count
+    return {f"{name}, {kind} ms": 1000 * (clocks[kind]() - start) / count for kind, start in starts.items()}
 
 
 def rank_main(rank, size, folder, gate):
@@ -38,14 +40,14 @@ def rank_main(rank, size, folder, gate):
     os.environ["NODEWISE_RENDEZVOUS"] = f"file://{folder}"
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     os.read(gate, 1)
-    figures = {"start-up, ms": timed(nw.barrier)}
+    figures = timed("start-up", nw.barrier)
     before = root_bytes()
-    figures["once, ms"] = timed(nw.once(lambda: None), CALLS)
+    figures |= timed("once", nw.once(lambda: None), CALLS)
     figures["once, bytes at rank 0"] = (root_bytes() - before) / CALLS
     for kind, path in ("shared", folder / "shared"), ("a disk per node", folder / f"disk{rank // 8}"):
         path.mkdir(exist_ok=True)
         nw.barrier()
-        figures[f"filesystem ({kind}), ms"] = timed(lambda path=path: filesystem.leaders(path), 3)
+        figures |= timed(f"filesystem ({kind})", lambda path=path: filesystem.leaders(path), 3)
     figures["open files at rank 0"] = psutil.Process().num_fds()
     nw.barrier()
     if rank == 0:
@@ -72,8 +74,8 @@ def measure(size):
 
 nw.once, nw.barrier  # noqa: B018 (import them before the forks)
 small, medium, large = map(measure, (64, 256, 1024))
-print(f"{'ranks':36}{64:>9}{256:>9}{1024:>9}   per rank, 1,024 against 64")
+print(f"{'ranks':48}{64:>10}{256:>10}{1024:>10}   per rank, 1,024 against 64")
 for name in small:
     print(
-        f"{name:36}{small[name]:9.0f}{medium[name]:9.0f}{large[name]:9.0f}   {large[name] / small[name] / 16:.2f}x"
+        f"{name:48}{small[name]:10.1f}{medium[name]:10.1f}{large[name]:10.1f}   {large[name] / small[name] / 16:.2f}x"
     )
