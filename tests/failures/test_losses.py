@@ -197,3 +197,34 @@ def test_shutdown_is_final(shell):
         """,
     )
     assert shell.run("nodewise run -n 2 job.py").err == ""
+
+
+def test_a_node_that_goes_off_before_it_acknowledges_the_greeting_is_noticed(cluster):
+    cluster.write(
+        "job.py",
+        """
+        import os, time, nodewise as nw, pytest
+        from nodewise._control import session
+        from probe import report, wait_for
+        nw.barrier()
+        if not nw.is_main():
+            report(ready=True)
+            time.sleep(500)
+        wait_for(lambda: os.path.exists("off"))
+        for link in session.current().tree._children.values():
+            link.lifeline.send(b"!")  # as if the greeting were still on its way
+            link.sock.send(b"!")
+        with pytest.raises(nw.RankLost, match="has not answered"):
+            nw.barrier(timeout=60)
+        open("noticed", "w").close()
+        """,
+    )
+    cluster.run(
+        """
+        srun -N2 python job.py &
+        wait_for grep -qs ready reports.jsonl
+        node off node2; touch off
+        wait_for test -e noticed
+        """,
+        env={"NODEWISE_LOST_AFTER": "3"},
+    )

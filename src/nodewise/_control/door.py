@@ -141,6 +141,7 @@ class Door:
     def _admit(self, link: Link, hello: dict[str, Any]) -> bool:
         tree, answer = self._tree, {"rank": self._tree.rank, "host": self._tree.host}
         if hello.get("lifeline"):
+            net.keep_alive(link.sock, idle_only=True)
             link.send(b"{}")
             tree.post(tree.attach_lifeline, hello["rank"], link.sock)
             return True

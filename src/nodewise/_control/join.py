@@ -173,6 +173,7 @@ def _enter(sock: socket.socket, challenge: bytes, name: str, hello: dict[str, An
             link, answer = enter_at(hello)
         link.rank, link.host = answer["rank"], answer["host"]
         link.lifeline = enter_at({**hello, "lifeline": True})[0].sock
+        net.keep_alive(link.lifeline, idle_only=True)
     except OSError as error:
         raise RankLost(
             f"The rank at {host} went away during start-up ({error!r}). Look in its log."

@@ -19,10 +19,12 @@ def lost_after() -> float:
     return seconds("NODEWISE_LOST_AFTER", 20)
 
 
-def keep_alive(sock: socket.socket) -> None:
+def keep_alive(sock: socket.socket, *, idle_only: bool = False) -> None:
     """Make an idle connection fail once its peer's node has been silent for `lost_after()`.
 
     The peer's kernel answers the probes, so a process that is busy, stopped or holds the GIL stays alive.
+    Probes pause while sent data awaits its answer. `idle_only` bounds that wait too. It is for connections that
+    carry only a greeting: on others it would also fail a peer that is merely slow to read.
     """
     silence = lost_after()
     interval = min(math.ceil(silence / 120), 32767)  # Linux allows 127 probes, at most this far apart
@@ -31,6 +33,9 @@ def keep_alive(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, idle, interval)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, min(math.ceil(silence / interval) + 1, 127))
+    if idle_only and hasattr(socket, "TCP_USER_TIMEOUT"):
+        limit = min(math.ceil(1000 * (silence + 2 * interval)), 2**31 - 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, limit)
 
 
 def private(sock: socket.socket) -> socket.socket:

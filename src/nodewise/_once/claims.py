@@ -84,7 +84,7 @@ def wait_for(entry: Entry, what: Path, is_over: Callable[[], bool]) -> dict[str,
     start, patience, data = time.monotonic(), judge.FIRST_NOTICE, b""
     with sock:
         try:
-            net.keep_alive(sock)
+            net.keep_alive(sock, idle_only=True)
             sock.sendall(entry.token.encode() + b"\n")
             poll = select.poll()
             poll.register(sock, select.POLLIN)
