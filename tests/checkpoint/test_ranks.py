@@ -158,7 +158,8 @@ def test_a_kill_at_every_step_of_a_save_leaves_the_old_checkpoint_or_the_new(job
         allowed = {start + 2} if any(each.value for each in others) else {start + 1, start + 2}
         number += 1
     assert [outcome.status for outcome in outcomes] == [0, 0, 0], jobs.stderr
-    assert number == len(outcomes[victim].value)
+    # Every act of this save has had its kill. Another save may have one more: whoever makes a folder syncs it.
+    assert number >= len(outcomes[victim].value)
     assert {"mkdir", "fsync", "replace", "sendall", "exchange"} <= set(outcomes[victim].value)
     assert not gains[1] and gains[-1]
 
