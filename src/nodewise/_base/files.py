@@ -80,12 +80,12 @@ def filesystem_type(path: Path) -> str:
     return next((kinds[place] for place in (folder, *folder.parents) if place in kinds), "")
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, mode: int = 0o777) -> None:
     """Like `mkdir(parents=True, exist_ok=True)`, but synced, and right if another node has just made one."""
     if not exists(folder.parent):
         make_folder(folder.parent)
     with contextlib.suppress(FileExistsError):
-        os.mkdir(folder)
+        os.mkdir(folder, mode)
         sync(folder.parent)
     if not os.path.islink(folder):
         await_visible(folder)
