@@ -255,7 +255,7 @@ def test_ranks_beside_the_root_are_reached_where_other_nodes_found_it(cluster):
         """
         node run node1 ip addr add 172.17.0.1/16 dev lo  # as a container bridge's
         sed "s/^.* node1$/172.17.0.1 node1/" /etc/hosts > hosts; node run node1 mount --bind hosts /etc/hosts
-        export NODEWISE_HOME=$LOCAL_DIR/home
+        export NODEWISE_HOME=$LOCAL_DIR/home NODEWISE_SECRET=ours
         node run node1 python job.py 0 &
         all_in() { test $(node run node1 ss -Ht state established | wc -l) -ge 76; }
         wait_for all_in  # so that the relay is on this node
@@ -267,7 +267,7 @@ def test_ranks_beside_the_root_are_reached_where_other_nodes_found_it(cluster):
         20,
         20,
     ]
-    assert ["starts without a secret" in line for line in complaints(result.err)] == [True]
+    assert not complaints(result.err)
 
 
 def test_ranks_meet_where_slurms_names_are_no_host_names(cluster):

@@ -1,10 +1,6 @@
 """Who is let into a job: two real users run the same script on the test cluster."""
 
-import itertools
-
 from quiet import complaints
-
-from nodewise._collective.startup.trust import objection
 
 GATHER = """
     import os, nodewise as nw
@@ -17,25 +13,12 @@ HELPERS = """
     export MASTER_ADDR=node1 WORLD_SIZE=2
 """
 USER1 = 61001
+OTHER_HOME = "its secret is not the one in this rank's home. Where nodes share no home, set NODEWISE_SECRET"
 
 
 def refusals(cluster, case):
     lines = (cluster.folder / f"{case}.refusals").read_text().splitlines()
     return [line for line in lines if line.startswith("nodewise.NodewiseError")]
-
-
-def test_only_the_same_user_or_a_job_that_shares_no_home_does_without_the_secret():
-    for is_given, same_user, one_node, is_shared in itertools.product(
-        [False, True], [None, False, True], *[[False, True]] * 2
-    ):
-        reason = objection(is_given=is_given, same_user=same_user, one_node=one_node, is_shared=is_shared)
-        is_allowed = (is_given, same_user) == (False, True) or (is_given, same_user, one_node, is_shared) == (
-            False,
-            None,
-            False,
-            False,
-        )
-        assert (reason is None) == is_allowed
 
 
 def test_another_user_is_kept_out_and_the_job_starts_all_the_same(cluster):
@@ -53,45 +36,46 @@ def test_another_user_is_kept_out_and_the_job_starts_all_the_same(cluster):
     export CASE=given
     rank 1 1 0 NODEWISE_SECRET=mine & refused 2 2 1; refused 1 1 1; rank 1 2 1 NODEWISE_SECRET=mine; wait $!
 
-    export CASE=proved WORLD_SIZE=3
-    rank 1 1 0 & root=$!
-    rank 1 2 1 &
-    is_proved() { become user1 sh -c 'ls ~/.local/state/nodewise' | grep -q proved; }
-    wait_for is_proved
-    refused 2 3 2
+    export CASE=by-hand  # the stranger comes first, from another node
+    rank 1 1 0 & refused 2 2 1; rank 1 2 1; wait $!
+
+    export CASE=posing
     RANK=0 node run node2 become user2 timeout 100 python job.py 2> /dev/null &  # a rank 0 of the same name
-    refused 1 3 2 MASTER_ADDR=node2
-    rank 1 3 2; wait $root
-    if is_proved; then exit 1; fi
+    refused 1 3 1 MASTER_ADDR=node2
     """,
         users=True,
     )
-    assert not complaints(result.err)
-    for case, size, reasons in [
-        ("one-node", 2, ["not as the same user"]),
-        ("no-home", 2, ["not as the same user"]),
-        ("given", 2, ["NODEWISE_SECRET differs"] * 2),
-        ("proved", 3, ["Rank 0 refused this rank", "have shown that they share the secret"]),
+    assert ["refused a process at" in line for line in complaints(result.err)] == [True] * 4
+    for case, reasons in [
+        ("one-node", [OTHER_HOME]),
+        ("no-home", [OTHER_HOME]),
+        ("given", [OTHER_HOME] * 2),
+        ("by-hand", [OTHER_HOME]),
+        ("posing", [OTHER_HOME]),
     ]:
-        assert [row["users"] for row in cluster.reports(case=case)] == [[USER1] * size] * size
+        started = [] if case == "posing" else [[USER1] * 2] * 2
+        assert [row["users"] for row in cluster.reports(case=case)] == started
         assert all(reason in line for reason, line in zip(reasons, refusals(cluster, case), strict=True))
 
 
-def test_plain_srun_needs_no_setting_and_warns_once_where_nodes_share_no_home(cluster):
+def test_plain_srun_needs_no_setting_where_nodes_share_a_home_and_else_asks_for_the_secret(cluster):
     cluster.write("job.py", GATHER)
     cluster.run(
         """
         for name in node1 node2 node3; do node run $name chmod 777 $LOCAL_DIR; done
         job() { CASE=$1 become user1 env "${@:2}" srun -N3 -n6 python job.py 2> $1.log; }
         job shared
-        job local NODEWISE_HOME=$LOCAL_DIR/home
-        job none NODEWISE_HOME=/proc/none
+        if job local NODEWISE_HOME=$LOCAL_DIR/home; then exit 1; fi
+        job given NODEWISE_HOME=$LOCAL_DIR/home NODEWISE_SECRET=mine
         become user1 sh -c 'chmod 500 ~/.local/state/nodewise'
         job read-only
         """,
         users=True,
     )
-    for case, warnings in ("shared", 0), ("local", 1), ("none", 1), ("read-only", 0):
-        lines = complaints((cluster.folder / f"{case}.log").read_text())
-        assert ["starts without a secret" in line for line in lines] == [True] * warnings
+    for case in "shared", "given", "read-only":
+        assert not complaints((cluster.folder / f"{case}.log").read_text())
         assert len(cluster.reports(case=case, users=[USER1] * 6)) == 6
+    # All six ranks end, and not only the four that were refused.
+    errors = [line for line in (cluster.folder / "local.log").read_text().splitlines() if "nodewise." in line]
+    assert sum("set NODEWISE_SECRET" in line for line in errors) == 6
+    assert not cluster.reports(case="local")

@@ -333,3 +333,9 @@ def test_a_prompt_shows_at_a_terminal(shell):
     assert launcher.wait().out.endswith("[rank 0] hello you\n")
     os.close(keyboard)
     os.close(terminal)
+
+
+def test_the_summary_spells_out_terminal_escapes(shell):
+    shell.write("job.py", r'raise ValueError("\x1b]0;title\x07\x1b[2Jcaf\u00e9")')
+    summary = shell.run("nodewise run job.py", status=1).err.partition("nodewise: the job failed")[2]
+    assert r"ValueError: \x1b]0;title\x07\x1b[2J" + "café" in summary and "\x1b" not in summary

@@ -47,13 +47,12 @@ class Service(NamedTuple):
     name: str
     secret: bytes
     job: str = ""  # if both sides know their job's id, it must be the same
-    also: tuple[bytes, ...] = ()  # further secrets that a listener takes
 
     def banner(self) -> bytes:
         return _MAGIC + _digest(self.name) + _digest(self.job)
 
-    def key(self, secret: bytes, nonces: bytes) -> bytes:
-        return hmac.digest(secret + b" " + os.fsencode(self.name), nonces, "sha256")
+    def key(self, nonces: bytes) -> bytes:
+        return hmac.digest(self.secret + b" " + os.fsencode(self.name), nonces, "sha256")
 
 
 def _digest(text: str) -> bytes:
@@ -77,11 +76,11 @@ def authenticate(
 ) -> "Connection":
     """Raises `Forged` if the secrets differ."""
     nonce = secrets.token_bytes(_NONCE)
-    key = service.key(service.secret, challenge + nonce)
+    key = service.key(challenge + nonce)
     sock.sendall(nonce + _proof(key, b"caller"))
     if not hmac.compare_digest(_read(sock, _PROOF, check), _proof(key, b"listener")):
         raise Forged
-    return Connection(sock, key, service.secret, accepted=False)
+    return Connection(sock, key, accepted=False)
 
 
 def _read(sock: socket.socket, size: int, check: Check = None) -> bytearray:
@@ -107,6 +106,7 @@ class Server:
     """Calls `serve`, in a thread, for each caller that proves the secret. `serve` returns True to keep the socket.
 
     `on_shortage` is told, once, if callers must wait because this process has no file or thread left.
+    `on_refusal` is told the address of each caller that has another secret.
     """
 
     def __init__(
@@ -115,9 +115,11 @@ class Server:
         service: Service,
         serve: Callable[["Connection"], bool],
         on_shortage: Callable[[str], object] = lambda problem: warn(f"this process {problem}"),
+        on_refusal: Callable[[str], object] = lambda address: None,
     ) -> None:
         self._listener, self._service, self._serve = listener, service, serve
         self._on_shortage: Callable[[str], object] | None = on_shortage
+        self._on_refusal = on_refusal
         self._open: dict[socket.socket, float] = {}  # with the time by which each must have proved the secret
         self._places = threading.Semaphore(_MOST_OPEN)
         self._closed = False
@@ -177,15 +179,14 @@ class Server:
         try:
             with contextlib.suppress(OSError):
                 sock.sendall(service.banner() + challenge)
-                nonces, proof = challenge + _read(sock, _NONCE), _read(sock, _PROOF)
-                for secret in service.secret, *service.also:
-                    if hmac.compare_digest(proof, _proof(key := service.key(secret, nonces), b"caller")):
-                        break
-                else:
-                    return sock.sendall(bytes(_PROOF))  # from which it learns only that the secrets differ
+                key = service.key(challenge + _read(sock, _NONCE))
+                if not hmac.compare_digest(_read(sock, _PROOF), _proof(key, b"caller")):
+                    self._on_refusal(sockets.plain(sock.getpeername()[0]))
+                    sock.sendall(bytes(_PROOF))  # From this it learns only that the secrets differ.
+                    return
                 self._open[sock] = math.inf
                 sock.sendall(_proof(key, b"listener"))
-                kept = self._serve(Connection(sock, key, secret, accepted=True))
+                kept = self._serve(Connection(sock, key, accepted=True))
         finally:
             del self._open[sock]
             self._places.release()
@@ -204,10 +205,10 @@ class Connection:
     `send` and `receive` are for a blocking socket. `post`, `flush` and `read` are for a non-blocking one.
     """
 
-    def __init__(self, sock: socket.socket, key: bytes, secret: bytes, *, accepted: bool) -> None:
+    def __init__(self, sock: socket.socket, key: bytes, *, accepted: bool) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sockets.keep_alive(sock)
-        self.sock, self.secret = sock, secret  # the one that both sides proved
+        self.sock = sock
         self.outbox: deque[memoryview] = deque()  # what is signed and not yet sent
         self._unsigned: deque[tuple[memoryview, int]] = deque()
         self._inbox, self._message = bytearray(), bytearray()

@@ -9,7 +9,6 @@ import json
 import math
 import os
 import socket
-import struct
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -167,30 +166,6 @@ def whereabouts() -> list[str]:
     """This machine's name and then its addresses, for a process that may be on another machine."""
     addresses = map(ipaddress.ip_address, interfaces())
     return [socket.gethostname(), *(str(ip) for ip in addresses if not (ip.is_loopback or ip.is_link_local))]
-
-
-def is_from_here(sock: socket.socket) -> bool:
-    """Whether a connection's other end is on this machine."""
-    peer = plain(sock.getpeername()[0]).partition("%")[0]
-    return is_loopback(peer) or any(peer == address.partition("%")[0] for address in interfaces())
-
-
-def peer_user(sock: socket.socket) -> int | None:
-    """Who owns the other end of a connection within this machine, as Linux's tables have it."""
-
-    def spellings(host: str, port: int) -> set[str]:
-        address = ipaddress.ip_address(plain(host).partition("%")[0])
-        forms = {address.packed, address.packed.rjust(6, b"\xff").rjust(16, b"\0")}  # also as mapped to IPv6
-        words = (struct.unpack(f"={len(form) // 4}I", form) for form in forms)
-        return {"".join(f"{word:08X}" for word in each) + f":{port:04X}" for each in words}
-
-    theirs, ours = spellings(*sock.getpeername()[:2]), spellings(*sock.getsockname()[:2])
-    for table in ["tcp", "tcp6"] * 3:  # a table that changes while it is read can skip a row
-        with contextlib.suppress(OSError), open(f"/proc/net/{table}") as rows:
-            for row in map(str.split, rows):
-                if row[1] in theirs and row[2] in ours and row[3] == "01":  # once closed, it has no owner
-                    return int(row[7])
-    return None
 
 
 def routes(names: list[str]) -> list[str]:

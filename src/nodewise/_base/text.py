@@ -17,7 +17,8 @@ _short.maxlevel = 3
 
 
 def warn(message: str) -> None:
-    log.warning("nodewise: %s", message)
+    """Messages quote users' paths and exceptions, so none may steer the terminal."""
+    log.warning("nodewise: %s", printable(message, keep="\n\t"))
 
 
 def printable(text: str, keep: str = "") -> str:

@@ -7,6 +7,7 @@ import click
 
 from .. import __version__
 from .._base.errors import NodewiseError
+from .._base.text import printable
 
 _COMMANDS = ["run", "submit", "map", "jobs", "logs", "stacks", "status", "export", "doctor"]
 
@@ -27,7 +28,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except NodewiseError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(printable(str(error), keep="\n\t")) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from textwrap import indent
 
 from .._base.processes import how_it_ended
+from .._base.text import printable
 
 # What gloo, NCCL and our own collectives say when they give up waiting for another rank.
 _TIMED_OUT = re.compile(
@@ -45,6 +46,11 @@ def is_timeout(death: Death) -> bool:
 
 
 def explain(cause: Death, last_words: str = "") -> str:
+    """As text that is safe to show and to record, whatever the rank's exception and output held."""
+    return printable(_describe(cause, last_words.replace("\r\n", "\n")), keep="\n\t")
+
+
+def _describe(cause: Death, last_words: str) -> str:
     if cause.is_stall:
         return cause.trace
     if cause.rank is None:

@@ -10,7 +10,7 @@ from io import FileIO
 from pathlib import Path
 
 from .._base.errors import BadValue
-from .._base.text import warn
+from .._base.text import printable, warn
 
 _LONGEST_LINE = 64 << 20  # a longer one is cut, so that output without newlines cannot fill the memory
 _MOST_OPEN_LOGS = 128  # well within the usual limit on open files
@@ -75,7 +75,8 @@ class Output:
                 self._logs.popitem()[1].close()
 
     def say(self, message: str) -> None:
-        self.show("err", f"nodewise: {message}\n".encode(errors="replace"))
+        text = printable(message, keep="\n\t")
+        self.show("err", f"nodewise: {text}\n".encode(errors="replace"))
 
     def last_words(self, rank: int) -> str:
         """The end of what a rank wrote to standard error."""

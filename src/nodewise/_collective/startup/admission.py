@@ -3,36 +3,38 @@
 import json
 import socket
 import threading
-import time
 from typing import Any
 
 from ..._base import sockets
 from ..._base.connection import Connection, Server, Service
 from ..._base.text import warn
 from ..protocol.tree import JobFailure, Neighbour, Tree
-from .trust import PUBLIC, REMEDY, Trust
+from .secret import REMEDY
 
 FAN_OUT = 32  # children per rank: two levels hold 1,057 ranks, with 66 sockets each at most
-_TIME_TO_GREET = 30.0  # for a caller that has proved nothing
-_HEAD_START = 3.0  # for ranks that have the secret, over the first caller from elsewhere that has not
+# After a refusal, this many seconds pass before the start fails, so that ranks which come later learn why too.
+_AFTER_A_REFUSAL = 10.0
 
 
 class Admission:
-    """Admits ranks until it is closed. The root's sends all but the first few on to earlier arrivals."""
+    """Admits ranks until it is closed. The root's sends all but the first few on to earlier arrivals.
+
+    `has_unique_name` says that no other job has the service's name. A caller with another secret is then one
+    of this job's ranks, and waiting for it would leave the allocation idle.
+    """
 
     def __init__(
-        self, listener: socket.socket, tree: Tree, service: Service, size: int, trust: Trust, ticket: str
+        self, listener: socket.socket, tree: Tree, service: Service, size: int, *, has_unique_name: bool
     ) -> None:
-        self._tree, self._size, self._trust, self._ticket = tree, size, trust, ticket
+        self._tree = tree
+        self._size = size
+        self._has_unique_name = has_unique_name
         self._hosts = {tree.rank: tree.host}
         self._relays: list[tuple[str, int]] = []  # where those who came listen, in order
-        self._lock, self._has_warned = threading.Lock(), False
-        self._head_start_ends, self._closed = 0.0, threading.Event()
-        secret = trust.ticket_secret(ticket)
-        at_root = () if tree.parent else (trust.secret,) if trust.given else (trust.secret, PUBLIC)
-        self._server = Server(
-            listener, service._replace(secret=secret, also=at_root), self._admit, self._give_up
-        )
+        self._lock = threading.Lock()
+        self._has_refused = False
+        self._closed = threading.Event()
+        self._server = Server(listener, service, self._admit, self._give_up, self._note_refusal)
 
     def close(self) -> None:
         self._closed.set()
@@ -44,37 +46,24 @@ class Admission:
             tree.fail, JobFailure(f"The job cannot start, because rank {tree.rank} on {tree.host} {problem}")
         )
 
-    def _check(self, connection: Connection) -> str | None:
-        """Why the caller is refused, if it is."""
-        sock, trust = connection.sock, self._trust
-        if connection.secret == PUBLIC and not sockets.is_from_here(sock) and not trust.objection_to(sock):
-            self._head_start_ends = self._head_start_ends or time.monotonic() + _HEAD_START
-            if self._closed.wait(self._head_start_ends - time.monotonic()):
-                return "Rank 0 refused this rank, because the job has stopped taking ranks."
+    def _note_refusal(self, address: str) -> None:
         with self._lock:
-            if connection.secret == trust.secret:
-                trust.note_proof(sock)
-            elif connection.secret == PUBLIC:
-                if reason := trust.objection_to(sock):
-                    return f"Rank 0 refused this rank, which does not have its secret: {reason}. {REMEDY}"
-                if not self._has_warned and not sockets.is_from_here(sock):
-                    self._has_warned = True
-                    warn(
-                        f"{sockets.plain(sock.getpeername()[0])} and {self._tree.host} share no NODEWISE_HOME, "
-                        "so this job starts without a secret. Another user who connects while its ranks meet "
-                        f"could run code in it. {REMEDY}"
-                    )
-        return None
+            if self._has_refused:
+                return
+            self._has_refused = True
+        problem = f"refused a process at {address}, which has another secret. {REMEDY}"
+        warn(f"rank {self._tree.rank} on {self._tree.host} {problem}")
+        if self._has_unique_name:
+            threading.Thread(target=self._give_up_unless_started, args=[problem], daemon=True).start()
+
+    def _give_up_unless_started(self, problem: str) -> None:
+        if not self._closed.wait(_AFTER_A_REFUSAL):
+            self._give_up(problem)
 
     def _admit(self, connection: Connection) -> bool:
-        if connection.secret == PUBLIC:
-            connection.sock.settimeout(_TIME_TO_GREET)
-        # Nothing that it says is looked at, and nothing in the job changes, until it is trusted.
-        tree, greeting = self._tree, connection.receive()
-        if refusal := self._check(connection):
-            connection.send(json.dumps({"refused": refusal}).encode())
-            return False
-        hello, answer = json.loads(greeting), {"rank": tree.rank, "host": tree.host, "ticket": self._ticket}
+        tree = self._tree
+        hello = json.loads(connection.receive())
+        answer = {"rank": tree.rank, "host": tree.host}
         if hello.get("lifeline"):
             sockets.keep_alive(connection.sock, idle_only=True)
             connection.send(b"{}")

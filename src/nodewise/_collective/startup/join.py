@@ -5,6 +5,7 @@ import errno
 import hmac
 import json
 import math
+import os
 import secrets
 import socket
 import time
@@ -25,7 +26,7 @@ from ..protocol.call import Call
 from ..protocol.tree import Neighbour, Tree
 from . import admission
 from .rendezvous import Rendezvous
-from .trust import PUBLIC, REMEDY, Trust
+from .secret import REMEDY, job_secret
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,6 @@ class _Entry(NamedTuple):
 
     parent: Neighbour | None
     name: str  # that the job answers to
-    ticket: str
     root_address: str | None = None
 
 
@@ -52,24 +52,28 @@ def join(
     placement: Placement, size: int, rendezvous: Rendezvous, timeout: float | None
 ) -> tuple[Tree, Roster]:
     limit = min(sockets.connect_timeout(), math.inf if timeout is None else timeout)
-    host, listener, trust = sockets.host_name(), None, Trust(rendezvous)
+    host, listener, secret = sockets.host_name(), None, job_secret()
     sockets.lost_after()  # refuse a bad value here, not in a thread
     with contextlib.ExitStack() as stack:
         if rendezvous.is_root:
             listener, name = _open(rendezvous, stack)
-            entry = _Entry(None, name, secrets.token_hex(32))
+            entry = _Entry(None, name)
         else:
             if size > admission.FAN_OUT + 1:  # this rank may have to relay for others
                 listener = stack.enter_context(sockets.listen(local=rendezvous.local))
             port = listener and listener.getsockname()[1]
             hello = {"rank": placement.rank, "host": host, "size": size, "port": port}
-            entry = _enter(*_find_root(rendezvous, trust, placement.rank, limit), trust, hello)
+            root, name = _find_root(rendezvous, secret, placement.rank, limit)
+            entry = _enter(root, Service(name, secret), hello)
         address = entry.parent.sock.getsockname()[0] if entry.parent else sockets.LOOPBACK
         tree = Tree(placement.rank, size, host, entry.parent)
         try:
             if listener:
-                service = Service(entry.name, trust.secret, rendezvous.job)
-                stack.callback(admission.Admission(listener, tree, service, size, trust, entry.ticket).close)
+                service = Service(entry.name, secret, rendezvous.job)
+                door = admission.Admission(
+                    listener, tree, service, size, has_unique_name=rendezvous.has_unique_name
+                )
+                stack.callback(door.close)
             facts = host, placement.node_rank, address, entry.root_address, affinity()
             call = Call(tree, [], "start-up", "start", 0, limit)
             call.advice = rendezvous.advice
@@ -77,8 +81,7 @@ def join(
         except BaseException:
             tree.close()
             raise
-    trust.all_have_joined()
-    return tree, Roster(hosts, nodes, address, masks, hmac.digest(trust.given, nonce, "sha256"))
+    return tree, Roster(hosts, nodes, address, masks, hmac.digest(secret, nonce, "sha256"))
 
 
 def _introduce(facts: list[Any]) -> list[Any]:
@@ -134,7 +137,7 @@ def _open(rendezvous: Rendezvous, stack: contextlib.ExitStack) -> tuple[socket.s
 
 def _refuse_twin(host: str, port: int, name: str, rendezvous: Rendezvous) -> None:
     with contextlib.suppress(OSError, UnicodeError), sockets.connect(host, port, 1) as sock:
-        if read_banner(sock, Service(name, PUBLIC, rendezvous.job)):
+        if read_banner(sock, Service(name, b"", rendezvous.job)):
             raise NodewiseError(
                 f"Another rank 0 is waiting for its ranks at {host}:{port}, and nothing tells its job from this "
                 "one. Give each job its own MASTER_PORT or NODEWISE_RENDEZVOUS, and each rank its own RANK."
@@ -149,7 +152,7 @@ def _candidates(rendezvous: Rendezvous) -> Iterator[tuple[str, int, str]]:
         yield from ((rendezvous.host, port, rendezvous.name) for port in rendezvous.ports)
 
 
-def _find_root(rendezvous: Rendezvous, trust: Trust, rank: int, limit: float) -> tuple[Connection, str]:
+def _find_root(rendezvous: Rendezvous, secret: bytes, rank: int, limit: float) -> tuple[Connection, str]:
     """A connection to the root, and the name that the job answers to."""
     start, notices, problem = time.monotonic(), Notices(), "nothing is there"
     where = f"on {rendezvous.host}, port {rendezvous.ports[0]}"
@@ -161,37 +164,36 @@ def _find_root(rendezvous: Rendezvous, trust: Trust, rank: int, limit: float) ->
         return waited <= limit
 
     for waited in polling(limit, 0.01, 0.5):
-        # A listener that proves the secret is preferred to any that does not.
-        attempts, refusal = [(place, trust.secret) for place in _candidates(rendezvous)], None
-        for (host, port, name), secret in attempts:
+        # Another user's job may have the first port, so a refusal counts only once all places are tried.
+        was_refused = False
+        for host, port, name in _candidates(rendezvous):
             try:
                 # A stranger that stays silent costs this long; a root that is slow gets longer each time.
                 root = _connect(host, port, Service(name, secret, rendezvous.job), min(1 + waited / 8, 10))
-                if root and not (refusal := trust.objection_to(root.sock) if secret == PUBLIC else None):
-                    return root, name
                 if root:
-                    root.sock.close()
+                    return root, name
             except Forged:
-                refusal = "NODEWISE_SECRET differs between them"
-                if secret != PUBLIC and not trust.given:
-                    attempts.append(((host, port, name), PUBLIC))
+                was_refused = True
             except (OSError, UnicodeError) as error:
                 if shortage(error):
                     raise
                 problem = str(error)
-                refusal = None if secret == PUBLIC else refusal
             if not is_in_time():
                 break
-        if refusal:
-            raise NodewiseError(
-                f"This rank found a rank 0 {where} that does not have its secret: {refusal}. {REMEDY}"
-            )
+        if was_refused:
+            raise NodewiseError(f"This rank found a rank 0 {where}, but {_how_secrets_differ()}. {REMEDY}")
         is_in_time()
     raise TimedOut(
         f"Rank {rank} did not find rank 0 {where} within {limit:g} s ({problem}). Look in rank 0's "
         "log. If it runs, set NODEWISE_RENDEZVOUS on all ranks, to tcp://HOST:PORT with its host and an "
         f"open port, or to file://FOLDER. NODEWISE_CONNECT_TIMEOUT, or timeout=, sets the limit.{rendezvous.advice}"
     )
+
+
+def _how_secrets_differ() -> str:
+    if os.environ.get("NODEWISE_SECRET"):
+        return "NODEWISE_SECRET differs between them"
+    return "its secret is not the one in this rank's home"
 
 
 def _connect(host: str, port: int, service: Service, patience: float) -> Connection | None:
@@ -209,7 +211,7 @@ def _connect(host: str, port: int, service: Service, patience: float) -> Connect
                 return connection
 
 
-def _enter(root: Connection, name: str, trust: Trust, hello: dict[str, Any]) -> _Entry:
+def _enter(root: Connection, service: Service, hello: dict[str, Any]) -> _Entry:
     def greet(connection: Connection | None, **more: bool) -> tuple[Connection, dict[str, Any]]:
         if not connection:
             raise ConnectionRefusedError
@@ -224,7 +226,6 @@ def _enter(root: Connection, name: str, trust: Trust, hello: dict[str, Any]) -> 
         host, port = root.sock.getpeername()[:2]
         root_address = host
         connection, answer = greet(root)
-        service = Service(name, trust.ticket_secret(answer["ticket"]))
         if "go" in answer:
             root.sock.close()
             host, port = host if sockets.is_loopback(answer["go"][0]) else answer["go"][0], answer["go"][1]
@@ -238,4 +239,4 @@ def _enter(root: Connection, name: str, trust: Trust, hello: dict[str, Any]) -> 
         raise RankLost(
             f"The rank at {host} went away during start-up ({error!r}). Look in its log."
         ) from None
-    return _Entry(parent, name, answer["ticket"], root_address)
+    return _Entry(parent, service.name, root_address)

@@ -108,6 +108,7 @@ class Rendezvous:
     # A stale entry there is harmless, because nobody answers to its token.
     registry: FolderRegistry | StoreRegistry | None = None
     advice: str = ""  # a likely cause, for when ranks are missing
+    has_unique_name: bool = False  # as a Slurm step has; two users may well pick the same MASTER_PORT
 
     @property
     def ports(self) -> list[int]:
@@ -123,9 +124,11 @@ def choose_rendezvous(
     """`store` is that of a live torch group, if there is one. `fallback` is a shared folder, as a last resort."""
     launcher = placement.launcher
     parts = [env.get(name, "") for name in _NAMED_BY.get(launcher, ["MASTER_PORT"])]
-    name = (launcher == "slurm" and step_name(env)) or " ".join(parts)
+    step = step_name(env) if launcher == "slurm" else None
+    name = step or " ".join(parts)
     job = "" if launcher in ("torchrun", "nodewise") or not placement.job_id else placement.job_id
     rendezvous = Rendezvous(f"{launcher} {name}", placement.rank == 0, placement.num_nodes == 1, job)
+    rendezvous = replace(rendezvous, has_unique_name=bool(step))
     if launcher == "slurm" and text(env, "SLURM_PTY_PORT"):
         rendezvous = replace(rendezvous, advice=_IN_A_SHELL)
 
