@@ -7,7 +7,7 @@ so that `import nodewise` costs nothing and needs no optional dependency.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "NodewiseError": "_base.errors",

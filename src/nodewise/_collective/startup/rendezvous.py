@@ -12,6 +12,7 @@ from ..._base import sockets
 from ..._base.arguments import user_path
 from ..._base.errors import BadValue
 from ..._base.files import names_in
+from ..._base.own_folders import make_own_folder
 from ..._base.sockets import Endpoint
 from ..._base.variables import Env, number, shown, text
 from ..._placement.launchers.platforms import sagemaker_hosts
@@ -51,7 +52,7 @@ class FolderRegistry:
 
     def post(self, entry: Endpoint) -> None:
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            make_own_folder(self._folder)
             (self._folder / (self._prefix + entry.token[:8])).write_text(json.dumps(entry))
         except OSError as error:
             raise BadValue(
