@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 __version__ = "0.3.0"
 
 _HOMES = {
+    "Diverged": "_base.errors",
     "NodewiseError": "_base.errors",
     "OutOfStep": "_base.errors",
     "RankLost": "_base.errors",
@@ -43,6 +44,7 @@ _HOMES = {
 }
 
 if _TYPE_CHECKING:
+    from ._base.errors import Diverged as Diverged
     from ._base.errors import NodewiseError as NodewiseError
     from ._base.errors import OutOfStep as OutOfStep
     from ._base.errors import RankLost as RankLost

@@ -34,7 +34,7 @@ FUNCTIONS = {
     "shutdown": "",
     "spawn": "fn args * per_node simulate_nodes restarts spares min_nodes stall_after",
 }
-ERRORS = ["NodewiseError", "OutOfStep", "RankLost", "TasksFailed"]
+ERRORS = ["Diverged", "NodewiseError", "OutOfStep", "RankLost", "TasksFailed"]
 
 
 def test_the_public_names_and_their_arguments():

@@ -27,6 +27,12 @@ class OutOfStep(NodewiseError):
     __module__ = "nodewise"
 
 
+class Diverged(NodewiseError):
+    """The parameters or the optimizer state of a checkpoint are not finite."""
+
+    __module__ = "nodewise"
+
+
 class BadValue(NodewiseError, ValueError):
     """An argument or a variable has a value that cannot be used."""
 

@@ -103,6 +103,7 @@ class Checkpoints:
 
         Every rank must call it, with the same step. `metrics` are rank 0's. If the previous save failed, a value
         cannot be saved, or another live job saves to the folder, every rank raises that and nothing new is saved.
+        If parameters or optimizer state are not finite, this save fails behind training, with `Diverged`.
         """
         with progress.paused:
             self._begin_save(_ranks("save"), step, metrics)
@@ -146,7 +147,7 @@ class Checkpoints:
         ranks = _ranks("steps")
         with progress.paused:
             self._agree(ranks, "steps", lambda: None)
-            with Search(self._readable_storage(ranks)[0], self._mirror_store) as search:
+            with Search(self._readable_storage(ranks)[0], self._mirror_store, restore.divergence) as search:
                 if search.outage:
                     raise search.outage
                 steps: dict[int, None] = {}
@@ -174,14 +175,15 @@ class Checkpoints:
                 )
             ranks.together("Checkpoints.load", lambda: locate(folder, "Checkpoints.load") and None)
             if isinstance(source := locate(folder, "Checkpoints.load"), Disk):
-                search = Search(storage_groups.find_readable(ranks, source.folder)[0], None, own_files=False)
+                storage = storage_groups.find_readable(ranks, source.folder)[0]
+                search = Search(storage, None, restore.divergence, own_files=False)
             else:
-                search = Search(self._find_storage(ranks), source, own_files=False, has_disks=False)
+                storage = self._find_storage(ranks)
+                search = Search(storage, source, restore.divergence, own_files=False, has_disks=False)
             with search:
                 if search.outage:
                     raise search.outage
-                assembly = search.first_whole(starting_point.asked_for(search, step), 1, keep=False)
-                assert assembly
+                assembly = starting_point.asked_for(search, step)
                 return restore.warm_start(assembly, self._state, names or list(self._state), strict=strict)
 
     @staticmethod
@@ -277,7 +279,7 @@ class Checkpoints:
         facts = storage.decide("resume", lambda: (owner.attempt(), self._folder not in _lineages))
         wish, lineage = starting_point.Wish(wanted, *facts), self._lineage or _lineages.get(self._folder)
         lineage = lineage or Lineage(went_back_to=None if wanted is None else str(wanted))
-        with Search(storage, self._mirror_store) as search:
+        with Search(storage, self._mirror_store, restore.divergence) as search:
             assembly = starting_point.find(
                 search, wish, self._rules, self._copies if is_writable else 1, lineage
             )

@@ -1,4 +1,4 @@
-"""The save protocol, which runs behind training: write, copy to peers, commit, prune.
+"""The save protocol, which runs behind training: check, write, copy to peers, commit, prune.
 
 Every rank ends a step before any begins the next. So when the first manifest appears, every copy of every
 file is synced, and when the first old file goes, the new manifest is on every disk. Rank 0 makes the decisions.
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from ..._base.errors import OutOfStep, RankLost
+from ..._base.errors import Diverged, NodewiseError, OutOfStep, RankLost
 from ..._base.files import await_visible
 from ..._base.text import warn
 from ..._collective.protocol.rounds import to_all, to_root
@@ -30,6 +30,9 @@ class Content(Protocol):
     def size(self) -> int: ...
 
     def chunks(self) -> Iterator[bytes | memoryview]: ...
+
+    def divergence(self) -> str | None:
+        """Which of its parameters or optimizer state is not finite, if any."""
 
 
 @dataclass(frozen=True)
@@ -102,12 +105,20 @@ class Writer:
         def look() -> tuple[str, bool]:
             if isinstance(staged, Exception):
                 raise staged
+            self._refuse_diverged(request.step, staged)
             self._hold()
             listing, self._listing = self._listing, None
             return request.token, storage.is_leader and listing != set(storage.disk.names())
 
-        with self._giving_way():
-            looks = storage.step(doing, look, to_all(set))
+        try:
+            with self._giving_way():
+                looks = storage.step(doing, look, to_all(set))
+        except Diverged:
+            # This will end the job, and its last good save may be only in the nodes' memory.
+            if self._mirror:
+                with contextlib.suppress(NodewiseError):  # The mirror's own thread says what is wrong.
+                    self._mirror.flush()
+            raise
         if any(token != request.token for token, _ in looks):
             raise OutOfStep(
                 f"Cannot {doing}: an interrupt made a rank miss a save. Run the job again to resume."
@@ -134,6 +145,18 @@ class Writer:
             self._mirror.offer()
         if storage.is_leader and all(found.condition != "unreadable" for found in self._catalog.values()):
             self._listing = set(storage.disk.names())
+
+    def _refuse_diverged(self, step: int, staged: Mapping[str, Content]) -> None:
+        """What is never written can neither be resumed nor push a good checkpoint out, whoever reads the folder."""
+        storage = self._storage
+        for content in staged.values():
+            if problem := content.divergence():
+                raise Diverged(
+                    f"The run has diverged: at step {step}, {problem} on rank {storage.rank} ({storage.host}). "
+                    f"That step is not saved, and the checkpoints in {storage.folder} are as they were. Look for a "
+                    "bad batch or too high a learning rate, and resume. If the value is meant, as in a mask, keep "
+                    "it in a buffer."
+                )
 
     def _prepare(
         self, doing: str, request: Request, staged: Mapping[str, Content], is_changed: bool

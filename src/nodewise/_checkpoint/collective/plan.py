@@ -92,6 +92,11 @@ def originals(held: Sequence[Mapping[str, FileEntry]]) -> dict[str, FileEntry]:
     return entries
 
 
+def first_held_by(rank: int, held: Sequence[Mapping[str, FileEntry]]) -> set[str]:
+    """The files that this rank holds, and no lower one does."""
+    return set(held[rank]).difference(*held[:rank])
+
+
 def transfers(
     leaders: Sequence[int],
     held: Sequence[Mapping[str, FileEntry]],

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -61,15 +61,24 @@ class Search(contextlib.ExitStack):
     """One look at the job's disks and its mirror. Every method is collective, and so is leaving its block.
 
     Without `own_files`, the ranks' per_rank files are of no interest. Without `has_disks`, only the mirror is.
+    `divergence` is collective, and says what is not finite in a checkpoint.
     """
 
     def __init__(
-        self, storage: StorageGroups, mirror: Store | None, *, own_files: bool = True, has_disks: bool = True
+        self,
+        storage: StorageGroups,
+        mirror: Store | None,
+        divergence: Callable[[Assembly], str | None],
+        *,
+        own_files: bool = True,
+        has_disks: bool = True,
     ) -> None:
         super().__init__()
         self.storage, self._mirror, self._own_files = storage, mirror, own_files
         self.place = " and ".join(str(place) for place in (has_disks and storage.folder, mirror) if place)
         self.unusable: dict[Name, str] = {}  # with the reason
+        self.diverged: dict[Name, str] = {}  # those of them that are whole, but not finite
+        self._divergence = divergence
         self._here: dict[Name, Manifest] = {}
         self._there: dict[Name, Manifest] = {}  # on rank 0
         looks = has_disks and storage.is_first_on_node
@@ -95,14 +104,20 @@ class Search(contextlib.ExitStack):
     def is_mirrored(self, name: Name) -> bool:
         return name in self.mirrored and self.mirrored[name].condition == "committed"
 
-    def first_whole(self, names: list[Name], copies: int, *, keep: bool) -> Assembly | None:
+    def first_whole(
+        self, names: list[Name], copies: int, *, keep: bool, must_be_finite: bool = True
+    ) -> Assembly | None:
         """None if none of these was ever committed. Raises if some were, and none is whole.
 
         What only the mirror has is fetched into the folder if it is to `keep`, and otherwise for this block.
         """
-        assembly = next(filter(None, (self.assemble(name, copies, keep=keep) for name in names)), None)
-        reasons = [f"step {name.step} ({name}): {reason}" for name, reason in self.unusable.items()]
-        if not assembly and any(self.catalog[name].condition != "unfinished" for name in names):
+        whole = filter(None, (self.assemble(name, copies, keep=keep) for name in names))
+        assembly = next((each for each in whole if not must_be_finite or self._is_finite(each)), None)
+        reasons = catalog.reasons(self.unusable)
+        finished = {name for name in names if self.catalog[name].condition != "unfinished"}
+        if not assembly and finished:
+            if finished <= set(self.diverged):
+                raise catalog.none_is_finite(self.place, self.diverged)
             advice = "Run on the nodes that have the missing files, or move the folder away to start afresh."
             if len(names) < len(self.catalog):
                 advice = "Run on the nodes that have the missing files, or give another step."
@@ -115,6 +130,13 @@ class Search(contextlib.ExitStack):
         for reason in reasons if self.storage.rank == 0 else ():
             warn(f"Starting from {start}, and passing over {reason}.")
         return assembly
+
+    def _is_finite(self, assembly: Assembly) -> bool:
+        name, problem = assembly.manifest.name, self._divergence(assembly)
+        if problem:
+            self.unusable[name] = self.diverged[name] = problem
+            assembly.files.close()
+        return not problem
 
     def assemble(self, name: Name, copies: int, *, keep: bool = True) -> Assembly | None:
         """Check a checkpoint, and mend it on every disk. If it is not whole, say why in `unusable`."""

@@ -1,7 +1,9 @@
 """Which checkpoint `resume` takes: the newest, an earlier one on request, or where an earlier attempt had got to."""
 
+import contextlib
 from typing import Any, NamedTuple
 
+from ..._base.errors import Diverged
 from ..._base.text import warn
 from ..._slurm import owner
 from ..storage import catalog
@@ -42,14 +44,14 @@ def find(search: Search, wish: Wish, rules: Rules, copies: int, lineage: Lineage
     if wish.step is not None and later:
         try:
             assembly = search.first_whole(later, copies, keep=True)
-        except Damaged:
+        except (Damaged, Diverged):
             later = []
         if later and storage.rank == 0:
             warn(f"This job has saved since it went back to step={wish.step!r}, so it carries on from there.")
     elif wish.step is None:
         assembly = search.first_whole(later, copies, keep=True)
     if wish.step is not None and not later:
-        return search.first_whole(asked_for(search, wish.step, rules), 1, keep=False)
+        return asked_for(search, wish.step, rules)
     name = assembly.manifest.name if assembly else None
     if name and overtaken and name not in overtaken:
         search.unusable |= dict.fromkeys(overtaken, "a later run went on without it")
@@ -68,10 +70,15 @@ def find(search: Search, wish: Wish, rules: Rules, copies: int, lineage: Lineage
     return assembly
 
 
-def asked_for(search: Search, step: int | str | None, rules: Rules | None = None) -> list[Name]:
-    found = search.catalog
-    best = catalog.best_of(found, rules.best) if rules and rules.best else catalog.recorded_best(found)
-    return catalog.candidates(found, step, best, search.place)
+def asked_for(search: Search, step: int | str | None, rules: Rules | None = None) -> Assembly:
+    """Collective. One that is not finite is taken only if its step is given as a number."""
+    best = rules.best if rules else None
+    while True:
+        names = catalog.finite_candidates(search.catalog, step, best, search.place, search.diverged)
+        with contextlib.suppress(Diverged):  # The search has noted these, so the next round has another best.
+            assembly = search.first_whole(names, 1, keep=False, must_be_finite=not isinstance(step, int))
+            assert assembly
+            return assembly
 
 
 def _without_mirror(search: Search, wish: Wish, later: list[Name], copies: int, lineage: Lineage) -> Assembly:

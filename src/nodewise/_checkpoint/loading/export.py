@@ -16,6 +16,7 @@ from ..._base.text import listed, printable, warn
 from ..state import codec, shards, tensor_file
 from ..state.codec import Node
 from ..state.shards import Box
+from ..storage.manifest import DATA_FILE, MANIFEST, parse_name
 from ..storage.opened import OpenCheckpoint
 from ..storage.store import Store
 from . import one_process
@@ -32,6 +33,7 @@ class Exported(NamedTuple):
 
 def export(store: Store, out: Path, item: str, step: int | str | None) -> Exported:
     """`out` appears only when it is whole."""
+    _check_target(out)
     partial_file = out.with_name(f".{secrets.token_hex(4)}.partial")
     try:
         result = one_process.with_whole(store, step, partial(_write, partial_file, item))
@@ -47,6 +49,19 @@ def export(store: Store, out: Path, item: str, step: int | str | None) -> Export
         if os.path.lexists(partial_file):
             partial_file.unlink()
     return result
+
+
+def _check_target(out: Path) -> None:
+    """The user may name an ordinary file to replace, but not a device or a part of a checkpoint."""
+    if os.path.exists(out) and not os.path.isfile(out):
+        raise BadValue(
+            printable(f"Cannot export to {out}, which is no ordinary file. Give the path of a file.")
+        )
+    home = os.path.basename(os.path.realpath(out.parent))
+    if parse_name(home) and (out.name == MANIFEST or DATA_FILE.fullmatch(out.name)):
+        raise BadValue(
+            printable(f"Cannot export to {out}, which is a checkpoint's own file. Give another name.")
+        )
 
 
 def _write(path: Path, item: str, files: OpenCheckpoint) -> Exported:

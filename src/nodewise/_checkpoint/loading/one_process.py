@@ -1,12 +1,13 @@
 """Reads from one disk or a mirror without the other ranks, for `Checkpoints.read` and `nodewise export`."""
 
 import contextlib
+import errno
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..._base.errors import BadValue
+from ..._base.errors import BadValue, Diverged
 from ..._base.text import warn
-from ..state import codec
+from ..state import codec, finite
 from ..state.tensor_file import parsing
 from ..storage import catalog
 from ..storage.disk import Disk
@@ -19,34 +20,61 @@ T = TypeVar("T")
 
 
 def with_whole(store: Store, step: int | str | None, use: Callable[[OpenCheckpoint], T]) -> T:
-    """What `use` makes of the newest checkpoint of that step in which all that it reads is whole."""
+    """What `use` makes of the newest checkpoint of that step in which all that it reads is whole.
+
+    One that is not finite is taken only if its step is given as a number.
+    """
     if isinstance(store, Disk) and store.folder.is_file():
         raise catalog.NoCheckpoint(f"{store} is a file. Give the folder that Checkpoints had.")
+    diverged: dict[Name, str] = {}
     while True:
         manifests: dict[Name, Manifest] = {}
         found, problems = store.survey(manifests), []
         catalog.refuse_newer(found, store)
-        names = catalog.candidates(found, step, catalog.recorded_best(found), store)
+        names = catalog.finite_candidates(found, step, None, store, diverged)
         for name, each in found.items() if step == "best" else ():
             if each.condition not in ("committed", "unfinished"):
                 warn(f"Step {name.step} ({name}) may have been the best, but {each.problem}.")
+        known = len(diverged)
         for name in names:
             try:
                 if name not in manifests:
                     raise Damaged(found[name].problem)
                 with contextlib.closing(OpenCheckpoint(store, manifests[name], checks=True)) as files:
+                    if not isinstance(step, int):
+                        _refuse_diverged(files)
                     result = use(files)
-            except (Damaged, FileNotFoundError) as error:
+            except Diverged as error:
+                diverged[name] = str(error)
+                break
+            except (Damaged, OSError) as error:
+                if not _is_lost(error):
+                    raise
                 problems.append(f"step {name.step} ({name}): {error}")
                 continue
-            for problem in problems:
+            for problem in [*catalog.reasons(diverged), *problems]:
                 warn(f"Reading step {name.step}, and passing over {problem}.")
             return result
         # Look again if a running job has pruned what we were reading.
-        if _conditions(store.survey()) == _conditions(found):
+        if len(diverged) == known and _conditions(store.survey()) == _conditions(found):
             advice = "If the nodes saved to their own disks, copy all their folders into one, and read that."
             lines = [f"Cannot read a whole checkpoint in {store}:", *problems]
             raise Damaged("\n  ".join(lines) + f"\n{advice}")
+
+
+def _is_lost(error: Exception) -> bool:
+    """On NFS, an open file that another node has pruned is stale."""
+    return isinstance(error, Damaged | FileNotFoundError) or getattr(error, "errno", None) == errno.ESTALE
+
+
+def _refuse_diverged(files: OpenCheckpoint) -> None:
+    """A file that is absent or damaged is passed over here, since it matters only if the caller reads it."""
+    if finite.was_checked(files):
+        return
+    for file in sorted(files.manifest.files):
+        with contextlib.suppress(Damaged):
+            if problem := finite.stored_problem(files, [file]):
+                raise Diverged(problem)
 
 
 def _conditions(found: catalog.Catalog) -> dict[Name, str]:

@@ -13,8 +13,9 @@ import torch
 
 from ..._base.errors import BadValue
 from ..._base.text import warn
+from ..collective import plan
 from ..collective.recovery import Assembly
-from ..state import codec, generators, misfits, optimizers, shards, tensors, ties
+from ..state import codec, finite, generators, misfits, optimizers, shards, tensors, ties
 from ..state.codec import Kept, Node
 from ..state.items import StateItem, is_merged, parameter_names
 from ..state.misfits import name_difference
@@ -103,6 +104,19 @@ class _Load:
             is_alike = tensors.is_dense(like) and list(like.shape) == node["shape"]
             if is_alike and (is_fixed or tensors.is_weight(like)) and tensors.address(like):
                 yield node, like
+
+
+def divergence(assembly: Assembly) -> str | None:
+    """Collective: what is not finite in a checkpoint, if its save did not check that. Ranks share the reading."""
+    rank = assembly.storage.rank
+
+    def look() -> str | None:
+        if finite.was_checked(assembly.files):
+            return None
+        return finite.stored_problem(assembly.files, plan.first_held_by(rank, assembly.held))
+
+    problems = assembly.storage.step("resume from the checkpoints", look)
+    return next(filter(None, problems), None)
 
 
 def resume(

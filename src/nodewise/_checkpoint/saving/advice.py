@@ -33,4 +33,7 @@ def for_save(
             "job may get other nodes. Give a mirror, or use shared storage, unless these disks outlast the job."
         )
     if rules.best and metrics and rules.best[0] not in metrics:
-        yield f"A save whose metrics lack {rules.best[0]!r} can never be the best."
+        yield (
+            f"A save whose metrics lack {rules.best[0]!r} can never be the best. Until one has it, the best by each "
+            "of the other metrics is kept."
+        )

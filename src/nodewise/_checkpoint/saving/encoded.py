@@ -29,6 +29,8 @@ class EncodedItem:
         self.sharded: dict[str, Any] = {}
         self.replicated: dict[str, torch.Tensor] = {}
         self.plain: dict[str, torch.Tensor] = {}  # buffers, and parts of plain values
+        self.addresses: dict[str, int] = {}  # of all but the plain ones
+        self.loose_parameters: dict[str, bool] = {}  # those given as they are, and whether each is trained
         self.entry = live.encode(self._store, names)
 
     def _store(self, path: str, tensor: torch.Tensor, plain: bool) -> Node:
@@ -52,6 +54,10 @@ class EncodedItem:
                 reference["device"] = held.device.type
             if is_sharded:
                 reference["split"] = shards.split_dims(tensor)
+            if not plain and start not in self.live.buffers:
+                self.addresses[key] = start
+            if type(tensor) is torch.nn.Parameter or (tensor.requires_grad and tensor.is_leaf):
+                self.loose_parameters[key] = tensor.requires_grad
             if is_sharded and not shards.is_whole_everywhere(tensor):
                 self.sharded[key] = tensor
             else:

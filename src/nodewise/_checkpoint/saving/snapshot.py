@@ -8,12 +8,13 @@ import torch
 
 from ..._base.errors import BadValue, OutOfStep
 from ..collective import plan
-from ..state import optimizers, shards, ties
+from ..state import finite, optimizers, shards, ties
 from ..state.codec import Node, unsavable
 from ..state.items import StateItem, is_merged, parameter_names
 from ..storage.manifest import GENERATORS, MAIN, data_file
 from .encoded import EncodedItem, Fingerprint
 from .staging import StagedFile, Staging
+from .weights import Weights, parameter_rules
 
 _SMALL = 4096  # bytes. Such tensors are often counters and running sums, so they are always rank 0's.
 _THOROUGH_EVERY = 8  # saves
@@ -56,6 +57,7 @@ class Snapshot:
         own = [StateItem(name, item) for name, item in per_rank.items() if name not in moved]
         self._memory, self._order = memory, tuple(each.name for each in live)
         self._names = parameter_names([*live, *own])
+        self._parameters = parameter_rules([*live, *own])
         # Rank 0 makes their state from all ranks' parts.
         self._gathered = [each for each in live if is_merged(each.item) or optimizers.is_zero(each.item)]
         self._taken, own_taken = {"__metadata__"}, {"__metadata__"}
@@ -110,16 +112,21 @@ class Snapshot:
         if assignment.chunks:
             mine = (key for key, number in self._layout_of.items() if number in assignment.chunks)
             files[data_file("shard", rank)] = {key: shards.local(self._sharded[key]) for key in mine}
-        documents = {}
+        documents: dict[str, Node] = {}
         if self._per_rank:
             files[own_file], documents[own_file] = _self_contained(self._per_rank, own_file)
         if rank == 0:
             items = {name: item.entry for name, item in self._state.items()}
             files[MAIN] = main
             documents[MAIN] = {"items": items, "sharded": self._layout_of, "layouts": assignment.layouts}
+            documents[MAIN][finite.CHECKED] = True  # or else it is never written
         staged = staging.fill(files)
         for file, document in documents.items():
             staged[file].document = document
+        shared = Weights(self._state.values(), self._parameters)
+        own = Weights(self._per_rank.values(), self._parameters)
+        for file, each in staged.items():
+            each.weights = own if file == own_file else shared
         return staged
 
     def _gather(self, assignment: Assignment, rank: int) -> None:

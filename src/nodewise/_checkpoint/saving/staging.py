@@ -13,6 +13,7 @@ import torch
 
 from ..state import tensor_file
 from ..storage import disk
+from .weights import Weights
 
 _ALIGNMENT = 64
 # Linux's numbers. A Python that was built for older kernels, as conda's is, lacks some of their names.
@@ -26,6 +27,7 @@ class StagedFile:
     tensors: dict[str, tuple[torch.dtype, torch.Size]]
     data: memoryview
     document: Any = None
+    weights: Weights | None = None
 
     @functools.cached_property
     def _header(self) -> bytes:
@@ -33,6 +35,9 @@ class StagedFile:
 
     def size(self) -> int:
         return len(self._header) + len(self.data)
+
+    def divergence(self) -> str | None:
+        return self.weights.problem(self.tensors, self.data) if self.weights else None
 
     def chunks(self) -> Iterator[bytes | memoryview]:
         yield self._header

@@ -9,6 +9,7 @@ import ctypes
 import json
 import math
 import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,10 @@ from ..storage.opened import OpenCheckpoint
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _DOCUMENT = "nodewise"
+# torch raises a bare RuntimeError for a lack of main memory, and in its older releases for a device's fault.
+_OF_THE_MACHINE = re.compile(
+    r"\b(CUDA|HIP|XPU|MPS|NCCL|NVIDIA|DefaultCPUAllocator|bad_alloc|out of memory)\b"
+)
 
 _CODES = {
     "bool": "BOOL",
@@ -78,13 +83,24 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 @contextlib.contextmanager
 def parsing(path: object) -> Iterator[None]:
-    """Whatever a file's text makes go wrong in this block is raised as Damaged."""
+    """Whatever a file's text makes go wrong in this block is raised as Damaged.
+
+    A fault of a device or an allocator passes through, or the user might delete a good checkpoint.
+    """
     try:
         yield
-    except (NodewiseError, torch.OutOfMemoryError):
+    except NodewiseError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError) as error:
+        if _is_of_the_machine(error):
+            raise
         raise Damaged(f"{path} is malformed ({type(error).__name__}: {str(error)[:200]})") from error
+
+
+def _is_of_the_machine(error: Exception) -> bool:
+    if isinstance(error, (torch.OutOfMemoryError, getattr(torch, "AcceleratorError", ()))):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OF_THE_MACHINE.search(str(error)))
 
 
 class TensorFile:
@@ -123,6 +139,15 @@ class TensorFile:
             target[once].copy_(stored[once])
         elif target.nbytes:
             self._read(start, bytes_of(target))
+
+    def pieces(self, key: str, size: int) -> Iterator[torch.Tensor]:
+        """A tensor's bytes, at most `size` at a time. Each piece is valid until the next is asked for."""
+        start, end = self.tensors[key]["data_offsets"]
+        buffer = torch.empty(min(size, end - start), dtype=torch.uint8, device="cpu")
+        for offset in range(start, end, size):
+            piece = buffer[: end - offset]
+            self.read_into(self._start + offset, piece, torch.uint8)
+            yield piece
 
     def span(self, key: str, dtype: torch.dtype, shape: Sequence[int]) -> int:
         """Where a tensor begins, if the file holds it with this type and shape."""

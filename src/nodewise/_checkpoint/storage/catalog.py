@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from ..._base.errors import BadValue, NodewiseError
+from ..._base.errors import BadValue, Diverged, NodewiseError
 from ..._base.text import listed
 from .manifest import Manifest, Name, NewerFormat
 
@@ -92,6 +92,18 @@ def best_of(catalog: Catalog, best: tuple[str, str] | None) -> Name | None:
     return max(name for name in scores if (name.step, scores[name]) == (first.step, scores[first]))
 
 
+def contenders(catalog: Catalog, best: tuple[str, str] | None) -> set[Name]:
+    """What to keep for `best`. While no checkpoint has its metric, the name may be a slip for any other."""
+    if best is None:
+        return set()
+    metric, mode = best
+    metrics = {each for found in catalog.values() for each in found.metrics or ()}
+    if metric in metrics:
+        metrics = {metric}
+    winners = (best_of(catalog, (each, mode)) for each in metrics)
+    return set(filter(None, winners))
+
+
 def recorded_best(catalog: Catalog) -> Name | None:
     """The best by the rule of the newest save that had one, for readers who were not told the rule."""
     return best_of(catalog, next((found.best for found in catalog.values() if found.best), None))
@@ -115,6 +127,32 @@ def candidates(catalog: Catalog, step: int | str | None, best: Name | None, plac
         choices = listed([*map(str, steps)], 100)
         raise NoCheckpoint(f"There is no checkpoint of step {step} in {place}. Give one of [{choices}].")
     return [name for name in names if step in (None, name.step)]
+
+
+def finite_candidates(
+    catalog: Catalog,
+    step: int | str | None,
+    best: tuple[str, str] | None,
+    place: object,
+    diverged: Mapping[Name, str],
+) -> list[Name]:
+    """The `candidates`, as if those known to have `diverged` were not there. Without `best`, the recorded one."""
+    rest = {name: found for name, found in catalog.items() if name not in diverged}
+    winner = best_of(rest, best) if best else recorded_best(rest)
+    is_none_left = all(found.condition == "unfinished" for found in rest.values())
+    if diverged and (is_none_left or (step == "best" and not winner)):
+        raise none_is_finite(place, diverged)
+    return candidates(rest, step, winner, place)
+
+
+def none_is_finite(place: object, diverged: Mapping[Name, str]) -> Diverged:
+    lines = [f"No checkpoint in {place} that could be used is finite:", *reasons(diverged)]
+    advice = "Give its step to load one all the same, or move the folder away to start afresh."
+    return Diverged("\n  ".join(lines) + f"\n{advice}")
+
+
+def reasons(problems: Mapping[Name, str]) -> list[str]:
+    return [f"step {name.step} ({name}): {problem}" for name, problem in problems.items()]
 
 
 def overtaken(local: Catalog, mirrored: Catalog) -> list[Name]:
@@ -147,32 +185,50 @@ def milestones(catalog: Catalog, keep_every: int | None) -> set[Name]:
     return set(last_save.values())
 
 
+def unreached(catalog: Catalog) -> set[Name]:
+    """Where the run had got to each time that it went back, until a later save reaches that step again.
+
+    Nothing shows whether going back was meant, or is a `resume(step=)` that was left in the script.
+    """
+    names: set[Name] = set()
+    reached = max(catalog).step if catalog else 0
+    for name in sorted(catalog, reverse=True):
+        if name.step > reached:
+            names.add(name)
+            reached = name.step
+    return names
+
+
 def spared(catalog: Catalog, best: tuple[str, str] | None, lineage: Lineage) -> dict[Name, str]:
     """What earlier runs saved and this one must not prune, each with the reason."""
-    whole, reasons = usable(catalog, lineage.unusable), {}
+    whole, why_spared = usable(catalog, lineage.unusable), {}
     foreign = {
         n: found for n, found in whole.items() if n.sequence > lineage.seen and n.token not in lineage.saved
     }
     for rule in {found.best for found in whole.values() if found.best}:
         rivals = foreign if rule == best else {n: found for n, found in whole.items() if found.best == rule}
-        if winner := best_of(rivals, rule):
+        for winner in contenders(rivals, rule):
             why = "this run did not resume from that one" if rule == best else f"this run lacks best={rule!r}"
-            reasons[winner] = f"it is an earlier run's best, and {why}"
+            why_spared[winner] = f"it is an earlier run's best, and {why}"
     if foreign:
         # The highest step too, or the second run that does not resume would prune what the first had spared.
         for name in max(foreign), max(foreign, key=lambda name: (name.step, name)):
-            reasons[name] = (
+            why_spared[name] = (
                 "it is an earlier run's newest, and this run did not resume from it. From now on resume() "
                 "gives this run's saves"
             )
-    return reasons
+    for name in milestones(foreign, None) - milestones(whole, None):
+        why_spared.setdefault(
+            name, "it is an earlier run's milestone, and this run did not resume from that one"
+        )
+    return why_spared
 
 
 def lasting(catalog: Catalog, rules: Rules, lineage: Lineage) -> set[Name]:
-    """What later saves do not push out: the best, the milestones, and what is spared."""
+    """What later saves do not push out: the best, the milestones, the unreached, and what is spared."""
     whole = usable(catalog, lineage.unusable)
     names = milestones(whole, rules.keep_every) | set(spared(catalog, rules.best, lineage))
-    return names | set(filter(None, [best_of(whole, rules.best)]))
+    return names | contenders(whole, rules.best) | unreached(whole)
 
 
 def unmirrored(
@@ -199,6 +255,7 @@ def pruned(catalog: Catalog, rules: Rules, lineage: Lineage, elsewhere: Collecti
     finished = {name: found for name, found in catalog.items() if found.condition != "unfinished"}
     for among in (finished, usable(catalog, lineage.unusable)):
         names -= {name for name in milestones(among, rules.keep_every) if name.token not in elsewhere}
+    names -= unreached(usable(catalog, lineage.unusable))
     return names - set(spared(catalog, rules.best, lineage))
 
 
@@ -214,6 +271,5 @@ def kept(catalog: Catalog, keep: int, best: tuple[str, str] | None, unusable: Co
     for among in (finished, usable(catalog, unusable)):
         last_save = {name.step: name for name in sorted(among)}
         names.update(sorted(last_save.values())[-keep:])
-        if winner := best_of(among, best):
-            names.add(winner)
+        names |= contenders(among, best)
     return names
