@@ -6,6 +6,7 @@ pruning are all rank 0's alone, and each rank resumes from whatever its own disk
 
 import inspect
 import logging
+import os
 import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -22,7 +23,7 @@ from . import _core, _waits
 from ._speechbrain_blocks import Unsynchronised, is_unsynchronised
 from ._versions import warn_if_untested
 
-_UNFINISHED = ".unfinished"  # SpeechBrain lists only the folders whose names begin with CKPT
+_UNFINISHED = ".nodewise-unfinished"  # SpeechBrain lists only the folders whose names begin with CKPT
 
 warn_if_untested("SpeechBrain", getattr(speechbrain, "__version__", "of an unknown version"))
 _delete_checkpoints = checkpoints.Checkpointer.delete_checkpoints
@@ -112,7 +113,21 @@ def _check(draft: Path, written: list[str]) -> None:
 
 def _publish(draft: Path, folder: Path, description: bytes) -> None:
     (draft / checkpoints.METAFNAME).write_bytes(description)
+    if folder.is_dir():
+        _carry_over(folder, draft)
     nw.ensure(folder, draft.rename, overwrite=True)
+
+
+def _carry_over(folder: Path, draft: Path) -> None:
+    """SpeechBrain saves a name again into the same folder, so whatever else the user keeps there must stay."""
+    for old in folder.iterdir():
+        new = draft / old.name
+        if os.path.lexists(new):
+            continue
+        if old.is_dir() and not old.is_symlink():
+            shutil.copytree(old, new, symlinks=True)
+        else:
+            shutil.copy2(old, new, follow_symlinks=False)
 
 
 def delete_checkpoints(self: Any, **options: Any) -> None:
