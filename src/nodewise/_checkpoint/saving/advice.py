@@ -29,8 +29,9 @@ def for_save(
         )
     if perishable:
         yield (
-            f"{perishable} is not shared by all nodes. Many sites wipe local disks between jobs, and a requeued "
-            "job may get other nodes. Give a mirror, or use shared storage, unless these disks outlast the job."
+            f"{perishable} is in the nodes' memory or on their own disks. Many sites wipe local disks between "
+            "jobs, and a requeued job may get other nodes. Give a mirror, or use shared storage, unless these "
+            "disks outlast the job."
         )
     if rules.best and metrics and rules.best[0] not in metrics:
         yield (
