@@ -41,6 +41,11 @@ def refuse_foreign(path: Path) -> None:
     _check(path.absolute())
 
 
+def file_mode(folder: Path) -> int:
+    """The mode to create a file with. It is private if the folder lies open in a place where everyone can write."""
+    return 0o600 if _check(folder.absolute()) else 0o666
+
+
 def _check(path: Path) -> bool:
     """Returns whether strangers can reach the last folder on the way from a place where everyone can write."""
     place: Path | None = None

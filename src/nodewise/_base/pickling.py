@@ -14,12 +14,46 @@ PROTOCOL = 5
 _CACHED = type(functools.cache(abs))
 
 
-def dumps(value: object, reduce: Callable[[Any], Any], base: Any = pickle.Pickler) -> bytes:
+class TooLarge(Exception):
+    """A pickle would be larger than its limit."""
+
+
+class _Bounded(io.BytesIO):
+    def __init__(self, most: int) -> None:
+        self._most = most
+
+    def write(self, data: Any) -> int:
+        # Large bytes and arrays arrive here without a copy, so they are refused before they cost memory.
+        if self.tell() + memoryview(data).nbytes > self._most:
+            raise TooLarge
+        return super().write(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+
+
+def _file_for(value: object, most: int | None) -> io.BytesIO:
+    if most is None:
+        return io.BytesIO()
+    if isinstance(value, str) and len(value) > most:  # pickle would copy it first
+        raise TooLarge
+    return _Bounded(most)
+
+
+def plain(value: object, most: int | None = None) -> bytes:
+    """`pickle.dumps`, which raises `TooLarge` as soon as it has passed `most` bytes."""
+    if most is None:
+        return pickle.dumps(value, PROTOCOL)
+    file = _file_for(value, most)
+    pickle.dump(value, file, PROTOCOL)
+    return file.getvalue()
+
+
+def dumps(
+    value: object, reduce: Callable[[Any], Any], base: Any = pickle.Pickler, most: int | None = None
+) -> bytes:
     """`reduce` is asked first about each part but numbers, text and built-in containers.
 
-    It answers as `__reduce__` would, or with None.
+    It answers as `__reduce__` would, or with None. `most` is as for `plain`.
     """
-    file = io.BytesIO()
+    file = _file_for(value, most)
     pickler = _with_reduce(base)(file, PROTOCOL)
     pickler.reduce = reduce
     pickler.dump(value)
@@ -42,7 +76,7 @@ def _with_reduce(base: Any) -> Any:
     return type(base.__name__, (base,), {"reducer_override": reducer_override})
 
 
-def by_value(value: object, reduce: Callable[[Any], Any] = lambda _: None) -> bytes:
+def by_value(value: object, reduce: Callable[[Any], Any] = lambda _: None, most: int | None = None) -> bytes:
     import cloudpickle  # here, because most ranks never need it
 
     def reduce_code(part: Any) -> Any:
@@ -52,7 +86,7 @@ def by_value(value: object, reduce: Callable[[Any], Any] = lambda _: None) -> by
             return _with_cache, (part.__wrapped__, part.cache_parameters())
         return reduce(part)
 
-    return dumps(value, reduce_code, cloudpickle.Pickler)
+    return dumps(value, reduce_code, cloudpickle.Pickler, most)
 
 
 def for_other_ranks(value: object) -> tuple[bytes, bool]:

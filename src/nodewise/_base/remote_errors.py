@@ -12,8 +12,14 @@ from types import TracebackType
 from typing import Any
 
 from . import pickling
+from .text import clip, printable
 
 Dumps = Callable[[object, Callable[[Any], Any]], bytes]  # such as `pickling.dumps` and `pickling.by_value`
+
+# An exception goes to every rank, and a map keeps one for each failure. So what is beyond these limits is cut.
+_LONGEST_TEXT = 1 << 20  # characters of its message
+_LARGEST_PART = 16 << 20  # bytes of the pickle of an attribute
+_LONGEST_TRACE = 40_000
 
 
 @dataclass(frozen=True)
@@ -31,16 +37,26 @@ class RemoteError:
     def of(
         cls, error: BaseException, rank: int | None = None, host: str = "", dumps: Dumps = pickling.dumps
     ) -> "RemoteError":
-        """Never fails, whatever the exception holds."""
-
+        """Never fails, whatever the exception holds. One that is too large is cut, and keeps its type."""
         pickled = functools.partial(_or_none, lambda value: dumps(value, _reduce_exception))
         names = ["errno", "strerror", "filename", "filename2"] if isinstance(error, OSError) else []
         slots = {name: value for name in names if (value := getattr(error, name)) is not None}
         parts = {**vars(error), **slots, "args": error.args}
+        message = _or_none(str, error) or ""
+        text = clip(message, _LONGEST_TEXT)
+        # Our own errors carry results, such as those of the tasks that did not fail, which must all arrive.
+        is_ours = type(error).__module__.partition(".")[0] == "nodewise"
+        large = [name for name in parts if (name == "args" or not is_ours) and _is_large(parts[name])]
+        if len(message) > _LONGEST_TEXT or "args" in large:
+            large.append("args")
+            parts["args"] = tuple(map(_cut, error.args[:100]))
+        parts |= {name: _cut(parts[name]) for name in large if name != "args"}
         attributes = {name: data for name, value in parts.items() if (data := pickled(value))}
+        # Its pickle would also hold the exceptions that led to it.
+        is_whole = not large and not _is_large((error.__cause__, error.__context__))
+        whole = pickled(error) if is_whole else None
         classes = [(base.__module__, base.__qualname__) for base in type(error).__mro__]
-        text, trace = _or_none(str, error) or "", trace_of(error)
-        return cls(rank, host, classes, text, trace, pickled(error), attributes, pickled(type(error)))
+        return cls(rank, host, classes, text, trace_of(error), whole, attributes, pickled(type(error)))
 
     def as_json(self) -> dict[str, Any]:
         """For a process that must not load our pickles. Only small, plain attributes go along."""
@@ -98,6 +114,31 @@ class RemoteError:
         return RuntimeError(self.text)
 
 
+def _is_large(value: object) -> bool:
+    """Whether its pickle would pass the limit. Pickling stops there, so this takes little memory."""
+    try:
+        try:
+            pickling.dumps(value, _reduce_exception, most=_LARGEST_PART)
+        except (pickle.PicklingError, AttributeError):  # it holds a class or a function that has no name
+            pickling.by_value(value, _reduce_exception, most=_LARGEST_PART)
+    except pickling.TooLarge:
+        return True
+    except Exception:
+        return False
+    return False
+
+
+def _cut(value: object) -> object:
+    """What travels in place of a part of an exception that is too large."""
+    if isinstance(value, str):
+        return clip(value, _LONGEST_TEXT)
+    if isinstance(value, bytes | bytearray) and len(value) > _LONGEST_TEXT:
+        return value[: _LONGEST_TEXT // 2] + b"..." + value[-_LONGEST_TEXT // 2 :]
+    if isinstance(value, list) and len(value) < 100 and all(isinstance(each, str) for each in value):
+        return [clip(each, _LONGEST_TRACE) for each in value]  # such as its notes
+    return f"<a {type(value).__name__} that was too large to send>" if _is_large(value) else value
+
+
 def _reduce_exception(part: object) -> Any:
     """Plain pickle calls an exception's `__init__` with its message, which garbles one that builds its message."""
     from tblib import pickling_support
@@ -143,11 +184,28 @@ def is_peer_gone(error: BaseException | None) -> bool:
 
 
 def trace_of(error: BaseException) -> str:
+    """Its traceback, as text of a bounded size that is safe to show."""
     try:
-        trace = "".join(traceback.format_exception(error)).rstrip()
+        summary = traceback.TracebackException.from_exception(error, compact=True)
+        _shorten(summary)
+        trace = "".join(summary.format()).rstrip()
     except Exception:
         trace = f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}: {_or_none(str, error)}"
-    return trace if len(trace) <= 40_000 else f"{trace[:20_000]}\n[...]\n{trace[-20_000:]}"
+    if len(trace) > _LONGEST_TRACE:
+        trace = f"{trace[: _LONGEST_TRACE // 2]}\n[...]\n{trace[-_LONGEST_TRACE // 2 :]}"
+    return printable(trace, keep="\n\t")
+
+
+def _shorten(summary: traceback.TracebackException) -> None:
+    """Formatting splits each message into lines, which for one of 100 MB can take gigabytes."""
+    waiting = [summary]
+    while waiting:
+        each = waiting.pop()
+        facts = vars(each)
+        facts["_str"] = clip(facts.get("_str", ""), _LONGEST_TRACE)
+        if isinstance(notes := facts.get("__notes__"), list):
+            facts["__notes__"] = [clip(str(note), 2 * _LONGEST_TRACE) for note in notes]
+        waiting += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
 
 
 def _or_none(function: Callable[..., Any], *arguments: object) -> Any:

@@ -1,17 +1,16 @@
 """Runs a probe that may hang or raise, and words its failure so that it can be shown to anyone."""
 
 import os
-import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TypeVar
 
+from .._base.redaction import without_secrets
 from .._base.text import error_line
 
 T = TypeVar("T")
 
 _NAME = "nodewise-probe"
-_SECRET = re.compile("SECRET|TOKEN|PASSW|CREDENTIAL|JWT|(?<![A-Z])KEY|APIKEY", re.IGNORECASE)
 
 
 def attempt(probe: Callable[[], T], patience: float) -> T | str:
@@ -36,11 +35,3 @@ def any_stuck() -> bool:
 
 def worded(error: BaseException) -> str:
     return " ".join(without_secrets(error_line(error), os.environ).split())[:1000]
-
-
-def without_secrets(text: str, env: Mapping[str, str]) -> str:
-    # Shorter values are switches, such as TOKENIZERS_PARALLELISM=false.
-    secrets = [value for name, value in env.items() if _SECRET.search(name) and len(value) > 5]
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return re.sub(r"(?<=://)[^\s/]*@", "***@", text)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._base import exit_hooks, sockets
 from .._base.errors import NodewiseError, TimedOut
+from .._base.redaction import without_secrets
 from .._base.sockets import host_name
 from .._base.text import warn
 from .._base.variables import seconds
@@ -36,7 +37,7 @@ def run(paths: Sequence[str], as_json: bool) -> int:
     placement, speaks = SINGLE, True
     try:
         placement = identity.locate()
-        report.reason = probe.without_secrets(explain(os.environ), os.environ)
+        report.reason = without_secrets(explain(os.environ), os.environ)
         report.launcher, report.world_size = placement.launcher, placement.world_size
         ranks = session.Session(placement) if placement.world_size == 1 else session.current()
     except (NodewiseError, OSError) as error:

@@ -11,6 +11,7 @@ from .._base.errors import NodewiseError
 from .._base.pickling import by_value
 from .._base.remote_errors import RemoteError
 from .._base.text import clip, counted, error_line, label, printable
+from .payloads import LARGEST_ITEM
 
 _SHOWN = 10
 
@@ -40,7 +41,7 @@ class Failure(NodewiseError):
         # It must reach other ranks even when the item or the error is what cannot be pickled.
         item = pickle.dumps(label(self.item))
         with contextlib.suppress(Exception):
-            item = by_value(self.item)
+            item = by_value(self.item, most=LARGEST_ITEM)
         error = vars(RemoteError.of(self.error, None, self.host))
         return (
             _rebuild,

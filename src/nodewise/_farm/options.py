@@ -1,5 +1,6 @@
 """The arguments of `map` and `imap`, checked, and packed for the workers."""
 
+import contextlib
 import math
 import os
 import re
@@ -13,9 +14,10 @@ from typing import Any
 from .._base import variables
 from .._base.arguments import is_path, unusable, user_path, whole_number
 from .._base.errors import BadValue
+from .._base.own_folders import refuse_foreign
 from .._base.pickling import by_value
-from .._base.text import error_line, label
-from .journal.keys import NoEncoding, encode
+from .._base.text import error_line
+from .journal.keys import NoEncoding, encode, function_name
 from .journal.tracking import Tracker
 from .messages import Needs, Work
 
@@ -69,6 +71,8 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 self._check(name, is_path(value), "the path of a folder")
                 setattr(self, name, os.path.abspath(user_path(value, name)))
+                with contextlib.suppress(OSError):  # whoever makes the folder reports that
+                    refuse_foreign(Path(getattr(self, name)))
         self._check("progress", isinstance(self.progress, bool), "True, False or None")
         is_client = isinstance(self.engine, getattr(sys.modules.get("distributed"), "Client", ()))
         is_slurm = isinstance(self.engine, getattr(sys.modules.get("nodewise._jobs.slurm"), "Slurm", ()))
@@ -90,9 +94,12 @@ class Options:
                 raise BadValue(f"{shown} cannot be used. Set it to rerun, keep or error, or unset it.")
         try:
             encode(self.version)
-        except (NoEncoding, RecursionError):
-            raise unusable(
-                "version", self.version, "a string, a number, or a tuple or dict of them"
+        except (NoEncoding, RecursionError) as error:
+            # Only the part that is at fault is named, since the rest may be settings that are secret.
+            part = f"<{error}>" if isinstance(error, NoEncoding) else "<a value that contains itself>"
+            raise BadValue(
+                f"version={part} cannot be used, alone or inside another value. Give a string, a number, or a "
+                "tuple or dict of them."
             ) from None
 
     def _check(self, name: str, good: bool, wanted: str, optional: bool = True) -> None:
@@ -126,7 +133,7 @@ class Options:
         try:
             return by_value((self.fn, self.setup))
         except Exception as error:
-            name = getattr(self.fn, "__qualname__", None) or label(self.fn)
+            name = getattr(self.fn, "__qualname__", None) or function_name(self.fn)
             raise BadValue(
                 f"The function {name}{' or its setup' if self.setup else ''} cannot be pickled, so it cannot be "
                 f"sent to the workers ({error_line(error)}). It may use a variable that holds an open file, a lock "

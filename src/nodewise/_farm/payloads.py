@@ -11,16 +11,22 @@ from .._base import pickling
 from .._base.errors import NodewiseError
 from .._base.pickling import PROTOCOL, by_value
 
+LARGEST_ITEM = 2 << 30  # bytes of its pickle
+TOO_LARGE = "larger than the limit of 2 GiB. Write the data to a file, and pass its path."
+
 _PLAIN = {int, float, str, bytes, bool, type(None)}
 
 
-def item_pickler(reduce: Callable[[Any], Any] = lambda _: None) -> Callable[[object], bytes]:
+def item_pickler(
+    reduce: Callable[[Any], Any] = lambda _: None, most: int | None = LARGEST_ITEM
+) -> Callable[[object], bytes]:
     """For the caller. A script's own classes go by value, but are pickled and rebuilt once, not per item.
 
     `reduce` is asked about the parts of an item that plain pickle refuses, as in `pickling.dumps`.
+    An item beyond `most` bytes raises `pickling.TooLarge`.
     """
     pickled = functools.cache(by_value)
-    return _pickler(lambda part: (_rebuild, (pickled(part),)) if _is_main_class(part) else reduce(part))
+    return _pickler(lambda part: (_rebuild, (pickled(part),)) if _is_main_class(part) else reduce(part), most)
 
 
 def plain_pickles(items: list[Any]) -> list[bytes] | None:
@@ -47,7 +53,7 @@ def _is_main_class(value: object) -> bool:
     return isinstance(value, type) and value.__module__ == "__main__"
 
 
-def _pickler(reduce: Callable[[Any], Any]) -> Callable[[object], bytes]:
+def _pickler(reduce: Callable[[Any], Any], most: int | None = None) -> Callable[[object], bytes]:
     registered: Iterable[str] = getattr(
         sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", tuple
     )()
@@ -55,15 +61,21 @@ def _pickler(reduce: Callable[[Any], Any]) -> Callable[[object], bytes]:
 
     def dumps(value: object) -> bytes:
         if type(value) in _PLAIN:
+            if most and isinstance(value, str | bytes) and len(value) > most:
+                raise pickling.TooLarge
             return pickle.dumps(value, PROTOCOL)
         try:  # ten times quicker, where it gives the same
             with_torch = "torch" in sys.modules
-            data = pickling.dumps(value, _reduce_view) if with_torch else pickle.dumps(value, PROTOCOL)
+            data = (
+                pickling.dumps(value, _reduce_view, most=most) if with_torch else pickling.plain(value, most)
+            )
             if not any(name in data for name in unimportable):
                 return data
+        except pickling.TooLarge:
+            raise
         except Exception:
             pass
-        return by_value(value, lambda part: reduce(part) or _reduce_view(part))
+        return by_value(value, lambda part: reduce(part) or _reduce_view(part), most)
 
     return dumps
 

@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 from ..._base.errors import NodewiseError
-from ..._base.pickling import PROTOCOL
+from ..._base.pickling import PROTOCOL, TooLarge
 from ..._base.text import error_line, label
 from ..failures import Failure, Stopped
 from ..messages import Engine
 from ..options import Options
-from ..payloads import item_pickler
+from ..payloads import TOO_LARGE, item_pickler
 from ..scheduling.sharing import Host
 from ..workers import calls
 from ..workers.pool import Pool
@@ -56,7 +56,7 @@ class Service(Host):
         self._heard: deque[tuple[int, Future[Any]]] = deque()  # a call, and an input that is done or itself
         self._found = threading.local()
         self._dumps = item_pickler(self._reduce_future)
-        self._dump_function = FunctionPickler(item_pickler())
+        self._dump_function = FunctionPickler(item_pickler(most=None))
         super().__init__(options, start)
 
     def accept(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
@@ -68,6 +68,9 @@ class Service(Host):
             call = _Call(
                 future, name, self._dump_function(fn), self._dumps((args, kwargs)), inputs, len(inputs)
             )
+        except TooLarge:
+            future.set_exception(NodewiseError(f"The arguments of {label(name)} are {TOO_LARGE}"))
+            return future
         except Exception as error:
             future.set_exception(
                 NodewiseError(
@@ -162,6 +165,9 @@ class Service(Host):
             return
         try:
             results = [self._dumps(future.result()) for future in call.inputs]
+        except TooLarge:
+            problem = f"the result of a future among its arguments is {TOO_LARGE}"
+            return self._calls.pop(index).future.set_exception(NodewiseError(problem))
         except Exception as error:
             problem = f"the result of a future among its arguments cannot be pickled ({error_line(error)})."
             return self._calls.pop(index).future.set_exception(NodewiseError(problem))

@@ -33,9 +33,10 @@ _BOOKKEEPING = {"_abc_impl", "_is_protocol", "_generate_next_value_"}
 def track(fn: Callable[..., Any], setup: Callable[..., Any] | None, version: Any, resumes: bool) -> Tracker:
     """Where no fingerprint is needed, the function is only skimmed, for the warnings that hold for any map."""
     if version is not None or not resumes:
+        tracker = Tracker(fn, setup, Fingerprint({"version": [xxh3_64_hexdigest(encode(version))]}, {}))
         with contextlib.suppress(Exception):
-            _Walk(fn, setup, skim=True)
-        return Tracker(fn, setup, Fingerprint({"version": [xxh3_64_hexdigest(encode(version))]}, {}))
+            tracker.settings += _Walk(fn, setup, skim=True).settings
+        return tracker
     try:
         walk = _Walk(fn, setup, skim=False)
     except Exception as error:
@@ -48,7 +49,9 @@ def track(fn: Callable[..., Any], setup: Callable[..., Any] | None, version: Any
             f"cannot fingerprint {printable(listed(walk.unknown))}, so a change there would go unnoticed. If it "
             "affects the results, give version= a value that you change with it."
         )
-    return Tracker(fn, setup, walk.fingerprint)
+    tracker = Tracker(fn, setup, walk.fingerprint)
+    tracker.settings += walk.settings
+    return tracker
 
 
 def item_digest(item: object) -> bytes:
@@ -60,6 +63,7 @@ class _Walk:
     def __init__(self, fn: Callable[..., Any], setup: Callable[..., Any] | None, skim: bool) -> None:
         self.fingerprint = Fingerprint({}, {})
         self.unknown: list[str] = []
+        self.settings: list[tuple[str, Any]] = []
         self._skim, self._hash = skim, Hasher(self._refer, skim)
         self._read = functools.cache(lambda path: None if skim else source.read(path))
         self._waiting: deque[tuple[str, Any]] = deque()
@@ -110,6 +114,8 @@ class _Walk:
         name, numpy = self._unique(name), sys.modules.get("numpy.random")
         if type(value) in (random.Random, *([numpy.Generator, numpy.RandomState] if numpy else [])):
             self._generators.append(name)
+        own_name = name.partition(" in ")[0].rpartition(".")[2]  # without that of its function or module
+        self.settings.append((own_name, value))
         digests = self.fingerprint.parts[name] = [self._hash(value).hex()[:16]]
         if self._hash.unknown:
             self.unknown.append(f"{name} (it is or holds a {self._hash.unknown[0]})")

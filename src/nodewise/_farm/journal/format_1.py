@@ -13,7 +13,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from .keys import encode, qualified_name, shown_arguments, unwrap
+from .keys import encode, qualified_name, unwrap
 
 # A recorded result may hold one of our exceptions, which its pickle names by the module that it was in then.
 _MOVED = {
@@ -55,8 +55,12 @@ def identify(fn: Callable[..., Any], setup: Callable[..., Any] | None) -> dict[s
     inner, args, keywords = unwrap(fn)
     arguments = xxh3_64_hexdigest(encode((args, keywords), stand_in))
     source = xxh3_64_hexdigest(b"".join(_behaviour(one) for one in (fn, setup) if one))
-    identity = {"name": qualified_name(inner), "arguments": arguments, "shown": shown_arguments(fn)}
-    return identity | {"source": source, "opaque": sorted(set(opaque))}
+    return {
+        "name": qualified_name(inner),
+        "arguments": arguments,
+        "source": source,
+        "opaque": sorted(set(opaque)),
+    }
 
 
 def _behaviour(fn: Any) -> bytes:

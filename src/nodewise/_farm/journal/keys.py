@@ -12,7 +12,8 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from ..._base.text import clip, label
+from ..._base.pickling import TooLarge
+from ..payloads import LARGEST_ITEM
 
 # Known by their text. Named, not imported: an item can be one only if its module is loaded already.
 _TEXTUAL = {("decimal", "Decimal"), ("fractions", "Fraction"), ("uuid", "UUID")}
@@ -30,6 +31,7 @@ def encode(value: Any, other: Callable[[Any], Any] | None = None) -> bytes:
     if type(value) is int:
         return b"i%x;" % value
     if type(value) is str:
+        _check_size(len(value))
         return _sized(b"s", value.encode("utf-8", "surrogatepass"))
     return _encode_rarer(value, other)
 
@@ -52,6 +54,7 @@ def _encode_rarer(value: Any, other: Callable[[Any], Any] | None) -> bytes:
         case float():
             return b"f%s;" % float(value).hex().encode()
         case bytes() | bytearray():
+            _check_size(len(value))
             return _sized(b"b", bytes(value))
         case os.PathLike():
             return group(b"p", [os.fspath(value)])
@@ -81,10 +84,17 @@ def _encode_rarer(value: Any, other: Callable[[Any], Any] | None) -> bytes:
         if kind is not numpy.ndarray and value.dtype.kind in "biuf" and value.itemsize <= 8:
             return encode(value.item())
         if not value.dtype.hasobject:
+            _check_size(value.nbytes)
             return group(b"a", [value.dtype.descr, value.shape, value.tobytes()])
     if other:
         return group(b"?", [other(value)])
     raise NoEncoding(kind.__qualname__)
+
+
+def _check_size(size: int) -> None:
+    """Encoding copies a value several times, so one that could never be sent is refused first."""
+    if size > LARGEST_ITEM:
+        raise TooLarge
 
 
 def _sized(tag: bytes, data: bytes) -> bytes:
@@ -109,7 +119,7 @@ def distinct_keys(values: list[Any]) -> list[bytes] | None:
     try:
         all_whole = set(map(type, values)) == {int}
         keys = list(map(xxh3_128_digest, map(b"i%x;".__mod__ if all_whole else encode, values)))
-    except (NoEncoding, RecursionError):
+    except (NoEncoding, RecursionError, TooLarge):
         return None
     return keys if len(set(keys)) == len(keys) else None
 
@@ -119,10 +129,10 @@ def function_name(fn: Callable[..., Any]) -> str:
     return qualified_name(unwrap(fn)[0])
 
 
-def shown_arguments(fn: Callable[..., Any]) -> str:
+def argument_names(fn: Callable[..., Any]) -> list[str]:
+    """Those of a partial. An argument that is given by position has an empty name."""
     _, args, keywords = unwrap(fn)
-    shown = ", ".join([*map(label, args), *(f"{name}={label(value)}" for name, value in keywords.items())])
-    return f"({clip(shown, 400)})"
+    return [*("" for _ in args), *keywords]
 
 
 def unwrap(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:

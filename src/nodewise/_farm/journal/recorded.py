@@ -69,11 +69,15 @@ class Recorded:
                 damage.append(offset)
         if damage:
             warn(
-                f"{path} is damaged in {len(damage)} place(s), first at byte {damage[0]}. The items that were "
-                "recorded there run again; all others are kept."
+                f"{printable(str(path))} is damaged in {len(damage)} place(s), first at byte {damage[0]}. "
+                "The items that were recorded there run again; all others are kept."
             )
         if places and not isinstance(run.header.get("function"), dict):
-            warn(f"{path} has lost its header, which says whose results it holds. Its items run again.")
+            warn(
+                printable(
+                    f"{path} has lost its header, which says whose results it holds. Its items run again."
+                )
+            )
             return run
         run.results = len(places)
         for key in places.keys() & self.places.keys():
@@ -108,9 +112,7 @@ class Recorded:
         ours = format_1.identify(self._tracker.fn, self._tracker.setup)
         if theirs.get("arguments") != ours["arguments"]:
             if not self._on_change:
-                raise self._refusal(
-                    f"{ours['name']} with other arguments: {theirs.get('shown')}, not {ours['shown']}"
-                )
+                raise self._refusal(f"{ours['name']} with other arguments")
             return Cause.CODE, [f"the arguments of {ours['name']}"]
         if theirs.get("source") != ours["source"]:
             if self._on_change in ("rerun", "error"):

@@ -17,6 +17,8 @@ from xxhash import xxh3_64, xxh3_64_digest
 
 from ..._base import files
 from ..._base.errors import NodewiseError
+from ..._base.own_folders import file_mode, refuse_foreign
+from ..._base.text import printable
 
 VERSION = 2
 HEADER, TASK, REUSED, FAILURE, NODE, PROGRESS, SLOW, WORKING, CHANGED = b"HTUFNPSWC"
@@ -34,6 +36,7 @@ _EXTRAS, _NO_EXTRAS = slice(TASK_FIELDS.size - 5, TASK_FIELDS.size), bytes(5)  #
 _SHORTEST = {RESULT: RESULT_FIELDS.size, TASK: TASK_FIELDS.size}
 _SYNC_SECONDS = 0.4
 _CHUNK = 1 << 20
+_LARGEST_NOTE = 64 << 20  # any record but a result is read whole, so a larger one counts as damage
 _RUN_BITS = 30
 _MOST_OPEN = 32
 
@@ -64,8 +67,15 @@ def alias(body: bytes) -> bytes:
 
 
 def paths(folder: Path) -> list[Path]:
-    """The folder's journals, oldest first."""
+    """The folder's journals, oldest first. Every reader starts here, so this refuses those of a stranger."""
+    refuse_foreign(folder)
     found = [path for path in folder.iterdir() if re.fullmatch(r"run-[0-9]{1,9}\.journal", path.name)]
+    for path in found:
+        refuse_foreign(path)  # the folder may itself be a place where everyone can write
+        if path.exists() and not path.is_file():
+            raise NodewiseError(
+                printable(f"{path} has a journal's name, but is not a file. Move it, or use another folder.")
+            )
     return sorted(found, key=number)
 
 
@@ -124,6 +134,8 @@ def _body(file: IO[bytes], size: int, checksum: bytes) -> bytes:
     if size <= _CHUNK:
         return body if xxh3_64_digest(body := file.read(size)) == checksum else b""
     digest = xxh3_64(head := file.read(_CHUNK))
+    if size > _LARGEST_NOTE and head[0] not in _SHORTEST:
+        return b""
     for done in range(_CHUNK, size, _CHUNK):
         digest.update(file.read(min(_CHUNK, size - done)))
     if digest.digest() != checksum:
@@ -190,14 +202,19 @@ class Reader:
         if head[0] == RESULT:
             return RESULT_FIELDS.unpack_from(head)[3], None
         fields = TASK_FIELDS.unpack(head)
-        return fields[3], file.read(fields[8] + fields[9])[fields[8] :]
+        return fields[3], file.read(min(fields[8] + fields[9], _LARGEST_NOTE))[fields[8] :]
 
     def result(self, place: Place) -> bytes:
         """Its pickle."""
         file = self._at(place, _FRAME.size)
         marker, checksum, size = _FRAME.unpack(file.read(_FRAME.size))
-        if not marker.startswith(_MAGIC) or xxh3_64_digest(body := file.read(size)) != checksum:
+        # A damaged size must not be believed, so a large body is checked in pieces before it is read whole.
+        is_possible = size <= _CHUNK or size <= os.fstat(file.fileno()).st_size - offset_of(place)
+        body = _body(file, size, checksum) if marker.startswith(_MAGIC) and is_possible else b""
+        if not body or body[0] not in _SHORTEST:
             raise NodewiseError(f"{file.name} is damaged at byte {offset_of(place)}")
+        if len(body) < size:
+            body = self._at(place, 0).read(size)
         extras = sum(TASK_FIELDS.unpack_from(body)[8:]) if has_extras(body) else 0
         return body[_SHORTEST[body[0]] + extras :]
 
@@ -219,7 +236,7 @@ class Writer:
 
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
         self.path, self.header = path, note(HEADER, {"version": VERSION, **header})
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, file_mode(path.parent))
         self._marker = _MAGIC + os.urandom(4)
         self._error: OSError | None = None
         self._dirty = False
@@ -232,7 +249,7 @@ class Writer:
         except NodewiseError:
             with contextlib.suppress(NodewiseError):
                 self.close()
-            path.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)  # O_EXCL has proved that we made it
             raise
 
     def append(self, bodies: list[bytes]) -> None:

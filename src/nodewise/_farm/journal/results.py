@@ -3,6 +3,7 @@
 import os
 from array import array
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -52,28 +53,36 @@ def _load(folder: Path, places: Iterator[Place]) -> Iterator[Any]:
 def _order(path: Path) -> Iterator[Place]:
     runs, offsets, total, damaged = array("I"), array("Q"), 0, False
 
+    distant: dict[int, Place] = {}  # so that no index, however large, sizes the arrays
+    longest = path.stat().st_size // REUSED_FIELDS.size
+
     def put(index: int, run: int, offset: int) -> None:
-        for column in (runs, offsets) if index >= len(runs) else ():
-            column.extend(bytes(index + 1 - len(column)))
+        if index > longest:
+            distant[index] = records.place(run, offset)
+            return
+        if index >= len(runs):
+            for column in runs, offsets:
+                column.extend(bytes(index + 1 - len(column)))
         runs[index], offsets[index] = run, offset
 
     number = records.number(path)
     for kind, offset, body in records.read(path):
         if kind == TASK:
             put(TASK_FIELDS.unpack_from(body)[6], number, offset)
-        elif kind == REUSED:
+        elif kind == REUSED and len(body) % REUSED_FIELDS.size == 1:
             for index, run, at in REUSED_FIELDS.iter_unpack(body[1:]):
                 put(index, run, at)
         elif kind == PROGRESS:
             total = records.facts(body)["total"] or 0
         damaged |= kind == DAMAGE
-    total = max(total, len(offsets))
-    if missing := total - len(offsets) + offsets.count(0):
+    total = max(total, len(offsets), max(distant, default=-1) + 1)
+    if missing := total - len(offsets) + offsets.count(0) - len(distant):
         why = (
             "failed, have not finished or lie in a damaged part" if damaged else "failed or have not finished"
         )
         warn(printable(f"{missing:,} of {counted(total, 'item')} in {path.parent} {why}, and are left out."))
-    return (records.place(run, offset) for run, offset in zip(runs, offsets, strict=True) if offset)
+    near = (records.place(run, offset) for run, offset in zip(runs, offsets, strict=True) if offset)
+    return chain(near, (distant[index] for index in sorted(distant)))
 
 
 def _format_1_order(paths: list[Path]) -> Iterator[Place]:

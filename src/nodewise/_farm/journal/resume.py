@@ -9,13 +9,14 @@ import os
 import reprlib
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, count, repeat
 from pathlib import Path
 from typing import Any
 
 from ..._base import files
 from ..._base.errors import BadValue, NodewiseError
+from ..._base.own_folders import make_own_folder
 from ..._base.sockets import host_name, lost_after
 from ..._base.text import clip, error_line, label, printable, warn
 from ..._slurm import owner
@@ -33,14 +34,29 @@ _LONGEST_ITEM, _LONGEST_OUTPUT = 100_000, 8000
 _REUSED_AT_ONCE = 1000
 _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
 
-_whole = reprlib.Repr()
-vars(_whole).update({name: _LONGEST_ITEM for name in vars(_whole) if name.startswith("max")}, maxlevel=12)
+
+class _Whole(reprlib.Repr):
+    """Spells out one item, and stops looking into it once the text is long enough."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        vars(self).update({name: _LONGEST_ITEM for name in vars(self) if name.startswith("max")}, maxlevel=12)
+        self._room = _LONGEST_ITEM
+
+    def repr1(self, x: Any, level: int) -> str:
+        if self._room <= 0:
+            return "..."
+        room = self._room
+        text = super().repr1(x[:room] if type(x) in (bytes, bytearray) else x, level)
+        self._room = room - len(text)
+        return text
 
 
 class _Highest:
     """The tasks with the highest values of one of two measures: seconds, or peak memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: Callable[[Any], str]) -> None:
+        self._name = name
         # Each task's value of this measure, its index, item and host, and its value of the other measure.
         self.tasks: list[tuple[float, int, str, str, float]] = []
         self.changed = False
@@ -52,7 +68,7 @@ class _Highest:
         higher = compress(count(), map(operator.gt, values, repeat(least)))
         for at in heapq.nlargest(_LISTED, higher, key=values.__getitem__):
             push = heapq.heappushpop if len(self.tasks) == _LISTED else heapq.heappush
-            push(self.tasks, (values[at], entries[at][0], label(entries[at][1]), host, others[at]))
+            push(self.tasks, (values[at], entries[at][0], self._name(entries[at][1]), host, others[at]))
         self.changed = True
 
 
@@ -66,7 +82,7 @@ class Journal:
         self._folder, self._tracker, self._statistics = folder, tracker, statistics
         try:
             if not folder.is_dir():
-                files.make_folder(folder)
+                make_own_folder(folder)
             paths = records.paths(folder)
         except OSError as error:
             raise self._unusable(error) from None
@@ -85,13 +101,17 @@ class Journal:
         self._pools = self._set_aside = 0
         self._beaten = self._listed = -live_run.BEAT_SECONDS
         self._running: set[tuple[int | None, str]] = set()
-        self._slowest, self._largest = _Highest(), _Highest()
+        self._slowest, self._largest = _Highest(self._name), _Highest(self._name)
         self._host = host_name()
+
+    def _name(self, item: Any) -> str:
+        return self._tracker.redacted_item(label(item))
 
     def _unusable(self, error: OSError) -> BadValue:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         return BadValue(
-            f"Cannot keep a journal in {self._folder}: {reason}. Give resume a folder that you can write to."
+            printable(f"Cannot keep a journal in {self._folder}: {reason}. ")
+            + "Give resume a folder that you can write to."
         )
 
     def begin(self) -> bool:
@@ -165,11 +185,17 @@ class Journal:
         facts = {
             "key": key[:16].hex(),
             "index": failure.index,
-            "item": _in_full(failure.item),
+            "item": self._tracker.redacted_item(_in_full(failure.item)),
             "host": failure.host,
         }
-        facts |= {"error": clip(error_line(failure.error), 2000), "trace": clip(failure.trace, 8000)}
-        facts |= {"output": self._tracker.output_of(failure)[-_LONGEST_OUTPUT:], "peak_memory": peak}
+        # Text is cut only after its secrets are out, since half of one would not be recognised.
+        redacted = self._tracker.redacted
+        facts["error"] = clip(redacted(error_line(failure.error)), 2000)
+        facts["trace"] = clip(redacted(failure.trace), 8000)
+        facts |= {
+            "output": redacted(self._tracker.output_of(failure))[-_LONGEST_OUTPUT:],
+            "peak_memory": peak,
+        }
         facts |= {"node": pool and pool.number, "worker": where[0], "start": where[1], "seconds": where[2]}
         self._notes.append(note(FAILURE, facts))
 
@@ -216,7 +242,9 @@ class Journal:
         tasks = heapq.nlargest(_MOST_RUNNING, self._statistics.running_tasks(), key=lambda task: task.seconds)
         if (running := {(task.index, task.host) for task in tasks}) != self._running:
             self._running, self._listed = running, now
-            rows = [(round(now - task.seconds, 3), task.index, label(task.item), task.host) for task in tasks]
+            rows = [
+                (round(now - task.seconds, 3), task.index, self._name(task.item), task.host) for task in tasks
+            ]
             self._notes.append(note(WORKING, {"tasks": rows}))
 
     def _progress(self, end: str | None) -> list[bytes]:
@@ -239,7 +267,7 @@ def _node(pool: PoolStatistics) -> bytes:
 def _in_full(item: object) -> str:
     try:
         return clip(
-            os.fsdecode(item) if isinstance(item, str | os.PathLike) else _whole.repr(item), _LONGEST_ITEM
+            os.fsdecode(item) if isinstance(item, str | os.PathLike) else _Whole().repr(item), _LONGEST_ITEM
         )
     except Exception:
         return label(item)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import stat
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..._base import files
+from ..._base.redaction import secret_variables, secrets_in, without_secrets
 from ..failures import Failure
-from .keys import function_name, shown_arguments
+from .keys import argument_names, function_name, unwrap
 from .staleness import Fingerprint
 
 PATHLESS = {int, float, bool, bytes, type(None)}
@@ -33,9 +35,32 @@ class Tracker:
         self, fn: Callable[..., Any], setup: Callable[..., Any] | None, fingerprint: Fingerprint
     ) -> None:
         self.fn, self.setup, self.fingerprint = fn, setup, fingerprint
+        # By name. Their values are never stored, and serve only to be taken out of what is.
+        self.settings: list[tuple[str, Any]] = [("", unwrap(fn)[1:])]
+        self.hidden: set[str] = set()  # text that is taken out whatever it looks like
 
-    def describe(self) -> dict[str, str]:
-        return {"name": function_name(self.fn), "shown": shown_arguments(self.fn)}
+    def describe(self) -> dict[str, Any]:
+        return {"name": function_name(self.fn), "given": argument_names(self.fn)}
+
+    def redacted(self, text: str) -> str:
+        """A task's error or output, without the secrets that it may quote from the settings or the variables."""
+        return without_secrets(text, self._variables, self._secrets)
+
+    def redacted_item(self, text: str) -> str:
+        """An item is shown as it is, so that the user can find it, but for what is certainly a secret."""
+        return without_secrets(text, self._variables)
+
+    @functools.cached_property
+    def _variables(self) -> dict[str, str]:
+        return secret_variables(os.environ)
+
+    @functools.cached_property
+    def _secrets(self) -> set[str]:
+        found = set(self.hidden)
+        for name, value in self.settings:
+            with contextlib.suppress(Exception):  # a user's object may refuse to be looked into
+                found |= secrets_in(name, value)
+        return found
 
     def output_of(self, failure: Failure) -> str:
         """What the task printed."""

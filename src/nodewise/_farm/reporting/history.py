@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from ..._base.redaction import secrets_in, without_secrets
 from ..journal import live_run, records
 from ..journal.records import (
     DAMAGE,
@@ -29,6 +30,8 @@ _FAILURE_FIELDS = "index", "item", "error", "host", "trace", "output", "peak_mem
 _FAILURE_BYTES, _MOST_ERRORS = 16 << 20, 200
 _LISTED, _ITEMS_SHOWN = 20, 3
 _OTHER_ERRORS = "other errors"
+_HYDRA, _HYDRA_RUN = "hydra_plugins.nodewise_launcher._run", "a run of the sweep"
+_COMMAND = "nodewise.run_command"
 
 Facts = dict[str, Any]
 # A task's start, seconds, node, worker, index (None in format 1) and peak memory.
@@ -63,6 +66,7 @@ class RunHistory:
     first: float = math.inf
     last: float = 0.0
     state: str = "interrupted"
+    secrets: set[str] | None = None  # only if its header has the field `shown`, which holds values
 
     def add(self, task: Task) -> None:
         start, seconds, node, _, index, peak = task
@@ -79,7 +83,30 @@ class RunHistory:
             if kind in (TASK, RESULT):
                 yield _success(body), None
             elif kind == FAILURE and (facts := records.facts(body))["node"] is not None:
-                yield _failure(facts), facts
+                yield _failure(facts), self.without_values(kind, facts)
+
+    def without_values(self, kind: int, facts: Facts) -> Facts:
+        """A note as it may be shown. A journal whose header has `shown` was written with no care for secrets."""
+        if self.secrets is None:
+            return facts
+        if kind == FAILURE:
+            for name in "error", "trace", "output":
+                facts[name] = facts[name] and without_secrets(facts[name], {}, self.secrets)
+        if self.header["function"].get("name") == _HYDRA:
+            # Its items were labelled with all their overrides.
+            self._hide_items(kind, facts)
+        return facts
+
+    def _hide_items(self, kind: int, facts: Facts) -> None:
+        if kind == FAILURE:
+            secrets = secrets_in("", facts["item"])
+            for name in "error", "trace", "output":
+                facts[name] = facts[name] and without_secrets(facts[name], {}, secrets)
+            facts["item"] = _HYDRA_RUN
+            facts["output"] = re.sub("(?<=with overrides: ).*", "***", facts["output"] or "")
+        elif kind in (SLOW, WORKING):
+            for task in [*facts["tasks"], *(facts["largest"] or ())]:
+                task[2] = _HYDRA_RUN
 
     def share_busy(self) -> float | None:
         pools = self.pools.values()
@@ -129,7 +156,7 @@ class History:
             elif kind == DAMAGE:
                 run.damage += [offset] * (len(run.damage) < _LISTED)
             elif facts := records.facts(body):
-                self._note(run, kind, facts, len(body))
+                self._note(run, kind, run.without_values(kind, facts), len(body))
         run.state = run.progress.get("end") or run.state
         if run.state == "finished":  # earlier failures that it did not meet are no longer among the items
             self.failures = {key: facts for key, facts in failures.items() if facts["run"] == run.number}
@@ -139,6 +166,8 @@ class History:
     def _note(self, run: RunHistory, kind: int, facts: Facts, size: int) -> None:
         if kind == HEADER:
             run.header = {name: facts[name] for name in ("function", "began")}
+            if shown := (facts["function"] or {}).get("shown"):
+                run.secrets = secrets_in("", shown)
         elif kind == PROGRESS:
             run.progress = facts
         elif kind == SLOW:
@@ -226,7 +255,7 @@ def describe(history: History) -> Facts:
     return {
         "kind": "map",
         "folder": str(history.folder),
-        "function": function.get("name", "unknown") + function.get("shown", "").removesuffix("()"),
+        "function": _signature(function),
         "state": latest.state,
         "total": total,
         "done": done,
@@ -243,6 +272,19 @@ def describe(history: History) -> Facts:
         "largest": _notable(history, "largest", "peak_memory", "seconds"),
         "runs": [_describe_run(run) for run in history.runs],
     }
+
+
+def _signature(function: Facts) -> str:
+    """Such as `__main__.fetch(..., token=...)`."""
+    name = str(function.get("name", "unknown"))
+    if title := function.get("title"):
+        return str(title)
+    if name == _COMMAND:
+        return "a shell command"
+    if name == _HYDRA:
+        return "a Hydra sweep"
+    given = [f"{argument}=..." if argument else "..." for argument in function.get("given", ())]
+    return f"{name}({', '.join(given)})" if given else name
 
 
 def _notable(history: History, which: str, measure: str, other: str) -> list[Facts]:

@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 from ..._base.errors import NodewiseError
+from ..._base.pickling import TooLarge
 from ..._base.text import counted, error_line, printable, warn
 from ..._stopping import signals
 from ..._watch.progress import paused
@@ -19,7 +20,7 @@ from ..journal.records import Place
 from ..journal.resume import Journal
 from ..messages import Engine, Work
 from ..options import Options
-from ..payloads import item_pickler, plain_pickles
+from ..payloads import TOO_LARGE, item_pickler, plain_pickles
 from ..statistics import Statistics
 from .driver import Driver
 from .item_keys import ItemKeys
@@ -285,6 +286,8 @@ class _Feeder:
                     warn(f"cannot load the recorded result of item {index} ({why}). Such items run again.")
         try:
             return index, item, key, self._dumps(item)
+        except TooLarge:
+            return index, item, key, NodewiseError(f"it is {TOO_LARGE}")
         except Exception as error:
             problem = f"it cannot be pickled ({error_line(error)}). Pass plain data, such as a path."
             return index, item, key, NodewiseError(problem)

@@ -6,9 +6,11 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from ..._base.errors import BadValue
+from ..._base.pickling import TooLarge
 from ..._base.text import label, printable
 from ..fingerprint.reach import item_digest
 from ..journal.keys import Keys, NoEncoding, distinct_keys, encode
+from ..payloads import TOO_LARGE
 
 
 class ItemKeys:
@@ -38,6 +40,8 @@ class ItemKeys:
         value = self._key(item) if self._key else item
         try:
             alias = self._aliases(value)
+        except TooLarge:
+            raise BadValue(f"Item {index} is {TOO_LARGE}") from None
         except (NoEncoding, RecursionError) as error:
             part = f"a {error}" if isinstance(error, NoEncoding) else "a value that contains itself"
             what = f"The key of item {index}" if self._key else f"Item {index}"

@@ -61,7 +61,7 @@ class Output:
 
         self._flush_c = ctypes.CDLL(None).fflush
         try:
-            self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            self._file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
         except OSError as error:
             raise NodewiseError(
                 f"cannot write {log}: {error.strerror}. Give log_dir a folder that you can write to."

@@ -2,15 +2,16 @@
 
 import contextlib
 import math
-import os
 import selectors
 import signal
 import socket
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
+from pathlib import Path
 
 from ..._base.errors import NodewiseError, TimedOut
+from ..._base.own_folders import ForeignFolder, make_own_folder
 from ..._base.processes import Reaper
 from .. import messages, policy
 from ..messages import (
@@ -217,8 +218,10 @@ class Pool:
     def _start(self, number: int) -> None:
         try:
             if self._base.log_dir:
-                os.makedirs(self._base.log_dir, exist_ok=True)
+                make_own_folder(Path(self._base.log_dir))
             worker = WorkerProcess(self._slots, number, self._base.log_dir, self._reaper)
+        except ForeignFolder as error:
+            self._unprepared.append((self._base.number, number, dump_task_error(error.with_traceback(None))))
         except OSError as error:
             advice = "Check log_dir" if error.filename else _TOO_MANY
             problem = NodewiseError(f"cannot start worker {number}: {error}. {advice}.")

@@ -14,8 +14,10 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 from typing import IO
 
+from ..._base.own_folders import file_mode
 from ..._base.pickling import PROTOCOL
 from ..._base.processes import Reaper, end_tree, handles, how_it_ended, python_running
 from ..._placement.detect import as_single_process
@@ -94,6 +96,11 @@ class WorkerProcess:
             with contextlib.suppress(AttributeError, OSError):
                 os.sched_setaffinity(self.pid, slots.mask)
         self.log = log_dir and os.path.join(log_dir, f"{slots.host}-{self.pid}.log")
+        self._made_log = False
+        if self.log:
+            # If this fails, the worker meets the same error when it opens the log, and reports it.
+            with contextlib.suppress(OSError):
+                self.log, self._made_log = _new_log(Path(self.log)), True
 
     @property
     def doing(self) -> int | None:
@@ -238,7 +245,7 @@ class WorkerProcess:
 
     def close(self) -> None:
         self._files.close()
-        if self.log and not self._has_log():
+        if self.log and self._made_log and not self._has_log():
             with contextlib.suppress(OSError):
                 os.unlink(self.log)
 
@@ -252,6 +259,18 @@ def _waiting(is_over: Callable[[], bool], limit: float) -> Iterator[None]:
     deadline = time.monotonic() + limit
     while not is_over() and time.monotonic() < deadline:
         yield
+
+
+def _new_log(wanted: Path) -> str:
+    """Create an empty log under this name, or a like one if it is taken. So no file or link of others is used."""
+    path, mode = wanted, file_mode(wanted.parent)
+    while True:
+        try:
+            path.touch(mode, exist_ok=False)
+        except FileExistsError:
+            path = wanted.with_stem(f"{wanted.stem}-{os.urandom(4).hex()}")
+        else:
+            return str(path)
 
 
 def _scratch_file() -> IO[bytes]:

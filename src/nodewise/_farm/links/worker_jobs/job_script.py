@@ -13,6 +13,7 @@ from typing import Any
 
 from ...._base.errors import BadValue
 from ...._base.home import home
+from ...._base.own_folders import ForeignFolder, make_own_folder
 from ...._base.processes import python_running
 from ...._base.text import printable
 from ...._jobs import logs, sending, snapshot
@@ -61,10 +62,10 @@ class JobScript:
         tag = f"nodewise-map-{secrets.token_hex(4)}"
         # Only a name of our own tells the run's jobs from all others.
         self.own_name = None if is_chosen(self.options, "job-name", os.environ) else tag
+        usual = Path(folder, _LOGS)
+        self._made_parent = not log_dir and not os.path.lexists(usual)
         self._logs = (
-            None
-            if is_chosen(self.options, "output", os.environ)
-            else _log_folder(log_dir or Path(folder, _LOGS), tag)
+            None if is_chosen(self.options, "output", os.environ) else _log_folder(log_dir or usual, tag)
         )
         self._words = [*slurm.words, f"--chdir={Path(folder, given(self.options, 'chdir') or '')}"]
         self._words += [f"--job-name={tag}"] * bool(self.own_name)
@@ -102,17 +103,19 @@ class JobScript:
         with contextlib.suppress(OSError):
             if self._logs:
                 for log in self._logs.iterdir():
-                    if not log.stat().st_size:
+                    if re.fullmatch(r"[0-9_]+\.log", log.name) and not log.stat().st_size:
                         log.unlink()
                 self._logs.rmdir()
-                if self._logs.parent.name == _LOGS:
+                if self._made_parent and self._logs.parent.name == _LOGS:
                     self._logs.parent.rmdir()
 
 
 def _log_folder(usual: str | Path, name: str) -> Path:
     for parent in filter(None, [usual, (root := home()) and root / _LOGS]):
-        with contextlib.suppress(OSError):
-            (folder := Path(parent, name)).mkdir(parents=True)
+        # Where another user has the folder, as they may if both start in /tmp, the home takes its place.
+        with contextlib.suppress(OSError, ForeignFolder):
+            folder = Path(parent, name)
+            make_own_folder(folder)
             return folder
     raise BadValue(
         f"Cannot make {usual}, for the logs of the worker jobs. Give log_dir= a folder that nodes share."
