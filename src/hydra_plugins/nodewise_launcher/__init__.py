@@ -3,19 +3,24 @@
 Hydra takes plugins only from this namespace, and imports each at every start, so this must stay light.
 """
 
+import copy
 import functools
 import logging
+import os
 import pickle
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, run_job, setup_globals
 from hydra.plugins.launcher import Launcher
 from omegaconf import OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
 import nodewise as nw
 
@@ -48,9 +53,10 @@ class _Run:
     def __init__(self, overrides: list[str], config: Any, hydra_state: bytes) -> None:
         self.overrides, self.config, self.hydra_state = overrides, config, hydra_state
         self.settings = OmegaConf.to_yaml(self.task_config)
+        self.label = ""
 
     def __repr__(self) -> str:
-        return " ".join(filter_overrides(self.overrides)) or "the defaults"
+        return self.label or "the defaults"
 
     @property
     def task_config(self) -> Any:
@@ -61,6 +67,7 @@ class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
     def __init__(self, slurm: Any = None, **options: Any) -> None:
         self._slurm = OmegaConf.to_container(OmegaConf.create(slurm or {}), resolve=True)
         self._options = {name: value for name, value in options.items() if value is not None}
+        self._ledger: Any = None
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self._context, self._function, self._config = hydra_context, task_function, config
@@ -78,17 +85,103 @@ class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
         for number, overrides in enumerate(job_overrides, initial_job_idx):
             # Composed now, so that an edit to a config file does not reach the jobs that are still waiting.
             config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
-            with open_dict(config):
-                config.hydra.job.id = config.hydra.job.num = number
+            _set_number(config, number)
             runs.append(_Run(list(overrides), config, state))
-            log.info(f"\t#{number} : {runs[-1]}")
-        options: dict[str, Any] = {"gpus_per_task": int(_has_gpus(engine)), **self._options}
+        common = set.intersection(*(set(run.overrides) for run in runs)) if runs else set()
+        for run in runs:
+            run.label = " ".join(_shown(each, each in common) for each in filter_overrides(run.overrides))
+        self._keep_numbers(runs)
+        for run in runs:
+            log.info(f"\t#{run.config.hydra.job.num} : {run}")
         try:
-            return nw.map(functools.partial(_run, self._function), runs, engine=engine, **options)
+            outcomes = self._map(runs, engine)
         except nw.TasksFailed as failed:
             # The sweeper decides what a failure means. Hydra's own raises the first.
             log.error(str(failed))
-            return [each if isinstance(each, JobReturn) else _failed(each) for each in failed.results]
+            outcomes = failed.results
+        return [_returned(run, outcome) for run, outcome in zip(runs, outcomes, strict=True)]
+
+    def _keep_numbers(self, runs: list[_Run]) -> None:
+        """With `resume`, a run has the number that it had in earlier sweeps, and so the same folder."""
+        from nodewise._base.arguments import user_path
+        from nodewise._collective.identity import locate
+        from nodewise._farm import sweep_folders
+        from nodewise._farm.api import is_collective
+
+        # Ranks share the items of rank 0.
+        if not self._options.get("resume") or (is_collective() and locate().rank != 0):
+            return
+        if not self._ledger:
+            self._ledger = sweep_folders.Ledger(user_path(self._options["resume"], "resume"))
+        described = [
+            sweep_folders.Run(
+                run.settings,
+                list(filter_overrides(run.overrides)),
+                run.config.hydra.job.num,
+                functools.cache(functools.partial(_folder_at, run.config)),
+                run.config.hydra.output_subdir,
+            )
+            for run in runs
+        ]
+        for run, entry in zip(runs, self._ledger.assign(described), strict=True):
+            _set_number(run.config, entry.number)
+            if entry.replaced:  # its recorded result has lost its output, so it must not be recognised
+                run.settings += f"# replaced {entry.replaced} times\n"
+
+    def _map(self, runs: list[_Run], engine: Any) -> list[Any]:
+        from nodewise._farm.api import collect
+        from nodewise._farm.failures import check_not_importing
+        from nodewise._farm.fingerprint.reach import track
+        from nodewise._farm.options import Options
+
+        check_not_importing("a Hydra sweep")
+        task = functools.partial(_run, self._function)
+        keywords: dict[str, Any] = {"gpus_per_task": int(_has_gpus(engine)), **self._options}
+        options = Options(functools.partial(_without_settings, task), engine=engine, **keywords)
+        # Results depend on the task, and not on how they are packed.
+        options.tracker = track(task, None, options.version, bool(options.resume))
+        options.tracker.settings += [("", OmegaConf.to_container(run.task_config)) for run in runs]
+        # Hydra prints this list when a run fails.
+        options.tracker.hidden.update(str(_task_overrides(run)) for run in runs if _task_overrides(run))
+        return collect(options, runs)
+
+
+def _task_overrides(run: _Run) -> Any:
+    return OmegaConf.to_container(run.config.hydra.overrides.task)
+
+
+def _set_number(config: Any, number: int) -> None:
+    with open_dict(config):
+        config.hydra.job.id = config.hydra.job.num = number
+
+
+def _folder_at(config: Any, number: int) -> Path | None:
+    """Where `run_job` would put this run's output under that number."""
+    if not OmegaConf.is_interpolation(config.hydra.sweep, "subdir"):
+        return None
+    config = copy.deepcopy(config)
+    _set_number(config, number)
+    current = HydraConfig.instance()
+    before = current.cfg
+    try:
+        current.set_config(config)  # for `${hydra:job.num}`
+        return Path(os.path.abspath(Path(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir))))
+    except OmegaConfBaseException:  # it names something that only a worker has
+        return None
+    finally:
+        current.cfg = before
+
+
+def _shown(override: str, is_common: bool) -> str:
+    """The values that tell a sweep's runs apart are its items. Text that all runs share is a setting."""
+    from nodewise._base.redaction import secrets_in, without_secrets
+    from nodewise._base.text import printable
+
+    name, _, value = override.partition("=")
+    is_setting = is_common and not re.fullmatch(r"[-+0-9.e]{0,8}|true|false|null", value, re.IGNORECASE)
+    if is_setting or secrets_in(name, value):
+        return printable(f"{name}=...")
+    return printable(without_secrets(override, os.environ))
 
 
 def _run(function: Any, run: _Run) -> JobReturn:
@@ -100,10 +193,34 @@ def _run(function: Any, run: _Run) -> JobReturn:
     return result
 
 
-def _failed(failure: Any) -> JobReturn:
-    run: _Run = failure.item
-    result = JobReturn(run.overrides, run.task_config, OmegaConf.masked_copy(run.config, "hydra"))
-    result.status, result.return_value = JobStatus.FAILED, failure.error
+def _without_settings(task: Any, run: _Run) -> dict[str, Any]:
+    """What is recorded of a run. A `JobReturn` holds the whole configuration, which the caller has anyway."""
+    result: JobReturn = task(run)
+    hydra: Any = result.hydra_cfg
+    return {
+        "value": result.return_value,
+        "number": hydra.hydra.job.num,
+        "output_dir": Path(hydra.hydra.runtime.output_dir),
+        "working_dir": result.working_dir,
+        "task_name": result.task_name,
+    }
+
+
+def _returned(run: _Run, outcome: Any) -> JobReturn:
+    if isinstance(outcome, JobReturn):  # a journal may hold a whole one
+        return outcome
+    result = JobReturn(_task_overrides(run), run.task_config)
+    if isinstance(outcome, dict):
+        result.status, result.return_value = JobStatus.COMPLETED, outcome["value"]
+        result.working_dir, result.task_name = outcome["working_dir"], outcome["task_name"]
+        _set_number(run.config, outcome["number"])
+        with open_dict(run.config):
+            run.config.hydra.runtime.output_dir = str(outcome["output_dir"])
+    else:
+        result.status, result.return_value = JobStatus.FAILED, outcome.error
+    # Its parent is the whole configuration, to which its interpolations may refer.
+    result.hydra_cfg = OmegaConf.masked_copy(run.config, "hydra")
+    result.hydra_cfg.hydra._set_parent(run.config)
     return result
 
 
