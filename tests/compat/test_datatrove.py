@@ -158,3 +158,22 @@ def test_under_srun_each_task_runs_once_after_its_dependencies_within_the_cap_on
     assert outcome(cluster.folder / "second")[0].keys() == outcome(cluster.folder / "first")[0].keys()
     [logging_dir] = (cluster.folder / "logs").iterdir()
     assert len(list((logging_dir / "completions").iterdir())) == TASKS
+
+
+def test_a_run_goes_on_only_while_each_finished_task_has_the_same_files(shell):
+    body = """
+        import pytest, shutil
+        def ours(): return make(NodewisePipelineExecutor, "run", workers=1)
+        ours().run()
+        more = ours(); more.tasks += 1
+        with pytest.raises(ValueError, match="had tasks=12, not 13"): more.run()
+        shutil.copy("input/00.jsonl", "input/00a.jsonl")
+        with pytest.raises(ValueError, match="had other input files"): ours().run()
+        os.rename("input/00a.jsonl", "input/12.jsonl"); os.remove("run/logging/completions/00000")
+        ours().run()
+        shutil.rmtree("input")
+        assert ours().run() is None
+    """
+    run(shell, "python main.py", body)
+    assert tasks_of(shell, "run") == [0, *range(TASKS)]
+    assert "_engine" not in (shell.folder / "run/logging/executor.json").read_text()

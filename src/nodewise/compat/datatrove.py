@@ -9,14 +9,19 @@ import re
 import time
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from datatrove.executor.local import LocalPipelineExecutor
+from datatrove.pipeline.readers.base import BaseDiskReader
 from datatrove.utils.logging import logger
 from datatrove.utils.stats import PipelineStats
+from xxhash import xxh3_64_hexdigest
 
 import nodewise as nw
 
+from .._base.own_folders import make_own_folder
+from .._base.text import printable
 from . import _core
 
 __all__ = ["NodewisePipelineExecutor"]
@@ -26,7 +31,13 @@ T = TypeVar("T")
 _LONGEST_PAUSE = 120  # between looks at a dependency that runs elsewhere
 
 
-class NodewisePipelineExecutor(LocalPipelineExecutor):  # type: ignore[misc, unused-ignore]
+class _WithEngine:
+    """datatrove writes an executor's `__dict__` to executor.json. A slot keeps the engine's options out of it."""
+
+    __slots__ = ("_engine",)
+
+
+class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ignore[misc, unused-ignore]
     """Runs `pipeline` as `tasks` tasks. `workers` caps how many run at once, over all nodes; -1 is one per core.
 
     `logging_dir` must be storage that all nodes share. It holds datatrove's usual files, so a run that another
@@ -96,14 +107,55 @@ class NodewisePipelineExecutor(LocalPipelineExecutor):  # type: ignore[misc, unu
         _once(finish)
 
     def _plan(self) -> tuple[Any, list[int]]:
-        if unfinished := self.get_incomplete_ranks():
+        if self.logging_dir.is_local():
+            make_own_folder(Path(self.logging_dir.path))
+        unfinished = self.get_incomplete_ranks()
+        self._check_shares(set(range(self.tasks)).difference(unfinished))
+        if unfinished:
             self.save_executor_as_json()
         logger.info(f"{len(unfinished)} of {self.tasks} tasks are left to run.")
         return self.logging_dir, unfinished
 
+    def _check_shares(self, finished: set[int]) -> None:
+        """datatrove knows a task by its number alone. So a number that is skipped must stand for the same files."""
+        self.shares = self._list_shares()  # it goes into executor.json
+        if not finished or not self.logging_dir.isfile("executor.json"):
+            return
+        try:
+            with self.logging_dir.open("executor.json", "rt") as file:
+                earlier = json.load(file)
+        except ValueError:  # a run was killed while it wrote this
+            return
+        tasks, shares = earlier.get("world_size", self.tasks), earlier.get("shares")
+        if tasks != self.tasks:
+            change = f"had tasks={tasks}, not {self.tasks}"
+        elif shares and self.shares and any(shares[task] != self.shares[task] for task in finished):
+            change = "had other input files"
+        else:
+            return
+        raise _core.BadValue(
+            printable(f"The run in {self.logging_dir.path} {change}. ")
+            + "Going on would skip some documents and repeat others. Undo that change, or start again with a "
+            "new logging_dir and an empty output folder. Nothing was run."
+        )
+
+    def _list_shares(self) -> list[str] | None:
+        """A digest of the names of each task's files. None if there are none, as after they were tidied away."""
+        lists = []
+        for step in self.pipeline:
+            if isinstance(step, BaseDiskReader) and not step.paths_file:
+                with contextlib.suppress(FileNotFoundError):
+                    lists.append(
+                        step.data_folder.list_files(recursive=step.recursive, glob_pattern=step.glob_pattern)
+                    )
+        if not any(lists):
+            return None
+        shares = ([names[task :: self.tasks] for names in lists] for task in range(self.tasks))
+        return [xxh3_64_hexdigest(json.dumps(share).encode()) for share in shares]
+
     def _spread(self, unfinished: list[int]) -> list[Any]:
         portable, run = copy.copy(self), uuid.uuid4().hex
-        portable.depends = portable._engine = None
+        portable.depends = portable._engine = portable.shares = None
 
         def task(number: int) -> Any:
             # Steps count as they go, so each task needs its own. datatrove echoes only local rank 0's log.
