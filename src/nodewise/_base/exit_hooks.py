@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
 from opcode import opmap
 from types import FrameType, TracebackType
@@ -42,7 +42,10 @@ _hooks = per_process(_Hooks())
 
 
 def before_shutdown(action: Callable[[], object]) -> None:
-    """Run `action` in `nw.shutdown` or at exit, while still connected. If it raises at exit, the status is 1."""
+    """Run `action` in `nw.shutdown` or at exit, while still connected. If it raises at exit, the status is 1.
+
+    A map's worker runs it at the end of the task instead, and an error then fails that task.
+    """
     _install()
     if action not in _hooks.before_shutdown:
         _hooks.before_shutdown.append(action)
@@ -83,6 +86,11 @@ def look_for_failure() -> None:
     trace = getattr(error, "__traceback__", None)
     if trace and not trace.tb_frame.f_back and _got_no_further(trace.tb_frame, trace.tb_lasti):
         note_failure(error)
+
+
+def pending() -> Sized:
+    """A live view that is empty unless `run_before_shutdown` has work. Testing it costs a quick task nothing."""
+    return _hooks.before_shutdown
 
 
 def run_before_shutdown() -> None:

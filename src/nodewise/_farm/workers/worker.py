@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence, Set, Sized
 from functools import partial, wraps
 from typing import Any
 
+from ..._base import exit_hooks
 from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL
 from ..._stopping import task
@@ -104,6 +105,7 @@ class _Worker:
         clock, pack, write, loads = time.monotonic, ANSWER.pack, os.write, pickle.loads
         self._may_have_moved = True
         batched, pipe, output = work.batched, self._pipe, self._output
+        unfinished = exit_hooks.pending()
         start = clock()
         for id, payload in zip(ids, payloads, strict=True):
             try:
@@ -129,6 +131,8 @@ class _Worker:
             if task.was_told:
                 status, answer = STOPPED, _wind_up()
                 deadline = 0.0
+            elif unfinished:
+                status, answer = self._finish_saves(status, answer, dumps)
             if output.needs_mark:
                 output.mark(f"{'the batch from ' if batched else ''}item {id & SETUP}")
             seconds = clock() - start
@@ -146,6 +150,20 @@ class _Worker:
             if (start := clock()) > deadline:
                 break
         self.notify(messages.FINISHED)
+
+    def _finish_saves(
+        self, status: int, answer: bytes, dumps: Callable[[object], bytes]
+    ) -> tuple[int, bytes]:
+        """A task is done only when its saves are committed and mirrored. One that has raised keeps its own error."""
+        try:
+            exit_hooks.run_before_shutdown()
+        except Exception as error:
+            if status == DONE:
+                status, answer = RAISED, dump_task_error(error, dumps, output=self._output.last())
+            else:
+                self._warn(f"a task has failed, and so has its last save: {error}")
+        gc.collect()  # a cycle would keep the copy of the state, and the claim on its folder
+        return status, answer
 
     def notify(self, what: int) -> None:
         os.write(self._control, bytes([what]))
@@ -247,11 +265,9 @@ def _ran_out_of_memory(error: BaseException) -> bool:
 
 def _wind_up() -> bytes:
     """The answer for a task that was told to stop. What it returned may be only a part of its result."""
-    from ..._base.exit_hooks import run_before_shutdown
-
     problem = NodewiseError("it was told to stop, by a signal to its worker.")
     try:
-        run_before_shutdown()  # a save may still be on its way to the disk
+        exit_hooks.run_before_shutdown()  # a save may still be on its way to the disk
     except Exception as error:
         problem.__cause__ = error
     return dump_task_error(problem)
