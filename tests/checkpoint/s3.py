@@ -51,6 +51,7 @@ class Bucket:
     def __init__(self, server):
         self._port, self._name = server.port, f"runs-{secrets.token_hex(4)}"
         self.requests, self.before = [], lambda method, path: False
+        self.to_conditions = None  # the status and code with which conditional writes are refused
         self.ask("PUT", "")
         self._proxy = http.server.ThreadingHTTPServer(("127.0.0.1", 0), self._handler())
         self._proxy.handle_error = lambda *_: None  # clients are killed in the middle of requests
@@ -94,7 +95,10 @@ class Bucket:
                     return
                 key = re.search(r"Credential=(\w+)", self.headers["Authorization"])[1]
                 bucket.requests.append((self.command, self.path, key))
-                if key == "wrong":
+                if "If-None-Match" in self.headers and bucket.to_conditions:
+                    status, code = bucket.to_conditions
+                    headers, data = [], f"<Error><Code>{code}</Code><Message>No.</Message></Error>".encode()
+                elif key == "wrong":
                     status, headers, data = 403, [], _DENIED
                 else:
                     sent = {name: value for name, value in self.headers.items() if name.lower() != "expect"}

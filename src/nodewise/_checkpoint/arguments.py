@@ -9,6 +9,7 @@ from typing import Any
 from .._base.arguments import unusable, whole_number
 from .._base.errors import BadValue
 from .._base.text import printable
+from .storage import credentials
 from .storage.disk import Disk
 from .storage.remote import is_url, locate
 from .storage.store import Store
@@ -16,8 +17,9 @@ from .storage.store import Store
 
 def folder(value: Any) -> Path:
     if is_url(value) or not isinstance(store := locate(value, "nw.Checkpoints"), Disk):
+        url = credentials.shown(os.fsdecode(value))
         raise BadValue(
-            f"nw.Checkpoints was given the URL {value!r}. Give a folder on a mounted filesystem, and the URL as "
+            f"nw.Checkpoints was given the URL {url!r}. Give a folder on a mounted filesystem, and the URL as "
             "mirror=."
         )
     return store.folder

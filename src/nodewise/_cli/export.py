@@ -6,6 +6,7 @@ from .._base.arguments import require, user_path
 from .._base.errors import BadValue
 from .._base.text import byte_size, counted, printable
 from .._checkpoint import arguments
+from .._checkpoint.storage import credentials
 from .._checkpoint.storage.manifest import parse_name
 from .._checkpoint.storage.remote import is_url, locate
 
@@ -30,8 +31,9 @@ def command(folder: str, out: str, item: str, step: str | None) -> None:
     )
     store, path = locate(folder, "FOLDER"), user_path(out, "OUT")
     if is_url(out) or path.is_dir() or parse_name(path.parent.name):
+        shown = credentials.shown(out) if is_url(out) else out
         raise BadValue(
-            printable(f"Cannot export to {out}. Give the path of a file, outside the checkpoints.")
+            printable(f"Cannot export to {shown}. Give the path of a file, outside the checkpoints.")
         )
     require("torch", "torch", "nodewise export")
     require("numpy", "torch", "nodewise export")

@@ -12,6 +12,7 @@ import click
 from .._base.arguments import user_path
 from .._base.errors import BadValue
 from .._checkpoint import status as checkpoints
+from .._checkpoint.storage import credentials
 from .._farm.reporting import history, page, summary
 from .._jobs.reporting import markup
 
@@ -73,7 +74,10 @@ def _of_folder(folder: Path) -> _Status:
 
 
 def _of_checkpoints(place: str) -> _Status:
-    if (facts := checkpoints.describe(place)) is None:
+    facts = checkpoints.describe(place)
+    if "://" in place:
+        place = credentials.shown(place)
+    if facts is None:
         raise BadValue(
             f"{place} holds neither a map's journal nor a checkpoint. Give the folder that was passed to "
             "resume= or to nw.Checkpoints."

@@ -7,7 +7,6 @@ once a second to learn whether a *pass* is due, in which rank 0 chooses what to 
 import contextlib
 import dataclasses
 import math
-import shutil
 import sys
 import threading
 import time
@@ -21,7 +20,7 @@ from ..._collective.protocol.rounds import to_all
 from ..._once.filesystem_groups import find_leaders
 from ..._stopping.requeue import before_requeue
 from ..._watch import progress
-from ..storage import catalog
+from ..storage import catalog, scratch
 from ..storage.catalog import Lineage, Rules
 from ..storage.claim import InUse, claim_on
 from ..storage.disk import Disk
@@ -30,7 +29,8 @@ from ..storage.remote import Remote
 from ..storage.store import Store
 from . import background, slurm_marker
 from .mirror_ledger import Copy, Ledger
-from .recovery import SCRATCH, Search
+from .recovery import Search
+from .standby import Standby
 from .storage_groups import StorageGroups
 from .upload import DOING, Uploader
 
@@ -45,15 +45,15 @@ class MirrorError(NodewiseError):
 
 
 def mirror_of(storage: StorageGroups, store: Store, every: float) -> "Mirror":
-    """Collective. A job that opens its folder twice still has one copier."""
+    """Collective. A job that opens its folder twice still has one copier. Call it before each save."""
     for mirror in _mirrors:
         is_ours = mirror.storage.session.tree is storage.session.tree
         if is_ours and (mirror.storage.folder, str(mirror.store)) == (storage.folder, str(store)):
-            mirror.every = every
+            mirror.open(storage, every)
             return mirror
     number = sum(mirror.storage.session.tree is storage.session.tree for mirror in _mirrors)
     _mirrors.append(mirror := Mirror(dataclasses.replace(storage, channel=f"mirror-{number}"), store, every))
-    exit_hooks.before_shutdown(mirror.close_at_exit)
+    mirror.open(storage, every)
     before_requeue(mirror.close_for_requeue)
     return mirror
 
@@ -72,14 +72,26 @@ class Mirror:
         self.ledger = Ledger(storage.folder, store)  # only rank 0's counts
         self._copied_at = self._retry_at = -math.inf
         self._failures = 0
+        self._passes_at_close = 0
+        self._thread = Standby("nodewise-mirror")
+
+    def open(self, storage: StorageGroups, every: float) -> None:
+        """Get ready for an offer, in the script's own thread. A worker closes its mirrors after each task."""
+        self.every = every
+        self.storage = self._uploader.storage = dataclasses.replace(self.storage, run=storage.run)
+        exit_hooks.before_shutdown(self.close_at_exit)
+        with self._changed, contextlib.suppress(RuntimeError):  # `offer` tries again, and reports it
+            self._thread.start()
 
     def offer(self) -> None:
         """Every rank calls it after a commit, once rank 0 has recorded that in the ledger."""
         with self._changed:
+            if self._is_closed and not self._is_running:
+                self._failed = None  # closing has reported it
             self._offers, self._is_closed = self._offers + 1, False
             if not self._is_running and self._offers > self._settled:
                 try:
-                    threading.Thread(target=self._run, name="nodewise-mirror", daemon=True).start()
+                    self._thread.run(self._run)
                 except RuntimeError as error:  # no thread is left, and `flush` must not wait for one
                     self._failed = self._passes, error
                     raise
@@ -95,7 +107,8 @@ class Mirror:
 
     def check(self) -> None:
         """Raise what trying again will not mend."""
-        if (failed := self._failed) and isinstance(failed[1], InUse | NewerFormat | BadValue):
+        failed = self._failed
+        if failed and not self._is_closed and isinstance(failed[1], InUse | NewerFormat | BadValue):
             raise failed[1]
 
     def flush(self) -> None:
@@ -145,15 +158,19 @@ class Mirror:
         slurm_marker.flush()
 
     def _close(self) -> None:
-        if not self._is_closed:
+        try:
             with progress.paused:
-                self._copy_and_clear()
+                background.settle()  # the offer of a save under way ends the closed state
+                if not self._is_closed:
+                    self._copy_and_clear()
+        finally:
+            with self._changed:
+                self._thread.stop()
 
     def _copy_and_clear(self) -> None:
-        background.settle()
         if isinstance(self.store, Remote):
             self.store.reconnect()  # its library's own exit handler may have closed the connection
-        self._is_closed, failure = True, None
+        self._passes_at_close, self._is_closed, failure = self._passes, True, None
         try:
             self.flush()
         except MirrorError as error:
@@ -181,7 +198,9 @@ class Mirror:
             )
             catalog.refuse_newer(local, storage.folder)
             if self._copy(with_newest=True):
-                storage.remove(local)
+                # One whose manifest cannot be read may be another run's.
+                storage.remove([name for name, found in local.items() if found.condition != "unreadable"])
+                storage.step(DOING, lambda: storage.disk.remove_spent_marks() if storage.is_leader else None)
         except InUse:
             return
         except (NodewiseError, OSError) as error:
@@ -189,8 +208,7 @@ class Mirror:
         finally:
             claim.release()
         if storage.is_leader:
-            for leftover in storage.folder.glob(f"{SCRATCH}*"):
-                shutil.rmtree(leftover, ignore_errors=True)
+            scratch.remove_abandoned(storage.folder)
             with contextlib.suppress(OSError):
                 storage.folder.rmdir()
         storage.step(DOING, lambda: None)  # a requeue must not kill a rank that is still removing
@@ -211,8 +229,12 @@ class Mirror:
             elif down_since and not failure:
                 warn(f"The mirror {self.store} works again.")
                 notices, down_since = Notices(0), None
-            if self._end_pass(failure, is_last=is_over):
+            if self._end_pass(failure, is_last=is_over or (bool(failure) and self._has_had_last_try())):
                 return
+
+    def _has_had_last_try(self) -> bool:
+        """A worker outlives its task, and must leave the mirror to the task's next try. Ranks end with their job."""
+        return not self.storage.session.tree and self._is_closed and self._passes > self._passes_at_close
 
     def _await_pass(self) -> bool:
         """Returns whether the pass takes the newest, and not only the best and the milestones."""

@@ -3,6 +3,7 @@
 The comment lasts exactly as long as the job, through any number of requeues. The user's own text stays.
 """
 
+import contextlib
 import os
 import re
 import threading
@@ -47,8 +48,9 @@ def note(folder: Path, name: Name, *, soon: bool) -> None:
     if own_job(os.environ):
         _notes.latest[folder] = name
         if soon and not _notes.is_watched:
-            _notes.is_watched = True
-            threading.Thread(target=_record_now_and_then, name="nodewise-marker", daemon=True).start()
+            with contextlib.suppress(RuntimeError):  # Python is exiting, and a requeue calls `flush` itself
+                threading.Thread(target=_record_now_and_then, name="nodewise-marker", daemon=True).start()
+                _notes.is_watched = True
 
 
 def _record_now_and_then() -> None:

@@ -14,6 +14,7 @@ from ..._once import filesystem_groups
 from ..storage import mounts
 from ..storage.disk import Disk
 from ..storage.manifest import Name
+from ..storage.runs import Run
 from ..storage.store import Chunks
 from . import plan
 
@@ -29,10 +30,11 @@ class StorageGroups:
     leaders: list[int]  # for each rank, the lowest rank on its filesystem
     channel: str = "main"
     in_memory: bool = False  # on any rank
+    run: Run | None = None  # without one, every checkpoint in the folder counts
 
     @property
     def disk(self) -> Disk:
-        return Disk(self.folder)
+        return Disk(self.folder, self.run)
 
     @property
     def rank(self) -> int:

@@ -12,6 +12,7 @@ from ..._base.waiting import polling
 from ..._collective.protocol.rounds import to_all
 from ..storage.disk import Disk
 from ..storage.manifest import MANIFEST, Damaged, Manifest, Name
+from ..storage.runs import series_of
 from ..storage.store import Chunks, Store
 from . import plan
 from .storage_groups import StorageGroups
@@ -23,12 +24,12 @@ class Uploader:
     """It remembers what this rank has sent, so that a copy which failed half way does not send that again."""
 
     def __init__(self, storage: StorageGroups, mirror: Store) -> None:
-        self._storage, self._mirror = storage, mirror
+        self.storage, self._mirror = storage, mirror
         self._sent: dict[Name, set[str]] = defaultdict(set)
 
     def copy(self, name: Name, target: Name) -> None:
         """Collective. Raises Damaged if the job's disks do not hold it whole."""
-        storage, files = self._storage, list[str]()
+        storage, files = self.storage, list[str]()
 
         def look() -> bool:
             files.extend(storage.disk.names(str(name)) if storage.is_leader else ())
@@ -53,6 +54,7 @@ class Uploader:
             if is_done:
                 break
             storage.step(DOING, partial(self._send, manifest, target, share, bad))
+        storage.step(DOING, partial(self._mark, manifest))
         storage.decide(DOING, partial(self._commit, copied))
         self._sent.clear()
 
@@ -67,12 +69,20 @@ class Uploader:
             self._mirror.begin(target)  # this node may not see the new folder yet
         for file in share:
             try:
-                opened = self._storage.disk.chunks(manifest.name, file)
+                opened = self.storage.disk.chunks(manifest.name, file)
                 with contextlib.closing(opened):
-                    self._mirror.write(target, file, _readable(self._storage, opened), manifest.files[file])
+                    self._mirror.write(target, file, _readable(self.storage, opened), manifest.files[file])
                 self._sent[target].add(file)
             except Damaged:
                 bad.add(file)
+
+    def _mark(self, manifest: Manifest) -> None:
+        """Before the commit, so that no crash leaves a copy without its mark. The unfinished copy answers for it."""
+        storage, series = self.storage, series_of(manifest.origin)
+        if storage.run and series:
+            storage.run.mirrored.add(series)
+            if storage.is_leader and storage.folder.is_dir():
+                storage.disk.mark(manifest)
 
     def _commit(self, manifest: Manifest) -> None:
         for _ in polling(LONGEST_LAG if isinstance(self._mirror, Disk) else 0, longest=1):

@@ -9,9 +9,12 @@ from collections.abc import Collection, Iterator
 from io import FileIO
 from pathlib import Path
 
-from ..._base.files import exists, flush, make_folder, sync
+from ..._base.files import exists, flush, sync
+from ..._base.own_folders import make_own_folder
 from ..._base.waiting import polling
-from .manifest import DATA_FILE, MANIFEST, UNFINISHED_FILE, FileEntry, Manifest, Name, encode
+from .catalog import Catalog
+from .manifest import DATA_FILE, MANIFEST, UNFINISHED_FILE, FileEntry, Manifest, Name, encode, parse_name
+from .runs import MARK, Run, mark_of, series_of
 from .store import PIECE, Checksum, Chunks, Store
 
 CHUNK = 4 << 20  # written at a time
@@ -22,11 +25,43 @@ _held: set[int] = set()  # descriptors of removed files whose blocks are not yet
 
 
 class Disk(Store):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """With a `run`, a survey leaves out the checkpoints of other runs, which are thus never copied or pruned."""
+
+    def __init__(self, folder: Path, run: Run | None = None) -> None:
+        self.folder, self._run = folder, run
 
     def __str__(self) -> str:
         return str(self.folder)
+
+    def address(self) -> str:
+        return os.path.realpath(self.folder)
+
+    def survey(self, manifests: dict[Name, Manifest] | None = None) -> Catalog:
+        found = super().survey(manifests)
+        return self._run.own(found) if self._run else found
+
+    def marks(self) -> set[str]:
+        """The series that this folder knows to have reached their mirror."""
+        return {found[1] for found in map(MARK.fullmatch, self.names()) if found}
+
+    def mark(self, manifest: Manifest) -> None:
+        """In memory, note that the mirror has this one's series. That tells a deleted mirror from one not yet made."""
+        run, series = self._run, series_of(manifest.origin)
+        if run and run.in_memory and series and series in run.mirrored:
+            os.close(os.open(self.folder / mark_of(series), os.O_RDONLY | os.O_CREAT, 0o666))
+
+    def remove_spent_marks(self) -> None:
+        left = {series_of(found.origin) for found in super().survey().values()}
+        for series in self.marks() - left:
+            self.delete(mark_of(series))
+
+    def remove_all(self) -> None:
+        """Remove every checkpoint's own files, and the folder if nothing else is in it."""
+        for name in filter(None, map(parse_name, self.names())):
+            self.remove(name)
+        self.remove_spent_marks()
+        with contextlib.suppress(OSError):
+            os.rmdir(self.folder)
 
     def may_write(self) -> bool:
         nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.lexists(path))
@@ -55,7 +90,7 @@ class Disk(Store):
     def put(self, path: str, data: bytes, *, new: bool) -> None:
         if new:
             try:
-                make_folder(self.folder)
+                make_own_folder(self.folder)
             except FileExistsError as error:
                 raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), error.filename) from None
         with open(self.folder / path, "xb" if new else "r+b") as file:
@@ -66,7 +101,7 @@ class Disk(Store):
             os.unlink(self.folder / path)
 
     def begin(self, name: Name) -> None:
-        make_folder(home := self.folder / str(name))
+        make_own_folder(home := self.folder / str(name))
         if not (home / MANIFEST).exists():
             os.close(os.open(home / UNFINISHED_FILE, os.O_WRONLY | os.O_CREAT, 0o666))
 
@@ -75,6 +110,7 @@ class Disk(Store):
 
     def commit(self, manifest: Manifest) -> None:
         home = self.folder / str(manifest.name)
+        self.mark(manifest)
         _write_synced(home / UNFINISHED_FILE, [encode(manifest)])
         os.replace(home / UNFINISHED_FILE, home / MANIFEST)
         sync(home)
@@ -109,9 +145,14 @@ class Disk(Store):
             yield
         finally:
             if descriptors:
-                threading.Thread(
-                    target=_let_go, args=[descriptors], name="nodewise-free", daemon=True
-                ).start()
+                _let_go_later(descriptors)
+
+
+def _let_go_later(descriptors: Collection[int]) -> None:
+    try:
+        threading.Thread(target=_let_go, args=[descriptors], name="nodewise-free", daemon=True).start()
+    except RuntimeError:  # Python is exiting
+        _let_go(descriptors)
 
 
 def _let_go(descriptors: Collection[int]) -> None:

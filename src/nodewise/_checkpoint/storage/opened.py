@@ -6,7 +6,7 @@ from collections import deque
 from io import RawIOBase
 
 from .manifest import Damaged, Manifest
-from .store import Checksum, Store, pieces_of
+from .store import Checksum, Store, pieces_of, retried
 
 
 class OpenCheckpoint:
@@ -38,7 +38,7 @@ class OpenCheckpoint:
     def flaw(self, file: str, patience: float = 0) -> str | None:
         """What is wrong with a data file, if anything."""
         try:
-            flaw = self._compare(file, self.file(file, patience))
+            flaw = retried(lambda: self._read_through(file, patience))
         except (Damaged, FileNotFoundError):
             flaw = "is missing"
         except OSError as error:
@@ -48,6 +48,15 @@ class OpenCheckpoint:
         elif file in self._open:  # a peer's copy may take its place
             self._open.pop(file).close()
         return flaw
+
+    def _read_through(self, file: str, patience: float) -> str | None:
+        opened = self.file(file, patience)
+        try:
+            return self._compare(file, opened)
+        except OSError:
+            with contextlib.suppress(OSError):  # a stale descriptor stays stale
+                self._open.pop(file).close()
+            raise
 
     def _compare(self, file: str, opened: RawIOBase) -> str | None:
         entry = self.manifest.files[file]

@@ -14,16 +14,26 @@ from typing import Any
 from ..._base.arguments import require, user_path
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.text import error_line, printable
+from ..._base.waiting import polling
+from . import credentials
 from .disk import Disk
 from .manifest import DATA_FILE, MANIFEST, UNFINISHED_FILE, FileEntry, Manifest, Name, encode, parse_name
 from .store import Checksum, Chunks, Store
 
 _PART = 32 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000 for one file
+_LISTING_LAG = 10.0  # seconds in which a store must list a new file
+# S3's codes for a conditional write that has lost, and for a server or a botocore that has no such writes.
+_TAKEN = "PreconditionFailed", "ConditionalRequestConflict", "412"
+_UNCONDITIONAL = "NotImplemented", "501", "ParamValidationError"
 
 
 class Unreachable(NodewiseError):
     """A mirror did not answer, or refused. It is no OSError, so that it is never taken for one bad file."""
+
+
+class NoBucket(Unreachable, BadValue):
+    """Trying again will not mend it."""
 
 
 def is_url(location: object) -> bool:
@@ -50,6 +60,16 @@ class Remote(Store):
     def __init__(self, url: str, caller: str) -> None:
         self._url, self._protocol = url.rstrip("/"), url.partition("://")[0]
         self._is_s3 = self._protocol in ("s3", "s3a")
+        if self._is_s3:
+            if credentials.has_login(url):
+                raise BadValue(
+                    printable(
+                        f"{caller} was given the URL {self} with a user or a password, which S3 does not take. "
+                    )
+                    + "Put them in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+                )
+            # s3fs writes a key that begins with a slash, but never lists it.
+            self._url = re.sub(r"^(s3a?://)/*([^/]+)/+", r"\1\2/", self._url)
         self._fsspec = require("fsspec", "s3", f"The URL {self}")
         if self._is_s3:
             require("s3fs", "s3", f"The URL {self}")
@@ -59,14 +79,17 @@ class Remote(Store):
             kind = self._fsspec.get_filesystem_class(self._protocol)
         except (ValueError, ImportError) as error:
             raise BadValue(
-                f"{caller} cannot use the URL {printable(url[:20])}...: {error}. Give a folder, or a URL that "
-                "fsspec can open, such as s3://bucket/run."
+                f"{caller} cannot use the URL {printable(credentials.shown(url))}: {error}. Give a folder, or a "
+                "URL that fsspec can open, such as s3://bucket/run."
             ) from None
         self._options = {"loop": _event_loop(os.getpid())} if kind.async_impl else {}
         self._connection: tuple[Any, str] | None = None
 
     def __str__(self) -> str:
-        return re.sub(r"://[^/]*@", "://", self._url)  # without a password
+        return credentials.shown(self._url)
+
+    def address(self) -> str:
+        return re.sub("^s3a:", "s3:", str(self)).rstrip("/")
 
     def reconnect(self) -> None:
         self._connection = None
@@ -79,16 +102,32 @@ class Remote(Store):
                 self._url, skip_instance_cache=True, use_listings_cache=False, **self._options
             )
             yield filesystem, f"{root}/{path}".rstrip("/")
-        except (NodewiseError, FileExistsError):
+        except NodewiseError:
             raise
-        except FileNotFoundError as error:
-            raise FileNotFoundError(errno.ENOENT, error.strerror or str(error), f"{self}/{path}") from None
         except Exception as error:
-            self.reconnect()
-            raise Unreachable(
-                f"Cannot use the mirror {self}: {printable(error_line(error)[:500]).rstrip('.')}. Check its "
-                "address, and the credentials on this node."
-            ) from error
+            ours = self._translated(error, path)
+            try:
+                raise ours from None
+            finally:
+                ours.__context__ = (
+                    None  # the library's error may quote a secret, and journals store whole chains
+                )
+
+    def _translated(self, error: Exception, path: object) -> Exception:
+        if _code(error) == "NoSuchBucket":  # s3fs raises the same for it as for a run that has saved nothing
+            return NoBucket(
+                printable(f"The bucket of {self} does not exist. Check its spelling, or make it.")
+            )
+        if isinstance(error, FileExistsError) or _code(error) in _TAKEN:
+            return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), f"{self}/{path}")
+        if isinstance(error, FileNotFoundError):
+            return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), f"{self}/{path}")
+        self.reconnect()
+        said = credentials.hidden(error_line(error), self._url, self._fsspec.config.conf)
+        return Unreachable(
+            f"Cannot use the mirror {self}: {printable(said[:500]).rstrip('.')}. Check its address, and the "
+            "credentials on this node."
+        )
 
     def _listing(self, folder: object) -> dict[str, int]:
         with contextlib.suppress(FileNotFoundError), self._at(folder) as (filesystem, path):
@@ -111,10 +150,37 @@ class Remote(Store):
             return _RangeReader(filesystem.size(full), fetch)
 
     def put(self, path: str, data: bytes, *, new: bool) -> None:
+        if not new:
+            with self._at(path) as (filesystem, full):
+                filesystem.pipe_file(full, data, mode="overwrite")
+            return
+        self._make_folder("")
+        if not self._create(path, data):
+            self._create_by_looking(path, data)
+        # An owner that never found its own file would claim the store again and again.
+        if not any(path in self.names() for _ in polling(_LISTING_LAG, 0.5)):
+            raise Unreachable(
+                f"Cannot use the mirror {self}: it does not list what is put there. Check its address."
+            )
+
+    def _create(self, path: str, data: bytes) -> bool:
+        """Returns False if the store cannot write on the condition that a file is new."""
         with self._at(path) as (filesystem, full):
-            if new:
-                self._make_folder("")
-            filesystem.pipe_file(full, data, mode="create" if new else "overwrite")
+            try:
+                filesystem.pipe_file(full, data, mode="create")
+            except Exception as error:
+                if isinstance(error, NotImplementedError) or _code(error) in _UNCONDITIONAL:
+                    return False
+                raise
+        return True
+
+    def _create_by_looking(self, path: str, data: bytes) -> None:
+        """Two may both succeed here. But an owner reads its file again before each pass, and the loser then stops."""
+        if path not in self.names():
+            self.put(path, data, new=False)
+            if self.get(path, len(data) + 1) == data:
+                return
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), f"{self}/{path}")
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._at(path) as (filesystem, full):
@@ -156,6 +222,15 @@ class Remote(Store):
         if not self._is_s3:
             with contextlib.suppress(Exception), self._at(name) as (filesystem, path):
                 filesystem.rmdir(path)
+
+
+def _code(error: Exception) -> str:
+    """The server's code in the error that s3fs has wrapped, or else that error's class."""
+    cause = error.__cause__ or error
+    response = getattr(cause, "response", None)
+    if isinstance(response, dict):
+        return str(response.get("Error", {}).get("Code"))
+    return type(cause).__name__
 
 
 class _RangeReader(RawIOBase):

@@ -1,8 +1,12 @@
 """A place that holds checkpoints, and how to read one. `disk` and `remote` are the two kinds."""
 
 import abc
-from collections.abc import Generator, Iterable, Iterator
+import errno
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from io import RawIOBase
+from typing import TypeVar
 
 import xxhash
 
@@ -21,9 +25,12 @@ from .manifest import (
     parse_name,
 )
 
+T = TypeVar("T")
 Chunks = Iterable[bytes | memoryview]
 
 PIECE = 1 << 20  # read or sent at a time
+_PASSING = errno.EIO, errno.ESTALE  # what Lustre gives after an eviction, and NFS after its server's restart
+_PAUSES = 0.1, 0.5, 2.0  # seconds before each further try
 _EMPTY = Found("unfinished", "its folder is empty")
 
 
@@ -35,6 +42,10 @@ class Store(abc.ABC):
     """Paths are relative to it, and `str` of it is for messages."""
 
     piece = PIECE
+
+    @abc.abstractmethod
+    def address(self) -> str:
+        """The same for all the spellings that we can tell to be of one place. It holds no secret."""
 
     @abc.abstractmethod
     def names(self, folder: str = "") -> list[str]:
@@ -87,7 +98,7 @@ class Store(abc.ABC):
 
     def _inspect(self, name: Name, manifests: dict[Name, Manifest] | None) -> Found | None:
         try:
-            files = self.names(str(name))
+            files = retried(partial(self.names, str(name)))
         except NotADirectoryError:
             return None
         if not files:
@@ -111,7 +122,7 @@ class Store(abc.ABC):
 
     def manifest(self, name: Name) -> Manifest:
         try:
-            manifest = decode(self.get(f"{name}/{MANIFEST}", MAX_MANIFEST_BYTES + 1))
+            manifest = decode(retried(partial(self.get, f"{name}/{MANIFEST}", MAX_MANIFEST_BYTES + 1)))
         except OSError as error:
             raise Unreadable(f"{MANIFEST} cannot be read ({error.strerror})") from None
         if manifest.name != name:
@@ -126,6 +137,18 @@ class Store(abc.ABC):
     def chunks(self, name: Name, file: str) -> Generator[memoryview, None, None]:
         with self.open(f"{name}/{file}") as opened:
             yield from pieces_of(opened, self.piece)
+
+
+def retried(read: Callable[[], T]) -> T:
+    """One passing error must not make a checkpoint count as damaged. `read` has to open its file afresh."""
+    for pause in _PAUSES:
+        try:
+            return read()
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        time.sleep(pause)
+    return read()
 
 
 def pieces_of(file: RawIOBase, size: int = PIECE) -> Iterator[memoryview]:

@@ -1,0 +1,29 @@
+"""Folders beside the checkpoints, for what is fetched from a mirror only to be read."""
+
+import contextlib
+import re
+import secrets
+from pathlib import Path
+
+from ..._base.files import names_in
+from .claim import InUse, claim_on
+from .disk import Disk
+
+_NAME = re.compile(r"\.loading-[0-9a-f]{8}")
+
+
+def new_name() -> str:
+    return f".loading-{secrets.token_hex(4)}"
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Remove what killed readers have left in a folder in memory. A live reader holds a claim on its own."""
+    for name in filter(_NAME.fullmatch, names_in(folder)):
+        if (folder / name).is_symlink():
+            continue
+        scratch = Disk(folder / name)
+        with contextlib.suppress(InUse, OSError):
+            claim = claim_on(scratch)
+            claim.hold()
+            claim.release()
+            scratch.remove_all()
