@@ -1,7 +1,8 @@
 """Lets one process say that it is building something, and lets the others wait until it ends or dies.
 
 A claim is a file that names a listening port. Waiters sit in that port's backlogs, so the builder's kernel
-vouches for it with no help from its threads. A claim only saves work: two builders would still be correct.
+vouches for it with no help from its threads. It is locked too, for waiters in another network, such as a container's.
+A claim only saves work: two builders would still be correct.
 """
 
 import contextlib
@@ -16,11 +17,12 @@ from typing import Any
 
 from .._base import sockets
 from .._base.files import exists
+from .._base.presence import Presence, is_present
 from .._base.sockets import Endpoint
 from .._base.text import warn
 from .._base.waiting import Notices, polling
 
-_LARGEST_OUTCOME = 1 << 20
+_LARGEST_CLAIM = _LARGEST_OUTCOME = 1 << 20
 
 
 def last_claim(folder: Path, dead: set[str]) -> tuple[Path, Endpoint | None]:
@@ -38,8 +40,8 @@ def _read(place: Path) -> Endpoint | None:
     for _ in polling(sockets.lost_after(), 0.02):
         if not exists(place):
             return None
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            if (entry := Endpoint.parse(place.read_bytes())) and entry.token.isalnum():
+        with contextlib.suppress(FileNotFoundError, PermissionError), open(place, "rb") as file:
+            if (entry := Endpoint.parse(file.read(_LARGEST_CLAIM))) and entry.token.isalnum():
                 return entry
     # Its maker died before it had written it. Every reader must give it the same token.
     return Endpoint([], 0, f"{len(place.name)}{place.name[-32:]}".replace("-", ""))
@@ -58,15 +60,21 @@ class Claim:
             with open(place, "xb", buffering=0) as file:
                 with contextlib.suppress(OSError):  # whoever may write here must be able to wait for us
                     place.chmod(place.stat().st_mode | (place.parent.stat().st_mode & 0o022) << 1)
+                self._presence = Presence(place)
                 try:
                     file.write(entry.encode())
                 except OSError:
+                    self._presence.end()
                     os.unlink(place)
                     raise
         except BaseException:
             for listener in self._listeners:
                 listener.close()
             raise
+
+    def unlock(self) -> None:
+        """Call this before the claim's file is removed. NFS would keep an open file, and so its folder."""
+        self._presence.end()
 
     def release(self, outcome: dict[str, Any]) -> None:
         """Tell the waiters. The outcome is JSON, because they may belong to another user's job."""
@@ -82,9 +90,23 @@ class Claim:
             listener.close()
 
 
-def wait_for(entry: Endpoint, what: Path, is_over: Callable[[], bool]) -> dict[str, Any]:
-    """The builder's outcome, or `{"dead": certain}`, or nothing if `is_over()` says that waiting is pointless."""
+def wait_for(place: Path, entry: Endpoint, what: Path, is_over: Callable[[], bool]) -> dict[str, Any]:
+    """The builder's outcome, or `{"dead": certain}`, or nothing if the caller should look again."""
+    outcome = _listen_to(entry, what, is_over)
+    # A refusal may come from another container or machine of the builder's name. Silence is not doubted in this
+    # way, because a lock can outlast a node that has lost its power.
+    if not (outcome.get("dead") and is_present(place)):
+        return outcome
+    notices = Notices()
+    for waited in polling(pause=0.05, longest=1):
+        if is_over() or not is_present(place):
+            break
+        if notices.is_due(waited):
+            warn(f"has waited {waited:.0f} s for a process on {entry.names[0]} to build {what}.")
+    return {}
 
+
+def _listen_to(entry: Endpoint, what: Path, is_over: Callable[[], bool]) -> dict[str, Any]:
     def check() -> None:
         if is_over():
             raise InterruptedError

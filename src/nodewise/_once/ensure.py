@@ -1,6 +1,7 @@
 """Builds a file or folder if it is missing, once among all the processes that want it."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import secrets
@@ -15,6 +16,7 @@ from .._base.arguments import user_path
 from .._base.errors import BadValue, NodewiseError
 from .._base.files import await_visible, exists, make_folder, sync, sync_tree
 from .._base.remote_errors import RemoteError
+from .._base.sockets import Endpoint
 from .._base.waiting import polling
 from .._collective.alone import alone
 from .._collective.identity import locate
@@ -61,10 +63,18 @@ def _build_or_wait(target: Path, build: Callable[[Path], object], overwrite: boo
     def is_done() -> bool:
         return not overwrite and exists(target)
 
+    def has_moved_on(entry: Endpoint) -> bool:
+        return is_done() or last_claim(hidden, dead)[1] != entry
+
     while not is_done():
+        if hidden.is_symlink():  # we never make one, and would write and remove files wherever it leads
+            raise BadValue(
+                f"nw.ensure cannot build {target}, because {hidden} is a link. Have its owner remove it."
+            )
         place, entry = last_claim(hidden, dead)
         if entry:
-            outcome = wait_for(entry, target, lambda: is_done() or last_claim(hidden, dead)[1] != entry)  # noqa: B023
+            is_over = functools.partial(has_moved_on, entry)
+            outcome = wait_for(place, entry, target, is_over)
             if "error" in outcome and not overwrite:
                 raise RemoteError.from_json(outcome["error"]).rebuild()
             if "built" in outcome:
@@ -163,6 +173,8 @@ def _replace(new: Path, target: Path, aside: Path) -> None:
 
 def _abandon(work: Path, target: Path) -> None:
     """A build that ended between the two renames of an overwrite holds the only copy of what was there."""
+    if work.is_symlink():
+        return
     if os.path.lexists(work / "old") and not exists(target):
         with contextlib.suppress(FileNotFoundError):  # another waiter was quicker
             _move(work / "old", target)
@@ -198,7 +210,10 @@ def _discard(folder: Path) -> None:
 
 
 def _tidy(hidden: Path, claim: Claim, target: Path, *, everything: bool) -> None:
-    _abandon(hidden / f"work-{claim.token}", target)
+    try:
+        _abandon(hidden / f"work-{claim.token}", target)
+    finally:
+        claim.unlock()
     if everything:
         _discard(hidden)
         return

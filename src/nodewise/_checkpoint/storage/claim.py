@@ -1,7 +1,7 @@
 """Lets one live job at a time write to a store. The others may read.
 
-The owner is whoever made the highest `.owner-N` file, and it changes a count in that file as a sign of life. One
-that was wrongly given up finds its successor's file before its next write, and stops.
+The owner is whoever made the highest `.owner-N` file. It locks that file, and changes a count in it, as signs of life.
+One that was wrongly given up finds its successor's file before its next write, and stops.
 """
 
 import contextlib
@@ -13,10 +13,12 @@ import secrets
 import threading
 import time
 import weakref
+from pathlib import Path
 from typing import Any
 
 from ..._base.errors import NodewiseError
 from ..._base.exit_hooks import at_exit
+from ..._base.presence import Presence
 from ..._base.sockets import lost_after
 from ..._base.text import printable, warn
 from ..._base.waiting import polling
@@ -54,6 +56,7 @@ class Claim:
     def __init__(self, store: Store) -> None:
         self._store, self._pid, self._token = store, os.getpid(), secrets.token_hex(8)
         self._number: int | None = None
+        self._presence: Presence | None = None
         self._lock = threading.RLock()
         self._beats, self._is_beating, self._is_reachable = 0, False, True
 
@@ -66,6 +69,7 @@ class Claim:
                 if last == self._number and self._read(last).get("token") == self._token:
                     return
                 self._number = None
+                self._end_presence()
                 if numbers and (who := self._live_owner(last)):
                     raise InUse(
                         printable(f"{self._store} is in use by a job that is still going ({who}). ")
@@ -74,6 +78,8 @@ class Claim:
                 with contextlib.suppress(FileExistsError):  # another job was quicker, so look again
                     self._store.put(f".owner-{last + 1}", self._record(), new=True)
                     self._number, self._is_reachable = last + 1, True
+                    if file := self._file(last + 1):
+                        self._presence = Presence(file)
                     for number in numbers:
                         self._store.delete(f".owner-{number}")
                     self._start_beating()
@@ -85,21 +91,31 @@ class Claim:
         # A beat that is stuck on a dead mount holds the lock, and must not keep the process from ending.
         if self._is_reachable and self._lock.acquire(timeout=lost_after()):
             try:
+                self._end_presence()
                 with contextlib.suppress(OSError, NodewiseError):
                     if self._read(number).get("token") == self._token:
                         self._store.delete(f".owner-{number}")
             finally:
                 self._lock.release()
+        elif not self._is_reachable:
+            self._end_presence()
 
     def __del__(self) -> None:
         self.release()
+
+    def _file(self, number: int) -> Path | None:
+        return self._store.folder / f".owner-{number}" if isinstance(self._store, Disk) else None
+
+    def _end_presence(self) -> None:
+        if self._presence:
+            self._presence.end()
 
     def _live_owner(self, number: int) -> str | None:
         record = self._read(number)
         who = owner.name_of(record) if record else "another process"
         if owner.is_me(record):
             return None
-        if (alive := owner.is_alive(record)) is not None:
+        if (alive := owner.is_alive(record, self._file(number))) is not None:
             return who if alive else None
         patience = lost_after() if record else 1  # without a record, its maker may be about to write it
         if record:

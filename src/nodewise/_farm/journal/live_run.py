@@ -1,19 +1,31 @@
 """Whether the run that writes a journal is still going.
 
-On its own machine the kernel says. Elsewhere the journal does, because a live run adds to it every second.
+The kernel, a lock on the journal or Slurm may say. Otherwise it shows in that a live run writes every second.
 A run that was wrongly given up finds its successor's journal and stops, so nothing depends on this being right.
 """
 
 from collections.abc import Callable
 from pathlib import Path
 
+from ..._base.presence import Presence
 from ..._base.waiting import polling
 from ..._slurm import owner
 from . import records
 
 BEAT_SECONDS = 1.0
 
-writing: set[Path] = set()  # by this process, which may outlive a run that could not record its end
+_writing: dict[Path, Presence] = {}  # by this process, which may outlive a run that could not record its end
+
+
+def begin(path: Path) -> None:
+    """This process writes the journal at this resolved path, until `end`."""
+    end(path)
+    _writing[path] = Presence(path)
+
+
+def end(path: Path) -> None:
+    if presence := _writing.pop(path, None):
+        presence.end()
 
 
 def live_owner(path: Path, patience: float, waiting: Callable[[str], None] | None = None) -> str | None:
@@ -25,9 +37,9 @@ def live_owner(path: Path, patience: float, waiting: Callable[[str], None] | Non
         # Its maker may be about to write the header.
         return "another process" if not size and _grows(path, size, min(patience, 1)) else None
     if owner.is_me(record):
-        return "this process" if path.resolve() in writing else None
+        return "this process" if path.resolve() in _writing else None
     who = owner.name_of(record)
-    if (alive := owner.is_alive(record)) is None:
+    if (alive := owner.is_alive(record, path)) is None:
         if waiting:
             waiting(who)
         alive = _grows(path, size, patience)

@@ -132,7 +132,7 @@ class Journal:
                 return True
             raise self.read_only from None
         self._identity = self._writer.path.resolve()
-        live_run.writing.add(self._identity)
+        live_run.begin(self._identity)
         return True
 
     def reuse(self, index: int, place: Place) -> None:
@@ -218,7 +218,7 @@ class Journal:
                 self._note_rewritten(last=True)
                 self._write([self._writer.header, *self._progress(end)])
         finally:
-            live_run.writing.discard(self._identity)
+            live_run.end(self._identity)
 
     def _write(self, bodies: list[bytes]) -> None:
         notes, self._notes = self._notes, []
