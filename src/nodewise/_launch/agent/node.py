@@ -25,6 +25,9 @@ from ..._watch import progress
 from .bootstrap import is_runnable, search_folder
 from .protocol import AgentOptions, Ready
 
+# It is read before any module is preloaded, because one may point the variable at a folder of the user's.
+_GIVEN_TMPDIR = os.environ.get("TMPDIR", "")
+
 _PR_SET_PDEATHSIG = 1
 
 _listeners: list[socket.socket] = []
@@ -179,6 +182,7 @@ def reseed() -> None:
 
 
 def remove_pretend_disk() -> None:
-    shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+    """Only for an agent of a pretend node, whose launcher made that folder."""
+    shutil.rmtree(_GIVEN_TMPDIR, ignore_errors=True)
     with contextlib.suppress(OSError):  # the last node's agent succeeds
-        os.rmdir(os.path.dirname(os.environ["TMPDIR"]))
+        os.rmdir(os.path.dirname(_GIVEN_TMPDIR))
