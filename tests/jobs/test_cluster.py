@@ -176,3 +176,33 @@ def test_an_array_fails_with_an_element_that_slurm_has_forgotten_and_has_only_it
         conf=["MinJobAge=2"],
     )
     assert "FAILED, status 3" in result.err and result.out == "element 0\nelement 1\nelement 1\n"
+
+
+def test_a_job_from_plain_sbatch_is_not_taken_for_an_earlier_one_with_its_id(cluster):
+    cluster.write(
+        "first.py",
+        """
+        import os, nodewise as nw
+        slurm = nw.Slurm(output="old-%j.log", export="ALL,A=hunter2")
+        jobs = [slurm.submit(lambda: print("old") or os.environ["A"]) for _ in range(3)]
+        assert [job.result() for job in jobs] == ["hunter2"] * 3
+        """,
+    )
+    script = (
+        "python first.py; scontrol write batch_script 1 - | grep -c hunter2; ! grep -r hunter2 .state/jobs"
+    )
+    assert cluster.run(script, nodes=1).out == "1\n"
+    script = """
+        for job in 1 2 3; do sbatch -Q --wrap 'echo new'; done
+        python -c 'import nodewise as nw; print(nw.Submission(1).result(), nw.Submission(2).result())'
+        while squeue -h | grep -q .; do sleep 0.1; done
+        nodewise logs 3
+
+        # A requeue renews Slurm's time of submission, and the job is still the same.
+        python -c 'import nodewise as nw; nw.Slurm().submit(str, "kept").result()'
+        ended=$(date +%s); until (($(date +%s) > ended)); do sleep 0.1; done
+        scontrol requeuehold 4
+        nodewise jobs > /dev/null
+        grep -c '"confirmed": [1-9]' .state/jobs/4/submission.json
+    """
+    assert cluster.run(script, nodes=1).out.splitlines() == ["None None", "new", "1"]

@@ -3,15 +3,21 @@
 import datetime
 import os
 import random
+import resource
+import sys
 from html.parser import HTMLParser
 
 import msgspec
 import pytest
 
 import nodewise as nw
-from nodewise._jobs import receipts, record
+from nodewise._base.files import replace
+from nodewise._base.home import home
+from nodewise._jobs import logs, receipts, record, sending, submission
 from nodewise._jobs.record import Attempt, Event, Save, Split
 from nodewise._jobs.reporting import page, report, summary
+from nodewise._slurm import submit
+from nodewise._watch import notes
 from nodewise._watch.watcher import Watcher
 
 ROW = {"id": "7", "name": "x", "state": "COMPLETED", "step": 9, "tasks_done": None, "reason": None}
@@ -98,6 +104,99 @@ def test_old_jobs_are_pruned_unless_they_are_live_or_have_a_result_to_collect(tm
             os.utime(record.folder(job), (0, 0))
     receipts.prune(live={"2"})
     assert sorted(receipts.known_jobs()) == ["2", "3", "5"] and not (tmp_path / "4").exists()
+
+
+def test_pruning_and_a_reused_id_leave_the_users_files_in_the_home_alone():
+    root = home()
+    theirs = [
+        "jobs/mine/exit",
+        "jobs/5/tasks",
+        "jobs/6/results.csv",
+        "jobs/7/results.csv",
+        "snapshots/best/a.pt",
+    ]
+    theirs += [f"snapshots/{'b' * 24}/a.pt", "named_by_a_receipt/a.pt"]
+    ours = ["jobs/6/exit", "jobs/local-ab/record-0-0-ab.json", f"snapshots/{'a' * 24}/sitecustomize.py"]
+    for name in theirs + ours:
+        replace(root / name, b"0 0")
+    receipt = receipts.Receipt("x", 0, [], {}, True, call=str(root / "named_by_a_receipt"))
+    receipts.write("6", receipt, reused=False)
+    receipts.write("7", receipt, reused=True)
+    (root / "jobs/7/exit").write_text("0 0")
+    for path in root.glob("*/*"):
+        os.utime(path, (0, 0))
+    receipts.prune(live=[])
+    assert {str(path.relative_to(root)) for path in root.glob("*/**/*") if path.is_file()} == set(theirs)
+
+
+def test_a_job_from_plain_sbatch_does_not_take_an_earlier_jobs_notes_for_its_own(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("NODEWISE_RUN_BATCH", "7")
+    notes.leave(notes.PROGRESS, "900")
+    notes.leave("exit", "0 0")
+    assert notes.find(notes.PROGRESS) == "900"
+    monkeypatch.delenv("NODEWISE_RUN_BATCH")
+    assert notes.find(notes.PROGRESS) is None
+    notes.leave(notes.PROGRESS, "1")
+    assert notes.find(notes.PROGRESS) == "1"
+
+
+def test_a_function_that_does_not_fit_in_the_home_leaves_nothing():
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    root = home()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
+    try:
+        with pytest.raises(nw.NodewiseError, match="Cannot store the function"):
+            submission._store(bytes(2 << 20))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert os.listdir(root / "calls") == []
+
+
+def test_a_log_or_a_command_beyond_its_limit_is_refused(tmp_path):
+    with open(tmp_path / "log", "wb") as log:
+        log.seek(logs.MOST_BYTES)
+        log.write(b"\nlast line")
+    receipts.write("7", receipts.Receipt("x", 0, [log.name], {}, True), reused=False)
+    with pytest.raises(nw.NodewiseError, match=r"256 MiB.*nodewise logs 7"):
+        logs.text("7")
+    assert logs.tail("7", 1) == "last line"
+    with pytest.raises(nw.NodewiseError, match="the limit is 2 MiB"):
+        sending.prepare([], ["bash", "-c", "x " * (2 << 20)], frozen=False)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        (["TOKEN=hunter2", "python", "-m", "train"], "python"),
+        (["python", "-m", "train", "--token=hunter2.sh"], "python"),
+        (["bash", "-c", "export KEY=hunter2; python train.py"], "train"),
+        (["bash", "-c", "login --password hunter2 && python train.py"], "train"),
+        (["python", "src/my train.py", "--token", "hunter2"], "my_train"),
+        (["python", "lr=0.1/train.py"], "python"),
+    ],
+)
+def test_a_jobs_name_holds_no_setting(command, name):
+    assert submit.job_name(command) == name
+
+
+def test_errors_and_records_name_settings_without_their_values(monkeypatch):
+    assert repr(nw.Slurm(export="ALL,A=hunter2", mem="1G")).endswith("--export=ALL,A=*** --mem=1G>")
+    for refused in (
+        lambda: nw.Slurm(export={"A": "hunter2"}),
+        lambda: nw.Slurm(export="A=hunter2\n"),
+        lambda: nw.Slurm(wrap="login --password hunter2"),
+        lambda: nw.Slurm.from_words(["A=hunter2"]),
+        lambda: nw.Slurm().submit(["login", "hunter2", 3]),
+        lambda: sending.prepare([], ["--token=hunter2"], frozen=False),
+    ):
+        with pytest.raises(nw.NodewiseError) as caught:
+            refused()
+        assert "hunter2" not in str(caught.value)
+    monkeypatch.setenv("HF_TOKEN", "variable")
+    monkeypatch.setattr(sys, "argv", ["run", "--token=joined", "--password", "separate", "--model", "resnet"])
+    text = record.event("error", "resnet: variable joined separate https://me:pass@host/a").text
+    assert text == "resnet: *** *** *** https://***@host/a"
 
 
 def test_keywords_become_sbatchs_words():

@@ -93,6 +93,12 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(folder))
 
 
+def read_start(path: Path, most: int) -> bytes:
+    """Up to `most` bytes of a file that should be small, but may have been damaged or replaced."""
+    with open(path, "rb") as file:
+        return file.read(min(most, os.fstat(file.fileno()).st_size))
+
+
 def replace(path: Path, data: bytes, *, synced: bool = False) -> None:
     """Write a file, so that a reader finds all of it or none. Any number of nodes and threads may, at once."""
     path.parent.mkdir(parents=True, exist_ok=True)

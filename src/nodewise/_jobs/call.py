@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,7 @@ from .._base.pickling import by_value
 from .._base.remote_errors import RemoteError
 from .._base.sockets import host_name
 from .._base.text import error_line
+from . import contents
 
 CALL, OUTCOME, COLLECTED = "call.pickle", "outcome.pickle", "collected"
 _ADVICE = "Use plain data, and open files, locks and connections inside the function."
@@ -60,6 +62,12 @@ def _call(folder: Path) -> bytes:
 
 def _store(folder: Path, value: bytes, error: dict[str, Any] | None) -> None:
     files.replace(folder / OUTCOME, pickle.dumps((value, error)), synced=True)
+
+
+def remove(folder: Path) -> None:
+    """Remove a function's files and their drafts, and nothing else: the folder's name comes from a receipt."""
+    ours = rf"\.?({CALL}|{OUTCOME}|{COLLECTED})(\.[0-9a-f]{{8}})?"
+    contents.remove(folder, [folder / name for name in files.names_in(folder) if re.fullmatch(ours, name)])
 
 
 def collect(folder: Path) -> Any:

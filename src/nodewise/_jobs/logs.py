@@ -9,9 +9,14 @@ import re
 from pathlib import Path
 
 from .._base import files
+from .._base.errors import NodewiseError
+from .._base.redaction import without_secrets
+from .._base.text import byte_size, listed, printable
 from .._slurm.controller import SlurmError, show_job
 from .._slurm.follow import FIELD, log_path
 from . import receipts
+
+MOST_BYTES = 256 << 20  # that are read into memory
 
 
 def find(job: str) -> dict[str, int]:
@@ -46,13 +51,23 @@ def find(job: str) -> dict[str, int]:
 
 def text(job: str, most: int | None = None) -> str:
     """The text of all the job's logs, or of the last `most` bytes of each."""
-    parts = []
-    for path, offset in find(job).items():
+    parts, room = [], MOST_BYTES
+    found = find(job)
+    for path, offset in found.items():
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            file.seek(offset if most is None else max(offset, os.fstat(file.fileno()).st_size - most))
-            parts.append(file.read().decode(errors="replace"))
+            end = os.fstat(file.fileno()).st_size
+            start = offset if most is None else max(offset, end - most)
+            size = max(0, end - start)
+            if size > room and most is None:
+                raise NodewiseError(
+                    f"The log of job {job} is larger than {byte_size(MOST_BYTES)}, which is the limit for log(). Read "
+                    f"it with `nodewise logs {job}`, or from {printable(listed(list(found)))}."
+                )
+            file.seek(start)
+            parts.append(file.read(min(size, room)).decode(errors="replace"))
+            room -= min(size, room)
     return "".join(parts)
 
 
 def tail(job: str, lines: int) -> str:
-    return "\n".join(text(job, 16_384).splitlines()[-lines:])
+    return without_secrets("\n".join(text(job, 16_384).splitlines()[-lines:]), os.environ)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Collection
@@ -12,10 +13,12 @@ import msgspec
 
 from .._base import files
 from .._base.home import home
-from . import call, record
+from . import call, contents, record, snapshot
+from .contents import EXIT, RECEIPT
 
-_FILE = "submission.json"
 KEEP_DAYS, KEEP_JOBS = 30, 1000
+_LARGEST_RECEIPT, _LARGEST_NOTE = 16 << 20, 1024  # bytes
+_JOB = r"[0-9][0-9_+]*|local-\w+"
 
 
 class Receipt(msgspec.Struct):
@@ -31,30 +34,29 @@ class Receipt(msgspec.Struct):
     snapshot: str | None = None
     state: str | None = None
     version: int = 1
+    tag: str = ""  # random, and in the job's script too
+    confirmed: float = 0  # Slurm's time of submission, when its script was last seen to have the tag
 
 
 def known_jobs() -> list[str]:
-    return (
-        [name for name in files.names_in(root / "jobs") if not name.startswith("old-")]
-        if (root := home())
-        else []
-    )
+    root = home()
+    return [name for name in files.names_in(root / "jobs") if re.fullmatch(_JOB, name)] if root else []
 
 
 def write(job: str, receipt: Receipt, *, reused: bool) -> None:
-    """With `reused`, the folder is an older job's: numbers start again, and clusters may share a home."""
+    """With `reused`, the folder is an older job's."""
     with contextlib.suppress(OSError):
         if folder := record.folder(job):
             if reused:
-                folder.rename(folder.with_name(f"old-{job}-{time.time_ns()}"))
-            files.make_folder(folder)
-            (folder / _FILE).write_text(json.dumps(msgspec.to_builtins(receipt)))
+                contents.set_aside(folder, contents.our_files(folder))
+            contents.make(folder)
+            files.replace(folder / RECEIPT, json.dumps(msgspec.to_builtins(receipt)).encode())
 
 
 def read(job: str) -> Receipt | None:
     with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
-        if (folder := record.folder(job)) and files.exists(folder / _FILE):
-            return msgspec.convert(json.loads((folder / _FILE).read_bytes()), Receipt)
+        if (folder := record.folder(job)) and files.exists(folder / RECEIPT):
+            return msgspec.convert(json.loads(files.read_start(folder / RECEIPT, _LARGEST_RECEIPT)), Receipt)
     return None
 
 
@@ -62,9 +64,9 @@ def ending(job: str) -> tuple[int, int] | None:
     """The batch script's exit status and number of requeues, if it lived to note them. Of an array, the worst."""
     endings = []
     if folder := record.folder(job):
-        for name in [name for name in files.names_in(folder) if name.startswith("element-")] or ["exit"]:
+        for name in [name for name in files.names_in(folder) if name.startswith("element-")] or [EXIT]:
             with contextlib.suppress(OSError, ValueError):
-                status, restarts = map(int, (folder / name).read_text().split()[:2])
+                status, restarts = map(int, files.read_start(folder / name, _LARGEST_NOTE).split()[:2])
                 endings += [(status, restarts)] if min(status, restarts) >= 0 else []
     return max(endings, default=None)
 
@@ -77,23 +79,32 @@ def elements(array: str) -> dict[str, str]:
 
 def note_state(job: str, state: str) -> None:
     """How Slurm says that a job ended, for when it has forgotten."""
-    with contextlib.suppress(OSError):
-        if (receipt := read(job)) and receipt.state != state and (folder := record.folder(job)):
-            receipt.state = state
-            files.replace(folder / _FILE, json.dumps(msgspec.to_builtins(receipt)).encode())
+    if (receipt := read(job)) and receipt.state != state:
+        receipt.state = state
+        write(job, receipt, reused=False)
+
+
+def confirm(job: str, submitted: float) -> None:
+    """Spares later readers the question whether the job that Slurm has is the receipt's."""
+    if receipt := read(job):
+        receipt.confirmed = submitted
+        write(job, receipt, reused=False)
 
 
 def note_tasks(done: int, total: int | None) -> None:
     """For a map in a Slurm job, so that `nodewise jobs` can show how far it is."""
     with contextlib.suppress(OSError):
         if folder := record.own_folder():
+            contents.make(folder)
             files.replace(folder / "tasks", json.dumps([done, total]).encode())
 
 
 def tasks(job: str) -> tuple[int, int | None] | None:
     with contextlib.suppress(OSError, msgspec.DecodeError):
         if folder := record.folder(job):
-            return msgspec.json.decode((folder / "tasks").read_bytes(), type=tuple[int, int | None])
+            return msgspec.json.decode(
+                files.read_start(folder / "tasks", _LARGEST_NOTE), type=tuple[int, int | None]
+            )
     return None
 
 
@@ -121,10 +132,15 @@ def prune(live: Collection[str]) -> None:
     """Remove old jobs' folders, but not those of `live` jobs, nor a function's outcome that nobody has collected."""
     if not (root := home()):
         return
-    folders = sorted((root / "jobs" / name for name in files.names_in(root / "jobs")), key=_age)
+    names = [
+        name for name in files.names_in(root / "jobs") if re.fullmatch(rf"{_JOB}|old-({_JOB})-[0-9]+", name)
+    ]
     in_use = set()
-    for place, folder in enumerate(folders):
+    for place, folder in enumerate(sorted((root / "jobs" / name for name in names), key=_age)):
         receipt = read(folder.name)
+        # Names such as `exit` and `tasks` could be the user's, so they alone do not make a folder ours.
+        if not (receipt or contents.has_record(folder)):
+            continue
         outcome = Path(receipt.call) if receipt and receipt.call else None
         awaited = outcome and (outcome / call.OUTCOME).exists() and not (outcome / call.COLLECTED).exists()
         is_recent = _age(folder) < (KEEP_DAYS if place < KEEP_JOBS else 1)
@@ -133,11 +149,13 @@ def prune(live: Collection[str]) -> None:
         if folder.name in live or awaited or is_recent or is_elsewhere:
             in_use.add(receipt and receipt.snapshot)
             continue
-        for each in filter(None, [outcome, folder]):
-            shutil.rmtree(each, ignore_errors=True)
+        if outcome:
+            call.remove(outcome)
+        contents.remove(folder, contents.our_files(folder))
     for name in files.names_in(root / "snapshots"):
-        if str(snapshot := root / "snapshots" / name) not in in_use and _age(snapshot) > KEEP_DAYS:
-            shutil.rmtree(snapshot, ignore_errors=True)
+        copy = root / "snapshots" / name
+        if snapshot.is_ours(copy) and str(copy) not in in_use and _age(copy) > KEEP_DAYS:
+            shutil.rmtree(copy, ignore_errors=True)
 
 
 def _age(path: Path) -> float:

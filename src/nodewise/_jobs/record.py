@@ -5,9 +5,11 @@ seconds since the epoch on the writer's clock. They are for showing, and order n
 """
 
 import contextlib
+import itertools
 import os
 import re
 import secrets
+import sys
 import threading
 import time
 from pathlib import Path
@@ -18,7 +20,9 @@ import msgspec
 from .._base.errors import NodewiseError
 from .._base.files import names_in, replace
 from .._base.home import home
+from .._base.redaction import secrets_in, without_secrets
 from .._base.text import clip, printable
+from . import contents
 
 VERSION = 1
 # In bytes. Beyond this, a file's oldest attempts lose their details, and then their place.
@@ -26,6 +30,7 @@ LARGEST = 1 << 20
 MOST_FILES = 200
 MOST_ENTRIES = 500  # saves, and events, of one attempt
 
+_MOST_ARGUMENTS = 1000  # that are searched for secrets
 _NAME = re.compile(r"record-(\d+)-(\d+)-\w+\.json")
 
 # A file with a value beyond these is damaged. It could not be shown as a date, or added up.
@@ -82,7 +87,15 @@ class _File(msgspec.Struct):
 
 
 def event(kind: str, text: str, rank: int | None = None, host: str | None = None) -> Event:
+    # A secret that was cut in two would not be found, so the text is cut to size only after the search.
+    text = without_secrets(clip(text, 100_000), os.environ, _secret_arguments())
     return Event(kind, time.time(), printable(clip(text, 4000), keep="\n"), rank, host and printable(host))
+
+
+def _secret_arguments() -> set[str]:
+    """A launcher's own arguments hold those of its script. An option's value may be the word after it."""
+    pairs = [f"{before} {word}" for before, word in itertools.pairwise(sys.argv[:_MOST_ARGUMENTS])]
+    return {secret for pair in pairs for secret in secrets_in("", pair)}
 
 
 def add(entries: list[Save] | list[Event], entry: Save | Event) -> None:
@@ -146,7 +159,7 @@ def _files(place: Path) -> list[Path]:
 
 def _new_file(place: Path) -> Path:
     """A path for a record, numbered after those that are there. The oldest are removed to make room."""
-    place.mkdir(parents=True, exist_ok=True)
+    contents.make(place)
     others = _files(place)
     for path in others[: 1 - MOST_FILES]:
         path.unlink(missing_ok=True)

@@ -1,8 +1,10 @@
 """Submits a command and notes it under NODEWISE_HOME: the one way, for `nodewise submit` and `Slurm.submit`."""
 
 import contextlib
+import dataclasses
 import os
 import re
+import secrets
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -28,6 +30,7 @@ def prepare(
     variables: Mapping[str, str] | None = None,
 ) -> tuple[submit.BatchJob, Receipt]:
     """With `frozen`, this takes the snapshot. One that was taken before can be among the `variables`."""
+    submit.check_size([*words, *command])
     variables = {**({"NODEWISE_HOME": str(root)} if (root := home()) else {}), **(variables or {})}
     script = None
     if frozen and command:
@@ -57,8 +60,11 @@ def prepare(
 def send(job: submit.BatchJob, receipt: Receipt) -> str:
     """The job's id, which is empty for --test-only. `receipt.cluster` is filled in."""
     earlier = receipts.known_jobs()
+    receipt.tag = secrets.token_hex(8)
+    job = dataclasses.replace(job, script=f"{job.script}# Receipt {receipt.tag}\n")
     number, _, receipt.cluster = submit.sbatch(job).partition(";")
     if number:
+        receipt.submitted = time.time()  # sbatch may have waited for the controller
         receipts.write(number, receipt, reused=number in earlier)
     prune()
     return number

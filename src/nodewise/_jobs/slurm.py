@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._base.arguments import unusable, whole_number
 from .._slurm import sbatch_options
+from .._slurm.sbatch_options import names_only
 
 if TYPE_CHECKING:
     from .submission import Submission
@@ -52,7 +53,10 @@ class Slurm:
         return submit(self.words, fn, args, kwargs, snapshot=self.snapshot)
 
     def __repr__(self) -> str:
-        return f"<Slurm: {self.jobs} x sbatch {' '.join(self.words)}>"
+        words = [
+            names_only(word) if word.startswith(("--export", "--comment")) else word for word in self.words
+        ]
+        return f"<Slurm: {self.jobs} x sbatch {' '.join(words)}>"
 
 
 def _word(name: str, value: object) -> str:
@@ -61,10 +65,11 @@ def _word(name: str, value: object) -> str:
         value = "{}:{:02}".format(*divmod(math.ceil(value.total_seconds()), 60))
     parts = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(part, str | numbers.Real | os.PathLike) for part in parts):
+        shown = list(value) if isinstance(value, dict) else value  # its values may be secret
         raise unusable(
-            name, value, f"text or a number, as sbatch takes it for {flag}, or True for a bare flag"
+            name, shown, f"text or a number, as sbatch takes it for {flag}, or True for a bare flag"
         )
     text = ",".join(os.fsdecode(part) if isinstance(part, os.PathLike) else str(part) for part in parts)
     if "\0" in flag + text:
-        raise unusable(name, value, "text without a NUL byte")
+        raise unusable(name, names_only(text), "text without a NUL byte")
     return flag if value is True else f"{flag}={text}"

@@ -7,14 +7,15 @@ meaning. Only where Python reads code from changes: see `snapshot_site.py`.
 import hashlib
 import os
 import re
+import secrets
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from .._base.errors import BadValue
+from .._base.files import make_folder
 from .._base.home import home
 from .._base.text import warn
 
@@ -22,6 +23,7 @@ MOST_BYTES = 64 << 20
 _MOST_NAMES = 200_000  # looked at, outside a git checkout
 _DATA_FOLDER = 1000  # a folder with this many names, and no Python among them, holds data
 _SKIPPED = re.compile(r"\.|site-packages$|node_modules$")
+_DRAFT = ".nodewise-draft-"
 _NOT_OURS = {"pyvenv.cfg", "conda-meta"}  # in an environment's folder
 
 
@@ -55,6 +57,14 @@ def take(command: Sequence[str], folder: Path) -> dict[str, str]:
         )
     place.touch()  # pruning goes by this
     return {"PYTHONPATH": str(place)}
+
+
+def is_ours(place: Path) -> bool:
+    """Whether a folder in `snapshots` is a snapshot or the draft of one, and not a user's."""
+    if place.is_symlink():
+        return False
+    is_named = re.fullmatch("[0-9a-f]{24}", place.name)
+    return place.name.startswith(_DRAFT) or bool(is_named and os.path.isfile(place / "sitecustomize.py"))
 
 
 def holds(variables: dict[str, str], path: Path) -> bool:
@@ -131,9 +141,9 @@ def _walk(top: Path) -> Iterator[Path]:
 
 
 def _write(place: Path, files: dict[Path, bytes]) -> None:
-    place.parent.mkdir(exist_ok=True)
-    draft = Path(tempfile.mkdtemp(prefix=".", dir=place.parent))
+    draft = place.with_name(_DRAFT + secrets.token_hex(8))
     try:
+        make_folder(draft, 0o700)
         for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)

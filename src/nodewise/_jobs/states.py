@@ -11,7 +11,7 @@ from .._base.exit_hooks import per_process
 from .._slurm import queue
 from .._slurm.controller import SlurmError
 from .._slurm.queue import QueuedJob
-from . import logs, receipts
+from . import logs, receipts, reuse
 
 UNKNOWN = "UNKNOWN"  # Slurm has forgotten the job, and it left no word
 # What slurmstepd writes into the log of a job that it ends.
@@ -65,6 +65,7 @@ def look_up(job: str, cluster: str, max_age: float) -> QueuedJob:
         if answer.error:
             raise answer.error
         if found := combined(job, answer.jobs):
+            reuse.notice_queued(found, cluster)
             # The controller forgets an array's elements one by one, and one of those may have failed.
             if found.state == "COMPLETED" and found.id != job and (receipts.ending(job) or [0])[0]:
                 found = answer.forgotten[job] = from_own_files(job)
@@ -98,6 +99,8 @@ def _forgotten_by_controller(jobs: Collection[str], where: list[str]) -> dict[st
 
 def from_own_files(job: str, accounted: QueuedJob | None = None) -> QueuedJob:
     """How a job ended, by its receipt, its exit status and its log. What is `accounted` goes before those."""
+    if accounted:
+        reuse.notice_accounted(accounted)
     status, restarts = receipts.ending(job) or (None, 0)
     if accounted:
         return replace(accounted, restarts=restarts)

@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -35,6 +34,7 @@ class Submission:
         self.id = job_id(id)
         self._receipt = receipts.read(self.id)
         self._cluster = self._receipt.cluster if self._receipt else ""
+        self._is_from_submit = False
         states.watch(self.id, self._cluster)
 
     def state(self) -> str:
@@ -48,6 +48,7 @@ class Submission:
         After `timeout` seconds it raises a `TimeoutError`, and the job goes on.
         """
         check_timeout(timeout)
+        self._check_receipt()
         folder = Path(self._receipt.call) if self._receipt and self._receipt.call else None
         job = self._wait(math.inf if timeout is None else timeout, folder)
         if folder and job.state == "COMPLETED" and files.exists(folder):
@@ -70,6 +71,7 @@ class Submission:
 
     def log(self) -> str:
         """What the job has printed so far, in all its attempts."""
+        self._check_receipt()
         return logs.text(self.id)
 
     def cancel(self) -> None:
@@ -84,6 +86,13 @@ class Submission:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Submission, (self.id,)
+
+    def _check_receipt(self) -> None:
+        """The receipt may be that of an earlier job with this id. Looking the job up sets such a one aside."""
+        if self._receipt and not self._is_from_submit:
+            with contextlib.suppress(SlurmError):
+                self.state()
+            self._receipt = receipts.read(self.id)
 
     def _wait(self, limit: float, folder: Path | None) -> QueuedJob:
         notices, news, changed_at = Notices(), "", 0.0
@@ -140,18 +149,28 @@ def submit(
         command = list(map(os.fsdecode, fn))
     else:
         raise unusable(
-            "fn", fn, 'a function and its arguments, or only a command such as ["python", "train.py"]'
+            "fn",
+            _without_arguments(fn),
+            'a function and its arguments, or only a command such as ["python", "train.py"]',
         )
     try:
         job, receipt = sending.prepare(words, command, frozen=snapshot, call=folder)
         submission = Submission(sending.send(job, receipt))
     except NodewiseError:
         if folder:
-            shutil.rmtree(folder, ignore_errors=True)
+            call.remove(folder)
         raise
     submission._receipt, submission._cluster = receipt, receipt.cluster  # in case it could not be stored
+    submission._is_from_submit = True
     states.watch(submission.id, receipt.cluster, changed=True)
     return submission
+
+
+def _without_arguments(fn: object) -> object:
+    """For an error. A command's arguments may hold a secret."""
+    if isinstance(fn, list | tuple):
+        return [*map(_without_arguments, fn[:1]), *("..." if is_path(word) else word for word in fn[1:])]
+    return sbatch_options.names_only(fn) if isinstance(fn, str) else fn
 
 
 def _store(data: bytes) -> Path:
@@ -159,7 +178,11 @@ def _store(data: bytes) -> Path:
     try:
         files.make_folder(parent)
         folder = Path(tempfile.mkdtemp(prefix="", dir=parent))
-        (folder / call.CALL).write_bytes(data)
+        try:
+            (folder / call.CALL).write_bytes(data)
+        except BaseException:
+            call.remove(folder)  # or it would fill the room that the next submission needs
+            raise
     except OSError as error:
         raise BadValue(
             f"Cannot store the function in {parent}: {error.strerror}. Set NODEWISE_HOME to a shared folder with room."

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from subprocess import PIPE
 
 from .._base.errors import NodewiseError
+from .._base.redaction import without_secrets
 from .._base.variables import Env, number
+from .sbatch_options import names_only
 
 _PATIENCE = 60  # seconds; Slurm's own commands give up on a silent controller sooner
 # squeue and scancel read these variables as filters. A user's own would hide our job from both.
@@ -77,11 +79,19 @@ def ask(*argv: str, env: Env | None = None, stdin: bytes | None = None) -> str:
                 process.kill()
     except (OSError, subprocess.TimeoutExpired) as error:
         kind = SlurmMissing if isinstance(error, FileNotFoundError) else SlurmError
-        raise kind(f"`{' '.join(argv)}` failed: {error}") from None
+        said = f"no answer in {_PATIENCE} s" if isinstance(error, subprocess.TimeoutExpired) else str(error)
+        raise kind(f"`{_shown(argv)}` failed: {said}") from None
     if process.returncode:
         said = (err or out).decode(errors="replace").strip()
-        raise SlurmError(f"`{' '.join(argv)}` failed: {said or f'status {process.returncode}'}")
+        raise SlurmError(
+            f"`{_shown(argv)}` failed: {without_secrets(said, os.environ) or f'status {process.returncode}'}"
+        )
     return os.fsdecode(out)
+
+
+def _shown(argv: tuple[str, ...]) -> str:
+    """A job's comment and its exported variables are the user's, and may be secret."""
+    return " ".join(names_only(word) if word.startswith(("Comment=", "--export")) else word for word in argv)
 
 
 def show_job(job: str, *options: str) -> list[JobRecord]:

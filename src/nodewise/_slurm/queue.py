@@ -1,6 +1,7 @@
 """The states of many jobs, in one question to the controller, which the whole cluster shares."""
 
 import math
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,13 +12,15 @@ from .sbatch_options import parse_time
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
 # The name is the user's text, so it comes last.
 _FORMAT = (
-    "JobArrayID:|,JobID:|,State:|,Reason:|,RestartCnt:|,exit_code:|,BatchHost:|,TimeUsed:|,TimeLimit:|,Name:"
+    "JobArrayID:|,JobID:|,State:|,Reason:|,RestartCnt:|,exit_code:|,BatchHost:|,TimeUsed:|,TimeLimit:|,"
+    "SubmitTime:|,Name:"
 )
 _ROW = re.compile(
-    r"^([\d_+]+)\|(\d+)\|([A-Z_]+)\|([^|\n]*)\|(\d+)\|([\d:]+)\|([^|\n]*)\|([^|]*)\|([^|]*)\|(.*)$",
+    r"^([\d_+]+)\|(\d+)\|([A-Z_]+)\|([^|\n]*)\|(\d+)\|([\d:]+)\|([^|\n]*)\|([^|]*)\|([^|]*)\|"
+    r"([^|\n]*)\|(.*)$",
     re.MULTILINE,
 )
-_ACCOUNT = re.compile(r"^([\d_+]+)\|(\d+)\|([A-Z_]+)[^|\n]*\|(\d+:\d+)\|(.*)$", re.MULTILINE)
+_ACCOUNT = re.compile(r"^([\d_+]+)\|(\d+)\|([A-Z_]+)[^|\n]*\|(\d+:\d+)\|(?:([^|\n]*)\|)?(.*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class QueuedJob:
     name: str = ""
     used: float = 0.0  # seconds
     limit: float = math.inf
+    submitted: float = 0.0  # or last requeued, in seconds since the epoch; 0 if it is not known
 
     @property
     def has_ended(self) -> bool:
@@ -58,13 +62,13 @@ def own_jobs(*options: str) -> dict[str, QueuedJob]:
     """The user's jobs. The controller forgets one some minutes after it has ended."""
     question = "--me", "--all", "--states=all", "--array", "--noheader", f"--Format={_FORMAT}"
     jobs = {}
-    for row in _ROW.findall(ask("squeue", *options, *question)):
-        job, number, state, reason, restarts, code, host, used, limit, name = row
+    for row in _ROW.findall(_ask_with_times("squeue", *options, *question)):
+        job, number, state, reason, restarts, code, host, used, limit, submitted, name = row
         if ":" not in code:  # older versions print the raw status
             code = f"{int(code) >> 8 & 255}:{int(code) & 127}"
         facts = state, reason, int(restarts), code, host.replace("n/a", ""), name
         times = parse_time(used.strip()) or 0, parse_time(limit.strip()) or math.inf
-        jobs[job] = QueuedJob(job, number, *facts, *times)
+        jobs[job] = QueuedJob(job, number, *facts, *times, _time(submitted))
     return jobs
 
 
@@ -72,14 +76,24 @@ def accounted(jobs: Collection[str], *options: str) -> dict[str, QueuedJob]:
     """What the site's accounts say of these jobs, or with none given, of the user's in the last week."""
     which = ["-j", ",".join(jobs)] if jobs else ["-S", "now-7days"]
     try:
-        text = ask("sacct", *options, "-nPX", *which, "-o", "JobID,JobIDRaw,State,ExitCode,JobName")
+        text = _ask_with_times(
+            "sacct", *options, "-nPX", *which, "-o", "JobID,JobIDRaw,State,ExitCode,Submit,JobName"
+        )
     except SlurmError:  # many sites keep no accounts
         return {}
     rows = _ACCOUNT.findall(text)
     return {
-        job: QueuedJob(job, number, state, exit_code=code, name=name)
-        for job, number, state, code, name in rows
+        job: QueuedJob(job, number, state, exit_code=code, name=name, submitted=_time(submitted))
+        for job, number, state, code, submitted, name in rows
     }
+
+
+def _ask_with_times(*argv: str) -> str:
+    return ask(*argv, env={**os.environ, "SLURM_TIME_FORMAT": "%s"})
+
+
+def _time(text: str) -> float:
+    return float(text) if text.strip().isdecimal() else 0.0
 
 
 def cancel(*jobs: str) -> None:

@@ -1,11 +1,13 @@
 """sbatch's options: just enough parsing to pass them on whole, and the few that `nodewise submit` adds."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .._base.errors import BadValue
+from .._base.redaction import secrets_in, without_secrets
 
 _LONGEST_LEAD = 120  # seconds
 # The short options that we look at, and those that take no value as a word of its own.
@@ -37,7 +39,7 @@ def parse(words: Sequence[str]) -> list[Option]:
             continue
         if not word.startswith("-") or word == "-":
             raise BadValue(
-                f"{word!r} is not an option of sbatch. The command goes after `--`, as in: "
+                f"{names_only(word)!r} is not an option of sbatch. The command goes after `--`, as in: "
                 "nodewise submit -N2 --time=1:00:00 -- nodewise run train.py"
             )
         if word.startswith("--"):
@@ -55,13 +57,19 @@ def parse(words: Sequence[str]) -> list[Option]:
     for option in options:
         if option.name == "wrap":
             raise BadValue(
-                f"--wrap={option.value!r} is not needed here. Give the command after `--` instead."
+                f"--wrap={names_only(option.value)!r} is not needed here. Give the command after `--` instead."
             )
         if re.search(r"[\r\n]", option.value + option.name):
             raise BadValue(
-                f"{' '.join(option.words)!r} has a line break, which a script cannot hold. Remove it."
+                f"{names_only(' '.join(option.words))!r} has a line break, which a script cannot hold. Remove it."
             )
     return options
+
+
+def names_only(word: str) -> str:
+    """For showing a word such as `--export=ALL,A=1` or `A=1`: without any variable's value, whatever its name."""
+    plain = re.sub(r"(?<![\w-])([A-Za-z_]\w*)=[^,]*", r"\1=***", word)
+    return without_secrets(plain, os.environ, secrets_in("", plain))
 
 
 def given(options: Sequence[Option], name: str) -> str | None:

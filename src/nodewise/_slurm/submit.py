@@ -14,15 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._base.errors import BadValue
-from .._base.text import warn
+from .._base.text import byte_size, warn
 from .._placement.detect import without_launcher
 from . import batch_script, sbatch_options
 from .controller import SlurmError, max_requeues
-from .sbatch_options import Option, given
+from .sbatch_options import Option, given, names_only
 
 # Larger files, and longer lists of them, are data. Reading them would delay every start.
 _LARGEST_WATCHED = 4 << 20
 _MOST_WATCHED = 16
+_LARGEST_REQUEST = 2 << 20  # bytes of options and command, which is what Linux lets a program be given
 
 # Settings of the user or the site, which say nothing about the job that we may be in.
 _SETTINGS = re.compile(
@@ -60,7 +61,9 @@ def plan(
     """
     options = sbatch_options.parse(words)
     if not command or not command[0] or command[0].startswith("-"):
-        problem = f"{command[0]!r} is not a command" if command else "There is no command to submit"
+        problem = (
+            f"{names_only(command[0])!r} is not a command" if command else "There is no command to submit"
+        )
         raise BadValue(
             f"{problem}. Put sbatch's options first, then `--`, then the command, as in: "
             "nodewise submit -N2 -- nodewise run train.py"
@@ -81,8 +84,23 @@ def plan(
     return BatchJob(options, script, folder, fresh_environment(env))
 
 
+def check_size(words: Sequence[str]) -> None:
+    size = sum(len(word) + 1 for word in words)
+    if size > _LARGEST_REQUEST:
+        raise BadValue(
+            f"The command and its options come to {byte_size(size)}, and the limit is {byte_size(_LARGEST_REQUEST)}. "
+            "Put the long part in a file, and have the command read that."
+        )
+
+
 def job_name(command: Sequence[str]) -> str:
-    script = next((word for word in command if word.endswith((".py", ".sh"))), command[0])
+    """The script's name, or else the program's. All users can read it, so no part of a setting may get into it."""
+    # A word may be a whole line, as in bash -c 'TOKEN=x python train.py'.
+    words = [part for word in command for part in (word.split() if "=" in word else [word])]
+    plain = [word for word in words if not re.search(r"^-|=|://", word)]
+    script = next((word for word in plain if word.endswith((".py", ".sh"))), plain[0] if plain else "")
+    if " " in script and "-c" in command:
+        script = script.split()[-1]
     return re.sub(r"[^\w.+-]+", "_", Path(script).stem)[:40] or "nodewise"
 
 
@@ -150,7 +168,9 @@ def _findable(
         return [sys.executable, "-m", "nodewise", *command[1:]]
     if "=" not in program and not shutil.which(folder / program if "/" in program else program):
         advice = f" Did you mean `python {program}`?" if program.endswith(".py") else ""
-        warn(f"{program!r} is not a program here. The job will fail unless it is one on its nodes.{advice}")
+        warn(
+            f"{names_only(program)!r} is not a program here. The job will fail unless it is one on its nodes.{advice}"
+        )
     return list(command)
 
 
@@ -186,8 +206,11 @@ def sbatch(submission: BatchJob) -> str:
             with contextlib.suppress(OSError):
                 pattern.parent.mkdir(parents=True, exist_ok=True)
     # The user's options are in the script too, but there SBATCH_* variables would override them.
-    words = [word for option in submission.options for word in option.words]
+    # Other users can read sbatch's arguments, in `ps` and in the site's accounts, so --export is not among them.
+    words = [word for option in submission.options if option.name != "export" for word in option.words]
     env = {name: value for name, value in submission.env.items() if name != "SBATCH_WAIT"}
+    if any(option.name == "export" for option in submission.options):
+        env.pop("SBATCH_EXPORT", None)
     done = subprocess.run(
         ["sbatch", "--parsable", *words],
         input=os.fsencode(submission.script),

@@ -9,26 +9,30 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .._base.files import exists, names_in, replace
+from .._base.files import exists, names_in, read_start, replace
 from .._base.waiting import polling
-from .._jobs import record
+from .._jobs import contents, record
 
 WARNED, REQUEUE, PROGRESS = "warned", "requeue", "progress"  # the batch script removes the first two
 
 _QUESTION, _ANSWER = "stacks-wanted-", "stacks-"
 _PAUSE, _ANSWER_WITHIN = 1.0, 20.0  # seconds
+_LARGEST = 64 << 20  # bytes of a note or an answer
 
 
 def leave(name: str, text: str = "") -> None:
     with contextlib.suppress(OSError):
         if folder := record.own_folder():
+            contents.make(folder)
             replace(folder / name, text.encode())
 
 
 def find(name: str) -> str | None:
     with contextlib.suppress(OSError):
-        if (folder := record.own_folder()) and exists(folder / name):
-            return (folder / name).read_text(errors="replace")
+        if folder := record.own_folder():
+            contents.leave_earlier_job(folder)
+            if exists(folder / name):
+                return read_start(folder / name, _LARGEST).decode(errors="replace")
     return None
 
 
@@ -36,12 +40,13 @@ def ask_for_stacks(folder: Path) -> str | None:
     """The stacks of the job's ranks or tasks, or None if nothing in the job answers in time."""
     token = secrets.token_hex(8)
     question, answer = folder / (_QUESTION + token), folder / (_ANSWER + token)
+    contents.make(folder)
     replace(question, b"")
     try:
         for _ in polling(_ANSWER_WITHIN, 0.1):
             if answer.name in names_in(folder):
                 with contextlib.suppress(FileNotFoundError):  # a mount may list a file before it can open it
-                    return answer.read_text(errors="replace")
+                    return read_start(answer, _LARGEST).decode(errors="replace")
         return None
     finally:
         question.unlink(missing_ok=True)

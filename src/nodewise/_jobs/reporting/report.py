@@ -14,7 +14,7 @@ from ..._base.text import clip, warn
 from ..._slurm import queue
 from ..._slurm.controller import SlurmError
 from ..._slurm.queue import QueuedJob
-from .. import receipts, record, states
+from .. import receipts, record, reuse, states
 from ..record import Attempt, Event
 
 _SILENT = 60  # seconds after which a record with no outcome is that of a launcher which was killed
@@ -35,6 +35,8 @@ def recent(most: int) -> list[QueuedJob]:
     try:
         if shutil.which("squeue"):
             queued = queue.own_jobs()
+            for each in queued.values():
+                reuse.notice_queued(each, "")
             ended = [each for each in queue.accounted([]).values() if each.has_ended][-most:]
             jobs = {each.id: states.from_own_files(each.number, each) for each in ended} | queued
     except SlurmError as error:

@@ -1,0 +1,68 @@
+"""Notices that a job in Slurm is not the one that left files under its number, and sets those aside.
+
+A later time of submission is only a reason to look closer: Slurm renews it at each requeue, and clocks differ.
+"""
+
+import contextlib
+import re
+from pathlib import Path
+
+from .._slurm.controller import SlurmError, ask, show_job
+from .._slurm.queue import QueuedJob
+from . import contents, receipts, record
+from .receipts import Receipt
+
+_MOST_SKEW = 600  # seconds; Slurm's authentication fails between clocks that differ by half of this
+
+_checked: set[tuple[Path, float]] = set()
+
+
+def notice_queued(job: QueuedJob, cluster: str) -> None:
+    """For a job that the controller knows."""
+    number = re.split("[_+]", job.id)[0]
+    place = record.folder(number)
+    if not place or not job.submitted or (place, job.submitted) in _checked:
+        return
+    receipt = receipts.read(number)
+    with contextlib.suppress(SlurmError):
+        if not receipt:
+            if not job.restarts:
+                _set_aside_before(place, job.submitted - _MOST_SKEW)
+        elif receipt.cluster == cluster and job.submitted > max(receipt.submitted, receipt.confirmed):
+            if _is_of(receipt, job):
+                receipts.confirm(number, job.submitted)
+            else:
+                # The first attempts of a requeued job are older than its time of submission, and must stay.
+                until = contents.changed_at(place / contents.RECEIPT) if job.restarts else job.submitted
+                _set_aside_before(place, until, contents.RECEIPT)
+        _checked.add((place, job.submitted))
+
+
+def notice_accounted(job: QueuedJob) -> None:
+    """For a job that only the site's accounts know. They keep no script, so the earlier job must have ended first."""
+    number = re.split("[_+]", job.id)[0]
+    place, receipt = record.folder(number), receipts.read(number)
+    if place and receipt:
+        gap = job.submitted - contents.changed_at(place / contents.EXIT)
+        if gap > _MOST_SKEW or (gap > 0 and job.name != receipt.name):
+            _set_aside_before(place, job.submitted, contents.RECEIPT)
+
+
+def _is_of(receipt: Receipt, job: QueuedJob) -> bool:
+    """Whether the controller has the script that the receipt is for. Raises SlurmError if it does not say."""
+    where = ["--clusters", receipt.cluster] if receipt.cluster else []
+    with contextlib.suppress(SlurmError):
+        script = ask("scontrol", *where, "write", "batch_script", job.number, "-")
+        if script.startswith("#!"):
+            return (receipt.tag or "NODEWISE_RUN_BATCH") in script
+    records = show_job(job.number, *where)
+    if records and not any(each.is_batch for each in records):
+        return False
+    raise SlurmError(f"Slurm does not show the script of job {job.id}.")
+
+
+def _set_aside_before(place: Path, until: float, *also: str) -> None:
+    paths = contents.our_files(place)
+    contents.set_aside(
+        place, [path for path in paths if path.name in also or contents.changed_at(path) < until]
+    )
