@@ -184,6 +184,9 @@ CHECKPOINTS = """
             for text in "first", "second":
                 named.recoverables["note"].text = text
                 saved = named.save_checkpoint(name="last")
+                if saved and text == "first":
+                    (saved.path / "mine.txt").write_text("mine")
+            facts["mine"] = saved and (saved.path / "mine.txt").read_text()
             facts["named"] = resumed(named.checkpoints_dir)[2], saved and saved.paramfiles["note"].read_text()
         if sys.argv[1] == "resume" and disk == "LOCAL_DIR":
             broken = fresh(folder)
@@ -217,6 +220,7 @@ def test_the_checkpointer_saves_prunes_and_resumes_on_separate_disks_and_on_a_sh
             ([4, 4, "epoch 4"], [2, 2, "epoch 2"])
         ] * 3
         assert [row["named"] for row in resumed] == [["second", "second"], ["second", None], ["second", None]]
+        assert resumed[0]["mine"] == "mine"
     for row in cluster.reports(run="resume", disk="LOCAL_DIR"):
         assert row["failed"] == "OSError: disk full"
         assert "Rank 0 wrote note.ckpt, but no rank wrote that" in row["rank 0 only"]
