@@ -8,6 +8,8 @@ import io
 import json
 import os
 import shlex
+import shutil
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +21,7 @@ from hypothesis import strategies as st
 
 from nodewise._base.files import replace
 from nodewise._cli import main
+from nodewise._farm.shell.failing import guarded
 from nodewise._jobs import record
 
 _LONG = int(os.environ.get("FUZZ_EXAMPLES", 0))
@@ -103,6 +106,43 @@ def test_templates(command, output, items, with_sheet):
         *options,
         *(["--csv=sheet", "--", command] if with_sheet else ["--", command, *items]),
     )
+
+
+BASH = shutil.which("bash")
+SIMPLE = st.sampled_from(
+    ["true", "echo a", "echo '|' \\; $((1|2))", "cat < /dev/null", "x=1", "[[ a < b ]]", ">&2"]
+)
+FORMS = [
+    *(f"@{operator}@" for operator in ("; ", "\n", " && ", "&&\n", "||", " # it's |\n")),
+    *("{ @; }|cat", "( @ ) |& cat", "! { @; } || :", "if @; then @; else @; fi", "for x in 1 2; do @; done"),
+    *("case a in a|b) @;; esac", "f() { @; }; f", 'echo "$( @ )"', "x=$( @ ); echo $x", "cat <( @ )"),
+]
+
+
+def nested(inner):
+    def fill(form, parts):
+        return "".join(
+            text + part for text, part in zip(form.split("@"), [*parts[: form.count("@")], ""], strict=True)
+        )
+
+    return st.builds(fill, st.sampled_from(FORMS), st.lists(inner, min_size=3, max_size=3))
+
+
+@fuzz
+@given(code=st.recursive(SIMPLE, nested, max_leaves=12))
+def test_watching_for_failures_does_not_change_a_command_that_has_none(code):
+    plain, watched = (
+        subprocess.run([BASH, "-c", each], capture_output=True, env={"PATH": os.defpath})
+        for each in (code, guarded(code, code))
+    )
+    assert (watched.returncode, watched.stdout) == (plain.returncode, plain.stdout)
+
+
+@fuzz
+@given(code=soup(*SHELL, "a", "case ", " in ", "if ", "for ", "do ", "{ ", "${", "<(", "&&", "function "))
+def test_any_code_keeps_its_characters_when_it_is_watched(code):
+    rest = iter(guarded(code, code))
+    assert all(character in rest for character in code)
 
 
 CELLS = soup(*",;\t\"' \n\r\x1a\ufeff", "a", "B", "é", "Total", '""', "sep=", "\x85", "\u2028", most=25)

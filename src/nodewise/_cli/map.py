@@ -46,7 +46,7 @@ class _Map(click.Command):
     "--output", metavar="TEMPLATE", help="What the command writes to {out} gets this name once it succeeds."
 )
 @click.option("--dry-run", is_flag=True, help="Print the commands, and run nothing.")
-@click.option("--strict", is_flag=True, help="Run the commands with set -euo pipefail.")
+@click.option("--strict", is_flag=True, help="Use plain set -euo pipefail, which excuses nothing.")
 @click.option("--halt", type=_COUNT, metavar="N", help="Stop after this many failures.")
 @click.option("--resume", metavar="FOLDER", help="Record results here, and skip those that are recorded.")
 @click.option(

@@ -3,77 +3,113 @@
 import contextlib
 import functools
 import os
+import re
 import select
 import shutil
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Mapping
 from pathlib import Path
 
-from xxhash import xxh3_64_hexdigest
-
-from ..._base import files
 from ..._base.errors import NodewiseError
 from ..._base.processes import as_bytes, how_it_ended
+from . import publishing
+from .failing import guarded
+from .spill import Capture, Printed, Spill
 from .template import OUT, Item, Names, Template, checked, filled, parse_command, script
 
 _KEPT_ERRORS, _SHOWN_ERRORS = 4000, 1000
+_LONGEST_ECHO = 1 << 18  # twice the longest command, so that an echo is never cut and then overlooked
+_NO_BASH = b"/bin/sh"
+# Bash repeats the command's text after a syntax error, and when a signal has ended a part of it.
+_ECHO = re.compile(
+    r"^(?:nodewise map: (?:[-\w ]+: )?line \d+: (?:`| *\d+ [A-Z])| {5,}\d+ .{20,}\| ).*\n?", re.MULTILINE
+)
 
 
 class CommandFailed(NodewiseError):
     returncode = 0  # negative for a signal
-    output = errors = b""
+    output: Printed = b""
+    last_output = errors = b""  # the ends of both streams, for the journal
 
 
 class Command:
-    """Returns the command's standard output. Its standard error is passed on as it comes."""
+    """Returns the command's standard output. Its standard error is passed on as it comes.
 
-    def __init__(self, template: Template, output: Template | None = None, strict: bool = False) -> None:
+    `recorded` has the folders that a journal knows as outputs, as `ownership.recorded_outputs` gives them.
+    """
+
+    def __init__(
+        self,
+        template: Template,
+        output: Template | None = None,
+        strict: bool = False,
+        spill: Spill | None = None,
+        recorded: Mapping[str, int] | None = None,
+    ) -> None:
         code, self._slots = script(template)
-        self._code = as_bytes(f"set -euo pipefail; {code}" if strict else code)
-        self._output = output
+        if strict:
+            self._code = self._code_for_sh = as_bytes(f"set -euo pipefail; {code}")
+        else:
+            text = "".join(part for part in template if isinstance(part, str))
+            self._code, self._code_for_sh = as_bytes(guarded(code, text)), as_bytes(f"set -e; {code}")
+        self._output, self._spill, self._recorded = output, spill, recorded or {}
 
-    def __call__(self, item: Item) -> bytes:
+    def __call__(self, item: Item) -> Printed:
         if not self._output:
             return self._run(item, "")
-        with _published(Path(os.fsdecode(as_bytes(filled(self._output, item))))) as partial:
-            printed = self._run(item, str(partial))
-            if not os.path.lexists(partial):
-                error = CommandFailed("the command succeeded, but wrote nothing to {out}.")
-                error.output = printed
-                raise error
-        return printed
+        path = filled(self._output, item)
+        with publishing.published(_as_path(path), self._recorded.get(path)) as partial:
+            return self._run(item, str(partial))
 
     def clear_partial_output(self, item: Item) -> None:
         """A task that is killed cannot do this itself."""
         if self._output:
-            shutil.rmtree(_partial_folder(Path(filled(self._output, item))), ignore_errors=True)
+            publishing.clear(_as_path(filled(self._output, item)))
 
-    def _run(self, item: Item, out: str) -> bytes:
+    def _run(self, item: Item, out: str) -> Printed:
         values = [
             as_bytes(checked(slot, out if slot.source == OUT else slot.value(item))) for slot in self._slots
         ]
-        status, output, errors = _execute([b"-c", self._code, b"nodewise map", *values])
-        if not status:
-            return output
-        said = errors[-_SHOWN_ERRORS:].decode(errors="replace").strip()
-        error = CommandFailed(f"the command {how_it_ended(status)}" + (f": {said}" if said else "."))
-        error.returncode, error.output, error.errors = status, output, errors
-        raise error
+        code = self._code_for_sh if _shell()[0] == _NO_BASH else self._code
+        with contextlib.closing(Capture(self._spill)) as capture:
+            status, errors = _execute([b"-c", code, b"nodewise map", *values], capture)
+            if not status and (not out or os.path.lexists(out)):
+                return capture.keep()
+            said = without_echoes(errors.decode(errors="replace"))[-_KEPT_ERRORS:]
+            if status:
+                reason = said[-_SHOWN_ERRORS:].strip()
+                error = CommandFailed(
+                    f"the command {how_it_ended(status)}" + (f": {reason}" if reason else ".")
+                )
+            else:
+                error = CommandFailed("the command succeeded, but wrote nothing to {out}.")
+            error.returncode, error.errors = status, said.encode()
+            error.output, error.last_output = capture.lend(), capture.end
+            raise error
 
 
-def run_command(template: str, item: str) -> bytes:
+def without_echoes(errors: str) -> str:
+    """What may be stored of a command's standard error. The command's text may hold a token."""
+    return _ECHO.sub("", errors)
+
+
+def _as_path(path: str) -> Path:
+    return Path(os.fsdecode(as_bytes(path)))
+
+
+def run_command(template: str, item: str) -> Printed:
     """Journals know every map of commands by this function's name."""
     return Command(parse_command(template, Names()))(item)
 
 
 @functools.cache
 def _shell() -> tuple[bytes, dict[bytes, bytes]]:
-    return os.fsencode(shutil.which("bash") or "/bin/sh"), dict(os.environb)
+    return os.fsencode(shutil.which("bash") or _NO_BASH), dict(os.environb)
 
 
-def _execute(arguments: list[bytes]) -> tuple[int, bytes, bytes]:
-    """The status, the standard output, and the end of the standard error. `subprocess` costs a fifth more."""
+def _execute(arguments: list[bytes], capture: Capture) -> tuple[int, bytes]:
+    """The status, and the end of the standard error. `subprocess` costs a fifth more."""
     shell, environment = _shell()
     # Pipes, not files: a program that opens /dev/stdout would empty a file.
     (output_pipe, their_output), (error_pipe, their_errors) = os.pipe(), os.pipe()
@@ -89,54 +125,42 @@ def _execute(arguments: list[bytes]) -> tuple[int, bytes, bytes]:
         finally:
             os.close(their_output)
             os.close(their_errors)
-        output, errors, poll, still_open = bytearray(), b"", select.poll(), 2
-        poll.register(output_pipe, select.POLLIN)
-        poll.register(error_pipe, select.POLLIN)
-        while still_open:
-            for pipe, _ in poll.poll():
-                if not (data := os.read(pipe, 1 << 16)):
-                    poll.unregister(pipe)
-                    still_open -= 1
-                elif pipe == output_pipe:
-                    output += data
-                else:
-                    sys.stderr.buffer.write(data)
-                    sys.stderr.flush()
-                    errors = (errors + data)[-_KEPT_ERRORS:]
+        try:
+            errors = _drain(output_pipe, error_pipe, capture)
+        except NodewiseError:
+            _kill(pid)
+            raise
     finally:
         os.close(output_pipe)
         os.close(error_pipe)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), bytes(output), errors
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), errors
 
 
-def _partial_folder(target: Path) -> Path:
-    return target.parent / f".partial-{xxh3_64_hexdigest(as_bytes(target.name))}"
+def _drain(output_pipe: int, error_pipe: int, capture: Capture) -> bytes:
+    errors, poll, still_open = b"", select.poll(), 2
+    poll.register(output_pipe, select.POLLIN)
+    poll.register(error_pipe, select.POLLIN)
+    while still_open:
+        for pipe, _ in poll.poll():
+            data = os.read(pipe, 1 << 16)
+            if not data:
+                poll.unregister(pipe)
+                still_open -= 1
+            elif pipe == output_pipe:
+                capture.add(data)
+            else:
+                sys.stderr.buffer.write(data)
+                sys.stderr.flush()
+                errors = (errors + data)[-_LONGEST_ECHO:]
+    return errors
 
 
-@contextlib.contextmanager
-def _published(target: Path) -> Iterator[Path]:
-    """A path of the same name in a hidden folder, whose contents move beside `target` if the block succeeds.
+def _kill(pid: int) -> None:
+    """Ends a shell and all that it has started. They share their process group with the worker."""
+    import psutil
 
-    The outer folder's name is fixed, so the next try clears what a killed one left. The inner one's is new, so a
-    try that still runs on a node that was given up cannot publish another's unfinished file.
-    """
-    outer = _partial_folder(target)
-    inner = outer / os.urandom(4).hex()
-    shutil.rmtree(outer, ignore_errors=True)
-    inner.mkdir(parents=True)
-    try:
-        yield inner / target.name
-        # Files that come with the output, such as an index, go first.
-        for made in sorted(inner.iterdir(), key=lambda path: path.name == target.name):
-            place = target.parent / made.name
-            if made.is_dir() and place.is_dir():
-                if place != target:  # such as logs/, which other items and the user also fill
-                    shutil.copytree(made, place, dirs_exist_ok=True)
-                    continue
-                place.rename(outer / f"old-{os.urandom(4).hex()}")
-            elif made.is_file():
-                files.sync(made)
-            made.replace(place)
-    finally:
-        if inner.exists():
-            shutil.rmtree(outer, ignore_errors=True)
+    shell = psutil.Process(pid)
+    for process in [shell, *shell.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    os.waitpid(pid, 0)

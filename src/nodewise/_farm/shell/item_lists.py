@@ -2,10 +2,13 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import IO
 
 from ..._base.errors import BadValue
+from ..._base.processes import as_bytes
 from ..._base.text import byte_size, clip, printable, warn
+from .template import Item
 
 # The first of these that fits is taken. The first two fit only a text that begins with their byte-order mark.
 _UNMARKED = ["utf_16_le", "utf_16_be"]
@@ -15,6 +18,18 @@ _LINE_END = r"(?<!\r)\r*\n|\r"
 
 MOST_ITEMS, _MOST_BYTES = 10_000_000, 1 << 30
 _CHUNK = 1 << 20  # far more than the longest argument that a program can be given
+_LONGEST_VALUE = (128 << 10) - 1  # in bytes, which is all that Linux lets one argument have
+
+
+def check_sizes(items: Sequence[Item]) -> None:
+    for number, item in enumerate(items, 1):
+        for value in [item] if isinstance(item, str) else item.values():
+            # No character has more than four bytes, so few values need to be measured.
+            if len(value) > _LONGEST_VALUE // 4 and len(as_bytes(value)) > _LONGEST_VALUE:
+                raise BadValue(
+                    f"Item {number:,} ({clip(value, 60)!r}) has {byte_size(len(as_bytes(value)))}, and a value must "
+                    "be under 128 KiB to be a program's argument. Put it in a file, and give that file's name."
+                )
 
 
 def read(file: IO[bytes]) -> bytes:

@@ -1,7 +1,6 @@
 """`nodewise map`: runs a command on every item, and prints the outputs in order."""
 
 import contextlib
-import functools
 import itertools
 import math
 import os
@@ -9,18 +8,20 @@ import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO
+from pathlib import Path
+from typing import IO, NamedTuple
 
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.processes import as_bytes
-from ..._base.text import label, listed, printable, warn
+from ..._base.text import listed, printable, warn
 from ..._collective.identity import is_main
 from .. import api
 from ..failures import Failure, TasksFailed
 from ..options import Options
-from . import item_lists, sheets
+from . import item_lists, outputs, sheets
 from .command import Command
 from .named_files import CommandTracker
+from .spill import Printed, Spill, read_back
 from .template import (
     NUMBER,
     OUT,
@@ -51,18 +52,32 @@ class Request:
     dry_run: bool
 
 
-def map_command(request: Request, options: Options) -> None:
-    if request.dry_run:
-        if is_main():
-            template, output, items = _plan(request)
-            lines = (spelled_out(template, item, {OUT: filled(output or [], item)}) for item in items)
-            _print(as_bytes(f"{line}\n") for line in lines)
-        return
+class _Plan(NamedTuple):
+    template: Template
+    output: Template | None
+    items: Sequence[Item]
+    recorded: dict[str, int]  # the output folders that the journal knows
 
+
+def map_command(request: Request, options: Options) -> None:
+    if not request.dry_run:
+        with contextlib.ExitStack() as cleanup:
+            _run(request, options, cleanup)
+    elif is_main():
+        template, output, items, _ = _plan(request, options)
+        for item in items:
+            line = spelled_out(template, item, {OUT: filled(output or [], item)})
+            _write(as_bytes(f"{line}\n"))
+
+
+def _run(request: Request, options: Options, cleanup: contextlib.ExitStack) -> None:
     def items_of_rank_0() -> Iterator[Item]:
         """Only that rank reads them, and the command depends on a sheet's columns. Its errors reach every rank."""
-        template, output, items = _plan(request)
-        options.fn = Command(template, output, request.strict)
+        template, output, items, recorded = _plan(request, options)
+        in_a_large_job = os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
+        spill = Spill.make(options.folder, on_many_nodes=collective or in_a_large_job or bool(options.engine))
+        cleanup.callback(spill.clear)
+        options.fn = Command(template, output, request.strict, spill, recorded)
         if options.resume:
             settings = {"--output": request.output, "--strict": request.strict}
             options.tracker = CommandTracker(request.template, template, output, settings)
@@ -74,8 +89,8 @@ def map_command(request: Request, options: Options) -> None:
             results = api.collect(options, items_of_rank_0())
             _print(results if is_main() else ())
         elif items := list(items_of_rank_0()):
-            with contextlib.closing(api.stream(options, items)) as outputs:
-                _print(outputs)
+            with contextlib.closing(api.stream(options, items)) as stream:
+                _print(stream)
     except TasksFailed as failed:
         if collective and not is_main():
             sys.exit(0)  # rank 0 reports it; an error here might get that rank killed before it has
@@ -86,8 +101,23 @@ def map_command(request: Request, options: Options) -> None:
         raise
 
 
-def _plan(request: Request) -> tuple[Template, Template | None, Sequence[Item]]:
-    """The command, its output and the items. Whatever can be refused is refused here, before anything runs."""
+def _plan(request: Request, options: Options) -> _Plan:
+    """Whatever can be refused is refused here, before anything runs."""
+    try:
+        template, output, items = _read(request)
+    except MemoryError:
+        raise BadValue(
+            "The items need more memory than this process may have. Split them, or give it more."
+        ) from None
+    item_lists.check_sizes(items)
+    if not items:
+        _say_there_is_nothing(request)
+    recorded = outputs.check(template, output, items, options) if output else {}
+    return _Plan(template, output, items, recorded)
+
+
+def _read(request: Request) -> tuple[Template, Template | None, Sequence[Item]]:
+    """The command, its output and the items."""
     names, sheet, groups = Names(), None, _groups(request)
     if request.sheet:
         wanted = column_keys_in(f"{request.template}\n{request.output or ''}")
@@ -118,10 +148,6 @@ def _plan(request: Request) -> tuple[Template, Template | None, Sequence[Item]]:
     if NUMBER in used:  # it is part of the item, so that a result is not reused under another number
         values = ({names.sources[0]: item} if isinstance(item, str) else item for item in items)
         items = [{**each, NUMBER: str(number)} for number, each in enumerate(values, 1)]
-    if output:
-        _check_outputs(output, items)
-    if not items:
-        _say_there_is_nothing(request)
     return template, output, items
 
 
@@ -152,26 +178,6 @@ def _groups(request: Request) -> list[list[str]]:
     return groups
 
 
-def _check_outputs(output: Template, items: Sequence[Item]) -> None:
-    owners: dict[str, int] = {}
-    resolved, here = functools.cache(os.path.realpath), os.path.join(os.getcwd(), "")
-    for index, item in enumerate(items):
-        path = filled(output, item)
-        folder, name = os.path.split(path.rstrip("/"))
-        real = os.path.join(resolved(folder), name)
-        if name in ("", ".", "..") or here.startswith(os.path.join(real, "")):
-            raise BadValue(
-                printable(f"--output gives {path!r} for {label(item)}. Make it name a new file or folder.")
-            )
-        if (first := owners.setdefault(real, index)) != index:
-            raise BadValue(
-                printable(
-                    f"Two items, {label(items[first])} and {label(item)}, have the same output, {path}. "
-                )
-                + "Put more of the item, or {#}, into --output."
-            )
-
-
 def _say_there_is_nothing(request: Request) -> None:
     file = request.sheet or request.lists[0]
     if os.environ.get("SLURM_JOB_ID") and file.fileno() == 0 and stat.S_ISCHR(os.fstat(0).st_mode):
@@ -183,10 +189,14 @@ def _say_there_is_nothing(request: Request) -> None:
     warn(f"there are no items in {source}, so nothing was run.")
 
 
-def _print(results: Iterable[bytes | Failure]) -> None:
+def _print(results: Iterable[Printed | Failure]) -> None:
     for result in results:
-        if output := getattr(result.error, "output", b"") if isinstance(result, Failure) else result:
-            _write(output)
+        printed = getattr(result.error, "output", b"") if isinstance(result, Failure) else result
+        if isinstance(printed, Path):
+            for chunk in read_back(printed):
+                _write(chunk)
+        elif printed:
+            _write(printed)
 
 
 def _write(output: bytes) -> None:

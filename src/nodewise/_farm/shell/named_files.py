@@ -17,10 +17,10 @@ from ..._base import files
 from ..._base.text import printable, warn
 from ..failures import Failure
 from ..fingerprint import source
-from ..journal.keys import encode
+from ..journal.keys import encode, function_name
 from ..journal.staleness import Fingerprint
 from ..journal.tracking import Stamps, Tracker, stamps
-from .command import run_command
+from .command import run_command, without_echoes
 from .template import OUT, Slot, Template, filled
 
 _OF_THE_SYSTEM = (
@@ -47,7 +47,7 @@ class CommandTracker(Tracker):
     def __init__(
         self, text: str, template: Template, output: Template | None, settings: dict[str, Any]
     ) -> None:
-        words = list(_words(template))
+        words = list(words_of(template))
         self._output = output
         self._per_item = [word for word in words if any(isinstance(part, Slot) for part in word)]
         named = [filled(word, "") for word in words if word not in self._per_item]
@@ -61,19 +61,25 @@ class CommandTracker(Tracker):
         }
         super().__init__(partial(run_command, text), None, Fingerprint(parts, digests))
 
+    def describe(self) -> dict[str, str]:
+        """A command may hold a token, so only a digest of it is stored."""
+        digest = self.fingerprint.parts["the command"][0]
+        return {"name": function_name(self.fn), "title": f"the command #{digest[:8]}"}
+
     def inputs(self, item: Any) -> Stamps:
         values = [item] if isinstance(item, str) else item.values()
         return stamps(dict.fromkeys([*values, *(filled(word, item) for word in self._per_item)]))
 
     def outputs(self, item: Any, result: Any, from_afar: bool) -> Stamps:
-        if not self._output:
-            return {}
-        path = filled(self._output, item)
-        return stamps([path], folders=True) or {path: []}  # it was made, even if this node cannot see it yet
+        paths = [filled(self._output, item)] if self._output else []
+        if isinstance(result, Path):  # it holds what the command printed
+            paths.append(str(result))
+        # They were made, even if this node cannot see them yet.
+        return {path: [] for path in paths} | stamps(paths, folders=True)
 
     def output_of(self, failure: Failure) -> str:
-        printed = getattr(failure.error, "output", b"")[-4000:] + getattr(failure.error, "errors", b"")
-        return str(printed.decode(errors="replace")) or failure.output
+        printed = getattr(failure.error, "last_output", b"") + getattr(failure.error, "errors", b"")
+        return str(printed.decode(errors="replace")) or without_echoes(failure.output)
 
     def rewritten(self, last: bool = False) -> list[str]:
         for path in self._stamps if last else ():
@@ -90,7 +96,7 @@ class CommandTracker(Tracker):
         return changed
 
 
-def _words(template: Template) -> Iterator[Template]:
+def words_of(template: Template) -> Iterator[Template]:
     """Each part of the command that could be the name of a file, but those that it only writes to."""
     slots = [part for part in template if isinstance(part, Slot)]
     marked = "".join(part if isinstance(part, str) else f"\0{slots.index(part)}\0" for part in template)

@@ -1,10 +1,9 @@
 """Reads a sample sheet in whichever way it was saved."""
 
 import csv
-import io
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from .template import column_key
 _DELIMITERS = ",", ";", "\t"
 _SAMPLE = 200  # rows, in which the header is looked for
 _TOTALS = {"total", "totals", "grand total", "sum", "average"}
+_LONGEST_ROW = 1 << 20  # in characters
 _END = "\x1a"
 
 Row = tuple[int, list[str]]  # its line, and its cells
@@ -87,15 +87,24 @@ def parse(data: bytes, source: str, wanted: set[str]) -> Sheet:
 
 def _rows(text: str, delimiter: str, source: str, most: int | None) -> list[Row]:
     """Those that are not blank. With `most` it is only a trial of this delimiter, in which errors do not count."""
-    reader = csv.reader(
-        io.StringIO(f"{text}\n{_END}", newline=None), delimiter=delimiter, skipinitialspace=True
-    )
-    rows, line = [], 1
+    rows, line, size = [], 1, 0
+
+    def lines() -> Iterator[str]:
+        """One at a time, so that a row with no end is refused before it fills the memory."""
+        nonlocal size
+        for found in re.finditer(r"([^\r\n]*)(?:\r\n?|\n|\Z)", text):
+            size += len(found[0])
+            if size > _LONGEST_ROW:
+                raise csv.Error
+            yield f"{found[1]}\n"
+        yield _END
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in islice(reader, most):
             if any(cells := [cell.strip() for cell in cells]):
                 rows.append((line, cells))
-            line = reader.line_num + 1
+            line, size = reader.line_num + 1, 0
     except csv.Error:
         rows.append((line, []))
     if rows and rows[-1][1] == [_END]:
@@ -103,8 +112,8 @@ def _rows(text: str, delimiter: str, source: str, most: int | None) -> list[Row]
     if most:
         return rows
     raise BadValue(
-        f"Line {rows[-1][0]} of {printable(source)} has a double quote that is not closed, or a cell of over "
-        f"{csv.field_size_limit():,} characters. Correct that line."
+        f"Line {rows[-1][0]} of {printable(source)} has a double quote that is not closed, a cell of over "
+        f"{csv.field_size_limit():,} characters, or a row of over {_LONGEST_ROW:,}. Correct that line."
     )
 
 

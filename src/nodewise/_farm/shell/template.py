@@ -25,6 +25,7 @@ _CLOSER = {"'": "'", "$'": "'", '"': '"', "`": "`", "$(": ")", "(": ")", "((": "
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*['"\\]?(\w+)""")
 _MOST_SLOTS = 1000  # with a few times as many, the script would be longer than an argument may be
 _LIKE_A_COLUMN = re.compile(r"(?!printf? )[^\W\d](?:[\w -]|\.(?!\.))*(?<! )(?:/\.|//|/)?")
+_OUT_AS_A_VARIABLE = re.compile(r"(?<![-\w])out\s*=(?!['\"]*\{out\})|\b(?:as|for) out\b")
 _COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
 _INNER_SHELL = re.compile(r"(?:\b(?:ba|da|k|z)?sh\s+(?:-\w+\s+(?:pipefail\s+)?)*-\w*c|\beval)\s+\Z")
 # Where the shell would read a value as code, only these values are let through.
@@ -88,9 +89,17 @@ class Names(NamedTuple):
                 )
                 + "If those braces are not meant as a column, put them in single quotes or a \\ before them."
             )
-        if not quote and ((text.isdecimal() and "1" in self.sources) or text == "out"):
-            needs = "--output" if text == "out" else "that many ::: lists"
-            warn(f"{{{text}}} is left as it is, because it needs {needs}.")
+        if not quote and text.isdecimal() and "1" in self.sources:
+            warn(f"{{{text}}} is left as it is, because it needs that many ::: lists.")
+
+
+def _refuse_out(command: str, quote: str) -> None:
+    """In quoted code that has a variable named `out`, the braces are that program's own, as in an f-string."""
+    if quote not in ("'", "$'", '"') or not _OUT_AS_A_VARIABLE.search(command):
+        raise BadValue(
+            "The command has {out}, but there is no --output, so every item would write to one file of that name. "
+            "Add one, such as --output 'results/{/}'. If those braces are the command's own, write \\{out}."
+        )
 
 
 def parse_command(text: str, names: Names) -> Template:
@@ -106,25 +115,20 @@ def parse_command(text: str, names: Names) -> Template:
         braces = _BRACES.match(text, at) if inside != "#" and before != "$" else None
         slots = names.slots(braces[1]) if braces else []
         token = braces[0] if braces and slots else "$(" if text.startswith("$(", at) else text[at]
-        if before == "\\" and (slots or (braces and names.columns and inside == '"')):
+        is_ours = slots or (braces and (braces[0] == OUT or (names.columns and inside == '"')))
+        if before == "\\" and is_ours:
             parts[-1] = token
         elif before == "\\" and inside not in ("'", "#"):
             parts[-1] = f"\\{token}"
         elif slots:
-            if (used := used + 1) > _MOST_SLOTS:
-                raise BadValue(
-                    f"The command has more than {_MOST_SLOTS:,} braces that stand for the item. Put it in a "
-                    "script, and give 'bash SCRIPT {}'."
-                )
-            if at >= here_begins:
-                raise BadValue(
-                    f"The command has a {token} in or after the here-document {here}, where it cannot stand for "
-                    "the item. Put the command in a script, and give 'bash SCRIPT {}'."
-                )
+            used += 1
+            _check_slot(token, used, here if at >= here_begins else "")
             pattern = _pattern(text, at, at + len(token), opened)
             parts += _spaced([slot._replace(quote=inside, pattern=pattern) for slot in slots])
         else:
             if braces and at < here_begins:
+                if braces[0] == OUT:
+                    _refuse_out(text, inside)
                 names.check_unknown(braces[1], inside)
             if token == _CLOSER.get(inside):
                 opened.pop()
@@ -142,6 +146,19 @@ def parse_command(text: str, names: Names) -> Template:
     return parts
 
 
+def _check_slot(braces: str, number: int, here_document: str) -> None:
+    if number > _MOST_SLOTS:
+        raise BadValue(
+            f"The command has more than {_MOST_SLOTS:,} braces that stand for the item. Put it in a script, and "
+            "give 'bash SCRIPT {}'."
+        )
+    if here_document:
+        raise BadValue(
+            f"The command has a {braces} in or after the here-document {here_document}, where it cannot stand for "
+            "the item. Put the command in a script, and give 'bash SCRIPT {}'."
+        )
+
+
 def _here_document(text: str) -> tuple[str, int]:
     """The word that ends the first one, and where its text begins. With none, that is the command's end."""
     last_alone = {line[1]: line.start() for line in re.finditer(r"^\t*(\w+)$", text, re.MULTILINE)}
@@ -157,6 +174,10 @@ def parse_path(text: str, names: Names) -> Template:
     for place, piece in enumerate(re.split(r"(\\?\{[^{}\n]*\})", os.path.expanduser(text))):
         slots = names.slots(piece.lstrip("\\")[1:-1]) if place % 2 else []
         if place % 2 and not slots and piece[0] != "\\":
+            if piece == OUT:
+                raise BadValue(
+                    "--output cannot hold {out}, which stands for it. Give one such as 'results/{/}'."
+                )
             names.check_unknown(piece[1:-1], "")
         parts += (
             _spaced(slots) if slots and piece[0] != "\\" else [piece.lstrip("\\") if place % 2 else piece]

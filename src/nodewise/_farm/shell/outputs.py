@@ -1,0 +1,134 @@
+"""Refuses, before anything runs, an `--output` that would cost data."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from ..._base.errors import BadValue
+from ..._base.text import label, printable
+from ..options import Options
+from . import ownership, publishing
+from .named_files import words_of
+from .template import Item, Slot, Template, filled
+
+_NEW_NAME = "Make it name a new file or folder."
+
+
+def check(template: Template, output: Template, items: Sequence[Item], options: Options) -> dict[str, int]:
+    """Returns the folders among the outputs that the journal lists, as `ownership.recorded_outputs` has them."""
+    real = functools.partial(_real, functools.cache(os.path.realpath))
+    owners: dict[str, Item] = {}
+    for item in items:
+        _check_values(output, item)
+        path = filled(output, item)
+        if os.path.basename(path.rstrip("/")) in ("", ".", ".."):
+            raise _refusal(output, item, f". {_NEW_NAME}")
+        if real(path) in owners:
+            raise BadValue(
+                printable(
+                    f"Two items, {label(owners[real(path)])} and {label(item)}, have the same output, {path}. "
+                )
+                + "Put more of the item, or {#}, into --output."
+            )
+        owners[real(path)] = item
+    _check_nesting(output, owners, options)
+
+    existing = {path: item for path, item in owners.items() if os.path.lexists(path)}
+    if not existing:
+        return {}
+    recorded = {real(path): time for path, time in ownership.recorded_outputs(options.folder).items()}
+    # A recorded item may not run at all, so its output is looked at only when it does.
+    unrecorded = {path: item for path, item in existing.items() if path not in recorded}
+    if unrecorded:
+        _check_inputs(template, output, items, unrecorded, real)
+    for item in unrecorded.values():
+        publishing.check_replaceable(Path(filled(output, item)), None)
+    return {
+        filled(output, item): recorded[path]
+        for path, item in existing.items()
+        if path in recorded and os.path.isdir(path)
+    }
+
+
+def _check_values(output: Template, item: Item) -> None:
+    """A value that begins the template may lead anywhere. Any other must lead down from what stands before it."""
+    is_first = True
+    for part in output:
+        if isinstance(part, Slot):
+            value = part.value(item)
+            if not value.strip():
+                raise _refusal(
+                    output, item, ", because one of its values is empty. Fill that in, or remove the item."
+                )
+            first_step = os.path.normpath(value.strip().lstrip("/")).partition("/")[0]
+            goes_nowhere = first_step == "." and part.modifier != "//"
+            if not is_first and (first_step == ".." or goes_nowhere):
+                problem = (
+                    f", because {value!r} does not lead into its folder. Correct the item, or use {{/}}."
+                )
+                raise _refusal(output, item, problem)
+        is_first = is_first and part == ""
+
+
+def _check_nesting(output: Template, owners: dict[str, Item], options: Options) -> None:
+    ours = {
+        "the working folder": ".",
+        "the --resume folder": options.resume,
+        "the --log-dir": options.log_dir,
+    }
+    for name, folder in ours.items():
+        if not folder:
+            continue
+        for path in [*_upwards(os.path.realpath(folder)), *_upwards(os.path.abspath(folder))]:
+            if path in owners:
+                raise _refusal(output, owners[path], f", which is or holds {name}. {_NEW_NAME}")
+    for folder, item in {os.path.dirname(path): item for path, item in owners.items()}.items():
+        for path in _upwards(folder):
+            if path in owners:
+                outer = f"{filled(output, owners[path])!r}, the output of {label(owners[path])}"
+                raise _refusal(output, item, f", which lies inside {outer}. Give each a place of its own.")
+
+
+def _check_inputs(
+    template: Template,
+    output: Template,
+    items: Sequence[Item],
+    outputs: dict[str, Item],
+    real: Callable[[str], str],
+) -> None:
+    for word in _named_paths(template, items):
+        if not word or not os.path.lexists(word):
+            continue
+        places = [real(word), os.path.realpath(word)] if os.path.islink(word) else [real(word)]
+        for place in places:
+            # A bare name of a folder that a map made is a label, as with --output '{sample}'.
+            if "/" not in word and place in outputs and ownership.mark_of(Path(place)):
+                continue
+            for path in filter(outputs.__contains__, _upwards(place)):
+                raise _refusal(output, outputs[path], f", which would replace the input {word}. {_NEW_NAME}")
+
+
+def _named_paths(template: Template, items: Sequence[Item]) -> Iterator[str]:
+    for word in dict.fromkeys(map(tuple, words_of(template))):
+        is_per_item = any(isinstance(part, Slot) for part in word)
+        for item in items if is_per_item else items[:1]:
+            yield filled(list(word), item)
+
+
+def _real(resolved: Callable[[str], str], path: str) -> str:
+    """With the links in its folders followed. A link at its end is itself what an output would replace."""
+    folder, name = os.path.split(path.rstrip("/"))
+    return os.path.normpath(os.path.join(resolved(folder), name))
+
+
+def _upwards(path: str) -> Iterator[str]:
+    """An absolute path, and each folder that holds it."""
+    yield path
+    while (folder := os.path.dirname(path)) != path:
+        yield folder
+        path = folder
+
+
+def _refusal(output: Template, item: Item, problem: str) -> BadValue:
+    return BadValue(printable(f"--output gives {filled(output, item)!r} for {label(item)}{problem}"))
