@@ -158,7 +158,8 @@ def test_a_folder_with_no_mark_is_made_again_if_the_journal_lists_it():
     ended = max(Path("a/deep/made").stat().st_ctime_ns, Path("b").stat().st_mtime_ns - 1)
     os.utime("run/run-0001.journal", ns=(ended, ended))
     run(*arguments, FOLDER, "a", "b")
-    assert "has notes" in run(*arguments, FOLDER + "; touch {out}/new", "a", "b", status=1)
+    error = run(*arguments, FOLDER + "; touch {out}/new", "a", "b", status=1)
+    assert "has notes" in error and "Traceback" not in error
     assert Path("a/new").exists() and Path("b/notes").exists()
 
 

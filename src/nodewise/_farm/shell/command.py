@@ -59,8 +59,7 @@ class Command:
         if not self._output:
             return self._run(item, "")
         path = filled(self._output, item)
-        with publishing.published(_as_path(path), self._recorded.get(path)) as partial:
-            return self._run(item, str(partial))
+        return publishing.make(_as_path(path), self._recorded.get(path), functools.partial(self._run, item))
 
     def clear_partial_output(self, item: Item) -> None:
         """A task that is killed cannot do this itself."""

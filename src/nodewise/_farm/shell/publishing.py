@@ -1,10 +1,9 @@
 """Gives what a command wrote to `{out}` its real name, and replaces only what may be replaced."""
 
-import contextlib
 import filecmp
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
@@ -14,13 +13,13 @@ from ..._base.errors import BadValue
 from ..._base.processes import as_bytes
 from ..._base.text import printable
 from . import ownership
+from .spill import Printed
 
 _OLD = "old"  # in the hidden folder: the earlier output, between the two steps of replacing a folder
 
 
-@contextlib.contextmanager
-def published(target: Path, recorded_at: int | None) -> Iterator[Path]:
-    """A path of the same name in a hidden folder, whose contents move beside `target` if the block succeeds.
+def make(target: Path, recorded_at: int | None, run: Callable[[str], Printed]) -> Printed:
+    """`run` gets a path of the same name in a hidden folder, whose contents move beside `target` if it succeeds.
 
     The outer folder's name is fixed, so the next try clears what a killed one left. The inner one's is new, so a
     try that still runs on a node that was given up cannot publish another's unfinished file.
@@ -30,8 +29,9 @@ def published(target: Path, recorded_at: int | None) -> Iterator[Path]:
     check_replaceable(target, recorded_at)
     inner.mkdir(parents=True)
     try:
-        yield inner / target.name
+        printed = run(str(inner / target.name))
         _publish(inner / target.name, target, recorded_at)
+        return printed
     finally:
         if inner.exists():
             clear(target)

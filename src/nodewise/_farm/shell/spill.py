@@ -13,7 +13,7 @@ from ..._base.text import byte_size, printable
 
 Printed = bytes | Path
 
-IN_MEMORY, MOST = 8 << 20, 4 << 30
+IN_MEMORY, MOST = 8 << 20, 2 << 30
 MOST_UNSHARED = 256 << 20  # on a node that cannot see the caller's folder, from which it travels as a message
 _END = 4000
 _FOR_THIS_RUN = ".partial"  # the ending of a file that no journal names
