@@ -65,7 +65,8 @@ def test_a_run_keeps_its_number_and_a_repeated_or_edited_one_has_its_own(sweep):
 
 def test_without_a_ledger_a_folder_is_taken_only_if_it_holds_the_same_configuration(sweep):
     sweep("ab", resume="other")
-    assert numbers(sweep("ac")) == [0, 2]
+    assert numbers(sweep("cb")) == [2, 1]
+    assert numbers(sweep("da")) == [3, 0]
 
 
 def test_a_folder_without_a_number_is_not_given_to_a_different_run(sweep):

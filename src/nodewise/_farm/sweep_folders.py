@@ -9,6 +9,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from .journal.keys import encode
 _LEDGER = "nodewise-sweep.json"
 _MARK = "nodewise sweep 1"
 _LARGEST_LEDGER = 256 << 20
+_LONGEST_SETTINGS = 16 << 20
 
 
 class Run(NamedTuple):
@@ -61,11 +63,12 @@ class Ledger:
 
         seen: Counter[str] = Counter()
         entries, lowest_free = [], 0
+        found = _unlisted_folders(runs[0], taken) if runs else {}
         for run in runs:
             seen[run.settings] += 1
             key = _digest((run.settings, seen[run.settings]))
             if key not in self._entries:
-                number = run.place
+                number = found.get(_digest(run.settings), run.place)
                 while number in taken or _holds_another(run, number):
                     number, lowest_free = lowest_free, lowest_free + 1
                 taken.add(number)
@@ -133,14 +136,31 @@ def _holds_another(run: Run, number: int) -> bool:
     folder = run.folder_at(number)
     if folder is None or not files.names_in(folder) or folder == run.folder_at(number + 1):
         return False
+    return _saved_settings(run, folder) != run.settings
+
+
+def _unlisted_folders(run: Run, taken: set[int]) -> dict[str, int]:
+    """The numbers of folders that the ledger does not know, by the digest of the configuration that each holds.
+
+    A sweep that began without the ledger left them, and an unfinished run may have its checkpoints there.
+    """
+    found: dict[str, int] = {}
+    for number in filterfalse(taken.__contains__, count()):
+        folder = run.folder_at(number)
+        if folder is None or not files.names_in(folder) or folder == run.folder_at(number + 1):
+            break
+        found.setdefault(_digest(_saved_settings(run, folder)), number)
+    return found
+
+
+def _saved_settings(run: Run, folder: Path) -> str | None:
     if run.saved_in is None:
-        return True
-    expected = run.settings.encode()
+        return None
     try:
-        with (folder / run.saved_in / "config.yaml").open("rb") as file:
-            return file.read(len(expected) + 1) != expected
+        with (folder / run.saved_in / "config.yaml").open(encoding="utf-8", errors="replace") as file:
+            return file.read(_LONGEST_SETTINGS)
     except OSError:
-        return True
+        return None
 
 
 def _digest(value: object) -> str:
