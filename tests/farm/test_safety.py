@@ -186,9 +186,16 @@ def test_an_item_beyond_the_limit_is_refused_without_a_copy(tmp_path, peak):
     assert peak() < 50 << 20
 
 
+def test_a_large_item_that_fails_is_named_without_spelling_it_all_out(tmp_path, peak):
+    item = [bytes(10 << 20)]
+    with pytest.raises(nw.TasksFailed, match=r"item 0 \(\[b'"):
+        nw.map(abs, [item], resume=tmp_path, **ONE)
+    assert len(stored(tmp_path)) < 200_000 and peak() < 49 << 20  # its repr alone would take 40 MiB
+
+
 def test_a_huge_exception_is_cut_and_keeps_its_type(tmp_path, peak):
     def task(kind):
-        text = "start" + "x\n" * 10_000_000 + "end"
+        text = "start" + "x\n" * 50_000_000 + "end"
         if kind == "message":
             raise KeyError(text)
         if kind == "cause":
@@ -214,9 +221,9 @@ def test_a_huge_exception_is_cut_and_keeps_its_type(tmp_path, peak):
 
 
 def test_between_ranks_a_huge_exception_is_cut_but_a_maps_results_are_not():
-    packed = RemoteError.of(ValueError("x" * (20 << 20)))
+    packed = RemoteError.of(ValueError("x" * (40 << 20)))
     assert len(pickle.dumps(packed)) < 3 << 20 and type(packed.rebuild()) is ValueError
-    results = [bytes(20 << 20)]
+    results = [bytes(40 << 20)]
     assert RemoteError.of(nw.TasksFailed("1 failed", [], results)).rebuild().results == results
 
 

@@ -17,8 +17,8 @@ from .text import clip, printable
 Dumps = Callable[[object, Callable[[Any], Any]], bytes]  # such as `pickling.dumps` and `pickling.by_value`
 
 # An exception goes to every rank, and a map keeps one for each failure. So what is beyond these limits is cut.
-_LONGEST_TEXT = 1 << 20  # characters of its message
-_LARGEST_PART = 16 << 20  # bytes of the pickle of an attribute
+_LARGEST_PART = 32 << 20  # characters of its message, or bytes of the pickle of an attribute
+_KEPT_TEXT = 1 << 20  # of text that is cut
 _LONGEST_TRACE = 40_000
 
 
@@ -43,11 +43,12 @@ class RemoteError:
         slots = {name: value for name in names if (value := getattr(error, name)) is not None}
         parts = {**vars(error), **slots, "args": error.args}
         message = _or_none(str, error) or ""
-        text = clip(message, _LONGEST_TEXT)
+        is_long = len(message) > _LARGEST_PART
+        text = clip(message, _KEPT_TEXT) if is_long else message
         # Our own errors carry results, such as those of the tasks that did not fail, which must all arrive.
         is_ours = type(error).__module__.partition(".")[0] == "nodewise"
         large = [name for name in parts if (name == "args" or not is_ours) and _is_large(parts[name])]
-        if len(message) > _LONGEST_TEXT or "args" in large:
+        if is_long or "args" in large:
             large.append("args")
             parts["args"] = tuple(map(_cut, error.args[:100]))
         parts |= {name: _cut(parts[name]) for name in large if name != "args"}
@@ -131,9 +132,9 @@ def _is_large(value: object) -> bool:
 def _cut(value: object) -> object:
     """What travels in place of a part of an exception that is too large."""
     if isinstance(value, str):
-        return clip(value, _LONGEST_TEXT)
-    if isinstance(value, bytes | bytearray) and len(value) > _LONGEST_TEXT:
-        return value[: _LONGEST_TEXT // 2] + b"..." + value[-_LONGEST_TEXT // 2 :]
+        return clip(value, _KEPT_TEXT)
+    if isinstance(value, bytes | bytearray) and len(value) > _KEPT_TEXT:
+        return value[: _KEPT_TEXT // 2] + b"..." + value[-_KEPT_TEXT // 2 :]
     if isinstance(value, list) and len(value) < 100 and all(isinstance(each, str) for each in value):
         return [clip(each, _LONGEST_TRACE) for each in value]  # such as its notes
     return f"<a {type(value).__name__} that was too large to send>" if _is_large(value) else value

@@ -10,7 +10,19 @@ from itertools import groupby
 log = logging.getLogger("nodewise")
 
 _LONGEST = 300
-_short = reprlib.Repr()
+_LONGEST_ERROR = 20_000
+
+
+class _Short(reprlib.Repr):
+    def repr_bytes(self, data: bytes, level: int) -> str:
+        """reprlib would spell out all of it, at up to four times its size, and only then cut that."""
+        ends = data if len(data) <= 2 * _LONGEST else data[:_LONGEST] + data[-_LONGEST:]
+        return self.repr_instance(ends, level)
+
+    repr_bytearray = repr_bytes
+
+
+_short = _Short()
 _short.maxstring = _short.maxother = _LONGEST // 2
 _short.maxdict = _short.maxlist = _short.maxtuple = _short.maxset = _short.maxfrozenset = 30
 _short.maxlevel = 3
@@ -37,7 +49,7 @@ def error_line(error: BaseException) -> str:
     """Its type and message. Our own messages need no type."""
     name = "" if type(error).__module__.startswith("nodewise") else type(error).__name__
     try:
-        return ": ".join(filter(None, [name, str(error)]))
+        return ": ".join(filter(None, [name, clip(str(error), _LONGEST_ERROR)]))
     except Exception:
         return name
 
