@@ -240,3 +240,13 @@ def test_a_build_of_many_files_syncs_only_its_own_filesystem(tmp_path, monkeypat
     monkeypatch.setattr(os, "fsync", synced.append)
     assert len(os.listdir(nw.ensure(tmp_path / "many", build))) == 1100
     assert len(synced) < 10
+
+
+def test_a_link_in_place_of_the_hidden_folder_is_not_followed(tmp_path):
+    seen = []
+    target = nw.ensure(tmp_path / "data", lambda tmp: seen.append(tmp.parents[2]) or tmp.touch())
+    (tmp_path / "mine").mkdir()
+    seen[0].symlink_to("mine")
+    with pytest.raises(nw.NodewiseError, match="is a link"):
+        nw.ensure(target, lambda tmp: tmp.touch(), overwrite=True)
+    assert not os.listdir(tmp_path / "mine")
