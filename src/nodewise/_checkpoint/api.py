@@ -21,16 +21,18 @@ from .._stopping import signals
 from .._stopping.requeue import after_requeue, before_requeue, note_progress
 from .._watch import progress
 from . import arguments
-from .collective import background, slurm_marker, starting_point, storage_groups
+from .collective import background, belonging, slurm_marker, starting_point, storage_groups
 from .collective.commit import Request, Writer
 from .collective.mirror import Mirror, mirror_of
 from .collective.recovery import Search
 from .collective.schedule import Schedule
+from .collective.standby import STARTS_LATE_THREADS
 from .collective.storage_groups import StorageGroups
-from .storage import mounts
+from .storage import catalog, mounts
 from .storage.catalog import Lineage, Rules
 from .storage.disk import Disk
 from .storage.remote import locate
+from .storage.runs import Place, Run
 
 require("torch", "torch", "nw.Checkpoints")
 require("numpy", "torch", "nw.Checkpoints")
@@ -83,6 +85,7 @@ class Checkpoints:
         self._mirror_every = arguments.seconds(mirror_every, "mirror_every")
         self._mirror_store = arguments.mirror(mirror, self._folder)
         self._in_memory = mounts.is_in_memory(self._folder)
+        self._run = Run(Place.here(self._mirror_store.address() if self._mirror_store else None))
         self._staging, self._memory = Staging(), snapshot.Memory()
         self._staging.reserve(estimate.likely_share(self._state, self._per_rank, self._folder))
         self._schedule = Schedule()
@@ -229,7 +232,8 @@ class Checkpoints:
         storage, (state,) = self._find_storage(ranks), taken
         writer, pack = self._find_writer(storage, step), snapshot.generators_file
         self._schedule.since += time.monotonic() - looked[0]  # waiting for a late rank is no cost of saving
-        request = Request(step, token, attempt, *state.names(), numbers, generators.capture(), pack)
+        origin = attempt | self._run.origin()
+        request = Request(step, token, origin, *state.names(), numbers, generators.capture(), pack)
         staged: Mapping[str, StagedFile] | Exception = NodewiseError(
             f"The save of step {step} was interrupted."
         )
@@ -242,8 +246,11 @@ class Checkpoints:
                 self._start_save(ranks, writer, request, staged)
             raise
         self._start_save(ranks, writer, request, staged)
+        if storage.is_unshared and not STARTS_LATE_THREADS:
+            background.settle()  # serving peers takes new threads, and the script may be about to end
         if ranks.rank == 0:
-            is_at_risk = bool(storage.is_unshared and own_job(os.environ) and not self._mirror)
+            is_perishable = storage.is_unshared or storage.in_memory
+            is_at_risk = bool(is_perishable and own_job(os.environ) and not self._mirror)
             named = [*self._state.items(), *self._per_rank.items()]
             said = advice.for_save(
                 named, assignment, self._rules, numbers, self._folder if is_at_risk else None
@@ -280,6 +287,9 @@ class Checkpoints:
         wish, lineage = starting_point.Wish(wanted, *facts), self._lineage or _lineages.get(self._folder)
         lineage = lineage or Lineage(went_back_to=None if wanted is None else str(wanted))
         with Search(storage, self._mirror_store, restore.divergence) as search:
+            if not search.outage:
+                is_empty = not catalog.usable(search.catalog, ())
+                belonging.pass_over(storage, search.others, self._mirror_store, is_empty=is_empty)
             assembly = starting_point.find(
                 search, wish, self._rules, self._copies if is_writable else 1, lineage
             )
@@ -303,6 +313,8 @@ class Checkpoints:
     def _get_ready(self) -> None:
         self._wait_for_save()
         items.check(self._state, self._per_rank)
+        if not self._writer:
+            belonging.refuse_other_users(Disk(self._folder), self._mirror_store)
 
     def _agree(self, ranks: session.Session, method: str, checked: Any) -> Any:
         """Begins a call that reads. Returns the `checked` arguments, which must be the same on all ranks."""
@@ -322,12 +334,15 @@ class Checkpoints:
 
     def _find_storage(self, ranks: session.Session) -> StorageGroups:
         if not self._storage or self._storage.session.tree is not ranks.tree:
-            self._storage = storage_groups.find(ranks, self._folder, in_memory=self._in_memory)
+            storage = storage_groups.find(ranks, self._folder, in_memory=self._in_memory)
+            self._storage = dataclasses.replace(storage, run=self._run)
             self._writer = None
         return self._storage
 
     def _readable_storage(self, ranks: session.Session) -> tuple[StorageGroups, bool]:
-        return storage_groups.find_readable(ranks, self._folder, partial(self._find_storage, ranks))
+        usual_way = partial(self._find_storage, ranks)
+        storage, is_writable = storage_groups.find_readable(ranks, self._folder, usual_way)
+        return dataclasses.replace(storage, run=self._run), is_writable
 
     def _find_mirror(self, storage: StorageGroups) -> Mirror | None:
         if self._mirror_store:
@@ -340,11 +355,14 @@ class Checkpoints:
                 # A job may open its folder twice. If its steps go back without a resume, this is another run.
                 last = _lineages.get(self._folder)
                 self._lineage = last if last and (last.last_step or 0) <= step else Lineage()
+            if belonging.needs_look(storage, self._mirror_store):
+                with Search(storage, self._mirror_store, restore.divergence) as search:
+                    belonging.pass_over(storage, search.others, self._mirror_store, is_empty=False)
             behind = dataclasses.replace(storage, channel=background.CHANNEL)
             writer = Writer(behind, self._rules, self._copies, self._lineage)
             writer.claim(storage)
-            writer.use(self._find_mirror(storage))
             self._writer, _lineages[self._folder] = writer, self._lineage
+        self._writer.use(self._find_mirror(storage))
         return self._writer
 
 

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import secrets
-import shutil
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -14,17 +12,17 @@ from ..._base.errors import RankLost
 from ..._base.files import LONGEST_LAG, await_visible
 from ..._base.text import warn
 from ..._collective.protocol.rounds import to_all
-from ..storage import catalog
+from ..storage import catalog, scratch
 from ..storage.catalog import Catalog
+from ..storage.claim import claim_on
 from ..storage.disk import Disk
 from ..storage.manifest import Damaged, FileEntry, Manifest, Name, data_file, is_per_rank, is_replicated
 from ..storage.opened import OpenCheckpoint
 from ..storage.remote import Unreachable
 from ..storage.store import Store
-from . import peer_copy, plan
+from . import belonging, peer_copy, plan
 from .storage_groups import StorageGroups
 
-SCRATCH = ".loading-"  # begins the name of a folder for what is fetched only to be read
 _DOING = "resume from the checkpoints"
 
 # The files that a rank has found right, and what is wrong with each of the rest.
@@ -82,8 +80,8 @@ class Search(contextlib.ExitStack):
         self._here: dict[Name, Manifest] = {}
         self._there: dict[Name, Manifest] = {}  # on rank 0
         looks = has_disks and storage.is_first_on_node
-        self.local: Catalog = storage.step(
-            _DOING, lambda: storage.disk.survey(self._here) if looks else {}, to_all(catalog.merge)
+        on_disks: Catalog = storage.step(
+            _DOING, lambda: Disk(storage.folder).survey(self._here) if looks else {}, to_all(catalog.merge)
         )
         self.mirrored: Catalog = {}
         self.outage: Unreachable | None = None
@@ -91,6 +89,12 @@ class Search(contextlib.ExitStack):
             self.mirrored = storage.decide(_DOING, self._survey_mirror) if mirror else {}
         except Unreachable as error:
             self.outage = error
+        self.local = on_disks
+        if has_disks:
+            self.local = belonging.settle(
+                storage, on_disks, self.mirrored if mirror and not self.outage else None
+            )
+        self.others = {name: found for name, found in on_disks.items() if name not in self.local}
         self.catalog = catalog.merge([self.local, self.mirrored])
         catalog.refuse_newer(self.catalog, self.place)
 
@@ -223,18 +227,23 @@ class Search(contextlib.ExitStack):
         ]
 
     def _move_aside(self, assembly: Assembly) -> None:
-        folder = self.storage.folder / (SCRATCH + self.storage.decide(_DOING, partial(secrets.token_hex, 4)))
+        folder = self.storage.folder / self.storage.decide(_DOING, scratch.new_name)
         storage = assembly.storage = dataclasses.replace(self.storage, folder=folder)
         assembly.files.store = storage.disk
+        claim = claim_on(storage.disk)
 
         def remove() -> None:
             assembly.files.close()
             with contextlib.suppress(RankLost):
                 storage.step(_DOING, lambda: None)  # no rank reads it any more
             if storage.is_leader:
-                shutil.rmtree(folder, ignore_errors=True)
+                claim.release()
+                with contextlib.suppress(OSError):
+                    storage.disk.remove_all()
 
         self.callback(remove)
+        if storage.in_memory:  # another job that clears the folder must leave this alone
+            storage.step(_DOING, lambda: claim.hold() if storage.is_leader else None)
 
     def _fetch(self, assembly: Assembly, copies: int) -> None:
         """Each lost file is downloaded once. Peers pass it on from there."""

@@ -69,8 +69,14 @@ class Disk(Store):
 
     def names(self, folder: str = "") -> list[str]:
         for _ in range(2):  # it may be merely cached as absent
-            with contextlib.suppress(FileNotFoundError):
+            try:
                 return os.listdir(self.folder / folder)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                # NFS says this of a checkpoint that another node has pruned. Of the whole folder, it is a fault.
+                if error.errno != errno.ESTALE or not folder or folder in self.names():
+                    raise
             if not exists(self.folder / folder):
                 break
         return []
