@@ -99,6 +99,22 @@ def test_a_crash_before_the_first_upload_resumes_under_any_spelling(jobs, tmp_pa
     assert carry_on(jobs, memory, "link/mount/./run/", start=tmp_path).value == 5
 
 
+def test_a_first_upload_that_fails_at_its_commit_is_not_taken_for_a_deleted_mirror(jobs, tmp_path, memory):
+    def job(rank):
+        from nodewise._checkpoint.collective.upload import Uploader
+
+        Uploader._commit = lambda *_: os.stat(tmp_path / "gone")
+        toy = Toy(memory / "run", mirror=tmp_path / "mirror")
+        toy.resume()
+        with pytest.raises(nw.NodewiseError, match="is not in the mirror"):
+            toy.save(5)
+        os._exit(0)
+
+    jobs.run(job, 1)
+    shutil.rmtree(next((tmp_path / "mirror").glob("0*")))
+    assert carry_on(jobs, memory / "run", tmp_path / "mirror").value == 5
+
+
 @pytest.mark.parametrize("fetched", [False, True])
 def test_a_mirror_that_was_emptied_brings_back_no_leftovers_from_memory(jobs, tmp_path, memory, fetched):
     mirror, folder = tmp_path / "mirror", memory / "a"

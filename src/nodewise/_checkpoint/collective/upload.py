@@ -3,16 +3,17 @@
 import contextlib
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ..._base.errors import NodewiseError
+from ..._base.errors import NodewiseError, RankLost
 from ..._base.files import LONGEST_LAG
 from ..._base.waiting import polling
 from ..._collective.protocol.rounds import to_all
 from ..storage.disk import Disk
 from ..storage.manifest import MANIFEST, Damaged, Manifest, Name
-from ..storage.runs import series_of
+from ..storage.runs import mark_of, series_of
 from ..storage.store import Chunks, Store
 from . import plan
 from .storage_groups import StorageGroups
@@ -54,8 +55,8 @@ class Uploader:
             if is_done:
                 break
             storage.step(DOING, partial(self._send, manifest, target, share, bad))
-        storage.step(DOING, partial(self._mark, manifest))
-        storage.decide(DOING, partial(self._commit, copied))
+        with self._marking(manifest):
+            storage.decide(DOING, partial(self._commit, copied))
         self._sent.clear()
 
     def _begin(self, manifest: Manifest) -> list[str]:
@@ -76,13 +77,32 @@ class Uploader:
             except Damaged:
                 bad.add(file)
 
-    def _mark(self, manifest: Manifest) -> None:
-        """Before the commit, so that no crash leaves a copy without its mark. The unfinished copy answers for it."""
+    @contextlib.contextmanager
+    def _marking(self, manifest: Manifest) -> Iterator[None]:
+        """Collective, around a commit. The mark comes first, so that no crash leaves a copy without one.
+
+        After such a crash, the unfinished copy shows that the mirror is the run's. A commit that fails takes its mark
+        back, because the run goes on, and may prune the checkpoint that the unfinished copy is known by.
+        """
         storage, series = self.storage, series_of(manifest.origin)
-        if storage.run and series:
-            storage.run.mirrored.add(series)
-            if storage.is_leader and storage.folder.is_dir():
-                storage.disk.mark(manifest)
+        if not storage.run or not series or not storage.in_memory:
+            yield
+            return
+        is_first, has_folder = (
+            series not in storage.run.mirrored,
+            storage.is_leader and storage.folder.is_dir(),
+        )
+        storage.run.mirrored.add(series)
+        storage.step(DOING, lambda: storage.disk.mark(manifest) if has_folder else None)
+        try:
+            yield
+        except RankLost:
+            raise
+        except Exception:
+            if is_first:
+                storage.run.mirrored.discard(series)
+                storage.disk.delete(mark_of(series))
+            raise
 
     def _commit(self, manifest: Manifest) -> None:
         for _ in polling(LONGEST_LAG if isinstance(self._mirror, Disk) else 0, longest=1):
