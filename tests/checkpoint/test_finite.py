@@ -16,6 +16,7 @@ from nodewise._checkpoint.saving.staging import StagedFile
 from nodewise._checkpoint.state import finite
 from nodewise._checkpoint.state.tensor_file import STORABLE, TensorFile
 from nodewise._checkpoint.storage.disk import Disk
+from nodewise._checkpoint.storage.runs import Run
 from nodewise._stopping import requeue
 
 FLOATS = sorted((dtype for dtype in STORABLE if dtype.is_floating_point), key=str)
@@ -171,6 +172,7 @@ def unchecked(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(StagedFile, "divergence", lambda self: None)
             patch.setattr(finite, "CHECKED", "unknown")
+            patch.setattr(Run, "origin", lambda self: {})
             save(checkpoints, step, **options)
 
     return unchecked
@@ -196,6 +198,21 @@ def test_a_stored_checkpoint_that_is_not_finite_is_taken_only_by_its_number(tmp_
         assert new.resume(step=step) == 1 and "holds infinity" in said()
     save(new, 4)
     assert 1 in steps_in(run)
+
+
+def test_an_unchecked_checkpoint_takes_the_place_of_no_good_one(tmp_path, unchecked):
+    model = nn.Linear(3, 3)
+    checkpoints = nw.Checkpoints(tmp_path, {"model": model}, keep=3, best=("loss", "min"))
+    unchecked(checkpoints, 1, metrics={"loss": 5})
+    spoil(model.weight)
+    unchecked(checkpoints, 2, metrics={"loss": 0})
+    unchecked(checkpoints, 3, metrics={"loss": 9})
+    for step, loss, left in (4, 1, [1, 2, 3, 4]), (5, 7, [1, 2, 3, 4, 5]), (6, 7, [2, 4, 5, 6]):
+        checkpoints.resume()
+        save(checkpoints, step, metrics={"loss": loss})
+        assert steps_in(tmp_path) == left
+    save(checkpoints, 7, metrics={"loss": 7})
+    assert checkpoints.resume(step="best") == 4
 
 
 def test_a_folder_with_nothing_finite_is_an_error_and_no_fresh_start(tmp_path, unchecked):

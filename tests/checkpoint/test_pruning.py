@@ -81,3 +81,20 @@ def test_export_replaces_neither_a_checkpoints_file_nor_a_pipe(tmp_path):
             export(Disk(tmp_path / "run"), out, "weights", None)
     export(Disk(tmp_path / "run"), home(tmp_path / "run", 1) / "model.safetensors", "weights", None)
     assert (tmp_path / "pipe").is_fifo() and Toy(tmp_path / "run").resume() == 1
+
+
+def test_a_best_without_metrics_prunes_nothing_until_a_save_has_them(tmp_path, said):
+    toy = Toy(tmp_path, keep=1, best=("loss", "min")).save(1, 2, 3)
+    assert steps_in(tmp_path) == [1, 2, 3] and said().count("no save has had metrics") == 1
+    toy.save(4, metrics={"loss": 1}).save(5, 6)
+    assert steps_in(tmp_path) == [4, 6]
+
+
+@pytest.mark.parametrize(("gib", "in_memory", "left"), [(1, False, 8), (9, False, 1), (1, True, 1)])
+def test_a_long_wait_for_the_first_metric_fills_neither_disk_nor_memory(gib, in_memory, left):
+    found, rules = {}, Rules(1, ("loss", "min"), None)
+    for step in range(1, 50):
+        found[Name(step, step, "")] = Found("committed", size=gib << 30)
+        for name in catalog.pruned(found, rules, Lineage(seen=100), in_memory=in_memory):
+            del found[name]
+    assert len(found) == left and max(found).step == 49

@@ -12,6 +12,7 @@ import fsspec
 import nodewise as nw
 
 from .._base.text import warn
+from .._slurm import owner
 from .._slurm.controller import own_job
 from .._stopping import signals
 from .._watch import progress
@@ -115,12 +116,27 @@ def _last_path(trainer: Any) -> str:
 def _read(pointer: str) -> tuple[str | None, int]:
     try:
         with fsspec.open(pointer) as file:
-            path, step = json.load(file)
+            path, step, *rest = json.load(file)
     except (FileNotFoundError, ValueError):
         return None, 0
-    return path, step
+    ours = _attempt()
+    # A pointer that does not name its writer may be from this job's first attempt.
+    theirs = rest[0] if rest else {**ours, "attempt": "0", "launch": None, "start": None}
+    is_same_start = ours["start"] and all(theirs.get(key) == ours[key] for key in ("cluster", "start"))
+    if is_same_start or owner.was_requeued(theirs, ours) or owner.was_restarted(theirs, ours):
+        return path, step
+    warn(f"Another job with this id left step {step} in {path}. To resume from it, give it as ckpt_path=.")
+    if theirs.get("cluster") == ours["cluster"]:  # Otherwise a requeue would make it look like our own.
+        filesystem, name = fsspec.core.url_to_fs(pointer)
+        filesystem.rm(name)
+    return None, 0
+
+
+def _attempt() -> dict[str, Any]:
+    """Slurm uses a job's id again, and clusters that share a filesystem use the same ids."""
+    return {**owner.attempt(), "start": os.environ.get("SLURM_JOB_START_TIME")}
 
 
 def _write(pointer: str, path: str, step: int) -> None:
     with fsspec.open(pointer, "w") as file:
-        json.dump([path, step], file)
+        json.dump([path, step, _attempt()], file)

@@ -63,6 +63,7 @@ class Writer:
         self._catalog: Catalog = {}  # on rank 0
         self._listing: set[str] | None = None  # as the last save left this leader's disk
         self._spared: set[Name] = set()
+        self._has_missed_metrics = False
         self.began_at: int | None = None  # the newest step before the first save
 
     def claim(self, storage: StorageGroups) -> None:
@@ -242,12 +243,26 @@ class Writer:
         assert manifest
         mirror, found = self._mirror, {name: Found.of(manifest), **self._catalog}
         elsewhere = mirror.ledger.tokens() if mirror and self._storage.in_memory else ()
-        pruned = catalog.pruned(found, self._rules, self._lineage, elsewhere)
+        pruned = catalog.pruned(
+            found, self._rules, self._lineage, elsewhere, in_memory=self._storage.in_memory
+        )
+        self._point_out_missing_metrics(found)
         self._catalog = {name: found[name] for name in found if name not in pruned} if pruned else found
         if mirror:
             return pruned - mirror.ledger.record(self._catalog, self._rules, self._lineage, pruned)
         slurm_marker.note(self._storage.folder, name, soon=self._is_perishable)
         return pruned
+
+    def _point_out_missing_metrics(self, found: Catalog) -> None:
+        best = self._rules.best
+        if self._has_missed_metrics or not best or len(found) <= self._rules.keep:
+            return
+        if catalog.lacks_metrics(found, best):
+            self._has_missed_metrics = True
+            warn(
+                f"best= names {best[0]!r}, but no save has had metrics yet, so none is the best. Give "
+                f"save(step, metrics={{{best[0]!r}: value}}) when you have the value."
+            )
 
 
 def _report_differences(storage: StorageGroups, written: peer_copy.Held, step: int) -> None:

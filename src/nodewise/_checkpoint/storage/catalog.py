@@ -12,6 +12,8 @@ from .manifest import Manifest, Name, NewerFormat
 
 Condition = Literal["committed", "newer", "unreadable", "damaged", "unfinished"]
 _TRUST: tuple[Condition, ...] = get_args(Condition)
+# What `unranked` may hold. A correct script may save for hours before its first metric, and must not fill the disk.
+_UNRANKED_COUNT, _UNRANKED_BYTES = 100, 8 << 30
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,20 @@ class Found:
     best: tuple[str, str] | None = None
     keep_every: int | None = None
     origin: Mapping[str, str | None] | None = None
+    size: int = 0
+    is_checked: bool = True  # whether its save is known to have found it finite
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Found":
-        return cls("committed", "", manifest.metrics, manifest.best, manifest.keep_every, manifest.origin)
+        return cls(
+            "committed",
+            metrics=manifest.metrics,
+            best=manifest.best,
+            keep_every=manifest.keep_every,
+            origin=manifest.origin,
+            size=sum(entry.size for entry in manifest.files.values()),
+            is_checked="series" in (manifest.origin or {}),  # Whatever writes a series also makes the check.
+        )
 
 
 Catalog = dict[Name, Found]
@@ -102,6 +114,41 @@ def contenders(catalog: Catalog, best: tuple[str, str] | None) -> set[Name]:
         metrics = {metric}
     winners = (best_of(catalog, (each, mode)) for each in metrics)
     return set(filter(None, winners))
+
+
+def lacks_metrics(catalog: Catalog, best: tuple[str, str] | None) -> bool:
+    return best is not None and not any(found.metrics for found in catalog.values())
+
+
+def unranked(catalog: Catalog, best: tuple[str, str] | None) -> set[Name]:
+    """While no checkpoint has any metric, each may be the best. Past the limits, an even spread of them."""
+    if not lacks_metrics(catalog, best):
+        return set()
+    names = sorted({name.step: name for name in sorted(catalog)}.values())
+    largest = max([1, *(found.size for found in catalog.values())])
+    room = min(_UNRANKED_COUNT, _UNRANKED_BYTES // largest)
+    while len(names) > max(room, 2):
+        gaps = {names[i]: names[i + 1].sequence - names[i - 1].sequence for i in range(1, len(names) - 1)}
+        names.remove(min(gaps, key=gaps.__getitem__))
+    return set(names) if len(names) <= room else set()
+
+
+def checked(catalog: Catalog) -> Catalog:
+    return {name: found for name, found in catalog.items() if found.is_checked}
+
+
+def despite_unchecked(catalog: Catalog, rules: Rules, lineage: Lineage) -> set[Name]:
+    """What would be kept, whichever of the unchecked checkpoints are not finite. Only checked ones replace them."""
+    sure = checked(catalog)
+    if len(sure) == len(catalog):
+        return set()
+    names = kept(sure, rules.keep, rules.best, ())
+    is_short = len({name.step for name in sure}) < rules.keep
+    for name in catalog.keys() - sure.keys():
+        is_foreign = name.sequence > lineage.seen
+        if is_short or is_foreign or best_of({**sure, name: catalog[name]}, rules.best) == name:
+            names.add(name)
+    return names
 
 
 def recorded_best(catalog: Catalog) -> Name | None:
@@ -228,7 +275,7 @@ def lasting(catalog: Catalog, rules: Rules, lineage: Lineage) -> set[Name]:
     """What later saves do not push out: the best, the milestones, the unreached, and what is spared."""
     whole = usable(catalog, lineage.unusable)
     names = milestones(whole, rules.keep_every) | set(spared(catalog, rules.best, lineage))
-    return names | contenders(whole, rules.best) | unreached(whole)
+    return names | contenders(whole, rules.best) | contenders(checked(whole), rules.best) | unreached(whole)
 
 
 def unmirrored(
@@ -247,7 +294,14 @@ def unmirrored(
     return sorted(name for name in names if name.token not in safe)
 
 
-def pruned(catalog: Catalog, rules: Rules, lineage: Lineage, elsewhere: Collection[str] = ()) -> set[Name]:
+def pruned(
+    catalog: Catalog,
+    rules: Rules,
+    lineage: Lineage,
+    elsewhere: Collection[str] = (),
+    *,
+    in_memory: bool = False,
+) -> set[Name]:
     """What to remove. A milestone whose token is `elsewhere` is safe there, and need not stay."""
     if len({name.step for name in catalog}) == len(catalog) <= rules.keep:
         return set()
@@ -255,7 +309,10 @@ def pruned(catalog: Catalog, rules: Rules, lineage: Lineage, elsewhere: Collecti
     finished = {name: found for name, found in catalog.items() if found.condition != "unfinished"}
     for among in (finished, usable(catalog, lineage.unusable)):
         names -= {name for name in milestones(among, rules.keep_every) if name.token not in elsewhere}
-    names -= unreached(usable(catalog, lineage.unusable))
+    whole = usable(catalog, lineage.unusable)
+    names -= unreached(whole)
+    if not in_memory:  # Memory has no room for what is only perhaps wanted.
+        names -= unranked(whole, rules.best) | despite_unchecked(whole, rules, lineage)
     return names - set(spared(catalog, rules.best, lineage))
 
 
