@@ -98,6 +98,8 @@ def test_parameters_and_optimizer_state_are_found_wherever_they_are(tmp_path):
     average = nn.Linear(3, 3).requires_grad_(False)
     refused("average/bias", average.bias, {"average": average}, value=math.nan)
     refused("copy/bias", average.bias, {"copy": average.state_dict()}, value=math.nan)
+    shadow = {"0.weight": torch.ones(3, 3)}
+    refused("ema/0.weight", shadow["0.weight"], {"ema": shadow}, value=math.nan)
     trainer = Trainer()
     refused("trainer/net/weight", trainer.model.weight, {"trainer": trainer})
     trainer = Trainer()
@@ -121,6 +123,8 @@ def innocent():
 
 
 def test_masks_records_and_scalers_need_not_be_finite(tmp_path):
+    norms = {"0.weight": torch.tensor(math.nan)}
+    save(nw.Checkpoints(tmp_path / "norms", {"norms": norms}), 1)
     save(nw.Checkpoints(tmp_path, innocent()), 1, metrics={"loss": math.nan})
     assert nw.Checkpoints(tmp_path, innocent()).resume() == 1
 

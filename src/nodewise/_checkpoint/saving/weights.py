@@ -50,6 +50,21 @@ def _rule_of(parameter: torch.Tensor) -> Rule | None:
     return Rule.NO_NAN if is_ordinary else None
 
 
+def _holds_weights(item: Any) -> bool:
+    """A module's state, or a dict built from its names, as an average of the weights often is.
+
+    A dict of statistics by layer has the same names, but no matrices.
+    """
+    if misfits.is_modules_state(item):
+        return True
+    if not isinstance(item, dict):
+        return False
+    return any(
+        isinstance(key, str) and key.endswith(".weight") and is_dense(value) and value.ndim > 1
+        for key, value in item.items()
+    )
+
+
 class Weights:
     """What must be finite in the files that hold these items. It keeps none of the script's tensors alive."""
 
@@ -58,7 +73,7 @@ class Weights:
         self._addresses = [item.addresses for item in items]
         self._loose = [item.loose_parameters for item in items]
         self._entries = [item.entry for item in items if item.addresses or item.plain]
-        self._state_dicts = [item.entry for item in items if misfits.is_modules_state(item.live.item)]
+        self._state_dicts = [item.entry for item in items if _holds_weights(item.live.item)]
 
     @functools.cached_property
     def _rules(self) -> dict[str, Rule]:
