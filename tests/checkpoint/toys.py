@@ -79,8 +79,9 @@ def same(a, b):
 
 
 def steps_in(folder):
-    """In the order of saving. Anything else in the folder is an error, but a live owner's record."""
-    return [int(name.split("-")[2]) for name in sorted(os.listdir(folder)) if name[:7] != ".owner-"]
+    """In the order of saving. Anything else in the folder is an error, but an owner's record or a mirror's mark."""
+    names = [name for name in sorted(os.listdir(folder)) if not name.startswith((".owner-", ".mirrored-"))]
+    return [int(name.split("-")[2]) for name in names]
 
 
 def home(folder, step):
