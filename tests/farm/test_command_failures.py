@@ -49,6 +49,19 @@ FAILURES = [
     f"{PYTHON} 'print(1); 1 / 0' | head -1",
     "set +o pipefail; false",
     "coproc true; false | true",
+    "x=$(grep -c x absent)",
+    "diff n absent | wc -l",
+    "diff n /dev/null > changes",
+    "cp n backup/n; echo $?",
+    "false; s=$?; [ $s = 0 ]",
+    "((1 > 2))",
+    "false; trap 'echo $?' EXIT",
+    "false; x=$(true; echo $?)",
+    "source absent",
+    "source /dev/null; false | true",
+    "source /dev/stdin <<< false",
+    "source /dev/stdin <<< 'set -e; false; true'",
+    "head -1 n | while read x; do [ $x ] && false; done",
 ]
 
 
@@ -100,6 +113,15 @@ IDIOMS = [
     'echo $( (echo a) | cat ) $(echo b|cat) "`echo c | cat`" done fi',
     f"{PYTHON} 'for n in range(10**6): print(n)' | head -1",
     "yes n | xargs cat | head -1",
+    "a=$(grep -c x n); b=`cat n | grep x`; c=$([ -e absent ] && echo y); d=$(expr 1 - 1); echo $a $b $c $d",
+    "f() { x=$(grep x n); }; f || echo no; if x=$(grep x n); then echo wrong; fi; x=$(grep x n) || echo no",
+    "grep -q x n; if [ $? = 1 ]; then echo no; fi; cmp -s n /dev/null; echo $?; x=$(grep x n); echo $?",
+    "false; s=$?; echo $s; false && true; case $? in 1) echo one; esac",
+    "diff n /dev/null | wc -l",
+    "i=0; ((i++)); let j=0; read -r -d '' text <<< a; echo $i $j $text",
+    "head -2 n | while read x; do [ $x = 0 ] && echo $x; done; echo end",
+    ". /dev/stdin <<< 'x=$(grep x n | cat); unalias absent; y=1' && echo $y",
+    "set +e; source /dev/null; false; echo end",
 ]
 
 

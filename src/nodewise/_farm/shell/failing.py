@@ -8,6 +8,7 @@ code, around the parts in question. Nothing of the user's is removed or moved, a
 
 import os
 import re
+from itertools import zip_longest
 
 from . import syntax
 from .syntax import Block, Pipeline, Stage, Statement
@@ -28,6 +29,12 @@ _HELPERS = {
         'nodewise_listen() { local line last; while IFS= read -r line || [[ $line ]]; do printf "%s\\n" "$line"; '
         'last=$line; done >&2; case ${last-} in *"Broken pipe"*|*"by signal 13") return 141; esac; }'
     ),
+    # Code that sets up an environment is written for plain bash, so only its last status counts.
+    "nodewise_relax": (
+        "nodewise_relax() { local status=$?; nodewise_options=:$SHELLOPTS:; set +e +o pipefail; return $status; }; "
+        "nodewise_tighten() { local status=$?; [[ $nodewise_options != *:pipefail:* ]] || set -o pipefail; "
+        "[[ $nodewise_options != *:errexit:* ]] || set -e; return $status; }"
+    ),
     # Bash drops the status of this subshell, so a failure is signalled to the main shell.
     "nodewise_watch": (
         "trap 'echo \"a command in a substitution or in the background failed\" >&2; exit 1' URG; "
@@ -40,6 +47,8 @@ _WATCH = ' nodewise_watch "$_" && : "$_"; '
 _GREP = re.compile(r"(?:z|bz|xz|lz|zstd|pcre2?|u)?[ef]?grep|rg")
 # With status 1, these programs answer "no".
 _QUESTIONS = {"[", "[[", "((", "test", "let", "expr", "cmp", "diff", "read", "pgrep", "type", "which", "hash"}
+_STATUS_READERS = {"", "local", "[", "[[", "((", "test", "case", "exit", "return"}  # "" is an assignment
+_SETUP = {"source", ".", "conda", "mamba", "micromamba", "module", "ml", "spack"}
 _WRAPPERS = {"env", "command", "exec", "nice", "nohup", "stdbuf", "time", "timeout", "git"}
 _ASSIGNMENT = re.compile(r"\w+(?:\[.*\])?\+?=")
 _VARIABLE = re.compile(r'"?\$\{?\w+\}?"?')
@@ -57,7 +66,7 @@ def guarded(code: str, text: str) -> str:
     only_waits = bool(re.search(r"\bwait\b", code)) and not re.search(
         r"\$\{?!|\b(?:p?kill|killall|jobs)\b", code
     )
-    guard = _Guard(only_waits)
+    guard = _Guard(code, only_waits)
     guard.block(tree, feeds_pipe=False)
     pieces, done = [], 0
     for place, addition in sorted(guard.additions, key=lambda pair: pair[0]):
@@ -71,59 +80,106 @@ def guarded(code: str, text: str) -> str:
 class _Guard:
     """Collects what to add, and where. Additions at one place are made in the order in which they are noted."""
 
-    def __init__(self, watches_jobs: bool) -> None:
+    def __init__(self, code: str, watches_jobs: bool) -> None:
         self.additions: list[tuple[int, str]] = []
-        self._watches_jobs = watches_jobs
+        self._code, self._watches_jobs = code, watches_jobs
 
-    def block(self, block: Block, feeds_pipe: bool) -> None:
-        for statement in block.statements:
-            is_watched = self._watches_jobs and statement[-1].operator == "&"
-            if is_watched:
-                self._add(statement[0].start, "{" + _WATCH)
-            self._statement(statement, feeds_pipe, is_watched or statement[-1].operator != "&")
-            if is_watched:
-                self._add(statement[-1].stages[-1].end, "; }")
-        if feeds_pipe and block.statements and _may_end_with_a_no(block.statements[-1]):
+    def block(self, block: Block, feeds_pipe: bool, is_asked: bool = False) -> None:
+        """With `is_asked`, the code may act on the status of the last statement, which must then stay as it is."""
+        for statement, following in zip_longest(block.statements, block.statements[1:]):
+            end = statement[-1].stages[-1].end
+            if statement[-1].operator == "&":
+                self._job(statement, feeds_pipe)
+            elif following and self._reads_status(following, statement):
+                self._statement(statement, feeds_pipe, may_split=False, ends_asked=True)
+                self._add(end, ' && : "$_" ')
+            else:
+                ends_asked = is_asked and not following
+                self._statement(statement, feeds_pipe, may_split=True, ends_asked=ends_asked)
+                if not ends_asked and self._only_assigns(statement):
+                    self._add(end, " || [[ $? = 1 ]] ")
+        if feeds_pipe:
+            self._end_well(block)
+
+    def _end_well(self, block: Block) -> None:
+        if block.statements and _may_end_with_a_no(block.statements[-1]):
             self._add(block.statements[-1][-1].stages[-1].end, "; :")
 
-    def _statement(self, statement: Statement, feeds_pipe: bool, may_split: bool) -> None:
+    def _reads_status(self, following: Statement, statement: Statement) -> bool:
+        """Whether `following` takes over the status of `statement`. Merely to print a failure is not to see to it."""
+        stage = following[0].stages[0]
+        while stage.conditions and stage.conditions[0].statements:
+            stage = stage.conditions[0].statements[0][0].stages[0]
+        end = stage.bodies[0].start if stage.bodies else stage.end
+        if "$?" not in self._code[stage.start : end] or stage.substitutions:
+            return False
+        if _program(stage) in ("echo", "printf"):
+            return _is_question(statement[-1])
+        return _program(stage) in _STATUS_READERS
+
+    def _only_assigns(self, statement: Statement) -> bool:
+        """As `((i++))` and `read -d ''` do, whose status of 1 says only that the value is 0, or the text at its end."""
+        stage = statement[0].stages[0]
+        if len(statement) > 1 or len(statement[0].stages) > 1:
+            return False
+        text = self._code[stage.start : stage.end]
+        if _program(stage) == "read":
+            return bool(re.search(r"""-\w*d ?(?:''|"")""", text))
+        return _program(stage) in ("((", "let") and bool(re.search(r"\+\+|--|[^=!<>]=(?!=)", text))
+
+    def _job(self, statement: Statement, feeds_pipe: bool) -> None:
+        if self._watches_jobs:
+            self._add(statement[0].start, "{" + _WATCH)
+        self._statement(statement, feeds_pipe, may_split=self._watches_jobs, ends_asked=False)
+        if self._watches_jobs:
+            self._add(statement[-1].stages[-1].end, "; }")
+
+    def _statement(self, statement: Statement, feeds_pipe: bool, may_split: bool, ends_asked: bool) -> None:
         last_or = max((at for at, each in enumerate(statement) if each.operator == "||"), default=-1)
         for at, pipeline in enumerate(statement):
             is_asked = at <= last_or or (pipeline.operator == "&&" and _is_question(pipeline))
-            self._pipeline(pipeline, feeds_pipe and not is_asked and not pipeline.is_negated)
+            is_heard = is_asked or pipeline.is_negated or (ends_asked and pipeline is statement[-1])
+            self._pipeline(pipeline, feeds_pipe and not is_heard, is_heard)
             if pipeline.operator == "&&" and may_split and not is_asked:
                 # `a; nodewise_status && b` means the same as `a && b`, but `set -e` holds for `a`.
                 self._add(pipeline.stages[-1].end, '; nodewise_status "$_" ')
 
-    def _pipeline(self, pipeline: Pipeline, feeds_pipe: bool) -> None:
+    def _pipeline(self, pipeline: Pipeline, feeds_pipe: bool, is_asked: bool) -> None:
         *feeders, last = pipeline.stages
         for at, stage in enumerate(feeders):
             self._excused(stage, may_be_cut=any(map(_stops_reading, pipeline.stages[at + 1 :])))
-        if feeds_pipe and _is_grep(last):
+        if feeds_pipe and _may_find_nothing(last):
             self._excused(last, may_be_cut=False)
+        elif not feeders and _sets_up(last):
+            self._add(last.start, ' { nodewise_relax "$_" && : "$_"; ')
+            self._inside(last, feeds_pipe, is_asked)
+            self._add(last.end, '; nodewise_tighten "$_"; } ')
         else:
-            self._inside(last, feeds_pipe)
+            self._inside(last, feeds_pipe, is_asked)
+        if feeders and not feeds_pipe and not is_asked and last.words == ["while"]:
+            self._end_well(last.bodies[0])
 
     def _excused(self, stage: Stage, may_be_cut: bool) -> None:
         # The inner subshell takes the SIGPIPE of a builtin, and the outer one gives the verdict.
         opening, closing = "( ", " )"
         if may_be_cut:
             opening, closing = "{ ( ", " ) 2>&1 >&219 219>&- | nodewise_listen; } 219>&1"
-        excused = 1 if _is_grep(stage) else 141
+        excused = 1 if _may_find_nothing(stage) else 141
         self._add(stage.start, f' ( nodewise_excuse {excused} "$_" && : "$_"; {opening}')
-        self._inside(stage, feeds_pipe=True)
+        self._inside(stage, feeds_pipe=True, is_asked=False)
         self._add(stage.end, f"{closing} ) ")
 
-    def _inside(self, stage: Stage, feeds_pipe: bool) -> None:
+    def _inside(self, stage: Stage, feeds_pipe: bool, is_asked: bool) -> None:
+        is_function = stage.words == ["function"]  # its callers may ask
         for block in stage.conditions:
-            self.block(block, feeds_pipe=False)
+            self.block(block, feeds_pipe=False, is_asked=True)
         for block in stage.bodies:
-            self.block(block, feeds_pipe and stage.words != ["function"])
+            self.block(block, feeds_pipe and not is_function, is_asked or is_function)
         for block in stage.substitutions:
             is_watched = _loses_its_status(block, stage)
             if is_watched:
                 self._add(block.start, _WATCH)
-            self.block(block, feeds_pipe=is_watched)
+            self.block(block, feeds_pipe=is_watched or not is_asked, is_asked=is_asked and not is_watched)
 
     def _add(self, place: int, text: str) -> None:
         self.additions.append((place, text))
@@ -140,6 +196,15 @@ def _program(stage: Stage) -> str:
 
 def _is_grep(stage: Stage) -> bool:
     return bool(_GREP.fullmatch(_program(stage)))
+
+
+def _may_find_nothing(stage: Stage) -> bool:
+    """Whether a status of 1 only repeats what its output says."""
+    return _is_grep(stage) or _program(stage) in ("diff", "expr")
+
+
+def _sets_up(stage: Stage) -> bool:
+    return bool(stage.words) and stage.words[0] in _SETUP
 
 
 def _stops_reading(stage: Stage) -> bool:
