@@ -1,6 +1,7 @@
 """`nodewise map` replaces only what a map made, and keeps large outputs and long inputs out of memory."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -187,6 +188,30 @@ def test_a_command_that_prints_without_end_is_ended(monkeypatch, is_shared):
     with pytest.raises(nw.NodewiseError, match=f"printed over {2 if is_shared else 1} MiB"):
         command("a")
     assert not contents()
+
+
+@pytest.mark.parametrize("resume", [None, Path("run")])
+def test_what_a_killed_run_printed_is_pruned_and_a_live_ones_is_not(monkeypatch, resume):
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+    monkeypatch.setattr(spill, "IN_MEMORY", 0)
+    Path("run").mkdir()
+
+    def printed(pid, table):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", lambda: pid)
+            patch.setattr(spill, "_process_table", lambda: table)
+            capture = spill.Capture(spill.Spill.make(resume, on_many_nodes=False))
+        capture.add(b"text")
+        return capture.lend()
+
+    here, no_process = spill._process_table(), 9_999_999
+    live, unseen = printed(os.getpid(), here), printed(no_process, "0" * 12)
+    killed = printed(no_process, here)
+    spill.Spill.make(resume, on_many_nodes=False)
+    assert (live.exists(), unseen.exists(), killed.exists()) == (True, True, False)
+    monkeypatch.setattr(spill, "_ABANDONED", -60)
+    spill.Spill.make(resume, on_many_nodes=False)
+    assert (live.exists(), unseen.exists()) == (True, False)
 
 
 def test_a_row_with_no_end_is_refused():

@@ -1,8 +1,11 @@
 """What a command prints: in memory while it is small, and otherwise in a file that the caller can read."""
 
 import contextlib
+import hashlib
 import os
+import re
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -17,6 +20,10 @@ IN_MEMORY, MOST = 8 << 20, 2 << 30
 MOST_UNSHARED = 256 << 20  # on a node that cannot see the caller's folder, from which it travels as a message
 _END = 4000
 _FOR_THIS_RUN = ".partial"  # the ending of a file that no journal names
+_RUN = r"(?P<table>[0-9a-f]{12})-(?P<pid>[0-9]{1,7})-[0-9a-f]{12}"
+_OWN_FOLDER = re.compile(rf"\.nodewise-{_RUN}-\w+")
+_OWN_FILE = re.compile(rf"{_RUN}-[0-9a-f]{{12}}\.partial")
+_ABANDONED = 30 * 86400  # seconds with no change, after which a run that we cannot see is taken to be over
 _ADVICE = "Have it write to a file instead, as with --output and > {out}."
 
 
@@ -31,15 +38,22 @@ class Spill(NamedTuple):
     def make(cls, resume: Path | None, on_many_nodes: bool) -> "Spill":
         import tempfile
 
-        run = os.urandom(6).hex()
+        run = f"{_process_table()}-{os.getpid()}-{os.urandom(6).hex()}"
         if resume:
+            for file in _left_behind(resume / "printed", _OWN_FILE):
+                with contextlib.suppress(OSError):
+                    file.unlink()
             return cls(resume, True, run)
         # Other nodes share the working folder, and seldom the temporary one.
         parent = os.getcwd() if on_many_nodes and os.access(".", os.W_OK) else None
         try:
-            return cls(Path(tempfile.mkdtemp(prefix=".nodewise-", dir=parent)), False, run)
+            top = Path(tempfile.mkdtemp(prefix=f".nodewise-{run}-", dir=parent))
         except OSError:  # no worker will find this folder, so a run that prints little needs no disk
             return cls(Path(os.devnull, run), False, run)
+        for folder in _left_behind(top.parent, _OWN_FOLDER):
+            if folder != top:
+                shutil.rmtree(folder, ignore_errors=True)
+        return cls(top, False, run)
 
     @property
     def folder(self) -> Path:
@@ -54,6 +68,34 @@ class Spill(NamedTuple):
             if name.startswith(self.run) and name.endswith(_FOR_THIS_RUN):
                 with contextlib.suppress(OSError):
                     os.unlink(self.folder / name)
+
+
+def _process_table() -> str:
+    """The same for processes that see each other's ids."""
+    try:
+        facts = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return os.urandom(6).hex()
+    return hashlib.sha256(facts.encode()).hexdigest()[:12]
+
+
+def _left_behind(parent: Path, pattern: re.Pattern[str]) -> list[Path]:
+    """What this user's killed runs did not remove."""
+    found = []
+    with contextlib.suppress(OSError):
+        for run in filter(None, map(pattern.fullmatch, os.listdir(parent))):
+            with contextlib.suppress(OSError):
+                path = parent / run[0]
+                if path.lstat().st_uid == os.geteuid() and _is_over(run, path):
+                    found.append(path)
+    return found
+
+
+def _is_over(run: re.Match[str], path: Path) -> bool:
+    if run["table"] == _process_table():
+        return not os.path.exists(f"/proc/{run['pid']}")
+    last_change = max(part.lstat().st_mtime for part in (path, *path.glob("printed")))
+    return time.time() - last_change > _ABANDONED
 
 
 class Capture:
