@@ -19,6 +19,7 @@ from nodewise._base.remote_errors import RemoteError
 from nodewise._farm.journal import records
 from nodewise._farm.reporting import history, page, summary
 from nodewise._farm.shell.command import run_command
+from nodewise._launch.agent import bootstrap
 
 ONE = {"workers_per_node": 1, "progress": False}
 STRANGER = 54321
@@ -112,6 +113,24 @@ def test_status_hides_the_values_in_a_journal_that_holds_them(tmp_path, name):
     writer.append([records.note(records.FAILURE, failure), records.note(records.SLOW, slow)])
     writer.close()
     assert "marker" not in shown(tmp_path) and "Refused: ***" in shown(tmp_path)
+
+
+def test_a_token_under_an_innocent_name_stays_out_of_the_journal(tmp_path):
+    def quote_settings(item, who, source):
+        raise ValueError(f"{who} may not read {source}")
+
+    task = functools.partial(quote_settings, who="only/Letters+here", source="absent/table.csv")
+    with pytest.raises(nw.TasksFailed):
+        nw.map(task, [1], resume=tmp_path, **ONE)
+    assert "*** may not read absent/table.csv" in shown(tmp_path)
+    assert not any(b"Letters" in path.read_bytes() for path in tmp_path.glob("*.journal"))
+
+
+def test_the_report_of_an_exit_message_is_bounded(tmp_path):
+    with (tmp_path / "report").open("wb") as channel:
+        bootstrap._report_error(channel.fileno(), SystemExit(f"first{'x' * 1_000_000}last"))
+    trace = json.loads((tmp_path / "report").read_text())["trace"]
+    assert trace.startswith("first") and trace.endswith("last") and len(trace) < 30_000
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ _SECRET_NAME = re.compile(
     "SECRET|TOKEN(?!IZ)|PASSW|CREDENTIAL|JWT|(?<![A-Z])KEY|APIKEY|AUTH(?!OR(?!IZ))", re.IGNORECASE
 )
 _SHORTEST = 6  # shorter values are switches, such as USE_TOKEN=false
+_SHORTEST_VALUE = 12  # shorter settings are mostly labels, such as a model's name
+_PATH = re.compile(r"^(?:/|~/|\.\.?/)|^[^\s:]*\.[a-z][a-z0-9]{0,10}$")
 _SHORTEST_CODE, _LONGEST = 10, 10_000
 _WORD = re.compile(r"""[^\s=,;:|&?<>()\[\]{}`'"@]+""")
 # Such as `token=abc`, `--password abc` and `Authorization: Bearer abc`.
@@ -45,6 +47,13 @@ def secrets_in(name: str, setting: object) -> set[str]:
         found.update(word for before, word in _NAMED_WORD.findall(text) if _is_named_secret(before, word))
         found.update(filter(_is_code, _WORD.findall(text)))
     return {text for text in found if not os.path.exists(text)}
+
+
+def values_in(setting: object) -> set[str]:
+    """The text in a setting that is long enough to be a secret under any name. Paths are left, to explain errors."""
+    texts = {text.strip() for _, text in _texts("", setting)}
+    long = {text for text in texts if len(text) >= _SHORTEST_VALUE}
+    return {text for text in long if not _PATH.search(text) and not os.path.exists(text)}
 
 
 def _is_named_secret(name: str, value: str) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._base import files
-from ..._base.redaction import secret_variables, secrets_in, without_secrets
+from ..._base.redaction import secret_variables, secrets_in, values_in, without_secrets
 from ..failures import Failure
 from .keys import argument_names, function_name, unwrap
 from .staleness import Fingerprint
@@ -59,7 +59,7 @@ class Tracker:
         found = set(self.hidden)
         for name, value in self.settings:
             with contextlib.suppress(Exception):  # a user's object may refuse to be looked into
-                found |= secrets_in(name, value)
+                found |= secrets_in(name, value) | values_in(value)
         return found
 
     def output_of(self, failure: Failure) -> str:

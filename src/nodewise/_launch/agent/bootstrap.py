@@ -109,6 +109,7 @@ def _load(command: list[str], module: ModuleType) -> CodeType:
 
 def _report_error(channel: int, error: BaseException) -> None:
     from ..._base.remote_errors import is_peer_gone, origin, trace_of
+    from ..._base.text import clip, printable
     from .spawned import dump_error
 
     rank = int(os.environ.get("RANK", 0))
@@ -116,7 +117,8 @@ def _report_error(channel: int, error: BaseException) -> None:
     follows = any(isinstance(link, RankLost) or is_peer_gone(link) for link in chain)
     facts: dict[str, Any] = {"is_victim": follows or origin(error) not in (None, rank)}
     if isinstance(error, SystemExit):
-        facts["trace"] = "" if isinstance(error.code, int) else str(error.code)
+        message = "" if isinstance(error.code, int) else str(error.code)
+        facts["trace"] = printable(clip(message, 20_000), keep="\n\t")
     else:
         facts |= {"trace": trace_of(error), "error": dump_error(error, rank)}
     with contextlib.suppress(OSError):
