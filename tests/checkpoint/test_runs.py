@@ -270,7 +270,6 @@ def test_an_interrupt_anywhere_in_save_leaves_that_step_absent_or_right(jobs, tm
 
 def test_an_exception_just_after_save_does_not_lose_it(jobs, tmp_path):
     def job(rank):
-        nw.barrier()  # meeting syncs a folder too
         fsync = os.fsync
         os.fsync = lambda descriptor: wait_for((tmp_path / "raising").exists) and fsync(descriptor)
         Toy(tmp_path / "run", rank).start_saving(1)

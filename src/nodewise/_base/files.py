@@ -80,13 +80,14 @@ def filesystem_type(path: Path) -> str:
     return next((kinds[place] for place in (folder, *folder.parents) if place in kinds), "")
 
 
-def make_folder(folder: Path, mode: int = 0o777) -> None:
+def make_folder(folder: Path, mode: int = 0o777, *, synced: bool = True) -> None:
     """Like `mkdir(parents=True, exist_ok=True)`, but synced, and right if another node has just made one."""
     if not exists(folder.parent):
-        make_folder(folder.parent)
+        make_folder(folder.parent, synced=synced)
     with contextlib.suppress(FileExistsError):
         os.mkdir(folder, mode)
-        sync(folder.parent)
+        if synced:
+            sync(folder.parent)
     if not os.path.islink(folder):
         await_visible(folder)
     if not folder.is_dir():

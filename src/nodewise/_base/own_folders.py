@@ -24,15 +24,15 @@ class ForeignFolder(BadValue):
     """In a place where everyone can write, a path leads through what another user has made."""
 
 
-def make_own_folder(folder: Path) -> None:
+def make_own_folder(folder: Path, *, synced: bool = True) -> None:
     """Make a folder and its parents if they are missing, as `make_folder` does. No existing mode is changed.
 
     Where everyone can write, what is made is private, and what is another user's raises ForeignFolder.
     """
     folder = folder.absolute()
     if not exists(folder.parent):
-        make_own_folder(folder.parent)
-    make_folder(folder, 0o700 if _check(folder) else 0o777)
+        make_own_folder(folder.parent, synced=synced)
+    make_folder(folder, 0o700 if _check(folder) else 0o777, synced=synced)
     _check(folder)  # another user may have been quicker
 
 

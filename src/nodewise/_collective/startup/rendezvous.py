@@ -52,7 +52,7 @@ class FolderRegistry:
 
     def post(self, entry: Endpoint) -> None:
         try:
-            make_own_folder(self._folder)
+            make_own_folder(self._folder, synced=False)  # a busy disk must not hold up the start
             (self._folder / (self._prefix + entry.token[:8])).write_text(json.dumps(entry))
         except OSError as error:
             raise BadValue(
