@@ -21,9 +21,9 @@ from pathlib import Path
 import psutil
 
 import nodewise as nw
-from nodewise._farm.links import daemons, own_cluster, tls
-from nodewise._farm.messages import DONE, Offer, Report
-from nodewise._farm.workers import remote_pool
+from nodewise._tasks.links import daemons, own_cluster, tls
+from nodewise._tasks.messages import DONE, Offer, Report
+from nodewise._tasks.workers import remote_pool
 
 HERE = Path(__file__).resolve()
 NODES, SLOTS = 100, 100

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy
 import xxhash
 
-from nodewise._farm.fingerprint.reach import track
+from nodewise._tasks.fingerprint.reach import track
 
 EXAMPLE = Path(__file__).parents[1] / "examples/filter_shards.py"
 LARGE = None

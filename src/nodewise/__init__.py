@@ -36,11 +36,11 @@ _HOMES = {
     "Checkpoints": "_checkpoint.api",
     "Slurm": "_jobs.slurm",
     "Submission": "_jobs.submission",
-    "Executor": "_farm.executor.api",
-    "results": "_farm.api",
-    "TasksFailed": "_farm.api",
-    "imap": "_farm.api",
-    "map": "_farm.api",
+    "Executor": "_tasks.executor.api",
+    "results": "_tasks.api",
+    "TasksFailed": "_tasks.api",
+    "imap": "_tasks.api",
+    "map": "_tasks.api",
 }
 
 if _TYPE_CHECKING:
@@ -55,11 +55,6 @@ if _TYPE_CHECKING:
     from ._collective.api import broadcast as broadcast
     from ._collective.identity import is_main as is_main
     from ._collective.session import shutdown as shutdown
-    from ._farm.api import TasksFailed as TasksFailed
-    from ._farm.api import imap as imap
-    from ._farm.api import map as map
-    from ._farm.api import results as results
-    from ._farm.executor.api import Executor as Executor
     from ._jobs.slurm import Slurm as Slurm
     from ._jobs.submission import Submission as Submission
     from ._launch.spawn import spawn as spawn
@@ -71,6 +66,11 @@ if _TYPE_CHECKING:
     from ._placement.placement import Placement as Placement
     from ._stopping.requeue import requeue as requeue
     from ._stopping.signals import should_stop as should_stop
+    from ._tasks.api import TasksFailed as TasksFailed
+    from ._tasks.api import imap as imap
+    from ._tasks.api import map as map
+    from ._tasks.api import results as results
+    from ._tasks.executor.api import Executor as Executor
     from ._training.init import Job as Job
     from ._training.init import init as init
     from ._training.prepare import prepare as prepare

@@ -12,9 +12,9 @@ from harness import wait_for
 import nodewise as nw
 from nodewise._checkpoint.storage.claim import InUse, claim_on
 from nodewise._checkpoint.storage.disk import Disk
-from nodewise._farm.journal import live_run, records
 from nodewise._once import claims
-from nodewise._slurm import owner
+from nodewise._schedulers.slurm import owner
+from nodewise._tasks.journal import live_run, records
 
 CONTAINER = ["unshare", "--pid", "--net", "--fork", "--mount-proc", "--kill-child"]
 OWNER = """
@@ -22,8 +22,8 @@ import os, pathlib, signal
 import nodewise as nw
 from nodewise._checkpoint.storage.claim import claim_on
 from nodewise._checkpoint.storage.disk import Disk
-from nodewise._farm.journal import live_run, records
-from nodewise._slurm import owner
+from nodewise._tasks.journal import live_run, records
+from nodewise._schedulers.slurm import owner
 
 claim = claim_on(Disk(pathlib.Path("run").absolute()))
 claim.hold()
@@ -82,7 +82,7 @@ def test_a_process_of_our_number_and_host_in_another_table_or_boot_is_not_us():
 
 
 def test_hidden_and_suspended_owners_are_alive_and_ended_ones_are_not(cluster):
-    imports = "import json, sys, time; from nodewise._slurm import owner; "
+    imports = "import json, sys, time; from nodewise._schedulers.slurm import owner; "
     cluster.write("me.py", imports + "print(json.dumps(owner.me()), flush=True); time.sleep(150)")
     cluster.write("ask.py", imports + "print(owner.is_alive(json.load(open(sys.argv[1])), None))")
     script = """

@@ -101,7 +101,7 @@ def test_a_crash_before_the_first_upload_resumes_under_any_spelling(jobs, tmp_pa
 
 def test_a_first_upload_that_fails_at_its_commit_is_not_taken_for_a_deleted_mirror(jobs, tmp_path, memory):
     def job(rank):
-        from nodewise._checkpoint.collective.upload import Uploader
+        from nodewise._checkpoint.protocol.upload import Uploader
 
         Uploader._commit = lambda *_: os.stat(tmp_path / "gone")
         toy = Toy(memory / "run", mirror=tmp_path / "mirror")

@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodewise._checkpoint.collective import plan, slurm_marker
+from nodewise._checkpoint.protocol import plan, slurm_marker
 from nodewise._checkpoint.storage import catalog
 from nodewise._checkpoint.storage.catalog import Found
 from nodewise._checkpoint.storage.manifest import MAIN, FileEntry, Name, data_file, is_replicated

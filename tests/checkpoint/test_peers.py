@@ -11,7 +11,7 @@ import xxhash
 
 import nodewise as nw
 from nodewise._base.connection import Service
-from nodewise._checkpoint.collective import peer_copy
+from nodewise._checkpoint.protocol import peer_copy
 from nodewise._checkpoint.storage import disk
 from nodewise._checkpoint.storage.manifest import FileEntry
 

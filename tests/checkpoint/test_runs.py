@@ -17,7 +17,7 @@ from harness import wait_for
 from torch import nn
 
 import nodewise as nw
-from nodewise._checkpoint.collective.schedule import interval
+from nodewise._checkpoint.protocol.schedule import interval
 from nodewise._checkpoint.storage import mounts
 
 

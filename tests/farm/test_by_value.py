@@ -2,7 +2,7 @@
 
 import pickle
 
-from nodewise._farm.payloads import item_pickler, result_pickler
+from nodewise._tasks.payloads import item_pickler, result_pickler
 
 SCRIPT = """
     import functools, nodewise as nw

@@ -178,7 +178,7 @@ STRANGER = """
     async def main():
         own_keys = Security.temporary().get_connection_args("client")["ssl_context"]
         for process in psutil.process_iter(["cmdline"]):
-            if "nodewise._farm.links.daemons" in (command := " ".join(process.info["cmdline"])):
+            if "nodewise._tasks.links.daemons" in (command := " ".join(process.info["cmdline"])):
                 report(exposed="PRIVATE KEY" in command + str(process.environ()))
                 for port in [each.laddr for each in process.net_connections() if each.status == "LISTEN"]:
                     if "srun" not in process.name():

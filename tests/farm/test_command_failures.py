@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from nodewise._farm.shell import syntax
-from nodewise._farm.shell.command import Command, CommandFailed, run_command
-from nodewise._farm.shell.template import Names, parse_command
+from nodewise._tasks.shell import syntax
+from nodewise._tasks.shell.command import Command, CommandFailed, run_command
+from nodewise._tasks.shell.template import Names, parse_command
 
 
 @pytest.fixture(autouse=True)

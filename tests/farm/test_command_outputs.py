@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import nodewise as nw
 from nodewise._cli import main
-from nodewise._farm.shell import ownership, publishing, spill
-from nodewise._farm.shell.command import Command
-from nodewise._farm.shell.template import Names, parse_command, parse_path
+from nodewise._tasks.shell import ownership, publishing, spill
+from nodewise._tasks.shell.command import Command
+from nodewise._tasks.shell.template import Names, parse_command, parse_path
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,9 @@ from html.parser import HTMLParser
 import pytest
 
 import nodewise as nw
-from nodewise._farm.reporting import history, page
-from nodewise._farm.shell import item_lists
-from nodewise._farm.shell.command import run_command
+from nodewise._tasks.reporting import history, page
+from nodewise._tasks.shell import item_lists
+from nodewise._tasks.shell.command import run_command
 
 AWKWARD = [
     "two words",

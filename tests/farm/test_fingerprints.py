@@ -10,7 +10,7 @@ import textwrap
 
 import pytest
 
-from nodewise._farm.journal.staleness import Fingerprint, differences
+from nodewise._tasks.journal.staleness import Fingerprint, differences
 
 # Each script defines `task`, and perhaps `setup`. `<a|b>` is an edit, and `---` begins the module helpers.py.
 # The edit must be reported by the name that is given, or with None not at all.
@@ -126,7 +126,7 @@ CASES = [
 
 _FINGERPRINT_ALL = """
     import json, logging, numpy.random, os, runpy, sys
-    from nodewise._farm.fingerprint.reach import track
+    from nodewise._tasks.fingerprint.reach import track
 
     logging.disable()
     for folder in sys.argv[1:]:

@@ -7,11 +7,11 @@ from collections import Counter, deque
 import pytest
 
 import nodewise as nw
-from nodewise._farm.messages import DONE, RAISED, STOPPED, UNPREPARED, Drain, Needs, Offer, Report
-from nodewise._farm.options import Options
-from nodewise._farm.payloads import dump_task_error
-from nodewise._farm.scheduling import feeder
-from nodewise._farm.scheduling.fleet import Fleet
+from nodewise._tasks.messages import DONE, RAISED, STOPPED, UNPREPARED, Drain, Needs, Offer, Report
+from nodewise._tasks.options import Options
+from nodewise._tasks.payloads import dump_task_error
+from nodewise._tasks.scheduling import feeder
+from nodewise._tasks.scheduling.fleet import Fleet
 
 
 class Pretend:

@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nodewise as nw
-from nodewise._farm.links.worker_jobs.job_policy import (
+from nodewise._schedulers.slurm.sbatch_options import parse
+from nodewise._tasks.links.worker_jobs.job_policy import (
     Standing,
     drain,
     jobs_wanted,
     likely_slots,
     typical_seconds,
 )
-from nodewise._farm.links.worker_jobs.job_script import asks_for_gpus
-from nodewise._farm.messages import Needs
-from nodewise._slurm.sbatch_options import parse
+from nodewise._tasks.links.worker_jobs.job_script import asks_for_gpus
+from nodewise._tasks.messages import Needs
 
 HOUR = 3600
 

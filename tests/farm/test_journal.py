@@ -18,11 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nodewise as nw
-from nodewise._farm.journal import records
-from nodewise._farm.journal.format_1 import load_result
-from nodewise._farm.journal.keys import encode
-from nodewise._farm.reporting import history, page, summary
-from nodewise._slurm import owner
+from nodewise._schedulers.slurm import owner
+from nodewise._tasks.journal import records
+from nodewise._tasks.journal.format_1 import load_result
+from nodewise._tasks.journal.keys import encode
+from nodewise._tasks.reporting import history, page, summary
 
 
 def test_a_journal_of_format_1_still_opens(tmp_path, capfd):
@@ -154,10 +154,10 @@ def test_only_damaged_items_run_again(tmp_path, caplog, capfd):
         "_errors.BadValue",
         "_errors.MissingExtra",
         "_errors.TimedOut",
-        "_farm.command.CommandFailed",
-        "_farm.failures.Failure",
-        "_farm.failures.Stopped",
-        "_farm.keys.NoEncoding",
+        "_tasks.command.CommandFailed",
+        "_tasks.failures.Failure",
+        "_tasks.failures.Stopped",
+        "_tasks.keys.NoEncoding",
         "_launch.scontrol.SlurmError",
         "_once.filesystem.Filesystem",
     ],

@@ -18,7 +18,7 @@ import pytest
 from harness import is_running, wait_for
 
 import nodewise as nw
-from nodewise._farm.reporting import history
+from nodewise._tasks.reporting import history
 
 
 @pytest.fixture

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodewise._farm import policy
-from nodewise._farm.links.ranks import hosts_of_pools
-from nodewise._farm.messages import Needs, Offer
-from nodewise._farm.options import Options
-from nodewise._farm.scheduling import feeder
-from nodewise._farm.scheduling.fleet import Fleet
-from nodewise._farm.workers.remote_pool import RemotePool
 from nodewise._placement.cpus import node_cpus
+from nodewise._tasks import policy
+from nodewise._tasks.links.ranks import hosts_of_pools
+from nodewise._tasks.messages import Needs, Offer
+from nodewise._tasks.options import Options
+from nodewise._tasks.scheduling import feeder
+from nodewise._tasks.scheduling.fleet import Fleet
+from nodewise._tasks.workers.remote_pool import RemotePool
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ import pytest
 import nodewise as nw
 from nodewise._base.redaction import secrets_in, without_secrets
 from nodewise._base.remote_errors import RemoteError
-from nodewise._farm.journal import records
-from nodewise._farm.reporting import history, page, summary
-from nodewise._farm.shell.command import run_command
 from nodewise._launch.agent import bootstrap
+from nodewise._tasks.journal import records
+from nodewise._tasks.reporting import history, page, summary
+from nodewise._tasks.shell.command import run_command
 
 ONE = {"workers_per_node": 1, "progress": False}
 STRANGER = 54321

@@ -17,8 +17,8 @@ import pytest
 from harness import ROOT, wait_for
 
 import nodewise as nw
-from nodewise._farm.journal import records
-from nodewise._farm.reporting import history, page, summary
+from nodewise._tasks.journal import records
+from nodewise._tasks.reporting import history, page, summary
 
 ONE = {"resume": "run", "workers_per_node": 1}
 

@@ -3,7 +3,7 @@
 import pytest
 
 import nodewise as nw
-from nodewise._farm.sweep_folders import Ledger, Run
+from nodewise._tasks.sweep_folders import Ledger, Run
 
 APP = """
     import hydra, pathlib

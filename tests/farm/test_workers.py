@@ -11,9 +11,9 @@ import pytest
 from harness import is_running, wait_for
 
 import nodewise as nw
-from nodewise._farm import policy
-from nodewise._farm.messages import KILLED, LOST, NO_MEMORY, RAISED, WORK_SHIFT, Alone, Needs, Offer
-from nodewise._farm.workers import memory
+from nodewise._tasks import policy
+from nodewise._tasks.messages import KILLED, LOST, NO_MEMORY, RAISED, WORK_SHIFT, Alone, Needs, Offer
+from nodewise._tasks.workers import memory
 
 GIB = 1 << 30
 

@@ -21,8 +21,8 @@ from hypothesis import strategies as st
 
 from nodewise._base.files import replace
 from nodewise._cli import main
-from nodewise._farm.shell.failing import guarded
 from nodewise._jobs import record
+from nodewise._tasks.shell.failing import guarded
 
 _LONG = int(os.environ.get("FUZZ_EXAMPLES", 0))
 pytestmark = [pytest.mark.timeout(0)] if _LONG else []

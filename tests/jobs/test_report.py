@@ -16,7 +16,7 @@ from nodewise._base.home import home
 from nodewise._jobs import logs, receipts, record, sending, submission
 from nodewise._jobs.record import Attempt, Event, Save, Split
 from nodewise._jobs.reporting import page, report, summary
-from nodewise._slurm import submit
+from nodewise._schedulers.slurm import submit
 from nodewise._watch import notes
 from nodewise._watch.watcher import Watcher
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from released.interface import interface
 
-from nodewise._farm.journal import records
+from nodewise._tasks.journal import records
 
 HERE = Path(__file__).parent
 needs_its_python = pytest.mark.skipif(

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from nodewise._slurm import gres
+from nodewise._schedulers.slurm import gres
 
 # Reports the GPUs that the job holds by Slurm's own count, and the GPU that each rank or task was given.
 JOB = """
@@ -173,8 +173,8 @@ def test_the_nodes_that_remain_after_a_loss_keep_all_their_gpus(cluster):
         "step.py",
         """
         import os, subprocess, sys
-        from nodewise._slurm.allocation import allocation
-        from nodewise._slurm.srun import per_node_step
+        from nodewise._schedulers.slurm.allocation import allocation
+        from nodewise._schedulers.slurm.srun import per_node_step
         argv, env = per_node_step(allocation(os.environ), sys.argv[1:])
         subprocess.run([*argv, "sh", "-c", "echo $SLURMD_NODENAME=$CUDA_VISIBLE_DEVICES"], env=env, check=True)
         """,

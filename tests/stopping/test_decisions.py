@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodewise import NodewiseError
-from nodewise._slurm.controller import JobRecord, max_requeues, own_job, parse_records
-from nodewise._slurm.requeueing import why_not
+from nodewise._schedulers.slurm.controller import JobRecord, max_requeues, own_job, parse_records
+from nodewise._schedulers.slurm.requeueing import why_not
 from nodewise._stopping.signals import next_stride
 
 
@@ -78,7 +78,7 @@ def test_a_fork_in_another_thread_does_not_hold_up_a_slurm_command(shell):
         "job.py",
         """
         import os, subprocess, threading, time
-        from nodewise._slurm.controller import ask
+        from nodewise._schedulers.slurm.controller import ask
         gate, opener = os.pipe()
         start, forker = subprocess.Popen._execute_child, threading.Thread(
             target=lambda: os.fork() or (os.close(opener), os.read(gate, 1), os._exit(0))

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodewise._base.processes import quote
-from nodewise._slurm import follow, queue, requeueing, sbatch_options, submit
-from nodewise._slurm.controller import JobRecord
+from nodewise._schedulers.slurm import follow, queue, requeueing, sbatch_options, submit
+from nodewise._schedulers.slurm.controller import JobRecord
 
 
 def directives(*words, env=None):

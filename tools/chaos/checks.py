@@ -11,7 +11,7 @@ from launch import Launch
 from plan import ITEMS, LOSSES, NODES, PASSING, PER_NODE
 from workloads import KEEP
 
-from nodewise._farm.journal import records
+from nodewise._tasks.journal import records
 
 
 def was_too_long(launch: Launch, harm: Harm) -> bool:

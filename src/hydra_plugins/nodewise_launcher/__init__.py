@@ -105,8 +105,8 @@ class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
         """With `resume`, a run has the number that it had in earlier sweeps, and so the same folder."""
         from nodewise._base.arguments import user_path
         from nodewise._collective.identity import locate
-        from nodewise._farm import sweep_folders
-        from nodewise._farm.api import is_collective
+        from nodewise._tasks import sweep_folders
+        from nodewise._tasks.api import is_collective
 
         # Ranks share the items of rank 0.
         if not self._options.get("resume") or (is_collective() and locate().rank != 0):
@@ -129,10 +129,10 @@ class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
                 run.settings += f"# replaced {entry.replaced} times\n"
 
     def _map(self, runs: list[_Run], engine: Any) -> list[Any]:
-        from nodewise._farm.api import collect
-        from nodewise._farm.failures import check_not_importing
-        from nodewise._farm.fingerprint.reach import track
-        from nodewise._farm.options import Options
+        from nodewise._tasks.api import collect
+        from nodewise._tasks.failures import check_not_importing
+        from nodewise._tasks.fingerprint.reach import track
+        from nodewise._tasks.options import Options
 
         check_not_importing("a Hydra sweep")
         task = functools.partial(_run, self._function)
@@ -226,7 +226,7 @@ def _returned(run: _Run, outcome: Any) -> JobReturn:
 
 def _has_gpus(engine: Any) -> bool:
     """Under Hydra's other launchers a job sees the GPUs, so here it gets one unless the sweep says otherwise."""
-    from nodewise._farm.links.worker_jobs.job_script import asks_for_gpus
     from nodewise._placement.gpus import visible_gpus
+    from nodewise._tasks.links.worker_jobs.job_script import asks_for_gpus
 
     return asks_for_gpus(engine) if engine else bool(visible_gpus())

@@ -15,19 +15,19 @@ from .._base.exit_hooks import per_process
 from .._base.text import warn
 from .._collective import session
 from .._collective.alone import inside_once
-from .._slurm import owner
-from .._slurm.controller import own_job
+from .._schedulers.slurm import owner
+from .._schedulers.slurm.controller import own_job
 from .._stopping import signals
 from .._stopping.requeue import after_requeue, before_requeue, note_progress
 from .._watch import progress
 from . import arguments
-from .collective import background, belonging, slurm_marker, starting_point, storage_groups
-from .collective.commit import Request, Writer
-from .collective.mirror import Mirror, mirror_of
-from .collective.recovery import Search
-from .collective.schedule import Schedule
-from .collective.standby import STARTS_LATE_THREADS
-from .collective.storage_groups import StorageGroups
+from .protocol import background, belonging, slurm_marker, starting_point, storage_groups
+from .protocol.commit import Request, Writer
+from .protocol.mirror import Mirror, mirror_of
+from .protocol.recovery import Search
+from .protocol.schedule import Schedule
+from .protocol.standby import STARTS_LATE_THREADS
+from .protocol.storage_groups import StorageGroups
 from .storage import catalog, mounts
 from .storage.catalog import Lineage, Rules
 from .storage.disk import Disk

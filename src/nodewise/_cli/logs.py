@@ -8,7 +8,7 @@ from .._base.errors import BadValue
 from .._base.text import warn
 from .._jobs import logs, receipts, states
 from .._jobs.reporting import report
-from .._slurm.follow import Logs, follow
+from .._schedulers.slurm.follow import Logs, follow
 
 
 @click.command("logs")

@@ -7,9 +7,9 @@ from typing import IO, Any
 import click
 
 from .._base.text import warn
-from .._farm.options import Options
-from .._farm.shell.command import run_command
-from .._farm.shell.map_command import Request, map_command
+from .._tasks.options import Options
+from .._tasks.shell.command import run_command
+from .._tasks.shell.map_command import Request, map_command
 
 _COUNT, _NUMBER = click.IntRange(min=1), click.IntRange(min=0)
 

@@ -13,8 +13,8 @@ from .._base.arguments import user_path
 from .._base.errors import BadValue
 from .._checkpoint import status as checkpoints
 from .._checkpoint.storage import credentials
-from .._farm.reporting import history, page, summary
 from .._jobs.reporting import markup
+from .._tasks.reporting import history, page, summary
 
 _Status = tuple[dict[str, Any], str, Callable[[], str]]  # the facts, their text, and what makes their page
 

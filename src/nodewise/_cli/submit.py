@@ -9,8 +9,8 @@ import click
 
 from .._base.text import warn
 from .._jobs import sending
-from .._slurm.follow import Logs, follow, sizes_before
-from .._slurm.submit import Refused, log_patterns
+from .._schedulers.slurm.follow import Logs, follow, sizes_before
+from .._schedulers.slurm.submit import Refused, log_patterns
 
 
 class _Submit(click.Command):

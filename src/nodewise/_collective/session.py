@@ -21,7 +21,7 @@ from .._base.sockets import host_name
 from .._base.text import warn
 from .._placement.cpus import affinity
 from .._placement.placement import SINGLE, Placement
-from .._slurm.allocation import unused_tasks
+from .._schedulers.slurm.allocation import unused_tasks
 from .._watch import among_ranks
 from . import identity, leaving
 from .alone import FOLLOWING, open_blocks

@@ -22,8 +22,8 @@ from .._placement import cpus
 from .._placement.gpus import visible_gpus
 from .._placement.hostlist import expand_counts, expand_hosts
 from .._placement.placement import Placement
-from .._slurm import gres
-from .._slurm.allocation import other_components
+from .._schedulers.slurm import gres
+from .._schedulers.slurm.allocation import other_components
 from .._training.device import RankDevice, select_device
 from .paths import PathFacts, path_facts
 from .probe import attempt, worded

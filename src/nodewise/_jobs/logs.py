@@ -12,8 +12,8 @@ from .._base import files
 from .._base.errors import NodewiseError
 from .._base.redaction import without_secrets
 from .._base.text import byte_size, listed, printable
-from .._slurm.controller import SlurmError, show_job
-from .._slurm.follow import FIELD, log_path
+from .._schedulers.slurm.controller import SlurmError, show_job
+from .._schedulers.slurm.follow import FIELD, log_path
 from . import receipts
 
 MOST_BYTES = 256 << 20  # that are read into memory

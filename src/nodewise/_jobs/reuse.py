@@ -7,8 +7,8 @@ import contextlib
 import re
 from pathlib import Path
 
-from .._slurm.controller import SlurmError, ask, show_job
-from .._slurm.queue import QueuedJob
+from .._schedulers.slurm.controller import SlurmError, ask, show_job
+from .._schedulers.slurm.queue import QueuedJob
 from . import contents, receipts, record
 from .receipts import Receipt
 

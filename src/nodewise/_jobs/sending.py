@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._base.home import home
-from .._slurm import follow, queue, sbatch_options, submit
-from .._slurm.controller import SlurmError
-from .._slurm.sbatch_options import given
+from .._schedulers.slurm import follow, queue, sbatch_options, submit
+from .._schedulers.slurm.controller import SlurmError
+from .._schedulers.slurm.sbatch_options import given
 from . import receipts, snapshot
 from .receipts import Receipt
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.arguments import unusable, whole_number
-from .._slurm import sbatch_options
-from .._slurm.sbatch_options import names_only
+from .._schedulers.slurm import sbatch_options
+from .._schedulers.slurm.sbatch_options import names_only
 
 if TYPE_CHECKING:
     from .submission import Submission

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._base.exit_hooks import per_process
-from .._slurm import queue
-from .._slurm.controller import SlurmError
-from .._slurm.queue import QueuedJob
+from .._schedulers.slurm import queue
+from .._schedulers.slurm.controller import SlurmError
+from .._schedulers.slurm.queue import QueuedJob
 from . import logs, receipts, reuse
 
 UNKNOWN = "UNKNOWN"  # Slurm has forgotten the job, and it left no word

@@ -16,9 +16,9 @@ from .._base.home import home
 from .._base.processes import python_running
 from .._base.text import printable, warn
 from .._base.waiting import Notices, polling
-from .._slurm import queue, sbatch_options
-from .._slurm.controller import SlurmError, SlurmMissing
-from .._slurm.queue import QueuedJob
+from .._schedulers.slurm import queue, sbatch_options
+from .._schedulers.slurm.controller import SlurmError, SlurmMissing
+from .._schedulers.slurm.queue import QueuedJob
 from . import call, logs, receipts, sending, states
 
 _FRESH = 1.0  # seconds for which one answer of the controller serves all who ask

@@ -18,9 +18,9 @@ from .._base.text import counted, listed, warn
 from .._base.variables import text
 from .._jobs import record
 from .._placement.detect import detect
-from .._slurm.allocation import Allocation, allocation
-from .._slurm.controller import own_job
-from .._slurm.requeueing import living_hosts
+from .._schedulers.slurm.allocation import Allocation, allocation
+from .._schedulers.slurm.controller import own_job
+from .._schedulers.slurm.requeueing import living_hosts
 from .._watch import lost_node, notes
 from .._watch.among_ranks import stall_limit
 from .._watch.watcher import Watcher, requeue_after_stall

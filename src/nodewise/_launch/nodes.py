@@ -17,9 +17,9 @@ from typing import IO, Literal
 from .._base import sockets
 from .._base.processes import end_tree, signal_group
 from .._base.waiting import AwakeClock
-from .._slurm.allocation import Allocation
-from .._slurm.controller import SlurmError, show_job
-from .._slurm.srun import per_node_step
+from .._schedulers.slurm.allocation import Allocation
+from .._schedulers.slurm.controller import SlurmError, show_job
+from .._schedulers.slurm.srun import per_node_step
 from .._watch import lost_node
 from .agent import main, protocol
 from .options import Launch

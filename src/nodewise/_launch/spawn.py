@@ -13,7 +13,7 @@ from .._base.processes import STOP_SIGNALS
 from .._base.text import warn
 from .._collective import identity, session
 from .._collective.alone import is_alone
-from .._slurm.allocation import allocation
+from .._schedulers.slurm.allocation import allocation
 from .._watch.progress import paused
 from .agent import spawned
 from .agent.bootstrap import SPAWNED

@@ -9,8 +9,8 @@ from .._base.exit_hooks import REQUEUE_WANTED, UNFINISHED
 from .._base.text import warn
 from .._jobs import record
 from .._placement.hostlist import expand_hosts
-from .._slurm import relay, requeueing
-from .._slurm.controller import own_job
+from .._schedulers.slurm import relay, requeueing
+from .._schedulers.slurm.controller import own_job
 from .._watch import notes
 from .._watch.lost_node import requeue_after_loss
 

@@ -16,8 +16,8 @@ from .._base.variables import text
 from .._collective import session
 from .._collective.alone import inside_once
 from .._jobs.record import requeues
-from .._slurm.controller import SlurmError, own_job
-from .._slurm.requeueing import ask_for_requeue, seconds_left
+from .._schedulers.slurm.controller import SlurmError, own_job
+from .._schedulers.slurm.requeueing import ask_for_requeue, seconds_left
 from .._watch import notes
 from .._watch import progress as counters
 from . import signals, task

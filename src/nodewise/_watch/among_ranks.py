@@ -188,7 +188,7 @@ class _Rank:
         return stacks.show(dict(self._stacks), self._hosts)
 
     def _act(self, stall: "Stall") -> None:
-        from .._slurm import controller, requeueing
+        from .._schedulers.slurm import controller, requeueing
         from .watcher import requeue_after_stall
 
         assert self._watcher

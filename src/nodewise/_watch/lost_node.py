@@ -16,8 +16,8 @@ from .._base.text import listed, warn
 from .._base.variables import text
 from .._base.waiting import Notices, polling
 from .._jobs import record
-from .._slurm import queue, requeueing
-from .._slurm.controller import (
+from .._schedulers.slurm import queue, requeueing
+from .._schedulers.slurm.controller import (
     JobRecord,
     SlurmError,
     SlurmMissing,

@@ -13,8 +13,8 @@ from .._base.errors import NodewiseError
 from .._base.text import duration, name_ranks, printable, warn
 from .._base.waiting import AwakeClock
 from .._jobs import record
-from .._slurm.controller import own_job
-from .._slurm.requeueing import ask_for_requeue, seconds_left
+from .._schedulers.slurm.controller import own_job
+from .._schedulers.slurm.requeueing import ask_for_requeue, seconds_left
 from . import notes, stacks, stalls, stragglers
 from .progress import Sample
 

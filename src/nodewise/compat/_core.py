@@ -8,8 +8,8 @@ from .._base.variables import number
 from .._collective import session
 from .._collective.alone import is_alone
 from .._collective.identity import live_group, locate
-from .._farm.failures import Stopped
-from .._slurm.allocation import allocation
+from .._schedulers.slurm.allocation import allocation
+from .._tasks.failures import Stopped
 from .._training.init import current_job
 
 __all__ = ["BadValue", "Stopped", "allocation", "is_alone", "live_group", "locate", "position"]

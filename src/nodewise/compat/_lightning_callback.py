@@ -12,8 +12,8 @@ import fsspec
 import nodewise as nw
 
 from .._base.text import warn
-from .._slurm import owner
-from .._slurm.controller import own_job
+from .._schedulers.slurm import owner
+from .._schedulers.slurm.controller import own_job
 from .._stopping import signals
 from .._watch import progress
 

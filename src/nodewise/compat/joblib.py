@@ -11,8 +11,8 @@ from typing import Any
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase, register_parallel_backend
 
 from .._base.errors import BadValue
-from .._farm.executor.api import Executor, cpus_of, end_now
-from .._farm.executor.size import is_this_machine
+from .._tasks.executor.api import Executor, cpus_of, end_now
+from .._tasks.executor.size import is_this_machine
 
 __all__: list[str] = []
 

@@ -13,8 +13,8 @@ import torch
 
 from ..._base.errors import BadValue
 from ..._base.text import warn
-from ..collective import plan
-from ..collective.recovery import Assembly
+from ..protocol import plan
+from ..protocol.recovery import Assembly
 from ..state import codec, finite, generators, misfits, optimizers, shards, tensors, ties
 from ..state.codec import Kept, Node
 from ..state.items import StateItem, is_merged, parameter_names

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._base.errors import BadValue, OutOfStep
-from ..collective import plan
+from ..protocol import plan
 from ..state import finite, optimizers, shards, ties
 from ..state.codec import Node, unsavable
 from ..state.items import StateItem, is_merged, parameter_names

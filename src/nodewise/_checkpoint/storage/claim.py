@@ -22,7 +22,7 @@ from ..._base.presence import Presence
 from ..._base.sockets import lost_after
 from ..._base.text import printable, warn
 from ..._base.waiting import polling
-from ..._slurm import owner
+from ..._schedulers.slurm import owner
 from .disk import Disk
 from .store import Store
 

@@ -18,7 +18,7 @@ from ..._base.variables import Env, number, shown, text
 from ..._placement.launchers.platforms import sagemaker_hosts
 from ..._placement.launchers.slurm import step_hosts, step_name
 from ..._placement.placement import Placement
-from ..._slurm.controller import node_address
+from ..._schedulers.slurm.controller import node_address
 
 # For each launcher, the variables that are the same on all ranks of a launch and differ between launches.
 _NAMED_BY = {

@@ -11,9 +11,9 @@ import msgspec
 from ..._base.errors import BadValue
 from ..._base.exit_hooks import UNFINISHED
 from ..._base.text import clip, warn
-from ..._slurm import queue
-from ..._slurm.controller import SlurmError
-from ..._slurm.queue import QueuedJob
+from ..._schedulers.slurm import queue
+from ..._schedulers.slurm.controller import SlurmError
+from ..._schedulers.slurm.queue import QueuedJob
 from .. import receipts, record, reuse, states
 from ..record import Attempt, Event
 

@@ -20,7 +20,7 @@ from ..._placement.cpus import usable_cpus
 from ..._placement.detect import without_launcher
 from ..._placement.gpus import gpu_variables, slice_variables, visible_gpus
 from ..._placement.launchers.slurm import step_name
-from ..._slurm.controller import node_address
+from ..._schedulers.slurm.controller import node_address
 from ..._watch import progress
 from .bootstrap import is_runnable, search_folder
 from .protocol import AgentOptions, Ready

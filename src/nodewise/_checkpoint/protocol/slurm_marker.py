@@ -1,0 +1,120 @@
+"""What a Slurm job has committed, noted where no disk's loss can erase it: in the job's own comment.
+
+The comment lasts exactly as long as the job, through any number of requeues. The user's own text stays.
+"""
+
+import contextlib
+import os
+import re
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from ..._base.errors import NodewiseError
+from ..._base.exit_hooks import per_process
+from ..._base.text import warn
+from ..._schedulers.slurm.controller import SlurmError, own_job, read_comment, write_comment
+from ..storage.catalog import Catalog
+from ..storage.manifest import Name
+
+_MARK = re.compile(r" ?nodewise:([0-9a-f]{8}):([0-9]{1,18}):step-([0-9]{1,19})")
+_MAX_MARKS = 16  # folders
+_PAUSE = 300.0  # seconds between updates, so that a large array does not burden the controller
+
+
+class Marker(NamedTuple):
+    sequence: int
+    step: int
+
+
+@dataclass
+class _Notes:
+    latest: dict[Path, Name] = field(default_factory=dict)
+    recorded: dict[Path, Name] = field(default_factory=dict)
+    is_watched: bool = False  # by a thread that records them
+    refused: bool = False
+    lock: Any = field(default_factory=threading.Lock)
+
+
+_notes = per_process(_Notes())
+
+
+def note(folder: Path, name: Name, *, soon: bool) -> None:
+    """Have a commit recorded `soon`, or else at `flush`. It never waits for Slurm."""
+    if own_job(os.environ):
+        _notes.latest[folder] = name
+        if soon and not _notes.is_watched:
+            with contextlib.suppress(RuntimeError):  # Python is exiting, and a requeue calls `flush` itself
+                threading.Thread(target=_record_now_and_then, name="nodewise-marker", daemon=True).start()
+                _notes.is_watched = True
+
+
+def _record_now_and_then() -> None:
+    while not _notes.refused:
+        flush()
+        time.sleep(_PAUSE)
+
+
+def flush() -> None:
+    with _notes.lock:
+        if (latest := _notes.latest.copy()) == _notes.recorded or not (job := own_job(os.environ)):
+            return
+        try:
+            comment = read_comment(job)
+            for folder, name in latest.items():
+                comment = with_mark(comment, folder, Marker(name.sequence, name.step))
+            if write_comment(job, comment):
+                _notes.recorded = latest
+        except SlurmError as error:
+            if not _notes.refused:
+                warn(
+                    f"Cannot note the last checkpoint in the comment of job {job}, for after a requeue: {error}"
+                )
+            _notes.refused = True
+
+
+def check(folder: Path, resumed: Name | None, catalog: Catalog) -> None:
+    """Stop or warn if this is a requeued job, about to start below what it had committed."""
+    job = own_job(os.environ)
+    if not job or os.environ.get("SLURM_RESTART_COUNT", "0") in ("", "0"):
+        return
+    start = f"step {resumed.step}" if resumed else "the beginning"
+    try:
+        marker = mark_in(read_comment(job), folder)
+    except SlurmError as error:
+        warn(f"Job {job} was requeued and starts from {start}. It may have got further before: {error}")
+        return
+    if not marker and not resumed:
+        warn(f"Job {job} was requeued, and {folder} holds no checkpoint, so it starts from the beginning.")
+    if not marker or (resumed and resumed.step >= marker.step):
+        return
+    facts = f"Job {job} committed step {marker.step} in {folder} before it was requeued"
+    if resumed and resumed.sequence > marker.sequence:  # a later save of ours, or another job's
+        warn(f"{facts}, but the newest checkpoint there is a lower one, so it starts from {start}.")
+    elif not any((name.sequence, name.step) == marker for name in catalog):
+        raise NodewiseError(
+            f"{facts}, and none of its nodes has that checkpoint now. The disks were wiped, or these are other "
+            "nodes, or it was moved away. Keep checkpoints on storage that outlasts a job, or give a mirror. To go "
+            f"back on purpose, call resume(step=). To start from {start} all the same, submit it as a new job."
+        )
+    else:
+        warn(f"{facts}, but that checkpoint is not whole, so it starts from {start}.")
+
+
+def with_mark(comment: str, folder: Path, marker: Marker) -> str:
+    others = [mark[0].strip() for mark in _MARK.finditer(comment) if mark[1] != _label(folder)]
+    marks = [*others, f"nodewise:{_label(folder)}:{marker.sequence}:step-{marker.step}"]
+    return " ".join(filter(None, [_MARK.sub("", comment), *marks[-_MAX_MARKS:]]))
+
+
+def mark_in(comment: str, folder: Path) -> Marker | None:
+    marks = (mark for mark in _MARK.finditer(comment) if mark[1] == _label(folder))
+    return next((Marker(int(mark[2]), int(mark[3])) for mark in marks), None)
+
+
+def _label(folder: Path) -> str:
+    return xxhash.xxh32_hexdigest(os.fsencode(folder))

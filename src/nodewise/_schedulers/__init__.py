@@ -1,0 +1,1 @@
+"""What nodewise asks of a batch scheduler."""

@@ -1,0 +1,70 @@
+"""The Slurm allocation that an sbatch script or a salloc shell may spread work over."""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from ..._base.errors import BadValue
+from ..._base.text import listed, warn
+from ..._base.variables import Env, number, shown, text
+from ..._placement.detect import detect
+from ..._placement.hostlist import expand_counts, expand_hosts
+from ..._placement.launchers.slurm import step_id
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str
+    hosts: list[str]
+    cpus: list[int]  # on each host
+
+
+def allocation(env: Env) -> Allocation | None:
+    """`None` outside Slurm, and in a step, a rank or a task, whose share is already fixed."""
+    job_id, hosts = text(env, "SLURM_JOB_ID"), text(env, "SLURM_JOB_NODELIST")
+    if not job_id or not hosts or step_id(env) is not None or text(env, "NODEWISE_TASK"):
+        return None
+    placement = detect(env)
+    if placement.launcher not in ("single", "env") or placement.world_size != 1:  # nw.init() exports RANK=0
+        return None
+    names = expand_hosts(hosts, "SLURM_JOB_NODELIST")
+    cpus = expand_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""), "SLURM_JOB_CPUS_PER_NODE")
+    if len(cpus) != len(names):
+        raise BadValue(
+            f"{shown(env, 'SLURM_JOB_CPUS_PER_NODE')} does not fit {shown(env, 'SLURM_JOB_NODELIST')}. One may "
+            "be inherited from another job: submit with `nodewise submit`, or unset the SLURM_* variables first."
+        )
+    if idle := other_components(env):
+        _warn_once(
+            f"this job is heterogeneous, and only its first component is used, so {listed(idle)} will be idle. "
+            "Ask for all its nodes in one component, without `:`."
+        )
+    return Allocation(job_id, names, cpus)
+
+
+_warn_once = functools.cache(warn)
+
+
+def other_components(env: Env) -> list[str]:
+    """The nodes that a heterogeneous job holds beyond those of its first component."""
+    names = sorted(name for name in env if re.fullmatch(r"SLURM_JOB_NODELIST_HET_GROUP_[1-9]\d*", name))
+    # The variables may be inherited from a heterogeneous job that submitted this one.
+    is_ours = env.get("SLURM_JOB_ID_HET_GROUP_0") == env.get("SLURM_JOB_ID")
+    return [host for name in names for host in expand_hosts(env[name], name)] if is_ours else []
+
+
+def unused_tasks(env: Env) -> str | None:
+    """A warning for a single process in an allocation that was made for more."""
+    in_step = step_id(env) is not None
+    if in_step or not text(env, "SLURM_JOB_ID") or text(env, "NODEWISE_TASK", "NODEWISE_LAUNCHER"):
+        return None
+    nodes = number(env, "SLURM_JOB_NUM_NODES") or 1
+    tasks = number(env, "SLURM_NTASKS") or nodes * (number(env, "SLURM_NTASKS_PER_NODE") or 1)
+    others = len(other_components(env))
+    nodes, tasks = nodes + others, tasks + others
+    if tasks <= 1:
+        return None
+    return (
+        f"this job has {tasks} tasks on {nodes} node(s), but this script runs as one process, so the other "
+        f"{tasks - 1} are unused. Start it with `srun python` or `nodewise run` to use them."
+    )

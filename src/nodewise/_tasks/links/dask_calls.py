@@ -1,0 +1,76 @@
+"""What a Dask worker runs for the caller.
+
+A pool lives in one long task, so the cluster sees its worker as busy and ends it if the caller dies. Orders are
+direct calls, not tasks: they cost the scheduler little, and Dask never keeps or recomputes a result.
+"""
+
+import asyncio
+import os
+import pickle
+import time
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+from ..._base.pickling import PROTOCOL
+from ..._schedulers.slurm.controller import own_job
+from ..messages import Order
+from ..workers import remote_pool
+
+
+class Origin(NamedTuple):
+    """Slurm's names for a Dask worker's job and node. They are empty outside Slurm."""
+
+    job: str
+    node: str
+
+
+# Each pool, by the key of the task that keeps it. The first order makes the pool.
+_pools: dict[str, Future[remote_pool.RemotePool]] = {}
+
+
+def serve(key: str) -> None:
+    import distributed
+
+    tasks = distributed.get_worker().state.tasks
+    distributed.secede()  # the worker's threads stay free for other work
+
+    def is_abandoned() -> bool:
+        return getattr(tasks.get(key), "state", None) not in ("executing", "long-running")
+
+    pool = _pools[key] = Future()
+    while not pool.done() and not is_abandoned():
+        wait([pool], 0.2)
+    if pool.done():
+        pool.result().serve(is_abandoned)
+    if is_abandoned():
+        _pools.pop(key, None)
+
+
+def ping() -> None:
+    """To call this, a worker must import nodewise. That fails more clearly in a call than in a task."""
+
+
+async def offer(key: str, with_gpus: bool, dask_worker: Any) -> bytes | None:
+    """An `Offer` and its `Origin`, or None while the worker is busy with other people's tasks."""
+    for _ in range(100):
+        if key in _pools:
+            share = await asyncio.to_thread(remote_pool.offer, dask_worker.state.nthreads, with_gpus)
+            return pickle.dumps(
+                (share, Origin(own_job(os.environ) or "", os.environ.get("SLURMD_NODENAME", "")))
+            )
+        await asyncio.sleep(0.01)
+    return None
+
+
+async def exchange(key: str, data: bytes) -> bytes:
+    order: Order = pickle.loads(data)
+    if order.start:
+        _pools[key].set_result(remote_pool.RemotePool(*order.start))
+    pool, began = _pools[key].result(0), time.monotonic()
+    pool.take(order)
+    if order.wait and not pool.news.is_set():
+        await asyncio.to_thread(pool.news.wait, order.wait)
+    report = pool.report()._replace(waited=time.monotonic() - began)
+    if report.ended:
+        _pools.pop(key, None)
+    return pickle.dumps(report, PROTOCOL)

@@ -1,0 +1,69 @@
+"""The decisions about worker jobs, as pure functions: how many to have, and when one is to leave."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ...._schedulers.slurm.sbatch_options import Option, given
+from ...messages import Drain, Needs
+
+# An idle job stays for as long as it waited in the queue, which is what another would cost, within these limits.
+IDLE_LEAST, IDLE_MOST = 20.0, 300.0
+_LONGEST_LEAD = 120.0  # as for the warning that Slurm is asked for
+_EARLY = 65.0  # Slurm may give that warning a minute early
+_SHORT_GRACE = 2.0
+
+
+class Standing(NamedTuple):
+    """A job that has joined, with times in seconds."""
+
+    used: float  # since it started
+    limit: float = math.inf
+    idle: float = 0.0  # how long it has had no task
+    queued: float = 0.0  # how long it waited to start
+    signalled: bool = False
+    is_spared: bool = False  # since the signal, Slurm has said that it is neither cancelled nor preempted
+    lead: float = 0.0  # how long before the limit Slurm was asked to warn
+
+
+def drain(job: Standing, typical: float, grace: float | None) -> Drain | None:
+    """How a job is to leave, or None while it may take tasks. A task may well take `typical` seconds."""
+    left, lead = job.limit - job.used, min(_LONGEST_LEAD, job.limit / 4)
+    usable = max(0.0, left - min(10.0, 1 + left / 10))  # the last results need time to arrive
+    if job.signalled or left < lead:
+        expires = left < lead or (job.is_spared and left < max(lead, job.lead) + _EARLY)
+        if grace is None:
+            grace = usable if left < math.inf else _SHORT_GRACE
+        return Drain(
+            "reached its time limit" if expires else "was told to stop", min(grace, usable), True, expires
+        )
+    # However long tasks take, a new job gets some: no other would have more time.
+    if usable < typical and job.used > job.limit / 10:
+        return Drain("reached its time limit", usable, expires=True)
+    if job.idle > min(max(job.queued, IDLE_LEAST), IDLE_MOST):
+        return Drain("was idle", 0.0)
+    return None
+
+
+def typical_seconds(recent: Collection[float]) -> float:
+    """A time within which nine tasks in ten have ended."""
+    return sorted(recent)[len(recent) * 9 // 10] if recent else 0.0
+
+
+def jobs_wanted(waiting: int, joined: int, slots_each: int, most: int) -> int:
+    """`waiting` tasks have no place in the jobs that have `joined`."""
+    return min(most, joined + math.ceil(max(0, waiting) / slots_each))
+
+
+def likely_slots(options: Sequence[Option], needs: Needs) -> int:
+    """How many tasks a job will run at once. Too low a guess only queues jobs that are then cancelled."""
+
+    def count(*names: str) -> int:
+        return (
+            max(int(text) if (text := given(options, name) or "").isdecimal() else 1 for name in names) or 1
+        )
+
+    cpus = count("cpus-per-task", "c") * count("ntasks", "n", "ntasks-per-node", "nodes", "N")
+    return needs.workers_per_node or (
+        1 if needs.gpus_per_task else max(1, cpus // (needs.cpus_per_task or 1))
+    )

@@ -1,0 +1,281 @@
+"""One worker process, as its pool sees it.
+
+What takes time is a generator, which the pool advances at each of its steps. So one worker never holds up the rest.
+"""
+
+import contextlib
+import os
+import pickle
+import re
+import select
+import signal
+import socket
+import subprocess
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import IO
+
+from ..._base.own_folders import file_mode
+from ..._base.pickling import PROTOCOL
+from ..._base.processes import Reaper, end_tree, handles, how_it_ended, python_running
+from ..._placement.detect import as_single_process
+from ..._placement.gpus import gpu_variables
+from ..messages import (
+    ANSWER,
+    DONE,
+    NOTICE,
+    SETUP,
+    STOPPED,
+    UNPREPARED,
+    WORK_SHIFT,
+    Outcome,
+    Slots,
+    Task,
+    Work,
+)
+from .output import TAIL, last_output
+from .sessions import Sessions
+
+_LIBRARIES = "OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR", "NUMBA", "RAYON"
+_THREAD_POOLS = [f"{name}_NUM_THREADS" for name in _LIBRARIES] + [
+    "VECLIB_MAXIMUM_THREADS",
+    "POLARS_MAX_THREADS",
+]
+_STACK_SECONDS = 1.5
+_TERM_SECONDS = 2.0  # between SIGTERM and SIGKILL
+_EXIT_SECONDS = 10.0
+_OUR_FRAME = re.compile(r'^  File "(<string>|.*/nodewise/_tasks/[^"]*)", line .*\n', re.MULTILINE)
+
+
+class WorkerProcess:
+    def __init__(self, slots: Slots, number: int, log_dir: str | None, reaper: Reaper) -> None:
+        self.number = number
+        self.loaded: set[int] = set()  # the numbers of the works that it is ready for
+        self.loading: Work | None = None
+        self.started = self.busy = self.alone = False
+        self.told = False  # to stop. It takes no more tasks, since `should_stop` would stay true in them.
+        self.batch: deque[Task] = deque()  # not yet answered; the first is running
+        self.since = time.monotonic()  # when that one, or the loading, started
+        self.deadline = 0.0
+        self.latest = 0  # the id of the latest task that it was given
+        self.peak = 0  # the most memory that its session was seen to hold during the running task
+        self.succeeded, self.spent = 0, 0.0  # in this batch
+        self.notices: list[str] = []
+        self.problem: bytes | None = None  # why it could not load a work
+        self.unsent = memoryview(b"")
+        self._reaper = reaper
+        self._buffer = bytearray()
+
+        env = as_single_process(os.environ, slots.threads) | dict.fromkeys(_THREAD_POOLS, str(slots.threads))
+        env |= gpu_variables([name for name in slots.gpus[number].split(",") if name])
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            self._scratch = ours.enter_context(_scratch_file())
+            self.control, their_control = socket.socketpair()
+            ours.enter_context(self.control).setblocking(False)
+            theirs.enter_context(their_control)
+            self._pipe, their_pipe = os.pipe()
+            ours.callback(os.close, self._pipe)
+            theirs.callback(os.close, their_pipe)
+            os.set_blocking(self._pipe, False)
+            self._scratch.seek(TAIL)
+            shared = their_control.fileno(), their_pipe, self._scratch.fileno()
+            # A new interpreter, not a fork: thread pools and CUDA read their variables only once.
+            self._popen = subprocess.Popen(
+                [*python_running("_tasks.workers.worker", "main"), *map(str, shared)],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                pass_fds=shared,
+                start_new_session=True,
+            )
+            self._files = ours.pop_all()
+        self.pid = self._popen.pid
+        reaper.watch(self.pid)
+        if slots.mask:
+            with contextlib.suppress(AttributeError, OSError):
+                os.sched_setaffinity(self.pid, slots.mask)
+        self.log = log_dir and os.path.join(log_dir, f"{slots.host}-{self.pid}.log")
+        self._made_log = False
+        if self.log:
+            # If this fails, the worker meets the same error when it opens the log, and reports it.
+            with contextlib.suppress(OSError):
+                self.log, self._made_log = _new_log(Path(self.log)), True
+
+    @property
+    def doing(self) -> int | None:
+        """The id of its running task or of its setup."""
+        if self.loading:
+            return self.loading.number << WORK_SHIFT | SETUP
+        return self.batch[0][0] if self.batch else None
+
+    def load(self, work: Work) -> None:
+        self.loading, self.since = work, time.monotonic()
+        self.send("load", work, self.log)
+
+    def start_batch(self, tasks: list[Task], lease: float) -> None:
+        """After `lease` seconds it starts no more of them."""
+        self.batch.extend(tasks)
+        self.busy, self.succeeded, self.spent, self.since = True, 0, 0.0, time.monotonic()
+        self.deadline, self.latest = self.since + lease, tasks[0][0]
+        self.send("run", self.deadline, [task[0] for task in tasks], [task[1] for task in tasks])
+
+    def send(self, *message: object) -> None:
+        """Never waits, since the process may be stopped. While there is `unsent`, call `flush` when it can write."""
+        data = pickle.dumps(message, PROTOCOL)
+        self.unsent = memoryview(bytes(self.unsent) + data if self.unsent else data)
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            self.unsent = self.unsent[self.control.send(self.unsent) :] or memoryview(b"")
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # its death is noticed in the usual way
+            self.unsent = memoryview(b"")
+
+    def events(self) -> bytes | None:
+        """None if the process has ended."""
+        try:
+            return self.control.recv(4096) or None
+        except BlockingIOError:
+            return b""
+        except ConnectionError:
+            return None
+
+    def answers(self) -> list[Outcome]:
+        """What it has finished since the last call."""
+        buffer = self._buffer
+        with contextlib.suppress(BlockingIOError):
+            while data := os.read(self._pipe, 1 << 16):
+                buffer += data
+        outcomes: list[Outcome] = []
+        at, end, head = 0, len(buffer), ANSWER.size
+        if end < head or end < head + ANSWER.unpack_from(buffer)[-1]:
+            return outcomes
+        data, number, unpack, finish = bytes(buffer), self.number, ANSWER.unpack_from, self.batch.popleft
+        failed, spent = 0, 0.0
+        while at + head <= end:
+            status, start, seconds, peak, size = unpack(data, at)
+            if (stop := at + head + size) > end:
+                break
+            payload, at = data[at + head : stop], stop
+            if status != DONE:
+                if status == NOTICE:
+                    self.notices.append(payload.decode())
+                    continue
+                if status == UNPREPARED:
+                    self.problem = payload
+                    continue
+                self.told |= status == STOPPED
+                failed += 1
+            spent += seconds
+            outcomes.append((finish()[0], status, number, start, seconds, payload, peak))
+        del buffer[:at]
+        if outcomes:
+            self.succeeded += len(outcomes) - failed
+            self.spent += spent
+            self.since = outcomes[-1][3] + outcomes[-1][4]
+            if self.peak > outcomes[0][6]:
+                outcomes[0] = (*outcomes[0][:6], self.peak)
+            self.peak = 0
+        return outcomes
+
+    def has_ended(self) -> bool:
+        return self._popen.poll() is not None
+
+    def ask_to_stop(self) -> None:
+        self.told = True
+        self._popen.send_signal(signal.SIGUSR1)
+
+    def output(self) -> str:
+        return last_output(self._scratch.fileno(), self.log)
+
+    def stack(self) -> Generator[None, None, str]:
+        """Where it is now. Empty if it does not say."""
+        scratch = self._scratch.fileno()
+        if self.started:
+            self._popen.send_signal(signal.SIGQUIT)
+            yield from _waiting(lambda: os.fstat(scratch).st_size > TAIL or self.has_ended(), _STACK_SECONDS)
+            size = 0
+            while size < (size := os.fstat(scratch).st_size):  # it is written a few bytes at a time
+                yield
+        return self._take_stack()
+
+    def last_stack(self) -> Generator[None, None, str]:
+        """Where it crashed, for a process that has closed its socket."""
+        yield from _waiting(self.has_ended, _TERM_SECONDS)
+        return self._take_stack()
+
+    def _take_stack(self) -> str:
+        text = _OUR_FRAME.sub("", os.pread(self._scratch.fileno(), 1 << 15, TAIL).decode(errors="replace"))
+        self._scratch.truncate(self._scratch.seek(TAIL))
+        return re.sub(r" 0x[0-9a-f]+| *\n*Extension modules: .*", "", text).strip()
+
+    def dismiss(self) -> Iterator[None]:
+        """Let an idle worker exit by itself, which flushes the files that its tasks left open."""
+        with contextlib.suppress(OSError):
+            self.control.shutdown(socket.SHUT_WR)
+        return _waiting(self.has_ended, _EXIT_SECONDS if self.started else 0)
+
+    def terminate(self, sessions: Sessions) -> Iterator[None]:
+        """Send SIGTERM to what its task has started, and to the worker if its task has a handler, and wait."""
+        if not self.started:
+            return
+        listens = not self.has_ended() and handles(self.pid, signal.SIGTERM)
+        # A worker with no handler is stopped, and not yet killed. Its task must not go on as if its programs had
+        # done their work, and those must not lose their pipes while they tidy up.
+        self._popen.send_signal(signal.SIGTERM if listens else signal.SIGSTOP)
+        yield
+        sessions.terminate_followers(self.pid)
+
+        def is_over() -> bool:
+            answers = select.poll()
+            answers.register(self._pipe, select.POLLIN)
+            return (not listens or bool(answers.poll(0))) and not sessions.followers(self.pid)
+
+        yield from _waiting(is_over, _TERM_SECONDS)
+
+    def kill(self) -> tuple[int, str]:
+        """End it and whatever it started. Gives its status, and says how it ended."""
+        status = end_tree(self._popen, grace=0, session=self.started and self.doing is not None)
+        self._reaper.forget(self.pid)
+        how = how_it_ended(status) + (", perhaps for lack of memory" if status == -signal.SIGKILL else "")
+        return status, how + (f" (its output is in {self.log})" if self._has_log() else "")
+
+    def close(self) -> None:
+        self._files.close()
+        if self.log and self._made_log and not self._has_log():
+            with contextlib.suppress(OSError):
+                os.unlink(self.log)
+
+    def _has_log(self) -> bool:
+        with contextlib.suppress(OSError):
+            return bool(self.log and os.path.getsize(self.log))
+        return False
+
+
+def _waiting(is_over: Callable[[], bool], limit: float) -> Iterator[None]:
+    deadline = time.monotonic() + limit
+    while not is_over() and time.monotonic() < deadline:
+        yield
+
+
+def _new_log(wanted: Path) -> str:
+    """Create an empty log under this name, or a like one if it is taken. So no file or link of others is used."""
+    path, mode = wanted, file_mode(wanted.parent)
+    while True:
+        try:
+            path.touch(mode, exist_ok=False)
+        except FileExistsError:
+            path = wanted.with_stem(f"{wanted.stem}-{os.urandom(4).hex()}")
+        else:
+            return str(path)
+
+
+def _scratch_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):  # this needs no folder that can be written
+        return open(os.memfd_create("nodewise"), "r+b", buffering=0)
+    import tempfile
+
+    return tempfile.TemporaryFile(buffering=0)
