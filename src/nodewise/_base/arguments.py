@@ -1,6 +1,5 @@
 """Checks what users pass: counts, times and paths. And imports what they may not have installed."""
 
-import contextlib
 import importlib
 import operator
 import os
@@ -8,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .debug import swallow
 from .errors import BadValue, MissingExtra
 from .text import label, printable, warn
 
@@ -19,7 +19,7 @@ def unusable(name: str, value: object, wanted: str) -> BadValue:
 
 def whole_number(value: Any, name: str, least: int, most: int = 2**63 - 1, wanted: str = "") -> int:
     """NumPy's and torch's integers count, and True does not."""
-    with contextlib.suppress(TypeError):
+    with swallow(TypeError):
         if not isinstance(value, bool) and (number := operator.index(value)) >= least:
             if number <= most:
                 return number

@@ -4,7 +4,6 @@ The listener speaks first, with a digest of its name, so a caller tells nothing 
 sides then prove that they hold the secret, before anything else is read.
 """
 
-import contextlib
 import errno
 import functools
 import hashlib
@@ -21,6 +20,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from . import sockets
+from .debug import swallow
 from .errors import shortage
 from .text import warn
 
@@ -177,7 +177,7 @@ class Server:
     def _attend(self, sock: socket.socket) -> None:
         kept, service, challenge = False, self._service, secrets.token_bytes(_NONCE)
         try:
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 sock.sendall(service.banner() + challenge)
                 key = service.key(challenge + _read(sock, _NONCE))
                 if not hmac.compare_digest(_read(sock, _PROOF), _proof(key, b"caller")):
@@ -195,7 +195,7 @@ class Server:
 
 
 def _shut(sock: socket.socket) -> None:
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         sock.shutdown(socket.SHUT_RDWR)
 
 

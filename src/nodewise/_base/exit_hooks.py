@@ -2,7 +2,6 @@
 
 import atexit
 import builtins
-import contextlib
 import functools
 import os
 import sys
@@ -13,6 +12,8 @@ from dataclasses import dataclass, field
 from opcode import opmap
 from types import FrameType, TracebackType
 from typing import Any, TypeVar
+
+from .debug import swallow
 
 T = TypeVar("T")
 
@@ -107,7 +108,7 @@ def run_before_shutdown() -> None:
 
 def exit_now(status: int) -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
+        with swallow(Exception):
             stream.flush()
     os._exit(status)
 

@@ -1,6 +1,5 @@
 """Files on mounts that lag: NFS and FUSE remember, for up to a minute, whether a file exists."""
 
-import contextlib
 import errno
 import fcntl
 import functools
@@ -11,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from .debug import swallow
 from .text import warn
 from .waiting import polling
 
@@ -22,7 +22,7 @@ _AT_FDCWD, _FORCE_SYNC, _BASIC_STATS = -100, 0x2000, 0x7FF  # statx(2)
 
 def names_in(folder: Path) -> list[str]:
     """Listing a folder makes the client ask the server again."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         return os.listdir(folder)
     return []
 
@@ -42,7 +42,7 @@ def exists(path: Path) -> bool:
 
 def _is_listed(path: Path) -> bool:
     """Gives up in a large folder, or filling one would take quadratic time. For NFS, opening it is enough."""
-    with contextlib.suppress(OSError), os.scandir(path.parent) as entries:
+    with swallow(OSError), os.scandir(path.parent) as entries:
         return any(entry.name == path.name for entry in islice(entries, MOST_NAMES))
     return False
 
@@ -75,7 +75,7 @@ def filesystem_type(path: Path) -> str:
     import psutil
 
     kinds, folder = {}, nearest_folder(path)
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((kinds[place] for place in (folder, *folder.parents) if place in kinds), "")
 
@@ -84,7 +84,7 @@ def make_folder(folder: Path, mode: int = 0o777, *, synced: bool = True) -> None
     """Like `mkdir(parents=True, exist_ok=True)`, but synced, and right if another node has just made one."""
     if not exists(folder.parent):
         make_folder(folder.parent, synced=synced)
-    with contextlib.suppress(FileExistsError):
+    with swallow(FileExistsError):
         os.mkdir(folder, mode)
         if synced:
             sync(folder.parent)
@@ -110,7 +110,7 @@ def replace(path: Path, data: bytes, *, synced: bool = False) -> None:
             sync(draft)
         draft.replace(path)
     except BaseException:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             draft.unlink()
         raise
 
@@ -118,7 +118,7 @@ def replace(path: Path, data: bytes, *, synced: bool = False) -> None:
 def flush(descriptor: int) -> None:
     """`os.fsync`, which on macOS would leave the data in the drive's cache."""
     if full := getattr(fcntl, "F_FULLFSYNC", None):
-        with contextlib.suppress(OSError):  # network filesystems refuse it
+        with swallow(OSError):  # network filesystems refuse it
             fcntl.fcntl(descriptor, full)
             return
     os.fsync(descriptor)
@@ -145,7 +145,7 @@ def sync_tree(top: Path) -> None:
 
 def sync(path: Path) -> None:
     """Put a file's contents, or a folder's names, on the disk."""
-    with contextlib.suppress(PermissionError):
+    with swallow(PermissionError):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             flush(descriptor)

@@ -4,7 +4,6 @@ NODEWISE_HOME may name a folder that people use too. One entry in it, `nodewise-
 that entry if it is a folder, and beside it if it is a file. Only one process can make it, so all agree for good.
 """
 
-import contextlib
 import os
 import re
 import secrets
@@ -12,6 +11,7 @@ import stat
 import tempfile
 from pathlib import Path
 
+from .debug import swallow
 from .files import exists, make_folder
 from .own_folders import ForeignFolder, make_own_folder, refuse_foreign
 from .variables import text
@@ -29,7 +29,7 @@ _NOTICE = b"nodewise keeps its files in this folder. Leave this file here.\n"
 
 def home() -> Path | None:
     """The folder for our files, made if it is missing. None if it cannot be written, or is not safely ours."""
-    with contextlib.suppress(OSError, ForeignFolder):
+    with swallow(OSError, ForeignFolder):
         folder = _settle(_named())
         if os.access(folder, os.W_OK | os.X_OK):
             return folder
@@ -41,10 +41,10 @@ def default_secret() -> bytes | None:
 
     With no home to hold one, it is kept with the temporary files, which serves the ranks of one machine.
     """
-    with contextlib.suppress(OSError, ForeignFolder):
+    with swallow(OSError, ForeignFolder):
         if secret := _secret_in(_settle(_named())):
             return secret
-    with contextlib.suppress(OSError, ForeignFolder):
+    with swallow(OSError, ForeignFolder):
         folder = Path(tempfile.gettempdir(), _entry_name())
         make_own_folder(folder)
         return _secret_in(folder)
@@ -76,10 +76,10 @@ def _settle(named: Path) -> Path:
     if not os.path.lexists(entry):
         if not _suits_as_it_is(named):
             refuse_foreign(named)
-            with contextlib.suppress(FileExistsError):
+            with swallow(FileExistsError):
                 make_folder(entry, 0o700)
         else:
-            with contextlib.suppress(OSError), open(entry, "xb") as file:
+            with swallow(OSError), open(entry, "xb") as file:
                 file.write(_NOTICE)
             if not exists(entry):  # it is read-only here, or full
                 return named
@@ -113,7 +113,7 @@ def _secret_in(folder: Path) -> bytes | None:
         path = folder / name
         if not exists(path):
             _create(path)
-        with contextlib.suppress(PermissionError, IsADirectoryError), open(path, "rb") as file:
+        with swallow(PermissionError, IsADirectoryError), open(path, "rb") as file:
             secret = file.read(1024).strip()
             if _is_private(os.fstat(file.fileno())) and re.fullmatch(rb"\S{32,}", secret):
                 return secret

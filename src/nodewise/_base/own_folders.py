@@ -5,7 +5,6 @@ step of a path must be ours or root's. That holds until the path enters a folder
 team's folder, whose members have chosen to trust each other.
 """
 
-import contextlib
 import errno
 import os
 import pwd
@@ -13,6 +12,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from .debug import swallow
 from .errors import BadValue
 from .files import exists, make_folder
 from .text import printable
@@ -104,7 +104,7 @@ def _is_of_our_team(facts: os.stat_result) -> bool:
 
 def _refusal(path: Path, step: Path, facts: os.stat_result, place: Path) -> ForeignFolder:
     owner = f"uid {facts.st_uid}"
-    with contextlib.suppress(KeyError):
+    with swallow(KeyError):
         owner = pwd.getpwuid(facts.st_uid).pw_name
     subject = str(path) if step == path else f"{path} leads through {step}, which"
     return ForeignFolder(

@@ -1,6 +1,5 @@
 """Pickles, with the code of whatever another process cannot import, such as a script's own functions."""
 
-import contextlib
 import functools
 import io
 import pickle
@@ -8,6 +7,8 @@ import sys
 from collections.abc import Callable
 from types import CodeType, SimpleNamespace
 from typing import Any
+
+from .debug import swallow
 
 PROTOCOL = 5
 
@@ -114,7 +115,7 @@ def _with_cache(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 def _is_importable(fn: Any) -> bool:
     import pkgutil
 
-    with contextlib.suppress(AttributeError, ImportError, ValueError):
+    with swallow(AttributeError, ImportError, ValueError):
         name = f"{fn.__module__}:{fn.__qualname__}"
         return fn.__module__ != "__main__" and pkgutil.resolve_name(name) is fn
     return False

@@ -4,13 +4,14 @@ The lock lasts while its process is stopped or suspended, and ends when that die
 a machine, and on other machines where the storage carries locks. Not all storage does, so a free lock proves nothing.
 """
 
-import contextlib
 import fcntl
 import os
 import struct
 import sys
 import threading
 from pathlib import Path
+
+from .debug import swallow
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length and pid
 _BYTE = 1 << 62  # far beyond any content, because an SMB server refuses to write to a range that is locked
@@ -24,7 +25,7 @@ class Presence:
 
     def __init__(self, path: Path) -> None:
         self._pid, self._descriptor = os.getpid(), -1
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             _descriptors.add(self._descriptor)
             _control(self._descriptor, take=True)
@@ -55,11 +56,11 @@ def _control(descriptor: int, *, take: bool) -> int:
         if sys.platform == "linux":
             # A lock of the open file, unlike one of the process, survives when we close the file elsewhere.
             command, kind = (fcntl.F_OFD_SETLK, fcntl.F_RDLCK) if take else (fcntl.F_OFD_GETLK, fcntl.F_WRLCK)
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 answer = fcntl.fcntl(descriptor, command, _FLOCK.pack(kind, os.SEEK_SET, _BYTE, 1, 0))
                 answers.append(_FLOCK.unpack(answer)[0])
 
-    with contextlib.suppress(RuntimeError):  # Python is exiting, or has run out of threads
+    with swallow(RuntimeError):  # Python is exiting, or has run out of threads
         thread = threading.Thread(target=ask, name="nodewise-presence", daemon=True)
         thread.start()
         thread.join(_PATIENCE)
@@ -68,7 +69,7 @@ def _control(descriptor: int, *, take: bool) -> int:
 
 def _close(descriptor: int) -> None:
     _descriptors.discard(descriptor)
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         os.close(descriptor)
 
 

@@ -1,6 +1,5 @@
 """Starting, signalling and ending processes."""
 
-import contextlib
 import os
 import re
 import shlex
@@ -10,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .debug import swallow
 from .sockets import private
 from .waiting import polling
 
@@ -52,7 +52,7 @@ def how_it_ended(status: int) -> str:
 
 def handles(pid: int, number: int) -> bool:
     """Whether a process has a handler for a signal. Where that cannot be known, yes."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if caught := re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE):
             return bool(int(caught[1], 16) >> (number - 1) & 1)
     return True
@@ -67,7 +67,7 @@ def adopt_orphans() -> None:
 
 
 def signal_group(leader: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with swallow(ProcessLookupError, PermissionError):
         os.killpg(leader, number)
 
 
@@ -79,14 +79,14 @@ def end_tree(process: subprocess.Popen[bytes], grace: float, *, session: bool = 
     """
     for number, patience in [(0, grace), (signal.SIGTERM, 1)] if grace else []:
         signal_group(process.pid, number)
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with swallow(subprocess.TimeoutExpired):
             return process.wait(patience)
     signal_group(process.pid, signal.SIGKILL)
     if session:
         import psutil
 
         for pid in psutil.pids():
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 if os.getsid(pid) == process.pid:
                     signal_group(os.getpgid(pid), signal.SIGKILL)
     return process.wait()
@@ -98,13 +98,13 @@ def end_descendants() -> None:
 
     for number, patience in (signal.SIGTERM, 1), (signal.SIGKILL, 10):
         for _ in polling(patience, 0.01):
-            with contextlib.suppress(ChildProcessError):
+            with swallow(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
             if not (descendants := psutil.Process().children(recursive=True)):
                 return
             for process in descendants:
-                with contextlib.suppress(psutil.Error):
+                with swallow(psutil.Error):
                     process.send_signal(number)
 
 
@@ -148,7 +148,7 @@ class Reaper:
             )
 
     def watch(self, group: int, how: int = signal.SIGKILL) -> None:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             self._socket.sendall(b"%d %d\n" % (group, how))
 
     def forget(self, group: int) -> None:

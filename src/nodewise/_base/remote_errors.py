@@ -1,6 +1,5 @@
 """An exception, carried from one process to another."""
 
-import contextlib
 import functools
 import json
 import pickle
@@ -12,6 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from . import pickling
+from .debug import swallow
 from .text import clip, printable
 
 Dumps = Callable[[object, Callable[[Any], Any]], bytes]  # such as `pickling.dumps` and `pickling.by_value`
@@ -63,7 +63,7 @@ class RemoteError:
         """For a process that must not load our pickles. Only small, plain attributes go along."""
         plain = {}
         for name, data in self.attributes.items():
-            with contextlib.suppress(Exception):
+            with swallow(Exception):
                 if len(json.dumps(value := pickle.loads(data))) < 4096:
                     plain[name] = value
         return vars(replace(self, text=self.text[:20_000], whole=None, kind=None)) | {"attributes": plain}
@@ -85,7 +85,7 @@ class RemoteError:
         return error  # type: ignore[no-any-return]
 
     def _is_faithful(self, error: object) -> bool:
-        with contextlib.suppress(Exception):
+        with swallow(Exception):
             # Without its open file, urllib's HTTPError answers a missing attribute with a KeyError.
             is_sound = isinstance(error, BaseException) and not hasattr(error, "absent")
             return is_sound and str(error) == self.text
@@ -103,11 +103,11 @@ class RemoteError:
             body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
             body |= {"__str__": lambda _: self.text, "__getattr__": BaseException.__getattribute__}
             for arguments, exact in ((None, True), ((self.text,), True), (None, False)):
-                with contextlib.suppress(Exception):
+                with swallow(Exception):
                     base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
                     error: BaseException = base.__new__(cls if exact else type(cls.__name__, (cls,), body))
                     for name, data in self.attributes.items():
-                        with contextlib.suppress(Exception):
+                        with swallow(Exception):
                             object.__setattr__(error, name, pickle.loads(data))
                     object.__setattr__(error, "args", arguments or error.args)
                     if self._is_faithful(error):
@@ -162,7 +162,7 @@ def note_origin(error: BaseException, rank: int | None, host: str, trace: str = 
     who = "another process" if rank is None else f"rank {rank}"
     note = _OriginNote(f"Raised by {who} on {host}" + (f":\n{trace}" if trace else "."))
     note.rank = rank
-    with contextlib.suppress(Exception):
+    with swallow(Exception):
         vars(error).setdefault("__notes__", []).append(note)  # a frozen dataclass refuses `add_note`
 
 
@@ -210,6 +210,6 @@ def _shorten(summary: traceback.TracebackException) -> None:
 
 
 def _or_none(function: Callable[..., Any], *arguments: object) -> Any:
-    with contextlib.suppress(Exception):
+    with swallow(Exception):
         return function(*arguments)
     return None

@@ -3,7 +3,6 @@
 Everywhere, a node is lost when its kernel has not answered for `lost_after()`. That is noticed within `RECOVERY`.
 """
 
-import contextlib
 import ipaddress
 import json
 import math
@@ -13,6 +12,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from .debug import swallow
 from .variables import seconds, text
 from .waiting import polling
 
@@ -33,7 +33,7 @@ class Endpoint(NamedTuple):
     @classmethod
     def parse(cls, data: bytes) -> "Endpoint | None":
         """From JSON. None if that is half written or damaged."""
-        with contextlib.suppress(ValueError, TypeError):
+        with swallow(ValueError, TypeError):
             names, port, token = json.loads(data)
             if names and isinstance(names, list) and isinstance(port, int) and 0 < port < 65536:
                 return cls([str(name) for name in names], port, str(token))
@@ -107,7 +107,7 @@ def listen_widely() -> list[socket.socket]:
     """
     first = listen(local=False)
     listeners = [first]
-    with contextlib.suppress(OSError), open("/proc/sys/net/core/somaxconn") as limit:
+    with swallow(OSError), open("/proc/sys/net/core/somaxconn") as limit:
         # Set only now, because with it the first could have been given a port that another process has.
         first.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         for _ in range(min(63, 16384 // max(1, int(limit.read())))):
@@ -145,7 +145,7 @@ def plain(address: str) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    with contextlib.suppress(ValueError):
+    with swallow(ValueError):
         return ipaddress.ip_address(plain(host)).is_loopback
     return host == "localhost"
 

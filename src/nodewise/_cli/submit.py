@@ -1,12 +1,12 @@
 """`nodewise submit`."""
 
-import contextlib
 import os
 import stat
 import sys
 
 import click
 
+from .._base.debug import swallow
 from .._base.text import warn
 from .._jobs import sending
 from .._schedulers.slurm.follow import Logs, follow, sizes_before
@@ -86,6 +86,6 @@ def command(
 
 
 def _is_piped_in() -> bool:
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         return stat.S_ISFIFO(mode := os.fstat(0).st_mode) or stat.S_ISREG(mode)
     return False

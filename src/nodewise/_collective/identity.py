@@ -1,6 +1,5 @@
 """Which rank this process is, counting a torch group that the script started itself."""
 
-import contextlib
 import hashlib
 import os
 import socket
@@ -10,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._base import sockets
+from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._placement.detect import detect
 from .._placement.placement import Placement
@@ -54,7 +54,7 @@ def claim(placement: Placement) -> None:
     if sys.platform == "linux":
         # An abstract socket needs no variable and no file, and goes when we do.
         _markers.append(sockets.private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)))
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             _markers[-1].bind(f"\0nodewise-{_claimed[0]}-{_claimed[1]}")
 
 
@@ -78,7 +78,7 @@ def _is_child(placement: Placement) -> bool:
     is_worker = bool(multiprocessing and multiprocessing.parent_process())
     import psutil
 
-    with contextlib.suppress(psutil.Error, NodewiseError):
+    with swallow(psutil.Error, NodewiseError):
         me = psutil.Process()
         for ancestor in me.parents() if sys.platform == "linux" else []:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:

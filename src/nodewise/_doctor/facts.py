@@ -1,6 +1,5 @@
 """What one rank can see by itself. Only the variables named here are ever read into a report."""
 
-import contextlib
 import importlib.metadata
 import os
 import platform
@@ -15,6 +14,7 @@ import psutil
 from .. import __version__
 from .._base import sockets
 from .._base.arguments import require
+from .._base.debug import swallow
 from .._base.errors import MissingExtra, NodewiseError
 from .._base.variables import Env, number, text
 from .._collective.session import Session
@@ -89,9 +89,9 @@ def gather(placement: Placement, ranks: Session | None, paths: list[str], patien
         facts.cpus = _cpus(placement, ranks, os.environ)
     except NodewiseError as error:
         facts.errors["variables"] = worded(error)
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         facts.folder = os.getcwd()
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         facts.shared_memory = shutil.disk_usage("/dev/shm").free
     facts.interfaces, facts.gpus = sockets.interfaces(), visible_gpus()
     facts.settings = {
@@ -131,9 +131,9 @@ def _cpus(placement: Placement, ranks: Session | None, env: Env) -> Cpus:
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "nodewise": __version__}
     for name in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        with swallow(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if driver := re.search(r"\d+\.\d+[\d.]*", Path("/proc/driver/nvidia/version").read_text()):
             versions["NVIDIA driver"] = driver[0]
     return versions

@@ -1,12 +1,12 @@
 """The doctor's run: connect, look, compare, reduce. It reports however far it gets."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 from .._base import exit_hooks, sockets
+from .._base.debug import swallow
 from .._base.errors import NodewiseError, TimedOut
 from .._base.redaction import without_secrets
 from .._base.sockets import host_name
@@ -68,7 +68,7 @@ def _unconnected(placement: Placement, error: Exception, *, has_rank: bool) -> l
     remedy = "Check that every rank runs this command, and that the nodes can reach each other's TCP ports."
     findings = [Finding("connection", here, problem, remedy)]
     is_spread = placement.launcher != "nodewise" and (placement.num_nodes or 1) > 1  # not simulated nodes
-    with contextlib.suppress(NodewiseError):
+    with swallow(NodewiseError):
         if is_spread and choose_rendezvous(placement, os.environ, None, None, None).host == sockets.LOOPBACK:
             problem = f"The ranks are on {placement.num_nodes} nodes, but were told to meet on loopback."
             remedy = "Put the name of rank 0's node in MASTER_ADDR or NODEWISE_RENDEZVOUS."
@@ -121,7 +121,7 @@ def _together(report: DoctorReport, ranks: session.Session, patience: float) -> 
 def _leave(ranks: session.Session | None, status: int) -> int:
     if ranks:
         # Launchers end all ranks when one exits with an error, so none leaves before the report is out.
-        with contextlib.suppress(NodewiseError):
+        with swallow(NodewiseError):
             status = max(ranks.exchange("doctor's verdict", status, channel=_CHANNEL))
         session.shutdown()
     if probe.any_stuck():

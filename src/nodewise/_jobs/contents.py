@@ -1,6 +1,5 @@
 """Which files in a job's folder are ours. A user may keep files in the same home, so we move and remove no others."""
 
-import contextlib
 import math
 import os
 import re
@@ -8,6 +7,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from .._base.debug import swallow
 from .._base.files import make_folder, names_in
 
 RECEIPT, EXIT = "submission.json", "exit"
@@ -37,7 +37,7 @@ def has_record(place: Path) -> bool:
 
 def changed_at(path: Path) -> float:
     """Infinite if the file is missing, so that it is older than nothing."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         return path.lstat().st_mtime
     return math.inf
 
@@ -47,10 +47,10 @@ def set_aside(place: Path, paths: Iterable[Path]) -> None:
     aside = place.with_name(f"old-{place.name}-{time.time_ns()}")
     # The exit status goes last, because `leave_earlier_job` takes its absence to mean that all is done.
     for path in sorted(paths, key=lambda path: path.name == EXIT):
-        with contextlib.suppress(OSError):  # another process may be doing the same
+        with swallow(OSError):  # another process may be doing the same
             aside.mkdir(0o700, exist_ok=True)
             path.rename(aside / path.name)
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         aside.rmdir()
 
 
@@ -75,7 +75,7 @@ def leave_earlier_job(place: Path) -> None:
 
 def remove(place: Path, paths: Iterable[Path]) -> None:
     """Remove these files, and then their folder if nothing else is in it."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         for path in paths:
             path.unlink(missing_ok=True)
         place.rmdir()

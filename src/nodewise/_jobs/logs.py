@@ -1,6 +1,5 @@
 """Finds a job's logs, also after Slurm has forgotten it."""
 
-import contextlib
 import getpass
 import glob
 import itertools
@@ -9,6 +8,7 @@ import re
 from pathlib import Path
 
 from .._base import files
+from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.redaction import without_secrets
 from .._base.text import byte_size, listed, printable
@@ -23,7 +23,7 @@ def find(job: str) -> dict[str, int]:
     """The logs that exist, each with where this job's part begins."""
     whole, _, element = job.partition("_")
     if not (receipt := receipts.read(whole)):  # it was submitted in another way
-        with contextlib.suppress(SlurmError):
+        with swallow(SlurmError):
             names = [
                 log_path(name, each) for each in show_job(job) for name in (each.stdout, each.stderr) if name
             ]
@@ -54,7 +54,7 @@ def text(job: str, most: int | None = None) -> str:
     parts, room = [], MOST_BYTES
     found = find(job)
     for path, offset in found.items():
-        with contextlib.suppress(OSError), open(path, "rb") as file:
+        with swallow(OSError), open(path, "rb") as file:
             end = os.fstat(file.fileno()).st_size
             start = offset if most is None else max(offset, end - most)
             size = max(0, end - start)

@@ -1,6 +1,5 @@
 """What is noted about a job when it is submitted, in its folder under NODEWISE_HOME, and pruning those."""
 
-import contextlib
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from .._base import files
+from .._base.debug import swallow
 from .._base.home import home
 from . import call, contents, record, snapshot
 from .contents import EXIT, RECEIPT
@@ -45,7 +45,7 @@ def known_jobs() -> list[str]:
 
 def write(job: str, receipt: Receipt, *, reused: bool) -> None:
     """With `reused`, the folder is an older job's."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if folder := record.folder(job):
             if reused:
                 contents.set_aside(folder, contents.our_files(folder))
@@ -54,7 +54,7 @@ def write(job: str, receipt: Receipt, *, reused: bool) -> None:
 
 
 def read(job: str) -> Receipt | None:
-    with contextlib.suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
+    with swallow(OSError, ValueError, RecursionError, msgspec.ValidationError):
         if (folder := record.folder(job)) and files.exists(folder / RECEIPT):
             return msgspec.convert(json.loads(files.read_start(folder / RECEIPT, _LARGEST_RECEIPT)), Receipt)
     return None
@@ -65,7 +65,7 @@ def ending(job: str) -> tuple[int, int] | None:
     endings = []
     if folder := record.folder(job):
         for name in [name for name in files.names_in(folder) if name.startswith("element-")] or [EXIT]:
-            with contextlib.suppress(OSError, ValueError):
+            with swallow(OSError, ValueError):
                 status, restarts = map(int, files.read_start(folder / name, _LARGEST_NOTE).split()[:2])
                 endings += [(status, restarts)] if min(status, restarts) >= 0 else []
     return max(endings, default=None)
@@ -93,14 +93,14 @@ def confirm(job: str, submitted: float) -> None:
 
 def note_tasks(done: int, total: int | None) -> None:
     """For a map in a Slurm job, so that `nodewise jobs` can show how far it is."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if folder := record.own_folder():
             contents.make(folder)
             files.replace(folder / "tasks", json.dumps([done, total]).encode())
 
 
 def tasks(job: str) -> tuple[int, int | None] | None:
-    with contextlib.suppress(OSError, msgspec.DecodeError):
+    with swallow(OSError, msgspec.DecodeError):
         if folder := record.folder(job):
             return msgspec.json.decode(
                 files.read_start(folder / "tasks", _LARGEST_NOTE), type=tuple[int, int | None]
@@ -110,7 +110,7 @@ def tasks(job: str) -> tuple[int, int | None] | None:
 
 def last_change(job: str) -> float:
     """When the job was submitted, or else when its folder last changed. It orders only what is shown."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if folder := record.folder(job):
             return receipt.submitted if (receipt := read(job)) else os.path.getmtime(folder)
     return 0
@@ -118,7 +118,7 @@ def last_change(job: str) -> float:
 
 def is_time_to_prune() -> bool:
     """True once a day."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if root := home():
             marker = root / "pruned"
             is_first, is_due = not marker.exists(), _age(marker) > 1
@@ -160,6 +160,6 @@ def prune(live: Collection[str]) -> None:
 
 def _age(path: Path) -> float:
     """In days."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         return (time.time() - os.path.getmtime(path)) / 86400
     return float("inf")

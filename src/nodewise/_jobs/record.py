@@ -4,7 +4,6 @@ Each launch in a job writes a file of its own, and replaces it whole, so no file
 seconds since the epoch on the writer's clock. They are for showing, and order nothing across requeues.
 """
 
-import contextlib
 import itertools
 import os
 import re
@@ -17,6 +16,7 @@ from typing import Annotated
 
 import msgspec
 
+from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.files import names_in, replace
 from .._base.home import home
@@ -126,7 +126,7 @@ def read(place: Path | None) -> list[Attempt]:
     attempts: list[Attempt] = []
     for path in _files(place) if place else []:
         with (
-            contextlib.suppress(OSError, msgspec.DecodeError, RecursionError, UnicodeError),
+            swallow(OSError, msgspec.DecodeError, RecursionError, UnicodeError),
             path.open("rb") as file,
         ):
             data = file.read(LARGEST)
@@ -169,7 +169,7 @@ def _new_file(place: Path) -> Path:
 
 def note_loss(place: Path | None, loss: Event) -> None:
     """Say why the running attempt ended, for a writer that may have been lost with its node."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if place:
             replace(_new_file(place), msgspec.json.encode(_File(VERSION, loss=loss, requeue=requeues())))
 
@@ -208,7 +208,7 @@ class Writer:
             self._changed.wait()
             self._changed.clear()
             is_last = self._is_closed
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 if self.attempts:
                     path = path or _new_file(self._place)
                     replace(path, self._data)

@@ -3,10 +3,10 @@
 A later time of submission is only a reason to look closer: Slurm renews it at each requeue, and clocks differ.
 """
 
-import contextlib
 import re
 from pathlib import Path
 
+from .._base.debug import swallow
 from .._schedulers.slurm.controller import SlurmError, ask, show_job
 from .._schedulers.slurm.queue import QueuedJob
 from . import contents, receipts, record
@@ -24,7 +24,7 @@ def notice_queued(job: QueuedJob, cluster: str) -> None:
     if not place or not job.submitted or (place, job.submitted) in _checked:
         return
     receipt = receipts.read(number)
-    with contextlib.suppress(SlurmError):
+    with swallow(SlurmError):
         if not receipt:
             if not job.restarts:
                 _set_aside_before(place, job.submitted - _MOST_SKEW)
@@ -51,7 +51,7 @@ def notice_accounted(job: QueuedJob) -> None:
 def _is_of(receipt: Receipt, job: QueuedJob) -> bool:
     """Whether the controller has the script that the receipt is for. Raises SlurmError if it does not say."""
     where = ["--clusters", receipt.cluster] if receipt.cluster else []
-    with contextlib.suppress(SlurmError):
+    with swallow(SlurmError):
         script = ask("scontrol", *where, "write", "batch_script", job.number, "-")
         if script.startswith("#!"):
             return (receipt.tag or "NODEWISE_RUN_BATCH") in script

@@ -1,6 +1,5 @@
 """Submits a command and notes it under NODEWISE_HOME: the one way, for `nodewise submit` and `Slurm.submit`."""
 
-import contextlib
 import dataclasses
 import os
 import re
@@ -10,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from .._base.debug import swallow
 from .._base.home import home
 from .._schedulers.slurm import follow, queue, sbatch_options, submit
 from .._schedulers.slurm.controller import SlurmError
@@ -73,7 +73,7 @@ def send(job: submit.BatchJob, receipt: Receipt) -> str:
 def prune() -> None:
     """Remove the folders of old jobs, at most once a day."""
     if receipts.is_time_to_prune():
-        with contextlib.suppress(SlurmError):
+        with swallow(SlurmError):
             live = (
                 [each for each in queue.own_jobs().values() if not each.has_ended]
                 if shutil.which("squeue")

@@ -1,6 +1,5 @@
 """`Submission`: a submitted job, as any process of its owner can see it."""
 
-import contextlib
 import math
 import os
 import re
@@ -11,6 +10,7 @@ from typing import Any
 
 from .._base import files
 from .._base.arguments import check_timeout, is_path, unusable
+from .._base.debug import swallow
 from .._base.errors import BadValue, NodewiseError, TimedOut
 from .._base.home import home
 from .._base.processes import python_running
@@ -78,7 +78,7 @@ class Submission:
         """End the job for good. One that has ended already is left as it is."""
         queue.cancel(*["--clusters", self._cluster] * bool(self._cluster), self.id)
         states.watch(self.id, self._cluster, changed=True)
-        with contextlib.suppress(SlurmError):
+        with swallow(SlurmError):
             self.state()  # notes it, for one that never started leaves no word of its own
 
     def __repr__(self) -> str:
@@ -90,7 +90,7 @@ class Submission:
     def _check_receipt(self) -> None:
         """The receipt may be that of an earlier job with this id. Looking the job up sets such a one aside."""
         if self._receipt and not self._is_from_submit:
-            with contextlib.suppress(SlurmError):
+            with swallow(SlurmError):
                 self.state()
             self._receipt = receipts.read(self.id)
 

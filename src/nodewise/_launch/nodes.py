@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from typing import IO, Literal
 
 from .._base import sockets
+from .._base.debug import swallow
 from .._base.processes import end_tree, signal_group
 from .._base.waiting import AwakeClock
 from .._schedulers.slurm.allocation import Allocation
@@ -84,7 +85,7 @@ class Nodes(contextlib.ExitStack):
     def _start(self, names: list[str], prefix: list[str], env: dict[str, str]) -> None:
         launch, stdin = self._launch, None
         if not self._job and not launch.call:  # rank 0 may read ours
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 self.callback(os.close, stdin := os.dup(0))
         pretend = (int(names[0].removeprefix("sim")), launch.simulated or 1) if self._root else (0, 1)
         options = protocol.AgentOptions(
@@ -141,7 +142,7 @@ class Nodes(contextlib.ExitStack):
         """
         self.order(protocol.Dismiss(None))
         for process in self._orders:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with swallow(subprocess.TimeoutExpired):
                 process.wait(0.5)
             signal_group(process.pid, signal.SIGKILL)  # with the child that would speak for it
         self._end()
@@ -212,7 +213,7 @@ class Nodes(contextlib.ExitStack):
         return bool(self._root and (self._launch.spares or self._launch.min_nodes))
 
     def _watch(self, node: Node, place: sockets.Endpoint) -> None:
-        with contextlib.suppress(OSError):  # behind a firewall, only its agent's silence can tell
+        with swallow(OSError):  # behind a firewall, only its agent's silence can tell
             lifeline = sockets.reach([(host, place.port) for host in sockets.routes(place.names)])
             self._reached[node.name] = lifeline.getpeername()[:2]
             node.lifeline = "lost" if sockets.is_lost_with(self.enter_context(lifeline)) else "closed"
@@ -257,7 +258,7 @@ class Nodes(contextlib.ExitStack):
         """Slurm stops a suspended job's agents, but not a launcher on the login node."""
         if self._job and os.environ.get("SLURMD_NODENAME") in self._job.hosts:
             return False  # we would be stopped too. And if this node is cut off, asking takes half a minute.
-        with contextlib.suppress(SlurmError):
+        with swallow(SlurmError):
             if self._job and any(job.state == "SUSPENDED" for job in show_job(self._job.job_id)):
                 for node in self._numbered:
                     node.heard_at = self._clock()
@@ -272,7 +273,7 @@ class Nodes(contextlib.ExitStack):
             process.send_signal(signal.SIGCONT)
             nodes = [node for node in self._numbered if node.process is process]
             has_lost_one = any(node.fate == "lost" for node in nodes)
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with swallow(subprocess.TimeoutExpired):
                 process.wait(0.5 if has_lost_one else _OUT_OF_TOUCH)
             # srun would wait until Slurm gives a lost node up. An agent that has not left by now may be on a node
             # that went off too recently to count as lost.
@@ -296,7 +297,7 @@ def _writer(pipe: IO[bytes]) -> SimpleQueue[bytes | None]:
     queue: SimpleQueue[bytes | None] = SimpleQueue()
 
     def write() -> None:
-        with contextlib.suppress(OSError), pipe:
+        with swallow(OSError), pipe:
             for line in iter(queue.get, None):
                 pipe.write(line)
                 pipe.flush()

@@ -1,6 +1,5 @@
 """The ranks' output: whole lines, each with its rank, on the launcher's own streams and in logs."""
 
-import contextlib
 import os
 import re
 import select
@@ -9,6 +8,7 @@ from collections import defaultdict, deque
 from io import FileIO
 from pathlib import Path
 
+from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.text import printable, warn
 
@@ -71,7 +71,7 @@ class Output:
 
     def close(self) -> None:
         while self._logs:
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 self._logs.popitem()[1].close()
 
     def say(self, message: str) -> None:

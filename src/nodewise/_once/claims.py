@@ -5,7 +5,6 @@ vouches for it with no help from its threads. It is locked too, for waiters in a
 A claim only saves work: two builders would still be correct.
 """
 
-import contextlib
 import json
 import os
 import secrets
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .._base import sockets
+from .._base.debug import swallow
 from .._base.files import exists
 from .._base.presence import Presence, is_present
 from .._base.sockets import Endpoint
@@ -40,7 +40,7 @@ def _read(place: Path) -> Endpoint | None:
     for _ in polling(sockets.lost_after(), 0.02):
         if not exists(place):
             return None
-        with contextlib.suppress(FileNotFoundError, PermissionError), open(place, "rb") as file:
+        with swallow(FileNotFoundError, PermissionError), open(place, "rb") as file:
             if (entry := Endpoint.parse(file.read(_LARGEST_CLAIM))) and entry.token.isalnum():
                 return entry
     # Its maker died before it had written it. Every reader must give it the same token.
@@ -58,7 +58,7 @@ class Claim:
                 Endpoint(sockets.whereabouts(), self._listeners[0].getsockname()[1], self.token)
             )
             with open(place, "xb", buffering=0) as file:
-                with contextlib.suppress(OSError):  # whoever may write here must be able to wait for us
+                with swallow(OSError):  # whoever may write here must be able to wait for us
                     place.chmod(place.stat().st_mode | (place.parent.stat().st_mode & 0o022) << 1)
                 self._presence = Presence(place)
                 try:
@@ -80,10 +80,10 @@ class Claim:
         """Tell the waiters. The outcome is JSON, because they may belong to another user's job."""
         message = json.dumps({**outcome, "token": self.token}).encode()
         for listener in self._listeners:
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 listener.setblocking(False)
                 while True:
-                    with listener.accept()[0] as waiter, contextlib.suppress(OSError):
+                    with listener.accept()[0] as waiter, swallow(OSError):
                         waiter.settimeout(1)
                         if waiter.recv(64).strip() == self.token.encode():
                             waiter.sendall(message)
@@ -135,7 +135,7 @@ def _listen_to(entry: Endpoint, what: Path, is_over: Callable[[], bool]) -> dict
                     warn(f"has waited {waited:.0f} s for a process on {entry.names[0]} to build {what}.")
         except OSError as error:
             return {"dead": isinstance(error, ConnectionError)}
-    with contextlib.suppress(ValueError, AttributeError):
+    with swallow(ValueError, AttributeError):
         if (outcome := json.loads(data)).get("token") == entry.token:
             return dict(outcome)
     return {"dead": True}

@@ -1,6 +1,5 @@
 """Builds a file or folder if it is missing, once among all the processes that want it."""
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .._base.arguments import user_path
+from .._base.debug import swallow
 from .._base.errors import BadValue, NodewiseError
 from .._base.files import await_visible, exists, make_folder, sync, sync_tree
 from .._base.remote_errors import RemoteError
@@ -108,13 +108,13 @@ def _claim(place: Path, target: Path) -> Claim | None:
     try:
         if not exists(folder):
             make_folder(folder)
-        with contextlib.suppress(FileExistsError):
+        with swallow(FileExistsError):
             _make_like_parent(place.parent)
         folder = place.parent
         for _ in polling(2):  # another user may be between making it and opening it to us
             if os.access(folder, os.W_OK) or not folder.exists():
                 break
-        with contextlib.suppress(FileExistsError, FileNotFoundError):  # another came first, or tidied up
+        with swallow(FileExistsError, FileNotFoundError):  # another came first, or tidied up
             return Claim(place)
     except OSError as error:
         step = (
@@ -131,7 +131,7 @@ def _claim(place: Path, target: Path) -> Claim | None:
 def _make_like_parent(folder: Path) -> None:
     """Whatever our umask, all who may write beside the target can then take over from us and tidy up."""
     folder.mkdir()
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         folder.chmod(stat.S_IMODE(folder.parent.stat().st_mode) | stat.S_IRWXU)
 
 
@@ -176,7 +176,7 @@ def _abandon(work: Path, target: Path) -> None:
     if work.is_symlink():
         return
     if os.path.lexists(work / "old") and not exists(target):
-        with contextlib.suppress(FileNotFoundError):  # another waiter was quicker
+        with swallow(FileNotFoundError):  # another waiter was quicker
             _move(work / "old", target)
     _discard(work)
 
@@ -192,18 +192,18 @@ def _move(source: Path, place: Path) -> None:
 
 
 def _rank() -> int | None:
-    with contextlib.suppress(NodewiseError):
+    with swallow(NodewiseError):
         return placement.rank if (placement := locate()).world_size != 1 else None
     return None
 
 
 def _discard(folder: Path) -> None:
     """Rename it first, so that whoever uses it sees it whole or not at all."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         doomed = folder.rename(folder.with_name(f".nodewise-{secrets.token_hex(8)}"))
         for parent, names, _ in os.walk(doomed):
             for inner in (Path(parent, name) for name in names):
-                with contextlib.suppress(OSError):
+                with swallow(OSError):
                     if not inner.is_symlink():
                         inner.chmod(stat.S_IRWXU)  # a read-only one cannot be emptied
         shutil.rmtree(doomed, ignore_errors=True)
@@ -217,6 +217,6 @@ def _tidy(hidden: Path, claim: Claim, target: Path, *, everything: bool) -> None
     if everything:
         _discard(hidden)
         return
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         claim.place.unlink()
         hidden.rmdir()

@@ -1,6 +1,5 @@
 """Finds out, by looking, which ranks see the same storage at a path."""
 
-import contextlib
 import hashlib
 import os
 import random
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._base.arguments import user_path
+from .._base.debug import swallow
 from .._base.errors import BadValue, RankLost
 from .._base.files import exists, names_in
 from .._collective.protocol.call import Call
@@ -98,7 +98,7 @@ def _anchor(path: Path, nonce: str) -> tuple[Path, str]:
 
 def _remove(names: list[str], folder: Path) -> None:
     for name in names:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             (folder / name).unlink()
 
 

@@ -1,6 +1,5 @@
 """The GPUs that this process may use, found without importing torch or starting CUDA."""
 
-import contextlib
 import os
 import re
 import subprocess
@@ -8,6 +7,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
+from .._base.debug import swallow
 from .._base.variables import Env
 
 GPU_VARIABLES = _CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
@@ -59,7 +59,7 @@ def _amd_count(root: Path) -> int:
     """The driver also lists CPUs, and GPUs that a container or a cgroup keeps from us."""
     count = 0
     for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             if minor := re.search(r"^drm_render_minor ([1-9][0-9]*)", path.read_text(), re.MULTILINE):
                 os.close(os.open(root / f"dev/dri/renderD{minor[1]}", os.O_RDWR))
                 count += 1

@@ -1,9 +1,9 @@
 """How much memory a process may use, and how much of that is free. Both are in bytes."""
 
-import contextlib
 import os
 from pathlib import Path
 
+from .._base.debug import swallow
 from .._base.variables import Env, number
 from . import cgroups
 
@@ -15,7 +15,7 @@ def memory_limit(env: Env, root: Path = Path("/")) -> int:
         megabytes = each * (number(env, "SLURM_CPUS_ON_NODE") or 0)
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), (megabytes or 0) << 20]
     for folder, is_version_1 in cgroups.levels("memory", root):
-        with contextlib.suppress(OSError, ValueError):  # no such level, or no limit
+        with swallow(OSError, ValueError):  # no such level, or no limit
             limits.append(_limit_of(folder, is_version_1))
     return min(filter(None, limits))
 
@@ -26,7 +26,7 @@ def free_memory(root: Path = Path("/")) -> int:
 
     rooms: list[int] = [psutil.virtual_memory().available]
     for folder, is_version_1 in cgroups.levels("memory", root):
-        with contextlib.suppress(OSError, ValueError, KeyError):  # no such level, or no limit
+        with swallow(OSError, ValueError, KeyError):  # no such level, or no limit
             rooms.append(_limit_of(folder, is_version_1) - _used_in(folder, is_version_1))
     return max(0, min(rooms))
 

@@ -1,6 +1,5 @@
 """Ends an unfinished attempt, and asks Slurm for another where that is right."""
 
-import contextlib
 import math
 import os
 import sys
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, SupportsFloat
 
 from .._base.arguments import unusable
+from .._base.debug import swallow
 from .._base.errors import BadValue, NodewiseError, RankLost
 from .._base.exit_hooks import REQUEUE_WANTED, UNFINISHED, per_process
 from .._base.text import warn
@@ -83,7 +83,7 @@ def requeue(*, progress: SupportsFloat | None = None) -> NoReturn:
     # Slurm answers a requeue by ending the job, so from here on any rank may be killed at any moment.
     signals.ignore()
     for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(AttributeError, OSError, ValueError):
+        with swallow(AttributeError, OSError, ValueError):
             stream.flush()
     ranks, status = session.current(), UNFINISHED
     votes = ranks.exchange("requeue", (_attempt.progressed, number))
@@ -92,13 +92,13 @@ def requeue(*, progress: SupportsFloat | None = None) -> NoReturn:
         numbers = [number for _, number in votes if number is not None]
         status = _ask(bool(numbers and _has_grown(max(numbers))) or any(saved for saved, _ in votes))
     # Launchers end all ranks when one exits with an error, so none leaves before rank 0 has asked.
-    with contextlib.suppress(RankLost):
+    with swallow(RankLost):
         status = ranks.exchange("requeued", status)[0]
     sys.exit(status)
 
 
 def _finite(progress: Any) -> float:
-    with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
+    with swallow(TypeError, ValueError, RuntimeError, OverflowError):
         if not isinstance(progress, str | bytes | bool) and math.isfinite(progress):
             return float(progress)
     raise unusable(
@@ -109,7 +109,7 @@ def _finite(progress: Any) -> float:
 def _has_grown(number: float) -> bool:
     """Whether it is above what earlier attempts gave. Where that is unknown, above zero will do."""
     best = 0.0
-    with contextlib.suppress(ValueError):
+    with swallow(ValueError):
         best = float(notes.find(notes.PROGRESS) or 0) if requeues() else 0
     notes.leave(notes.PROGRESS, repr(max(best, number)))
     return number > best

@@ -1,12 +1,12 @@
 """What a caller gets when tasks fail, or when the run is told to stop."""
 
-import contextlib
 import pickle
 import re
 import sys
 from collections import Counter
 from typing import Any
 
+from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.pickling import by_value
 from .._base.remote_errors import RemoteError
@@ -40,7 +40,7 @@ class Failure(NodewiseError):
     def __reduce__(self) -> tuple[Any, ...]:
         # It must reach other ranks even when the item or the error is what cannot be pickled.
         item = pickle.dumps(label(self.item))
-        with contextlib.suppress(Exception):
+        with swallow(Exception):
             item = by_value(self.item, most=LARGEST_ITEM)
         error = vars(RemoteError.of(self.error, None, self.host))
         return (
@@ -52,7 +52,7 @@ class Failure(NodewiseError):
 
 # Journals name this function, in results that hold a failure. Its place and arguments must stay.
 def _rebuild(index: int, data: bytes, item: Any, packed: dict[str, Any], host: str, trace: str) -> Failure:
-    with contextlib.suppress(Exception):
+    with swallow(Exception):
         item = pickle.loads(data)
     error = RemoteError(**packed).rebuild()
     vars(error)["__notes__"] = [trace] if trace else []

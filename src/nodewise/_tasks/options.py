@@ -1,6 +1,5 @@
 """The arguments of `map` and `imap`, checked, and packed for the workers."""
 
-import contextlib
 import math
 import os
 import re
@@ -13,6 +12,7 @@ from typing import Any
 
 from .._base import variables
 from .._base.arguments import is_path, unusable, user_path, whole_number
+from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.own_folders import refuse_foreign
 from .._base.pickling import by_value
@@ -71,7 +71,7 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 self._check(name, is_path(value), "the path of a folder")
                 setattr(self, name, os.path.abspath(user_path(value, name)))
-                with contextlib.suppress(OSError):  # whoever makes the folder reports that
+                with swallow(OSError):  # whoever makes the folder reports that
                     refuse_foreign(Path(getattr(self, name)))
         self._check("progress", isinstance(self.progress, bool), "True, False or None")
         is_client = isinstance(self.engine, getattr(sys.modules.get("distributed"), "Client", ()))

@@ -1,6 +1,5 @@
 """Pickling of items, results and errors. Workers import this, so what few runs need is imported late."""
 
-import contextlib
 import functools
 import pickle
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._base import pickling
+from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.pickling import PROTOCOL, by_value
 
@@ -83,7 +83,7 @@ def _pickler(reduce: Callable[[Any], Any], most: int | None = None) -> Callable[
 def _reduce_view(value: Any) -> Any:
     """torch pickles one row of a tensor with the storage of all its rows."""
     if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
-        with contextlib.suppress(RuntimeError):  # a sparse tensor has no storage
+        with swallow(RuntimeError):  # a sparse tensor has no storage
             if not value.requires_grad and value.untyped_storage().nbytes() > value.nbytes:
                 return value.clone().__reduce_ex__(PROTOCOL)
     return None

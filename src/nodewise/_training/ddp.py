@@ -1,6 +1,5 @@
 """Puts a module on the device and into DistributedDataParallel."""
 
-import contextlib
 import functools
 import sys
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._collective.alone import is_alone
 
@@ -26,7 +26,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         super().__init__(module, device_ids=[device] if device.type == "cuda" else None)
         reducer: Any = self.reducer
         # These are private. Without them, only the last bit of a sum may differ.
-        with contextlib.suppress(AttributeError):
+        with swallow(AttributeError):
             reducer._push_all_rebuilt_params()
             self._has_rebuilt_buckets = reducer._rebuild_buckets()
 
@@ -42,7 +42,7 @@ def guard_frozen(module: nn.Module) -> None:
         may_train = parameter.is_floating_point() or parameter.is_complex()
         if may_train and not parameter.requires_grad:
             # torch takes a hook only while a tensor requires a gradient. Some kinds of tensor never can.
-            with contextlib.suppress(RuntimeError, ValueError):
+            with swallow(RuntimeError, ValueError):
                 parameter.requires_grad = True
                 _guards[parameter] = parameter.register_post_accumulate_grad_hook(
                     functools.partial(_refuse, name)

@@ -1,11 +1,11 @@
 """Which device each rank takes, and which backend can join them."""
 
-import contextlib
 import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.text import name_ranks, warn
 from .._base.variables import shown
@@ -100,7 +100,7 @@ def _driver_is_started() -> bool:
     """The driver reads its list of devices once. torch's `is_initialized` does not show that it has."""
     import ctypes
 
-    with contextlib.suppress(OSError, AttributeError):
+    with swallow(OSError, AttributeError):
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
         return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
     return False

@@ -1,12 +1,12 @@
 """`init`: connects, picks the device, starts torch's group, and says where this rank stands."""
 
-import contextlib
 import os
 import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .._base.arguments import check_timeout, require
+from .._base.debug import swallow
 from .._base.errors import BadValue, NodewiseError
 from .._base.exit_hooks import per_process
 from .._base.text import warn
@@ -165,7 +165,7 @@ def _set_threads(torch: Any, job: Job) -> None:
         import psutil
 
         # torchrun sets that itself when the user has not.
-        with contextlib.suppress(psutil.Error):
+        with swallow(psutil.Error):
             chosen = text(psutil.Process(os.getppid()).environ(), "OMP_NUM_THREADS")
     if not chosen:
         torch.set_num_threads(job.cpus)

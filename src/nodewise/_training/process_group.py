@@ -1,6 +1,5 @@
 """Starts torch's default process group among ranks that have already met."""
 
-import contextlib
 import os
 import socket
 import threading
@@ -9,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from .._base import exit_hooks, sockets
+from .._base.debug import swallow
 from .._base.sockets import connect_timeout
 from .._collective.session import Session
 from .._collective.startup.rendezvous import master_port
@@ -60,7 +60,7 @@ def _destroy_at_exit(dist: Any) -> None:
 
     def destroy() -> None:
         asked.wait()
-        with contextlib.suppress(Exception):
+        with swallow(Exception):
             if dist.is_initialized() and dist.group.WORLD is group():
                 dist.destroy_process_group()
 
@@ -91,7 +91,7 @@ def adopt(session: Session) -> None:
 def _listen(address: str) -> socket.socket:
     """On MASTER_PORT if that is free. The store has no authentication, so on loopback where that will do."""
     local = sockets.is_loopback(address)
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         return sockets.listen(master_port(os.environ) or 0, local=local)
     return sockets.listen(local=local)
 

@@ -15,6 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from .._base import exit_hooks, sockets
+from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.text import error_line, warn
 from .._base.variables import seconds, text
@@ -111,7 +112,7 @@ class _Rank:
 
     def _receive(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        with contextlib.suppress(Empty):
+        with swallow(Empty):
             while (left := deadline - time.monotonic()) > 0:
                 match self._inbox.get(timeout=left):
                     case "sample", rank, values:
@@ -205,7 +206,7 @@ class _Rank:
             if self._rank == 0:
                 self._send("end", status)
             _fall_silent()
-            with contextlib.suppress(NodewiseError):
+            with swallow(NodewiseError):
                 # srun would go on waiting for a rank that is stopped.
                 if job and has_silent and self._placement.launcher == "slurm":
                     requeueing.kill_step(f"{job}.{os.environ['SLURM_STEP_ID']}")

@@ -3,7 +3,6 @@
 Under `--no-kill` Slurm only takes the node away, even the one that runs the job's script.
 """
 
-import contextlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from .._base import sockets
+from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.text import listed, warn
 from .._base.variables import text
@@ -158,7 +158,7 @@ def _still_running(job: str) -> list[JobRecord]:
 
 def _write_to_log(found: JobRecord, message: str) -> None:
     """For when the script's node is lost, because our own output goes through that node."""
-    with contextlib.suppress(OSError), open(found.stderr or found.stdout, "a") as log:
+    with swallow(OSError), open(found.stderr or found.stdout, "a") as log:
         log.write(f"nodewise: {message}\n")
 
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from .._base.debug import swallow
 from .._base.files import exists, names_in, read_start, replace
 from .._base.waiting import polling
 from .._jobs import contents, record
@@ -21,14 +22,14 @@ _LARGEST = 64 << 20  # bytes of a note or an answer
 
 
 def leave(name: str, text: str = "") -> None:
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if folder := record.own_folder():
             contents.make(folder)
             replace(folder / name, text.encode())
 
 
 def find(name: str) -> str | None:
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if folder := record.own_folder():
             contents.leave_earlier_job(folder)
             if exists(folder / name):
@@ -45,7 +46,7 @@ def ask_for_stacks(folder: Path) -> str | None:
     try:
         for _ in polling(_ANSWER_WITHIN, 0.1):
             if answer.name in names_in(folder):
-                with contextlib.suppress(FileNotFoundError):  # a mount may list a file before it can open it
+                with swallow(FileNotFoundError):  # a mount may list a file before it can open it
                     return read_start(answer, _LARGEST).decode(errors="replace")
         return None
     finally:
@@ -65,7 +66,7 @@ def answering(stacks: Callable[[], str], folder: Path | None = None) -> Iterator
             if tokens - answered:
                 text = stacks().encode(errors="replace")
                 for token in tokens - answered:
-                    with contextlib.suppress(OSError):
+                    with swallow(OSError):
                         replace(place / (_ANSWER + token), text)
             answered = tokens
 

@@ -5,7 +5,6 @@ the rank is watched by nodewise's own calls alone. That the thread runs at all s
 """
 
 import atexit
-import contextlib
 import json
 import os
 import random
@@ -15,6 +14,7 @@ import time
 from types import FrameType
 from typing import Any
 
+from .._base.debug import swallow
 from . import progress
 
 _PERIOD = 0.1  # on average. It varies, so that it cannot keep time with the steps.
@@ -46,7 +46,7 @@ class _Sampler:
         progress.put(sampled=before)
         while not over.wait(dice.uniform(0.5, 1.5) * _PERIOD):
             now = time.monotonic()
-            with contextlib.suppress(Exception):  # torch may be half imported, or its group half destroyed
+            with swallow(Exception):  # torch may be half imported, or its group half destroyed
                 if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
                     self._sample(dist, min(now - before, 3 * _PERIOD))
                 else:

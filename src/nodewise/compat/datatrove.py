@@ -20,6 +20,7 @@ from xxhash import xxh3_64_hexdigest
 
 import nodewise as nw
 
+from .._base.debug import swallow
 from .._base.own_folders import make_own_folder
 from .._base.text import printable
 from . import _core
@@ -144,7 +145,7 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
         lists = []
         for step in self.pipeline:
             if isinstance(step, BaseDiskReader) and not step.paths_file:
-                with contextlib.suppress(FileNotFoundError):
+                with swallow(FileNotFoundError):
                     lists.append(
                         step.data_folder.list_files(recursive=step.recursive, glob_pattern=step.glob_pattern)
                     )

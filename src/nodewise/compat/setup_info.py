@@ -1,6 +1,5 @@
 """The `SetupInfo` class that university cluster guides hand out."""
 
-import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from urllib.parse import quote
 
 import nodewise as nw
 
+from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.variables import number, text
 from .._placement.cpus import cpu_share
@@ -50,7 +50,7 @@ class SetupInfo:
             return
         folder = Path(f".nodewise-setup-{quote(str(self.job_id), safe='')}").absolute()
         nw.init(backend="gloo", rendezvous=f"file://{folder}")
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             folder.rmdir()
 
 

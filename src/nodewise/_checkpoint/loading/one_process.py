@@ -5,6 +5,7 @@ import errno
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..._base.debug import swallow
 from ..._base.errors import BadValue, Diverged
 from ..._base.text import warn
 from ..state import codec, finite
@@ -72,7 +73,7 @@ def _refuse_diverged(files: OpenCheckpoint) -> None:
     if finite.was_checked(files):
         return
     for file in sorted(files.manifest.files):
-        with contextlib.suppress(Damaged):
+        with swallow(Damaged):
             if problem := finite.stored_problem(files, [file]):
                 raise Diverged(problem)
 

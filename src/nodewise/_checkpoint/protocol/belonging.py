@@ -1,9 +1,9 @@
 """Before a run resumes or saves, all ranks agree on which checkpoints in its folder are its own."""
 
-import contextlib
 import os
 import stat
 
+from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.own_folders import refuse_foreign
 from ..._base.text import printable, warn
@@ -26,7 +26,7 @@ def refuse_other_users(*stores: Store | None) -> None:
     for store in stores:
         if not isinstance(store, Disk):
             continue
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             refuse_foreign(store.folder)
             if os.stat(store.folder).st_mode & stat.S_IWOTH:
                 for name in filter(parse_name, store.names()):
@@ -38,7 +38,7 @@ def needs_look(storage: StorageGroups, mirror: Store | None) -> bool:
     assert storage.run
 
     def has_series() -> bool:
-        with contextlib.suppress(OSError):  # the save itself reports it
+        with swallow(OSError):  # the save itself reports it
             found = Disk(storage.folder).survey() if storage.is_leader else {}
             return any(series_of(each.origin) for each in found.values())
         return False

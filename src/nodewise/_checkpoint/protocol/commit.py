@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from ..._base.debug import swallow
 from ..._base.errors import Diverged, NodewiseError, OutOfStep, RankLost
 from ..._base.files import await_visible
 from ..._base.text import warn
@@ -70,7 +71,7 @@ class Writer:
         """Raise now if another job saves here. A disk that refuses is left for the save itself to report."""
 
         def hold() -> None:
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 if storage.folder.is_dir():  # making it would wait for the disk
                     self._hold()
 
@@ -117,7 +118,7 @@ class Writer:
         except Diverged:
             # This will end the job, and its last good save may be only in the nodes' memory.
             if self._mirror:
-                with contextlib.suppress(NodewiseError):  # The mirror's own thread says what is wrong.
+                with swallow(NodewiseError):  # The mirror's own thread says what is wrong.
                     self._mirror.flush()
             raise
         if any(token != request.token for token, _ in looks):

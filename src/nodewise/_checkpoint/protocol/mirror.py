@@ -4,7 +4,6 @@ Each commit is an *offer*, and all ranks count the same offers. Until the last o
 once a second to learn whether a *pass* is due, in which rank 0 chooses what to copy and all ranks copy it.
 """
 
-import contextlib
 import dataclasses
 import math
 import sys
@@ -13,6 +12,7 @@ import time
 from functools import partial
 
 from ..._base import exit_hooks
+from ..._base.debug import swallow
 from ..._base.errors import BadValue, NodewiseError, OutOfStep, RankLost
 from ..._base.text import error_line, warn
 from ..._base.waiting import Notices
@@ -80,7 +80,7 @@ class Mirror:
         self.every = every
         self.storage = self._uploader.storage = dataclasses.replace(self.storage, run=storage.run)
         exit_hooks.before_shutdown(self.close_at_exit)
-        with self._changed, contextlib.suppress(RuntimeError):  # `offer` tries again, and reports it
+        with self._changed, swallow(RuntimeError):  # `offer` tries again, and reports it
             self._thread.start()
 
     def offer(self) -> None:
@@ -177,7 +177,7 @@ class Mirror:
             failure = error
         if self.storage.in_memory:
             # Ranks may read the folder until they get here.
-            with contextlib.suppress(RankLost, OutOfStep):
+            with swallow(RankLost, OutOfStep):
                 if not any(self.storage.session.exchange("the end of Checkpoints", bool(failure))):
                     self._clear()
         if failure:
@@ -209,7 +209,7 @@ class Mirror:
             claim.release()
         if storage.is_leader:
             scratch.remove_abandoned(storage.folder)
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 storage.folder.rmdir()
         storage.step(DOING, lambda: None)  # a requeue must not kill a rank that is still removing
 

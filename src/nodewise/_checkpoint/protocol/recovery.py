@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from ..._base.debug import swallow
 from ..._base.errors import RankLost
 from ..._base.files import LONGEST_LAG, await_visible
 from ..._base.text import warn
@@ -234,11 +235,11 @@ class Search(contextlib.ExitStack):
 
         def remove() -> None:
             assembly.files.close()
-            with contextlib.suppress(RankLost):
+            with swallow(RankLost):
                 storage.step(_DOING, lambda: None)  # no rank reads it any more
             if storage.is_leader:
                 claim.release()
-                with contextlib.suppress(OSError):
+                with swallow(OSError):
                     storage.disk.remove_all()
 
         self.callback(remove)

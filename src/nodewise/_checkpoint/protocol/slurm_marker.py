@@ -3,7 +3,6 @@
 The comment lasts exactly as long as the job, through any number of requeues. The user's own text stays.
 """
 
-import contextlib
 import os
 import re
 import threading
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.exit_hooks import per_process
 from ..._base.text import warn
@@ -48,7 +48,7 @@ def note(folder: Path, name: Name, *, soon: bool) -> None:
     if own_job(os.environ):
         _notes.latest[folder] = name
         if soon and not _notes.is_watched:
-            with contextlib.suppress(RuntimeError):  # Python is exiting, and a requeue calls `flush` itself
+            with swallow(RuntimeError):  # Python is exiting, and a requeue calls `flush` itself
                 threading.Thread(target=_record_now_and_then, name="nodewise-marker", daemon=True).start()
                 _notes.is_watched = True
 

@@ -1,8 +1,8 @@
 """Which checkpoint `resume` takes: the newest, an earlier one on request, or where an earlier attempt had got to."""
 
-import contextlib
 from typing import Any, NamedTuple
 
+from ..._base.debug import swallow
 from ..._base.errors import Diverged
 from ..._base.text import warn
 from ..._schedulers.slurm import owner
@@ -75,7 +75,7 @@ def asked_for(search: Search, step: int | str | None, rules: Rules | None = None
     best = rules.best if rules else None
     while True:
         names = catalog.finite_candidates(search.catalog, step, best, search.place, search.diverged)
-        with contextlib.suppress(Diverged):  # The search has noted these, so the next round has another best.
+        with swallow(Diverged):  # The search has noted these, so the next round has another best.
             assembly = search.first_whole(names, 1, keep=False, must_be_finite=not isinstance(step, int))
             assert assembly
             return assembly

@@ -1,12 +1,12 @@
 """Guesses how much memory a rank's first save will need, so that it can be set aside before training starts."""
 
-import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._collective import identity, session
 from ..._collective.alone import is_alone
@@ -19,14 +19,14 @@ from ..storage import mounts
 def likely_share(state: Mapping[str, Any], per_rank: Mapping[str, Any], folder: Path) -> int:
     """A guess at the bytes that this rank will copy, which asks neither the other ranks nor the script's code."""
     on_node = writers = 1
-    with contextlib.suppress(NodewiseError):
+    with swallow(NodewiseError):
         if not is_alone() and (ranks := session.connected()):
             on_node = len(ranks.node_ranks)
             writers = ranks.world_size if mounts.is_networked(folder) else on_node
         elif not is_alone():
             on_node = writers = identity.locate().world_size or 1
     sizes: dict[object, float] = {}
-    with contextlib.suppress(RecursionError, RuntimeError):  # `save` names what cannot be saved
+    with swallow(RecursionError, RuntimeError):  # `save` names what cannot be saved
         for items, sharers in (state, writers), (per_rank, 1):
             for item in items.values():
                 for tensor, count in _tensors_of(item):

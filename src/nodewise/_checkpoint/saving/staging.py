@@ -1,6 +1,5 @@
 """The memory that a rank copies its share of the state into, and the files that are written from it."""
 
-import contextlib
 import functools
 import mmap
 import os
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..._base.debug import swallow
 from ..state import tensor_file
 from ..storage import disk
 from .weights import Weights
@@ -58,7 +58,7 @@ class Staging:
     def reserve(self, size: int) -> None:
         """Get about `size` bytes from the kernel now, which takes several times as long as filling them later."""
         if size and sys.platform == "linux":
-            with contextlib.suppress(OSError), torch.inference_mode(False):
+            with swallow(OSError), torch.inference_mode(False):
                 self._memory = _allocate(4 * size)  # pages that are never touched cost nothing
                 torch.frombuffer(self._memory, dtype=torch.uint8)[: size : mmap.PAGESIZE].fill_(1)
                 # A job that never saves loses nothing: the kernel takes them back if it runs short.
@@ -115,7 +115,7 @@ def _allocate(size: int) -> memoryview:
     if sys.platform == "linux":
         # Without the first, each loader worker's fork would make the next save copy every page twice.
         for advice in (_MADV_WIPEONFORK, _MADV_HUGEPAGE):
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 memory.madvise(advice)
     return memoryview(memory)
 
@@ -128,7 +128,7 @@ class _Pin:
         self._address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
         if int(self._runtime.cudaHostRegister(self._address, len(memory), 0)):
             self._address = 0
-            with contextlib.suppress(RuntimeError):  # CUDA reports the refusal again at the next kernel
+            with swallow(RuntimeError):  # CUDA reports the refusal again at the next kernel
                 torch.zeros(1, device="cuda").add_(1)
 
     def __del__(self) -> None:

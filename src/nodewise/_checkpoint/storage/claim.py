@@ -4,7 +4,6 @@ The owner is whoever made the highest `.owner-N` file. It locks that file, and c
 One that was wrongly given up finds its successor's file before its next write, and stops.
 """
 
-import contextlib
 import functools
 import json
 import os
@@ -16,6 +15,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.exit_hooks import at_exit
 from ..._base.presence import Presence
@@ -75,7 +75,7 @@ class Claim:
                         printable(f"{self._store} is in use by a job that is still going ({who}). ")
                         + "Wait for it or end it, or save to another place."
                     )
-                with contextlib.suppress(FileExistsError):  # another job was quicker, so look again
+                with swallow(FileExistsError):  # another job was quicker, so look again
                     self._store.put(f".owner-{last + 1}", self._record(), new=True)
                     self._number, self._is_reachable = last + 1, True
                     if file := self._file(last + 1):
@@ -92,7 +92,7 @@ class Claim:
         if self._is_reachable and self._lock.acquire(timeout=lost_after()):
             try:
                 self._end_presence()
-                with contextlib.suppress(OSError, NodewiseError):
+                with swallow(OSError, NodewiseError):
                     if self._read(number).get("token") == self._token:
                         self._store.delete(f".owner-{number}")
             finally:
@@ -126,7 +126,7 @@ class Claim:
         return None
 
     def _read(self, number: int) -> dict[str, Any]:
-        with contextlib.suppress(FileNotFoundError, ValueError, TypeError, RecursionError):
+        with swallow(FileNotFoundError, ValueError, TypeError, RecursionError):
             return {**json.loads(self._store.get(f".owner-{number}", _MOST_BYTES))}
         return {}
 
@@ -137,7 +137,7 @@ class Claim:
     def _start_beating(self) -> None:
         pause = min(1 if isinstance(self._store, Disk) else 5, lost_after() / 4)  # requests cost money
         if not self._is_beating:
-            with contextlib.suppress(RuntimeError):  # Python is exiting
+            with swallow(RuntimeError):  # Python is exiting
                 arguments = weakref.WeakMethod(self._beat), pause
                 threading.Thread(target=_repeat, args=arguments, name="nodewise-claim", daemon=True).start()
                 self._is_beating = True

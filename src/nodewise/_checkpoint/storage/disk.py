@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from io import FileIO
 from pathlib import Path
 
+from ..._base.debug import swallow
 from ..._base.files import exists, flush, sync
 from ..._base.own_folders import make_own_folder
 from ..._base.waiting import polling
@@ -60,7 +61,7 @@ class Disk(Store):
         for name in filter(None, map(parse_name, self.names())):
             self.remove(name)
         self.remove_spent_marks()
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             os.rmdir(self.folder)
 
     def may_write(self) -> bool:
@@ -85,7 +86,7 @@ class Disk(Store):
         sizes = {}
         for file in self.names(str(name)):
             path = self.folder / str(name) / file
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 if os.path.lexists(path) or exists(path):
                     sizes[file] = os.stat(path).st_size
         return sizes
@@ -103,7 +104,7 @@ class Disk(Store):
             file.write(data)
 
     def delete(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with swallow(FileNotFoundError):
             os.unlink(self.folder / path)
 
     def begin(self, name: Name) -> None:
@@ -126,12 +127,12 @@ class Disk(Store):
             return
         files = self.names(str(name))
         if MANIFEST in files:
-            with contextlib.suppress(FileNotFoundError):
+            with swallow(FileNotFoundError):
                 os.replace(home / MANIFEST, home / UNFINISHED_FILE)
         ours = [file for file in files if DATA_FILE.fullmatch(file.removesuffix(_PARTIAL))]
         for file in [*ours, UNFINISHED_FILE]:
             self.delete(f"{name}/{file}")
-        with contextlib.suppress(OSError):  # someone may have put a file of their own there
+        with swallow(OSError):  # someone may have put a file of their own there
             os.rmdir(home)
 
     @contextlib.contextmanager
@@ -142,7 +143,7 @@ class Disk(Store):
         """
         descriptors = []
         for name in names if sys.platform == "linux" else ():
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 large = [file for file, size in self.sizes(name).items() if size > CHUNK]
                 for file in large[: _MOST_HELD - len(_held)]:
                     descriptors.append(os.open(self.folder / str(name) / file, os.O_PATH))
@@ -173,7 +174,7 @@ os.register_at_fork(after_in_child=lambda: _let_go(_held))
 
 def open_listed(path: Path, patience: float = 0) -> FileIO:
     """Open a file that this node may have cached as absent. With `patience`, another node has seen it."""
-    with contextlib.suppress(FileNotFoundError):
+    with swallow(FileNotFoundError):
         return FileIO(path)
     any(exists(path) or os.path.islink(path) for _ in polling(patience))
     return FileIO(path)
@@ -187,7 +188,7 @@ def write(path: Path, chunks: Chunks, expected: FileEntry | None = None) -> File
         entry = checksum.entry(path.name, expected)
         os.replace(partial, path)
     except Exception as error:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             os.unlink(partial)
         if type(error) is OSError and error.errno:
             error.filename = str(path)
@@ -203,7 +204,7 @@ def _write_synced(path: Path, chunks: Chunks) -> None:
             file.write(chunk)
             if sys.platform == "linux" and len(chunk) >= PIECE:
                 # On pages still dirty this only starts the disk, which then works while we go on.
-                with contextlib.suppress(OSError):
+                with swallow(OSError):
                     os.posix_fadvise(file.fileno(), size, len(chunk), os.POSIX_FADV_DONTNEED)
             size += len(chunk)
         file.flush()

@@ -1,10 +1,10 @@
 """One checkpoint's files in one store, each opened once for both its check and its reading."""
 
-import contextlib
 import resource
 from collections import deque
 from io import RawIOBase
 
+from ..._base.debug import swallow
 from .manifest import Damaged, Manifest
 from .store import Checksum, Store, pieces_of, retried
 
@@ -54,7 +54,7 @@ class OpenCheckpoint:
         try:
             return self._compare(file, opened)
         except OSError:
-            with contextlib.suppress(OSError):  # a stale descriptor stays stale
+            with swallow(OSError):  # a stale descriptor stays stale
                 self._open.pop(file).close()
             raise
 
@@ -68,5 +68,5 @@ class OpenCheckpoint:
 
     def close(self) -> None:
         while self._open:
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 self._open.popitem()[1].close()

@@ -12,6 +12,7 @@ from io import RawIOBase
 from typing import Any
 
 from ..._base.arguments import require, user_path
+from ..._base.debug import swallow
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.text import error_line, printable
 from ..._base.waiting import polling
@@ -130,7 +131,7 @@ class Remote(Store):
         )
 
     def _listing(self, folder: object) -> dict[str, int]:
-        with contextlib.suppress(FileNotFoundError), self._at(folder) as (filesystem, path):
+        with swallow(FileNotFoundError), self._at(folder) as (filesystem, path):
             entries = {entry["name"].rstrip("/"): entry["size"] for entry in filesystem.ls(path, detail=True)}
             return {entry.rpartition("/")[2]: size for entry, size in entries.items() if entry != path}
         return {}
@@ -183,7 +184,7 @@ class Remote(Store):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), f"{self}/{path}")
 
     def delete(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), self._at(path) as (filesystem, full):
+        with swallow(FileNotFoundError), self._at(path) as (filesystem, full):
             filesystem.rm_file(full)
 
     def _make_folder(self, folder: object) -> None:
@@ -204,9 +205,9 @@ class Remote(Store):
                 checksum.entry(file, expected)
                 opened.close()
             except BaseException:
-                with contextlib.suppress(Exception):
+                with swallow(Exception):
                     opened.discard()
-                with contextlib.suppress(Exception):
+                with swallow(Exception):
                     opened.closed = True  # or collecting it would upload what it has
                 raise
 
@@ -220,7 +221,7 @@ class Remote(Store):
         for file in [MANIFEST, *filter(DATA_FILE.fullmatch, files), UNFINISHED_FILE]:
             self.delete(f"{name}/{file}")
         if not self._is_s3:
-            with contextlib.suppress(Exception), self._at(name) as (filesystem, path):
+            with swallow(Exception), self._at(name) as (filesystem, path):
                 filesystem.rmdir(path)
 
 

@@ -5,7 +5,6 @@ made again. So each checkpoint names its *series*, a random token that is handed
 is known by the series that it holds. The address decides only for a series that has yet to reach its mirror.
 """
 
-import contextlib
 import os
 import re
 import secrets
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from ..._base.debug import swallow
 from .catalog import Catalog, Found
 
 Origin = Mapping[str, str | None] | None
@@ -47,7 +47,7 @@ class Place(NamedTuple):
     @classmethod
     def here(cls, address: str | None) -> "Place":
         start = None
-        with contextlib.suppress(OSError):  # the working folder may have been removed
+        with swallow(OSError):  # the working folder may have been removed
             start = _digest(os.getcwd())
         return cls(_digest(address) if address else None, start)
 

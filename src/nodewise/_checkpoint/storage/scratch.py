@@ -1,10 +1,10 @@
 """Folders beside the checkpoints, for what is fetched from a mirror only to be read."""
 
-import contextlib
 import re
 import secrets
 from pathlib import Path
 
+from ..._base.debug import swallow
 from ..._base.files import names_in
 from .claim import InUse, claim_on
 from .disk import Disk
@@ -22,7 +22,7 @@ def remove_abandoned(folder: Path) -> None:
         if (folder / name).is_symlink():
             continue
         scratch = Disk(folder / name)
-        with contextlib.suppress(InUse, OSError):
+        with swallow(InUse, OSError):
             claim = claim_on(scratch)
             claim.hold()
             claim.release()

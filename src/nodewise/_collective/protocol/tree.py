@@ -4,7 +4,6 @@ One thread owns all the sockets and state. Other threads only `post` work to it,
 them can never leave half a message on the wire.
 """
 
-import contextlib
 import pickle
 import select
 import socket
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 
 from ..._base import sockets
 from ..._base.connection import Connection
+from ..._base.debug import swallow
 from ..._base.pickling import in_parts
 from ..._base.remote_errors import RemoteError
 from .rounds import Arrival, Combine, Key, Notes, RoundResult, Rounds
@@ -83,7 +83,7 @@ class Tree:
 
     def post(self, action: Callable[..., None], *arguments: Any) -> None:
         self._work.append((action, arguments))
-        with contextlib.suppress(OSError):  # closed: the caller will find `failure` set
+        with swallow(OSError):  # closed: the caller will find `failure` set
             self._wake.send(b"!")
 
     def inbox(self, channel: str) -> SimpleQueue[RoundResult | None]:
@@ -210,7 +210,7 @@ class Tree:
         try:
             if link.lifeline and fd == link.lifeline.fileno():
                 # If it was closed, the other connection will end too, after the peer's last words.
-                with contextlib.suppress(ConnectionResetError):
+                with swallow(ConnectionResetError):
                     link.lifeline.recv(1)
                 self._unwatch(link.lifeline)
                 return
@@ -267,7 +267,7 @@ class Tree:
         self._poll.modify(link.sock, select.POLLIN | (select.POLLOUT if link.connection.outbox else 0))
         if self._close_by and not link.connection.outbox:
             # Closing with unread input would reset the connection, and our last words could be lost.
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 link.sock.shutdown(socket.SHUT_WR)
 
     def _begin_closing(self) -> None:

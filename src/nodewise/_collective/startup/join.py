@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..._base import sockets
 from ..._base.connection import Connection, Forged, Service, authenticate, read_banner
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError, RankLost, TimedOut, shortage
 from ..._base.sockets import Endpoint
 from ..._base.text import warn
@@ -136,7 +137,7 @@ def _open(rendezvous: Rendezvous, stack: contextlib.ExitStack) -> tuple[socket.s
 
 
 def _refuse_twin(host: str, port: int, name: str, rendezvous: Rendezvous) -> None:
-    with contextlib.suppress(OSError, UnicodeError), sockets.connect(host, port, 1) as sock:
+    with swallow(OSError, UnicodeError), sockets.connect(host, port, 1) as sock:
         if read_banner(sock, Service(name, b"", rendezvous.job)):
             raise NodewiseError(
                 f"Another rank 0 is waiting for its ranks at {host}:{port}, and nothing tells its job from this "
@@ -205,7 +206,7 @@ def _connect(host: str, port: int, service: Service, patience: float) -> Connect
                 return None
             sock.settimeout(sockets.connect_timeout())
             # A crowded listener drops those who are slow to answer.
-            with contextlib.suppress(ConnectionResetError, BrokenPipeError):
+            with swallow(ConnectionResetError, BrokenPipeError):
                 connection = authenticate(sock, service, challenge)
                 stack.pop_all()
                 return connection

@@ -1,6 +1,5 @@
 """Asks an MPI launcher which host has rank 0, without MPI and without getting in MPI's way."""
 
-import contextlib
 import os
 import secrets
 import select
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._base import exit_hooks
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError, TimedOut
 from ..._base.sockets import connect_timeout
 from ..._base.text import warn
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 def ask(placement: Placement, env: Env) -> Answer | None:
     fd = number(env, "PMI_FD")
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if fd is not None and stat.S_ISSOCK(os.fstat(fd).st_mode):
             return _ask_hydra(fd, placement)
     if (launch := text(env, "PMIX_NAMESPACE")) and any(name.startswith("PMIX_SERVER_URI") for name in env):
@@ -80,7 +80,7 @@ def _command(fd: int, command: str) -> dict[str, str]:
 def _finalize(fd: int) -> None:
     # Hydra ends the job when a rank that spoke to it exits without this. If MPI runs, it is MPI's to send.
     if not _mpi_is_started():
-        with contextlib.suppress(OSError, NodewiseError):
+        with swallow(OSError, NodewiseError):
             _command(fd, "finalize")
 
 
@@ -88,7 +88,7 @@ def _mpi_is_started() -> bool:
     import ctypes
 
     for path in _libraries(os.getpid(), "libmpi"):
-        with contextlib.suppress(OSError, AttributeError):
+        with swallow(OSError, AttributeError):
             flag = ctypes.c_int()
             ctypes.CDLL(path).MPI_Initialized(ctypes.byref(flag))
             if flag.value:
@@ -98,7 +98,7 @@ def _mpi_is_started() -> bool:
 
 
 def _libraries(pid: int, prefix: str) -> set[str]:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps") as maps:
+    with swallow(OSError), open(f"/proc/{pid}/maps") as maps:
         return {line.split(maxsplit=5)[-1].strip() for line in maps if f"/{prefix}" in line}
     return set()
 
@@ -108,7 +108,7 @@ def _pmix_libraries() -> Iterator[str]:
     yield "libpmix.so.2"
     import psutil
 
-    with contextlib.suppress(psutil.Error):
+    with swallow(psutil.Error):
         for ancestor in psutil.Process().parents():
             yield from _libraries(ancestor.pid, "libpmix.so.2")
 
@@ -124,7 +124,7 @@ def _ask_pmix(env: Env) -> str | None:
         _fields_ = [("type", ctypes.c_uint16), ("string", ctypes.c_char_p)]
 
     for path in _pmix_libraries():
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
             break
     else:

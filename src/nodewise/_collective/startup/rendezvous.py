@@ -1,6 +1,5 @@
 """Where a job's ranks meet, and the name that keeps them apart from every other job."""
 
-import contextlib
 import hashlib
 import json
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 
 from ..._base import sockets
 from ..._base.arguments import user_path
+from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.files import names_in
 from ..._base.own_folders import make_own_folder
@@ -65,12 +65,12 @@ class FolderRegistry:
         names_in(self._folder.parent)  # NFS may have cached that the folder is missing
         for name in names_in(self._folder):
             if name.startswith(self._prefix):
-                with contextlib.suppress(OSError):
+                with swallow(OSError):
                     found.append(Endpoint.parse((self._folder / name).read_bytes()))
         return list(filter(None, found))
 
     def withdraw(self, entry: Endpoint) -> None:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             (self._folder / (self._prefix + entry.token[:8])).unlink()
 
 
@@ -93,7 +93,7 @@ class StoreRegistry:
         return [entry] if entry else []
 
     def withdraw(self, entry: Endpoint) -> None:
-        with contextlib.suppress(RuntimeError):  # its server may have gone with a failed rank
+        with swallow(RuntimeError):  # its server may have gone with a failed rank
             self._store.set(self._KEY, "")
 
 

@@ -1,6 +1,5 @@
 """The facts behind `nodewise jobs` and `nodewise status JOB`: Slurm's word on a job, with the job's own record."""
 
-import contextlib
 import shutil
 import time
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.exit_hooks import UNFINISHED
 from ..._base.text import clip, warn
@@ -57,7 +57,7 @@ def recent(most: int) -> list[QueuedJob]:
 
 
 def _on_another_cluster(job: str) -> QueuedJob | None:
-    with contextlib.suppress(SlurmError):
+    with swallow(SlurmError):
         if (receipt := receipts.read(job)) and receipt.cluster:
             return states.look_up(job, receipt.cluster, 60)
     return None

@@ -1,7 +1,6 @@
 """What a rank runs: the user's script as Python would run it, and a report of how it failed."""
 
 import builtins
-import contextlib
 import faulthandler
 import importlib.util
 import io
@@ -15,6 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ..._base import exit_hooks
+from ..._base.debug import swallow
 from ..._base.errors import RankLost
 from ..._collective import identity
 from ..._watch import progress, sampler
@@ -34,7 +34,7 @@ def is_runnable(script: str) -> bool:
     """A job's snapshot may stand in for a script that has been deleted, and it does so in `io.open_code`."""
     if script in ("-m", SPAWNED) or os.path.exists(script):
         return script in ("-m", SPAWNED) or os.path.isfile(script)
-    with contextlib.suppress(OSError, ValueError), io.open_code(os.path.abspath(script)):
+    with swallow(OSError, ValueError), io.open_code(os.path.abspath(script)):
         return True
     return False
 
@@ -121,7 +121,7 @@ def _report_error(channel: int, error: BaseException) -> None:
         facts["trace"] = printable(clip(message, 20_000), keep="\n\t")
     else:
         facts |= {"trace": trace_of(error), "error": dump_error(error, rank)}
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         report(channel, facts)
 
 

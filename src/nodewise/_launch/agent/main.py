@@ -3,7 +3,6 @@
 It has one thread, so that it can fork. When its standard input closes, the launcher is gone.
 """
 
-import contextlib
 import os
 import select
 import signal
@@ -12,6 +11,7 @@ import time
 import traceback
 from typing import Any, NoReturn
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.processes import STOP_SIGNALS, Reaper, adopt_orphans, end_descendants, handles, signal_group
 from . import bootstrap, node, protocol, sentinel
@@ -125,7 +125,7 @@ class Agent:
             self._send(protocol.Signal(number))
             self._signal(number)
         had_ranks = bool(self._ranks)
-        with contextlib.suppress(ChildProcessError):
+        with swallow(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if (rank := self._ranks.pop(ended[0], None)) is not None:
                     signal_group(ended[0], signal.SIGTERM)  # its loader workers

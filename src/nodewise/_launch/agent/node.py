@@ -1,6 +1,5 @@
 """What an agent needs to know about its node, and to do to it."""
 
-import contextlib
 import importlib
 import os
 import random
@@ -14,6 +13,7 @@ import threading
 from collections.abc import Iterator
 
 from ..._base import sockets
+from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._collective.startup.rendezvous import master_port
 from ..._placement.cpus import usable_cpus
@@ -52,7 +52,7 @@ def prepare(options: AgentOptions, command: list[str]) -> Ready:
         os.environ["NODEWISE_CPUS"] = cpus
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < 4 * count + 64:
-        with contextlib.suppress(ValueError, OSError):
+        with swallow(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (4 * count + 64, hard))
     _preload(options.preload, command)
     if options.may_restart and options.preload:
@@ -88,7 +88,7 @@ def _preload(modules: list[str], command: list[str]) -> None:
 def _warm_up() -> None:
     """Import what each attempt's ranks would import on first use. For an optimizer, that takes seconds."""
     package = sys.modules[__name__.partition(".")[0]]
-    with contextlib.suppress(Exception):
+    with swallow(Exception):
         for name in (
             "barrier",
             "should_stop",
@@ -102,7 +102,7 @@ def _warm_up() -> None:
 def free_port() -> int:
     # Below the ephemeral range, so that no outgoing connection takes it before rank 0 does.
     for port in [master_port(os.environ), *random.sample(range(10000, 20000), 100)]:
-        with contextlib.suppress(OSError), socket.socket() as probe:
+        with swallow(OSError), socket.socket() as probe:
             if port:
                 probe.bind(("", port))
                 return port
@@ -149,7 +149,7 @@ class Counters:
         if pid and sample.is_silent:
             import psutil
 
-            with contextlib.suppress(psutil.Error):
+            with swallow(psutil.Error):
                 stopped = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
                 sample = sample._replace(is_stopped=float(psutil.Process(pid).status() in stopped))
         return rank, [round(value, 3) for value in sample]
@@ -184,5 +184,5 @@ def reseed() -> None:
 def remove_pretend_disk() -> None:
     """Only for an agent of a pretend node, whose launcher made that folder."""
     shutil.rmtree(_GIVEN_TMPDIR, ignore_errors=True)
-    with contextlib.suppress(OSError):  # the last node's agent succeeds
+    with swallow(OSError):  # the last node's agent succeeds
         os.rmdir(os.path.dirname(_GIVEN_TMPDIR))

@@ -1,12 +1,12 @@
 """Notices from another node that the launcher's node is lost. Nothing else would then end the job."""
 
-import contextlib
 import os
 import signal
 import time
 from collections.abc import Callable
 
 from ..._base import sockets
+from ..._base.debug import swallow
 
 _FIRST_TO_LOOK = 4  # nodes. Each further group of that many waits longer, so that few ask Slurm at once.
 
@@ -37,7 +37,7 @@ def _watch(launcher: sockets.Endpoint, turn: int, pid: int) -> None:
     places = [(host, launcher.port) for host in sockets.routes(launcher.names)]
 
     def answers() -> bool:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             sockets.connect(address[0], launcher.port, 2).close()
             return True
         return False

@@ -1,6 +1,5 @@
 """Questions and requests to Slurm about a job. None needs an accounting database."""
 
-import contextlib
 import os
 import re
 import socket
@@ -9,6 +8,7 @@ import threading
 from dataclasses import dataclass
 from subprocess import PIPE
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.redaction import without_secrets
 from ..._base.variables import Env, number
@@ -109,7 +109,7 @@ def node_address(name: str) -> str:
     try:
         socket.getaddrinfo(name, None)
     except (OSError, UnicodeError):
-        with contextlib.suppress(SlurmError):
+        with swallow(SlurmError):
             if found := re.search(r"^ +NodeAddr=(\S+)", ask("scontrol", "show", "node", name), re.M):
                 return found[1]
     return name

@@ -1,6 +1,5 @@
 """Follows a submitted job's log, across requeues, until the job ends."""
 
-import contextlib
 import glob
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+from ..._base.debug import swallow
 from ..._base.files import names_in
 from ..._base.text import warn
 from ..._base.waiting import polling
@@ -26,7 +26,7 @@ def sizes_before(patterns: Sequence[Path]) -> dict[str, int]:
     sizes = {}
     for pattern in patterns:
         for path in glob.glob(re.sub(FIELD, "*", glob.escape(str(pattern)))):
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 sizes[os.path.realpath(path)] = os.path.getsize(path)
     return sizes
 

@@ -1,6 +1,5 @@
 """Records which process and which attempt of a job uses a folder, and tells whether that one is still going."""
 
-import contextlib
 import os
 import socket
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.presence import is_present
 from ..._base.waiting import polling
@@ -144,7 +144,7 @@ def _user() -> str:
 
 def _table() -> str:
     """Names this process table: one of a container's own, in one boot of one machine. Empty if that is not known."""
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.stat('/proc/self/ns/pid').st_ino}"
     return ""
@@ -153,7 +153,7 @@ def _table() -> str:
 def _born(pid: int) -> float | None:
     """Tells a process from a later one with its number. None if it cannot be seen, and -1 if it is a zombie."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             is_own = pid == os.getpid()
             if is_own or os.readlink("/proc/self") == str(os.getpid()):  # or /proc shows another table
                 fields = (
@@ -167,6 +167,6 @@ def _born(pid: int) -> float | None:
         return None
     import psutil
 
-    with contextlib.suppress(psutil.Error, ValueError, OverflowError):
+    with swallow(psutil.Error, ValueError, OverflowError):
         return psutil.Process(pid).create_time()
     return None

@@ -4,7 +4,6 @@ It would kill any other, such as a wrapper script, torchrun, or Python while it 
 have kept call `main` here, so it must not move.
 """
 
-import contextlib
 import os
 import re
 import signal
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from ..._base.debug import swallow
 from ..._base.processes import handles
 from ..._base.waiting import polling
 from .controller import SlurmError, task_pids
@@ -20,7 +20,7 @@ from .controller import SlurmError, task_pids
 
 def main() -> None:
     number = signal.Signals[f"SIG{sys.argv[1]}"]
-    with contextlib.suppress(psutil.Error):
+    with swallow(psutil.Error):
         command = psutil.Process(int(sys.argv[2]))
         if number == signal.SIGTERM:  # srun would kill its tasks at once, so it becomes SIGUSR1
             if not _deliver(signal.SIGUSR1, command):
@@ -32,7 +32,7 @@ def main() -> None:
 
 
 def _deliver(number: signal.Signals, process: psutil.Process, in_step: bool = False) -> bool:
-    with contextlib.suppress(psutil.Error):
+    with swallow(psutil.Error):
         if not in_step and process.name() == "srun":
             # srun hands it to all its tasks. Those on this node show whether they can take it.
             in_step, below = True, _tasks_here()
@@ -46,7 +46,7 @@ def _deliver(number: signal.Signals, process: psutil.Process, in_step: bool = Fa
 
 
 def _tasks_here() -> list[psutil.Process]:
-    with contextlib.suppress(SlurmError):
+    with swallow(SlurmError):
         return list(map(psutil.Process, task_pids(os.environ.get("SLURM_JOB_ID", ""))))
     return []
 

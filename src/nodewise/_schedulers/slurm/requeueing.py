@@ -1,9 +1,9 @@
 """Whether a job may be requeued, and what Slurm knows of its nodes and of its time."""
 
-import contextlib
 import os
 import re
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.text import warn
 from ..._placement.hostlist import expand_hosts
@@ -42,7 +42,7 @@ def why_not(job: JobRecord, progressed: bool, limit: int) -> str | None:
 
 def seconds_left(job: str | None) -> int | None:
     """Until the time limit, if that is near enough for a stop signal to have been its warning."""
-    with contextlib.suppress(SlurmError):
+    with swallow(SlurmError):
         words = ask("squeue", "--noheader", "--format=%T %L", f"--jobs={job}").split() if job else []
         if words and words[0] in RUNNING and (left := parse_time(words[1])) is not None:
             return left if left <= _LONGEST_WARNING else None
@@ -57,7 +57,7 @@ def held_hosts(job: str) -> list[str]:
 
 def living_hosts(job: str, hosts: list[str]) -> list[str]:
     """Those of these that the job still has, or all if Slurm does not say. Its variables go on naming lost nodes."""
-    with contextlib.suppress(NodewiseError):
+    with swallow(NodewiseError):
         held = set(held_hosts(job))
         return [host for host in hosts if host in held] or hosts
     return hosts

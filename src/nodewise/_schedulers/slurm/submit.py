@@ -1,6 +1,5 @@
 """Hands a command to sbatch, as a job that can be warned, stopped and requeued."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.text import byte_size, warn
 from ..._placement.detect import without_launcher
@@ -126,7 +126,7 @@ def checksums(command: Sequence[str], folder: Path) -> dict[str, str]:
     found: dict[str, str] = {}
     for name in _possible_files(command):
         path = folder / name
-        with contextlib.suppress(OSError, ValueError):
+        with swallow(OSError, ValueError):
             if path.is_file() and 0 < path.stat().st_size <= _LARGEST_WATCHED:
                 content = path.read_bytes()
                 if not content.startswith(b"\x7fELF"):  # an interpreter may differ from node to node
@@ -144,7 +144,7 @@ def _possible_files(command: Sequence[str]) -> Iterator[str]:
         elif re.fullmatch(r"-\w*c", before):  # bash -c 'python train.py'
             words = shlex.shlex(word, posix=True, punctuation_chars=True)
             words.whitespace_split = True
-            with contextlib.suppress(ValueError):
+            with swallow(ValueError):
                 yield from _possible_files(list(words))
 
 
@@ -154,7 +154,7 @@ def _warn_of_files(command: Sequence[str], watched: Iterable[str], folder: Path)
     if script and script != command[0] and not os.path.exists(folder / script):
         warn(f"{script!r} is not a file in {folder}. The job will fail unless it is one when the job starts.")
     for name in watched:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             if re.search(rb"^#SBATCH\s", (folder / name).read_bytes(), flags=re.MULTILINE):
                 warn(f"The #SBATCH lines in {name!r} have no effect here. Give those options before `--`.")
 
@@ -203,7 +203,7 @@ def sbatch(submission: BatchJob) -> str:
     for pattern in log_patterns(submission):
         # Before Slurm 23.02, a job whose log has no folder fails without a word.
         if "%" not in str(pattern.parent) and submission.folder.is_dir():
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 pattern.parent.mkdir(parents=True, exist_ok=True)
     # The user's options are in the script too, but there SBATCH_* variables would override them.
     # Other users can read sbatch's arguments, in `ps` and in the site's accounts, so --export is not among them.

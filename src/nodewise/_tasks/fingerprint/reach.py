@@ -1,6 +1,5 @@
 """Follows a function to all that it carries or reaches, and gives each part a name and a digest."""
 
-import contextlib
 import dataclasses
 import dis
 import enum
@@ -15,6 +14,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.text import error_line, listed, printable, warn
 from ..journal.keys import encode, function_name
@@ -34,7 +34,7 @@ def track(fn: Callable[..., Any], setup: Callable[..., Any] | None, version: Any
     """Where no fingerprint is needed, the function is only skimmed, for the warnings that hold for any map."""
     if version is not None or not resumes:
         tracker = Tracker(fn, setup, Fingerprint({"version": [xxh3_64_hexdigest(encode(version))]}, {}))
-        with contextlib.suppress(Exception):
+        with swallow(Exception):
             tracker.settings += _Walk(fn, setup, skim=True).settings
         return tracker
     try:
@@ -129,7 +129,7 @@ class _Walk:
         while type(fn) is functools.partial:
             fn, args, keywords = fn.func, fn.args + args, fn.keywords | keywords
         names: list[str] = []
-        with contextlib.suppress(TypeError, ValueError):
+        with swallow(TypeError, ValueError):
             names += inspect.signature(fn).parameters if args else ()
         for place, value in enumerate(args):
             self._value(f"{role}'s argument {names[place] if names[place:] else place + 1}", value)

@@ -3,7 +3,6 @@
 import __future__
 
 import ast
-import contextlib
 import functools
 import importlib.util
 import linecache
@@ -18,6 +17,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from ..._base.debug import swallow
 from ..journal.keys import encode
 
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
@@ -108,7 +108,7 @@ class Source:
     def _compile(self, start: int, stop: int, flags: int) -> list[CodeType]:
         if (start, stop, flags) not in self._compiled:
             codes = self._compiled[start, stop, flags] = []
-            with warnings.catch_warnings(action="ignore"), contextlib.suppress(SyntaxError, RecursionError):
+            with warnings.catch_warnings(action="ignore"), swallow(SyntaxError, RecursionError):
                 module = ast.Module(self._all[start:stop], [])
                 codes += nested(compile(module, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True))
         return self._compiled[start, stop, flags]
@@ -195,7 +195,7 @@ def imported_files(
         parts, where = list(filter(None, [*name.split("."), member])), [folder] if level else [*roots, folder]
         for depth, part in enumerate(parts):
             spec = None
-            with contextlib.suppress(ImportError, ValueError):
+            with swallow(ImportError, ValueError):
                 if not depth and not level and part not in sys.stdlib_module_names:
                     spec = importlib.util.find_spec(part)
                 spec = spec or PathFinder.find_spec(part, where)

@@ -1,6 +1,5 @@
 """Digests of values, the same in every process: addresses, the hash seed and shared parts do not count."""
 
-import contextlib
 import copyreg
 import enum
 import functools
@@ -17,6 +16,7 @@ from typing import Any
 
 from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_intdigest
 
+from ..._base.debug import swallow
 from .source import is_library_file
 
 _ATOMS = {type(None), bool, int, float, complex, str}
@@ -55,7 +55,7 @@ def is_users_code(value: object) -> bool:
 
 def cell_values(fn: Any) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the variable has no value yet
+        with swallow(ValueError):  # the variable has no value yet
             yield name, cell.cell_contents
 
 

@@ -1,6 +1,5 @@
 """What only the journals of nodewise 0.1 need: their way to know a function, and modules that have since moved."""
 
-import contextlib
 import functools
 import inspect
 import io
@@ -13,6 +12,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from ..._base.debug import swallow
 from .keys import encode, qualified_name, unwrap
 
 # A recorded result may hold one of our exceptions, which its pickle names by the module that it was in then.
@@ -90,7 +90,7 @@ def _source(fn: Any) -> Any:
         return None
     # A lambda's source is its whole line, which often lists the items too.
     if getattr(fn, "__name__", "") != "<lambda>":
-        with contextlib.suppress(OSError, TypeError, SyntaxError):
+        with swallow(OSError, TypeError, SyntaxError):
             return inspect.getsource(fn)
     return encode(getattr(fn, "__code__", None), _code)
 

@@ -16,6 +16,7 @@ from typing import IO, Any
 from xxhash import xxh3_64, xxh3_64_digest
 
 from ..._base import files
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.own_folders import file_mode, refuse_foreign
 from ..._base.text import printable
@@ -94,7 +95,7 @@ def note(kind: int, facts: dict[str, Any]) -> bytes:
 
 def facts(body: bytes) -> dict[str, Any]:
     """What a note says. Reading a fact that it lacks gives None."""
-    with contextlib.suppress(ValueError, RecursionError):
+    with swallow(ValueError, RecursionError):
         return defaultdict(lambda: None, json.loads(body[1:]) if body[1:2] == b"{" else {})
     return defaultdict(lambda: None)
 
@@ -247,7 +248,7 @@ class Writer:
             # Twice, so that one damaged byte cannot hide whose results these are.
             self.append([self.header] * 2)
         except NodewiseError:
-            with contextlib.suppress(NodewiseError):
+            with swallow(NodewiseError):
                 self.close()
             path.unlink(missing_ok=True)  # O_EXCL has proved that we made it
             raise
@@ -266,13 +267,13 @@ class Writer:
     def close(self) -> None:
         self._closed.set()
         self._syncer.join()
-        with contextlib.suppress(OSError):  # the last sync has said all that this could
+        with swallow(OSError):  # the last sync has said all that this could
             os.close(self._file)
         self._check()
 
     def _sync_often(self) -> None:
         # In its own thread: a sync can take longer than thousands of tasks.
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             files.sync(self.path.parent)
         last = False
         while not last:

@@ -1,6 +1,5 @@
 """What a result depends on: its function's fingerprint, and the files that its item and the result name."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._base import files
+from ..._base.debug import swallow
 from ..._base.redaction import secret_variables, secrets_in, values_in, without_secrets
 from ..failures import Failure
 from .keys import argument_names, function_name, unwrap
@@ -58,7 +58,7 @@ class Tracker:
     def _secrets(self) -> set[str]:
         found = set(self.hidden)
         for name, value in self.settings:
-            with contextlib.suppress(Exception):  # a user's object may refuse to be looked into
+            with swallow(Exception):  # a user's object may refuse to be looked into
                 found |= secrets_in(name, value) | values_in(value)
         return found
 
@@ -126,7 +126,7 @@ def _values(mapping: Mapping[Any, Any]) -> Any:
         return mapping.values()
     values = []
     for name in itertools.islice(mapping, _MOST_PARTS):
-        with contextlib.suppress(Exception):
+        with swallow(Exception):
             values.append(mapping[name])
     return values
 

@@ -4,7 +4,6 @@ The run's keys reach a worker on its standard input. Each program ends when the 
 """
 
 import asyncio
-import contextlib
 import gc
 import importlib
 import json
@@ -20,6 +19,7 @@ import threading
 from typing import Any, NoReturn
 
 from ..._base import sockets
+from ..._base.debug import swallow
 from ..._base.processes import python_running
 from ..._base.variables import number
 from ..._schedulers.slurm.allocation import allocation
@@ -38,7 +38,7 @@ def scheduler() -> None:
     threading.Thread(target=_exit_with_input, daemon=True).start()
     # Each node takes about four files, and the usual limit is 1,024.
     files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
+    with swallow(ValueError, OSError):
         files = max(files, _MOST_FILES if ceiling == resource.RLIM_INFINITY else min(ceiling, _MOST_FILES))
         resource.setrlimit(resource.RLIMIT_NOFILE, (files, ceiling))
     # The ports open before Dask is loaded, so that jobs can be submitted meanwhile. Each address is named: given a
@@ -196,7 +196,7 @@ def _own_addresses() -> list[str]:
     """The one that this machine's name stands for comes first."""
     addresses = sockets.whereabouts()[1:]
     addresses = [host for host in addresses if ":" not in host] or addresses  # IPv4, if there is any
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         named = socket.gethostbyname(socket.gethostname())
         addresses.sort(key=lambda host: host != named)
     return addresses

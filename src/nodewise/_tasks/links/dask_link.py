@@ -1,7 +1,6 @@
 """Carries orders to the workers of a Dask cluster, each of which keeps a pool, and notices when one is lost."""
 
 import asyncio
-import contextlib
 import pickle
 import queue
 import time
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL
 from ..._base.sockets import RECOVERY, lost_after
@@ -65,7 +65,7 @@ class DaskLink:
 
     def receive(self, timeout: float) -> list[Event]:
         events = []
-        with contextlib.suppress(queue.Empty):
+        with swallow(queue.Empty):
             event = self._events.get(timeout=timeout)
             while True:
                 if isinstance(event, Exception):
@@ -91,7 +91,7 @@ class DaskLink:
                 self._lose(name, "the run is over")
             self._demand = None
 
-        with contextlib.suppress(RuntimeError):  # the client's loop has ended
+        with swallow(RuntimeError):  # the client's loop has ended
             self._loop.call_soon_threadsafe(cancel)
 
     def _spawn(self, work: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
@@ -174,7 +174,7 @@ class DaskLink:
             if report.ended:
                 self._peers.pop(name).task.release()
                 if self._once:
-                    with contextlib.suppress(Exception):
+                    with swallow(Exception):
                         await self._run(peer.address, daemons.leave)
 
     async def _watch(self) -> None:
@@ -207,14 +207,14 @@ class DaskLink:
         """A large order may take long. Its worker is alive if it answers on another connection."""
         if not peer.pinging:
             peer.pinging = True
-            with contextlib.suppress(Exception):
+            with swallow(Exception):
                 await self._run(peer.address, dask_calls.ping)
                 peer.silence = peer.stillness = 0.0
             peer.pinging = False
 
     async def _probe_kernel(self, peer: _DaskWorker) -> None:
         """Our own nodes are in reach, and their kernels answer however busy they are."""
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             place = urlsplit(peer.address)
             _, writer = await asyncio.wait_for(asyncio.open_connection(place.hostname, place.port), 2)
             writer.close()

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ..._base.arguments import require
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.processes import Reaper, end_tree, python_running
 from . import tls
@@ -34,7 +35,7 @@ def start_daemon(
 
     def end() -> None:
         for pipe in process.stdin, process.stdout:
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 pipe and pipe.close()
         end_tree(process, grace())
         reaper.forget(process.pid)
@@ -58,7 +59,7 @@ def start_scheduler(stack: contextlib.ExitStack, hand_over: Callable[[dict[str, 
         raise NodewiseError("Dask's scheduler did not start. Its own message is above.")
 
     def close() -> None:
-        with contextlib.suppress(Exception):
+        with swallow(Exception):
             client.close(timeout=2)
 
     address = "tls://{}:{}".format(*credentials["places"][0])

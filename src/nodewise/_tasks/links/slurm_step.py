@@ -7,6 +7,7 @@ import signal
 import time
 from typing import Any
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.sockets import connect_timeout
 from ..._base.text import listed, warn
@@ -84,7 +85,7 @@ class SlurmStep:
 
     def _hand_over(self, credentials: dict[str, Any]) -> None:
         self._settings |= credentials
-        with contextlib.suppress(BrokenPipeError):  # `receive` reports that
+        with swallow(BrokenPipeError):  # `receive` reports that
             self._srun.stdin.write(json.dumps(self._settings).encode() + b"\n")
             self._srun.stdin.flush()
 

@@ -1,11 +1,11 @@
 """Tells the user how a run is going: a bar on a terminal, and plain lines elsewhere."""
 
-import contextlib
 import html
 import os
 import sys
 from typing import Any
 
+from ..._base.debug import swallow
 from ..._base.text import clip, counted, duration, label, printable
 from ..failures import Failure
 from ..statistics import RunningTask, Statistics
@@ -22,7 +22,7 @@ class Progress:
         self._statistics = statistics
         self._on = not os.environ.get("NODEWISE_TASK") if wanted is None else wanted
         self._terminal = False
-        with contextlib.suppress(AttributeError, ValueError):
+        with swallow(AttributeError, ValueError):
             self._terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._notebook = self._on and not self._terminal and _in_notebook()
         self._due = _BAR_AFTER if self._terminal or self._notebook else _LINE_AFTER
@@ -38,7 +38,7 @@ class Progress:
             return
         if self._terminal:
             self._due = now + _BAR_EVERY
-            with contextlib.suppress(OSError, ValueError):
+            with swallow(OSError, ValueError):
                 self._draw()
         elif self._notebook:
             self._due = now + min(max(_BAR_EVERY, now / 100), 5)  # the server limits the rate of messages
@@ -56,7 +56,7 @@ class Progress:
         if self._display:
             self._show()
         if self._bar:
-            with contextlib.suppress(OSError, ValueError):
+            with swallow(OSError, ValueError):
                 self._bar.stop()
             self._bar = None
         self._say(summary(self._statistics))
@@ -100,7 +100,7 @@ class Progress:
         self._bar.update(0, description=state(statistics), total=total, completed=done, refresh=True)
 
     def _say(self, line: str) -> None:
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # a closed log is not worth a result
+        with swallow(AttributeError, OSError, ValueError):  # a closed log is not worth a result
             if self._bar:
                 self._bar.console.out(f"nodewise: {line}", highlight=False)
             elif self._on:

@@ -8,6 +8,7 @@ from itertools import count, repeat
 from operator import itemgetter
 from typing import Any
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.pickling import TooLarge
 from ..._base.text import counted, error_line, printable, warn
@@ -63,7 +64,7 @@ def collect(options: Options, items: Iterable[Any], start: Start) -> list[Any]:
 
 def stream(options: Options, items: Iterable[Any], start: Start) -> Generator[Any, None, None]:
     total = None
-    with contextlib.suppress(TypeError, OverflowError, NotImplementedError):  # a stream, or a huge range
+    with swallow(TypeError, OverflowError, NotImplementedError):  # a stream, or a huge range
         total = len(items)  # type: ignore[arg-type]
     # With all items at hand, `on_change` can decide before anything runs.
     at_hand = type(items) in (list, tuple) or (type(items) is range and (total or 1 << 63) <= _LONGEST_RANGE)

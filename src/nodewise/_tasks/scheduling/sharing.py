@@ -1,12 +1,12 @@
 """One engine for several runs. Its driver is the host, and each map that uses it is a guest, with its own driver."""
 
-import contextlib
 import itertools
 import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from .. import policy
 from ..messages import SETUP, WORK_SHIFT, Engine, Report, Task, Work
@@ -138,7 +138,7 @@ class Guest:
 
     def _news(self) -> list[Report]:
         reports = []
-        with contextlib.suppress(queue.Empty):
+        with swallow(queue.Empty):
             reports.append(self.inbox.get(timeout=_TICK))
             while True:
                 reports.append(self.inbox.get_nowait())

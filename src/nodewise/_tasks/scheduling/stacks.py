@@ -6,6 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.text import label, listed, printable
 from ..._base.waiting import polling
@@ -33,7 +34,7 @@ class StackRequests:
         """Answer `nodewise stacks`, unless that is for the job's ranks or for an outer map to do."""
         with contextlib.ExitStack() as stack:
             if wanted and "SLURM_JOB_ID" in os.environ and "NODEWISE_TASK" not in os.environ:
-                with contextlib.suppress(NodewiseError, OSError):
+                with swallow(NodewiseError, OSError):
                     if detect(os.environ).world_size == 1:
                         _runs.add(self)
                         stack.callback(_runs.discard, self)

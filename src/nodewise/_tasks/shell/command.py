@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.processes import as_bytes, how_it_ended
 from . import publishing
@@ -160,6 +161,6 @@ def _kill(pid: int) -> None:
 
     shell = psutil.Process(pid)
     for process in [shell, *shell.children(recursive=True)]:
-        with contextlib.suppress(psutil.Error):
+        with swallow(psutil.Error):
             process.kill()
     os.waitpid(pid, 0)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ..._base.debug import swallow
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.processes import as_bytes
 from ..._base.text import listed, printable, warn
@@ -206,7 +207,7 @@ def _write(output: bytes) -> None:
     except BrokenPipeError:  # as after `| head`, which needs no message
         raise
     except OSError as error:
-        with contextlib.suppress(OSError):  # or Python would try again as it exits
+        with swallow(OSError):  # or Python would try again as it exits
             sys.stdout.close()
         raise NodewiseError(
             f"Cannot write to standard output: {error.strerror}. Make room or send it elsewhere, and run it "

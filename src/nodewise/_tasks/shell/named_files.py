@@ -1,6 +1,5 @@
 """What a command's results depend on: its text, the files that it names, and its output."""
 
-import contextlib
 import os
 import re
 import shlex
@@ -14,6 +13,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from ..._base import files
+from ..._base.debug import swallow
 from ..._base.text import printable, warn
 from ..failures import Failure
 from ..fingerprint import source
@@ -124,7 +124,7 @@ def words_of(template: Template) -> Iterator[Template]:
 
 def _own_program(word: str) -> str | None:
     """A script of the user's that the shell finds on its PATH."""
-    with contextlib.suppress(OSError, ValueError):
+    with swallow(OSError, ValueError):
         if "/" not in word and (path := shutil.which(word)) and not path.startswith(_SYSTEM):
             with open(path, "rb") as file:
                 return path if file.read(2) == b"#!" else None
@@ -145,5 +145,5 @@ def _digests(path: str, stamp: list[int]) -> Iterator[tuple[str, str]]:
             for name, module in source.imported_files(*statement, os.path.abspath(path), seen, roots):
                 yield f"the module {name}", module.whole()
     else:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             yield path, xxh3_64_hexdigest(Path(path).read_bytes())

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from xxhash import xxh3_64_digest, xxh32_digest
 
+from ..._base.debug import swallow
+
 _ATTRIBUTE = "user.nodewise.output"
 MARK_FILE = ".nodewise-output"  # in the folder, on a filesystem that has no extended attributes
 _MOST_NAMES = (
@@ -39,9 +41,9 @@ def mark(path: Path) -> None:
 def mark_of(path: Path) -> bytes:
     """It is empty if there is none."""
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             return os.getxattr(path, _ATTRIBUTE, follow_symlinks=False)
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         return (path / MARK_FILE).read_bytes()
     return b""
 
@@ -118,7 +120,7 @@ def _digest_of_all(names: list[bytes]) -> bytes:
 
 def _set_attribute(path: Path, value: bytes) -> bool:
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             os.setxattr(path, _ATTRIBUTE, value)
             return True
     return False

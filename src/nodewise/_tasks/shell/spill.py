@@ -1,6 +1,5 @@
 """What a command prints: in memory while it is small, and otherwise in a file that the caller can read."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..._base import files
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.text import byte_size, printable
 
@@ -41,7 +41,7 @@ class Spill(NamedTuple):
         run = f"{_process_table()}-{os.getpid()}-{os.urandom(6).hex()}"
         if resume:
             for file in _left_behind(resume / "printed", _OWN_FILE):
-                with contextlib.suppress(OSError):
+                with swallow(OSError):
                     file.unlink()
             return cls(resume, True, run)
         # Other nodes share the working folder, and seldom the temporary one.
@@ -66,7 +66,7 @@ class Spill(NamedTuple):
             return
         for name in files.names_in(self.folder):
             if name.startswith(self.run) and name.endswith(_FOR_THIS_RUN):
-                with contextlib.suppress(OSError):
+                with swallow(OSError):
                     os.unlink(self.folder / name)
 
 
@@ -82,9 +82,9 @@ def _process_table() -> str:
 def _left_behind(parent: Path, pattern: re.Pattern[str]) -> list[Path]:
     """What this user's killed runs did not remove."""
     found = []
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         for run in filter(None, map(pattern.fullmatch, os.listdir(parent))):
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 path = parent / run[0]
                 if path.lstat().st_uid == os.geteuid() and _is_over(run, path):
                     found.append(path)
@@ -148,7 +148,7 @@ class Capture:
 
     def close(self) -> None:
         if self._file:
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 self._file.close()
             Path(self._file.name).unlink(missing_ok=True)
 

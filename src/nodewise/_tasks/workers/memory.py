@@ -1,9 +1,10 @@
 """How much memory a task has used."""
 
-import contextlib
 import os
 import resource
 import sys
+
+from ..._base.debug import swallow
 
 
 class PeakMeter:
@@ -12,7 +13,7 @@ class PeakMeter:
     def __init__(self) -> None:
         self._highest = {resource.RUSAGE_SELF: 0, resource.RUSAGE_CHILDREN: 0}
         self._files: tuple[int, int] | None = None
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             self._files = (
                 os.open("/proc/self/status", os.O_RDONLY),
                 os.open("/proc/self/clear_refs", os.O_WRONLY),
@@ -21,7 +22,7 @@ class PeakMeter:
     def read(self) -> int:
         """In bytes, or 0 if it is not known."""
         children = self._new_record(resource.RUSAGE_CHILDREN)
-        with contextlib.suppress(OSError, IndexError, ValueError):
+        with swallow(OSError, IndexError, ValueError):
             if self._files:
                 own = int(os.pread(self._files[0], 4096, 0).partition(b"VmHWM:")[2].split(None, 1)[0]) << 10
                 os.write(self._files[1], b"5")  # this resets the mark

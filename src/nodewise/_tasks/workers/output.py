@@ -4,11 +4,11 @@ A worker shares a scratch file with its pool, so that this outlives a crash. The
 latest output. After that come the stacks that `faulthandler` writes.
 """
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 
 TAIL = 4096  # bytes
@@ -18,7 +18,7 @@ _MARK = b"[nodewise: end of the output of "
 def last_output(scratch: int, log: str | None) -> str:
     """The end of what the current task has printed. Only a log has the output of C code and of other programs."""
     data = os.pread(scratch, TAIL, 0).rstrip(b"\0")
-    with contextlib.suppress(OSError):
+    with swallow(OSError):
         if log:
             with open(log, "rb") as file:
                 file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL))
@@ -33,7 +33,7 @@ class Output:
     def __init__(self, scratch: int, log: str | None) -> None:
         self.needs_mark = bool(log)
         self._scratch, self._log, self._tail, self._size = scratch, log, b"", 0
-        with contextlib.suppress(AttributeError):
+        with swallow(AttributeError):
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         if log:
             self._redirect(log)
@@ -48,7 +48,7 @@ class Output:
     def mark(self, source: str) -> None:
         """End the output of a task."""
         self._flush()
-        with contextlib.suppress(OSError):  # a log is not worth a result
+        with swallow(OSError):  # a log is not worth a result
             if not self._log:
                 self._tail, self.needs_mark = b"", False
                 os.pwrite(self._scratch, bytes(TAIL), 0)
@@ -74,14 +74,14 @@ class Output:
         def copy(text: str) -> int:
             written = write(text)
             self._tail, self.needs_mark = (self._tail + text[-TAIL:].encode(errors="replace"))[-TAIL:], True
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 os.pwrite(self._scratch, self._tail, 0)
             return written
 
         return copy
 
     def _flush(self) -> None:
-        with contextlib.suppress(AttributeError, OSError, ValueError):
+        with swallow(AttributeError, OSError, ValueError):
             sys.stdout.flush()
             sys.stderr.flush()
             if self._log:

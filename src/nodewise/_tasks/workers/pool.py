@@ -1,6 +1,5 @@
 """One node's workers: starts them as they are needed, feeds them, and replaces those that die."""
 
-import contextlib
 import math
 import selectors
 import signal
@@ -10,6 +9,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError, TimedOut
 from ..._base.own_folders import ForeignFolder, make_own_folder
 from ..._base.processes import Reaper
@@ -81,7 +81,7 @@ class Pool:
         return not (self._works or self._workers or self._ending)
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             self._waker.send(b"!")
 
     def add(self, work: Work) -> None:

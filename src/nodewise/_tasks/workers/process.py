@@ -17,6 +17,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO
 
+from ..._base.debug import swallow
 from ..._base.own_folders import file_mode
 from ..._base.pickling import PROTOCOL
 from ..._base.processes import Reaper, end_tree, handles, how_it_ended, python_running
@@ -93,13 +94,13 @@ class WorkerProcess:
         self.pid = self._popen.pid
         reaper.watch(self.pid)
         if slots.mask:
-            with contextlib.suppress(AttributeError, OSError):
+            with swallow(AttributeError, OSError):
                 os.sched_setaffinity(self.pid, slots.mask)
         self.log = log_dir and os.path.join(log_dir, f"{slots.host}-{self.pid}.log")
         self._made_log = False
         if self.log:
             # If this fails, the worker meets the same error when it opens the log, and reports it.
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 self.log, self._made_log = _new_log(Path(self.log)), True
 
     @property
@@ -146,7 +147,7 @@ class WorkerProcess:
     def answers(self) -> list[Outcome]:
         """What it has finished since the last call."""
         buffer = self._buffer
-        with contextlib.suppress(BlockingIOError):
+        with swallow(BlockingIOError):
             while data := os.read(self._pipe, 1 << 16):
                 buffer += data
         outcomes: list[Outcome] = []
@@ -214,7 +215,7 @@ class WorkerProcess:
 
     def dismiss(self) -> Iterator[None]:
         """Let an idle worker exit by itself, which flushes the files that its tasks left open."""
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             self.control.shutdown(socket.SHUT_WR)
         return _waiting(self.has_ended, _EXIT_SECONDS if self.started else 0)
 
@@ -246,11 +247,11 @@ class WorkerProcess:
     def close(self) -> None:
         self._files.close()
         if self.log and self._made_log and not self._has_log():
-            with contextlib.suppress(OSError):
+            with swallow(OSError):
                 os.unlink(self.log)
 
     def _has_log(self) -> bool:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             return bool(self.log and os.path.getsize(self.log))
         return False
 

@@ -1,10 +1,11 @@
 """The programs that tasks have started. Each worker leads a session, and they stay in it."""
 
-import contextlib
 import os
 import time
 from collections import defaultdict
 from typing import Any
+
+from ..._base.debug import swallow
 
 _FRESH_SECONDS = 0.01
 
@@ -23,12 +24,12 @@ class Sessions:
         if time.monotonic() > self._looked + _FRESH_SECONDS:
             self._members = defaultdict(list)
             for pid in psutil.pids():
-                with contextlib.suppress(OSError):
+                with swallow(OSError):
                     self._members[os.getsid(pid)].append(pid)
             self._looked = time.monotonic()
         found = []
         for pid in self._members[leader]:
-            with contextlib.suppress(psutil.Error):
+            with swallow(psutil.Error):
                 if pid != leader and (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
@@ -37,7 +38,7 @@ class Sessions:
         import psutil
 
         for process in self.followers(leader):
-            with contextlib.suppress(psutil.Error):
+            with swallow(psutil.Error):
                 process.terminate()
 
     def memory(self, leader: int) -> int:
@@ -45,7 +46,7 @@ class Sessions:
         import psutil
 
         private, shared = 0, 0
-        with contextlib.suppress(psutil.Error):
+        with swallow(psutil.Error):
             for process in psutil.Process(leader), *self.followers(leader):
                 info = process.memory_info()
                 private += info.rss - (mapped := getattr(info, "shared", 0))

@@ -19,6 +19,7 @@ from functools import partial, wraps
 from typing import Any
 
 from ..._base import exit_hooks
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL
 from ..._stopping import task
@@ -48,7 +49,7 @@ def main() -> None:
         signal.signal(number, lambda *_: setattr(task, "asked_to_stop", True))
     worker = _Worker(control, pipe, scratch)
     task.note_progress = partial(worker.notify, messages.SAVED)
-    with open(control, "rb") as orders, contextlib.suppress(EOFError, ConnectionError):
+    with open(control, "rb") as orders, swallow(EOFError, ConnectionError):
         worker.notify(messages.STARTED)
         while True:
             method, *arguments = pickle.load(orders)
@@ -211,7 +212,7 @@ class _Worker:
         while rest:
             self.notify(messages.READ_NOW)
             poll.poll()
-            with contextlib.suppress(BlockingIOError):
+            with swallow(BlockingIOError):
                 rest = rest[os.write(self._pipe, rest) :]
 
 
@@ -249,7 +250,7 @@ def _cannot_pickle(result: object, error: Exception) -> NodewiseError:
 
 
 def _may_be_columns(result: Any) -> bool:
-    with contextlib.suppress(TypeError):  # an array with no dimensions has no length
+    with swallow(TypeError):  # an array with no dimensions has no length
         return isinstance(result, tuple) and all(
             isinstance(part, Sized) and not isinstance(part, str | bytes | dict) and len(part) == len(result)
             for part in result

@@ -1,6 +1,5 @@
 """What is done with samples and batches of any shape: moving, comparing and gathering them."""
 
-import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping, MutableMapping
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._collective import session
 from ..._collective.protocol.rounds import to_all
@@ -40,7 +40,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 def digest(value: object) -> int:
     """A number that is the same for equal samples or indices in any process. Stored positions hold these."""
     for encoder in _ENCODERS:  # The first sorts sets, but takes only text as a dict's keys.
-        with contextlib.suppress(Exception):
+        with swallow(Exception):
             return xxhash.xxh3_64_intdigest(encoder.encode(value)) >> 12
     return 0
 

@@ -1,6 +1,5 @@
 """Reads a stream into batches that each say how far it has got. This runs in a worker, or in the rank itself."""
 
-import contextlib
 import copy
 import itertools
 import pickle
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
+from ..._base.debug import swallow
 from ..._base.remote_errors import RemoteError
 from ..._base.text import warn
 from . import shards
@@ -228,7 +228,7 @@ class Reader(IterableDataset[Step | None]):
         # Padding reads from a copy, because the next epoch must find the dataset as this one left it.
         if task.is_padding and not task.is_by_shard:
             dataset = ()
-            with contextlib.suppress(Exception):
+            with swallow(Exception):
                 dataset = (copy.deepcopy if _is_stateful(self.dataset) else copy.copy)(self.dataset)
         for number in task.pieces[reader]:
             if task.cursors.get(number, Cursor()).is_done:

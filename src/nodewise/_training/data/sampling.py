@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from ..._base.debug import swallow
 from .batches import digest
 from .generators import derive, fresh_generators, globals_kept, isolated
 
@@ -85,7 +86,7 @@ class Order:
             twin = copy.deepcopy(self, uncopied)
         except Exception:  # The ranks still compare what they draw in each pass.
             return None
-        with contextlib.suppress(Exception):  # The script may have yet to set the sampler up.
+        with swallow(Exception):  # The script may have yet to set the sampler up.
             twin.set_epoch(epoch, seed)
             return digest(twin.draw(seed, 0, lambda *_: None)[0])
         return None

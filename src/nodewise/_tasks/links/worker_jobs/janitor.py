@@ -1,11 +1,11 @@
 """A process that cancels a run's jobs when the caller ends, also if it is killed or Slurm does not answer then."""
 
-import contextlib
 import json
 import signal
 import subprocess
 import sys
 
+from ...._base.debug import swallow
 from ...._base.processes import STOP_SIGNALS, Reaper, python_running
 from ...._base.waiting import polling
 from ...._schedulers.slurm import queue
@@ -31,7 +31,7 @@ class Janitor:
         """The arguments of each `scancel` that would be due if the caller ended now."""
         if calls != self._told and self._process.stdin:
             self._told = calls
-            with contextlib.suppress(OSError, ValueError):
+            with swallow(OSError, ValueError):
                 self._process.stdin.write(json.dumps(calls).encode() + b"\n")
                 self._process.stdin.flush()
 
@@ -39,11 +39,11 @@ class Janitor:
         """Have it cancel them. If that is not done in time, it goes on trying without us."""
         self._reaper.forget(self._process.pid)
         self._reaper.close()
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             assert self._process.stdin
             self._process.stdin.write(b"\n")
             self._process.stdin.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with swallow(subprocess.TimeoutExpired):
             self._process.wait(patience)
         return self._process.returncode == 0
 
@@ -55,12 +55,12 @@ def main() -> None:
     signal.signal(signal.SIGHUP, lambda *_: signal.alarm(1))
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     calls = []
-    with contextlib.suppress(KeyboardInterrupt, ValueError):
+    with swallow(KeyboardInterrupt, ValueError):
         while line := sys.stdin.readline().strip():
             calls = json.loads(line)
     signal.signal(signal.SIGALRM, signal.SIG_IGN)
     for _ in polling(_PATIENCE, 2, longest=60):
-        with contextlib.suppress(SlurmError):
+        with swallow(SlurmError):
             while calls:
                 queue.cancel(*calls[0])
                 del calls[0]

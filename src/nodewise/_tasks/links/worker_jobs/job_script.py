@@ -1,6 +1,5 @@
 """What `nw.Slurm` submits for a map: a worker job's options, its script and its log."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -11,6 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ...._base.debug import swallow
 from ...._base.errors import BadValue
 from ...._base.home import home
 from ...._base.own_folders import ForeignFolder, make_own_folder
@@ -100,7 +100,7 @@ class JobScript:
         return f"Its log, {next(iter(paths))}, ends:\n" + printable(tail, keep="\n\t")
 
     def remove_empty_logs(self) -> None:
-        with contextlib.suppress(OSError):
+        with swallow(OSError):
             if self._logs:
                 for log in self._logs.iterdir():
                     if re.fullmatch(r"[0-9_]+\.log", log.name) and not log.stat().st_size:
@@ -113,7 +113,7 @@ class JobScript:
 def _log_folder(usual: str | Path, name: str) -> Path:
     for parent in filter(None, [usual, (root := home()) and root / _LOGS]):
         # Where another user has the folder, as they may if both start in /tmp, the home takes its place.
-        with contextlib.suppress(OSError, ForeignFolder):
+        with swallow(OSError, ForeignFolder):
             folder = Path(parent, name)
             make_own_folder(folder)
             return folder
