@@ -1,4 +1,4 @@
-"""Waits that poll, waits that say whom they wait for, and silence that is counted fairly."""
+"""Waits that poll, back off or say whom they wait for, and silence that is counted fairly."""
 
 import math
 import time
@@ -12,11 +12,14 @@ def polling(limit: float = math.inf, pause: float = 0.05, longest: float = 0.0) 
 
     With `longest`, the pause grows with the wait up to that.
     """
-    start, waited = time.monotonic(), 0.0
+    start = time.monotonic()
+    waited = 0.0
     yield waited
     while waited < limit:
-        time.sleep(min(max(pause, min(pause + waited / 20, longest)), limit - waited))
-        yield (waited := time.monotonic() - start)
+        grown = min(pause + waited / 20, longest)
+        time.sleep(min(max(pause, grown), limit - waited))
+        waited = time.monotonic() - start
+        yield waited
 
 
 class Notices:
@@ -26,9 +29,10 @@ class Notices:
         self._next = first
 
     def is_due(self, waited: float) -> bool:
-        if due := waited >= self._next:
-            self._next = 2 * waited
-        return due
+        if waited < self._next:
+            return False
+        self._next = 2 * waited
+        return True
 
 
 class AwakeClock:
@@ -38,9 +42,39 @@ class AwakeClock:
     """
 
     def __init__(self, tick: float) -> None:
-        self._tick, self._read_at, self._now = tick, time.monotonic(), 0.0
+        self._tick = tick
+        self._read_at = time.monotonic()
+        self._now = 0.0
 
     def __call__(self) -> float:
-        before, self._read_at = self._read_at, time.monotonic()
+        before = self._read_at
+        self._read_at = time.monotonic()
         self._now += min(self._read_at - before, 2 * self._tick)
         return self._now
+
+
+class BackOff:
+    """Pauses between tries that fail: `first` seconds, then twice as long each time, up to `longest`."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self._first = first
+        self._longest = longest
+        self._pause = 0.0
+        self._due_at = -math.inf
+
+    def fail(self) -> float:
+        """Note a failure. Returns the seconds until the next try is due."""
+        self._pause = min(max(self._first, 2 * self._pause), self._longest)
+        self._due_at = time.monotonic() + self._pause
+        return self._pause
+
+    def reset(self) -> None:
+        """Note a success. The next try is due at once, and the next failure is a first one."""
+        self._pause = 0.0
+        self._due_at = -math.inf
+
+    def seconds_left(self) -> float:
+        return max(0.0, self._due_at - time.monotonic())
+
+    def is_due(self) -> bool:
+        return self.seconds_left() == 0
