@@ -3,15 +3,36 @@ BIN := .venv/bin
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-sites lint bench chaos
+.PHONY: demo quick test test-sites lint lock bench chaos
 
-.venv/ready: pyproject.toml requirements-dev.txt
+INSTALL := pip install --quiet --constraint constraints.txt
+
+# The demo needs only torch and nodewise. The other targets add the rest to the same environment.
+.venv/demo-ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/$(INSTALL) -e '.[torch]'
 	touch $@
 
-demo: .venv/ready
+.venv/ready: pyproject.toml requirements-dev.txt constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/$(INSTALL) -r requirements-dev.txt
+	touch $@ .venv/demo-ready
+
+# Locks the newest versions that requirements-dev.txt allows. torch's builds differ in what they need, so
+# their own packages are left out.
+lock:
+	$(PYTHON) -m venv --clear .venv-lock
+	.venv-lock/bin/pip install --quiet -r requirements-dev.txt
+	echo '# The versions that development and CI use. `make lock` writes this file.' >constraints.txt
+	.venv-lock/bin/pip list --format=freeze --exclude-editable --exclude pip --exclude setuptools \
+	  | sed -E 's/\+.*//; /^(nvidia|cuda|triton)/d' >>constraints.txt
+	rm -r .venv-lock
+
+demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
+
+quick: .venv/ready
+	$(BIN)/pytest -q -n 2 -m 'not (cluster or shell or slow or sites)' --ignore tests/compat
 
 # More workers than cores: many tests spend their time waiting for a node or a time limit.
 test: .venv/ready

@@ -21,6 +21,8 @@ _CLUSTER_PROGRAMS = ["slurmctld", "slurmd", "srun", "ip", "mpirun.openmpi", "mpi
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cluster: runs on the test cluster (set by its fixture)")
+    config.addinivalue_line("markers", "shell: starts programs of its own (set by its fixture)")
+    config.addinivalue_line("markers", "slow: waits or computes for seconds, so `make quick` leaves it out")
     config.addinivalue_line("markers", "sites: too slow for `make test`; `make test-sites` runs it")
     config.addinivalue_line("markers", "fsdp2: trains with FSDP2, which needs a GPU before torch 2.8")
 
@@ -34,8 +36,9 @@ def pytest_runtest_setup(item):
 
 
 def pytest_itemcollected(item):
-    if "cluster" in item.fixturenames:
-        item.add_marker("cluster")
+    for name in "cluster", "shell":
+        if name in item.fixturenames:
+            item.add_marker(name)
 
 
 @pytest.hookimpl(trylast=True)
