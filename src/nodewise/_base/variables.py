@@ -1,10 +1,10 @@
 """Reads environment variables, with errors that name the variable and its value."""
 
-import math
 import os
 import re
 from collections.abc import Mapping
 
+from . import arguments
 from .errors import BadValue
 
 Env = Mapping[str, str]
@@ -12,12 +12,18 @@ Env = Mapping[str, str]
 
 def text(env: Env, *names: str) -> str | None:
     """The first of these variables that is set. An empty one counts as unset."""
-    return next((value for name in names if (value := env.get(name, "").strip())), None)
+    for name in names:
+        value = env.get(name, "").strip()
+        if value:
+            return value
+    return None
 
 
 def shown(env: Env, name: str) -> str:
     value = env.get(name, "")
-    return f"{name}={value}" if re.fullmatch(r"[!-~]{1,80}", value) else f"{name}={value[:80]!r}"
+    if re.fullmatch(r"[!-~]{1,80}", value):
+        return f"{name}={value}"
+    return f"{name}={value[:80]!r}"
 
 
 def number(env: Env, name: str, least: int = 0) -> int | None:
@@ -31,13 +37,13 @@ def number(env: Env, name: str, least: int = 0) -> int | None:
 
 def seconds(name: str, default: float) -> float:
     """A length of time from this process's environment."""
+    value = text(os.environ, name)
+    if value is None:
+        return float(default)
     try:
-        value = float(text(os.environ, name) or default)
+        return arguments.seconds(float(value), name, positive=True)
     except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
         raise BadValue(
             f"{shown(os.environ, name)} is not a positive number of seconds. "
             f"Correct it, or unset it to get {default:g}."
-        )
-    return value
+        ) from None

@@ -3,7 +3,7 @@
 import operator
 from typing import TypeVar
 
-from .._base.arguments import check_timeout
+from .._base.arguments import optional_seconds
 from .._base.errors import BadValue
 from .alone import is_alone
 from .protocol.call import count_call
@@ -17,7 +17,7 @@ def barrier(*, timeout: float | None = None) -> None:
 
     Raises `RankLost` if one is gone, and a `TimeoutError` on all ranks if `timeout` seconds pass on any.
     """
-    check_timeout(timeout)
+    timeout = optional_seconds(timeout, "timeout")
     if not is_alone() and (session := current(timeout=timeout)).tree:
         session.call("barrier", timeout=timeout).round()
     count_call()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._base import files
-from .._base.arguments import check_timeout, is_path, unusable
+from .._base.arguments import is_path, optional_seconds, unusable
 from .._base.debug import swallow
 from .._base.errors import BadValue, NodewiseError, TimedOut
 from .._base.home import home
@@ -47,7 +47,7 @@ class Submission:
         A command gives None. A job that ends in any other way raises a `NodewiseError` with the end of its log.
         After `timeout` seconds it raises a `TimeoutError`, and the job goes on.
         """
-        check_timeout(timeout)
+        timeout = optional_seconds(timeout, "timeout")
         self._check_receipt()
         folder = Path(self._receipt.call) if self._receipt and self._receipt.call else None
         job = self._wait(math.inf if timeout is None else timeout, folder)

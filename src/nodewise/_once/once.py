@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
-from .._base.arguments import check_timeout
+from .._base.arguments import optional_seconds
 from .._base.errors import BadValue, NodewiseError
 from .._base.files import MOST_NAMES, await_names, await_visible, exists, names_in
 from .._collective.alone import FOLLOWING, FREE, block, open_blocks
@@ -31,7 +31,8 @@ def once(fn: Any = None, *, per: Per = "job", timeout: float | None = None) -> A
     every rank returns its leader's result. If a leader raises, every rank raises that. If a rank is gone,
     the others raise `RankLost`.
     """
-    _check(per, timeout)
+    timeout = optional_seconds(timeout, "timeout")
+    _check(per)
     if fn is None:
         return lambda fn: once(fn, per=per, timeout=timeout)
     if not callable(fn):
@@ -72,7 +73,8 @@ def first(*, per: Per = "job", timeout: float | None = None) -> Iterator[None]:
     Every rank must enter it. If a leader's turn raises, every rank raises that, and no other rank takes its
     turn. If a rank is gone, the others raise `RankLost`.
     """
-    _check(per, timeout)
+    timeout = optional_seconds(timeout, "timeout")
+    _check(per)
     _check_nesting(per)
     if FOLLOWING in open_blocks()[-1:]:  # the leaders have been through this block too
         yield
@@ -98,8 +100,7 @@ def first(*, per: Per = "job", timeout: float | None = None) -> Iterator[None]:
         call.share(additions(), [])
 
 
-def _check(per: object, timeout: object) -> None:
-    check_timeout(timeout)
+def _check(per: object) -> None:
     if not isinstance(per, Filesystem) and per not in ("job", "node"):
         raise BadValue(f'per={per!r} is not a group. Give "job", "node" or nw.filesystem(path).')
 

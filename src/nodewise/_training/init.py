@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._base.arguments import check_timeout, require
+from .._base.arguments import optional_seconds, require
 from .._base.debug import swallow
 from .._base.errors import BadValue, NodewiseError
 from .._base.exit_hooks import per_process
@@ -80,8 +80,8 @@ def init(
     for name, value, choices in ("device", device, DEVICES), ("backend", backend, BACKENDS):
         if str(value) not in choices:
             raise BadValue(f"{name}={value!r} is not known. Give one of: {', '.join(map(repr, choices))}.")
-    check_timeout(group_timeout, "group_timeout")
-    check_timeout(watchdog, "watchdog")
+    group_timeout = optional_seconds(group_timeout, "group_timeout")
+    watchdog = optional_seconds(watchdog, "watchdog")
     master_port(os.environ)
     if rendezvous is not None:
         parse_rendezvous(rendezvous, "rendezvous")
