@@ -3,6 +3,7 @@
 Everywhere, a node is lost when its kernel has not answered for `lost_after()`. That is noticed within `RECOVERY`.
 """
 
+import enum
 import ipaddress
 import json
 import math
@@ -12,7 +13,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .debug import swallow
+from .debug import note_swallowed, swallow
 from .variables import seconds, text
 from .waiting import polling
 
@@ -21,6 +22,14 @@ LOOPBACK = "127.0.0.1"
 RECOVERY = 2.5
 
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Answer(enum.IntEnum):
+    """What a host does when it is asked for a connection. A higher value is a better sign of life."""
+
+    SILENT = 0  # The host is off or cut off, or a firewall drops the request.
+    REFUSED = 1  # Its kernel lives, and nothing listens on that port.
+    ACCEPTED = 2  # Its kernel lives, and so does the listener, though that may be stopped or busy.
 
 
 class Endpoint(NamedTuple):
@@ -38,6 +47,10 @@ class Endpoint(NamedTuple):
             if names and isinstance(names, list) and isinstance(port, int) and 0 < port < 65536:
                 return cls([str(name) for name in names], port, str(token))
         return None
+
+    def places(self) -> list[tuple[str, int]]:
+        """The addresses to try from this machine, for `reach`."""
+        return [(host, self.port) for host in routes(self.names)]
 
 
 def host_name() -> str:
@@ -93,7 +106,8 @@ def private(sock: socket.socket) -> socket.socket:
 def listen(port: int = 0, *, local: bool, reuse_port: bool = False) -> socket.socket:
     """Listen on loopback if `local`, else on every address."""
     both = not local and socket.has_dualstack_ipv6()
-    family, address = socket.AF_INET6 if both else socket.AF_INET, (LOOPBACK if local else "", port)
+    family = socket.AF_INET6 if both else socket.AF_INET
+    address = (LOOPBACK if local else "", port)
     sock = socket.create_server(
         address, family=family, dualstack_ipv6=both, backlog=65535, reuse_port=reuse_port
     )
@@ -119,21 +133,39 @@ def connect(host: str, port: int, timeout: float) -> socket.socket:
     return private(socket.create_connection((host, port), timeout))
 
 
+def probe(host: str, port: int, timeout: float = 2.0) -> Answer:
+    """Ask a host for one connection, and close it again. A name that leads nowhere counts as silent."""
+    try:
+        connect(host, port, timeout).close()
+    except ConnectionRefusedError:
+        return Answer.REFUSED
+    except (OSError, UnicodeError) as error:
+        note_swallowed(error)
+        return Answer.SILENT
+    return Answer.ACCEPTED
+
+
 def reach(places: Sequence[tuple[str, int]], check: Callable[[], object] = lambda: None) -> socket.socket:
     """Connect to the first of one listener's addresses that answers. `check` may raise to end the wait.
 
     Raises ConnectionRefusedError if nothing listens there, and another OSError once its node counts as lost.
     """
     problem: OSError = TimeoutError("it has no address")
-    for waited in polling(lost_after() + RECOVERY if places else 0, 0.2):
+    if not places:
+        raise problem
+    for waited in polling(lost_after() + RECOVERY, 0.2):
         for index, (host, port) in enumerate(places):
             check()
             try:
                 return connect(host, port, 1 + min(waited, 1))
             except (OSError, UnicodeError) as error:
-                # One of its other addresses may be ours as well, as a container bridge's is.
-                if not isinstance(problem, ConnectionRefusedError) and not (index and host in interfaces()):
-                    problem = error if isinstance(error, OSError) else OSError(str(error))
+                if isinstance(problem, ConnectionRefusedError):
+                    continue
+                # One of its other addresses may be ours as well, as a container bridge's is. A refusal from
+                # that address says nothing about the other machine.
+                if index > 0 and host in interfaces():
+                    continue
+                problem = error if isinstance(error, OSError) else OSError(str(error))
         if isinstance(problem, ConnectionRefusedError):
             break
     raise problem
@@ -170,7 +202,9 @@ def whereabouts() -> list[str]:
 
 def routes(names: list[str]) -> list[str]:
     """Where to try to reach the machine whose `whereabouts()` these are."""
-    return [LOOPBACK, *names[1:]] if names and names[0] == socket.gethostname() else names
+    if names and names[0] == socket.gethostname():
+        return [LOOPBACK, *names[1:]]
+    return names
 
 
 def _close_in_child() -> None:
