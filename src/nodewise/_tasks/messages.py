@@ -6,7 +6,7 @@ Items and results travel as pickles that only the two ends open, so a node needs
 import struct
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 # How a try ended. The payload is the pickled result for DONE, and a packed error for the rest.
 DONE = 0
@@ -25,8 +25,16 @@ SETUP = (1 << WORK_SHIFT) - 1  # the index that stands for a worker's setup
 
 # Plain tuples, because there are millions.
 Task = tuple[int, bytes]  # id, payload
-# id, status, worker, start, seconds, payload, peak memory
 Outcome = tuple[int, int, int, float, float, bytes, int]
+
+# The places of an outcome's parts.
+ID: Final = 0
+STATUS: Final = 1
+WORKER: Final = 2
+START: Final = 3
+SECONDS: Final = 4
+PAYLOAD: Final = 5
+PEAK: Final = 6  # the most memory that it held, in bytes
 
 # From a worker: status, start, seconds, peak memory and the size of the payload that follows.
 ANSWER = struct.Struct("<BddQQ")
