@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import nodewise as nw
 from nodewise._checkpoint.storage import credentials, disk
 from nodewise._checkpoint.storage.remote import locate
-from nodewise._cli import status
+from nodewise._cli import main
 
 
 def test_a_doubled_slash_works_and_so_does_a_store_without_conditional_writes(jobs, s3, tmp_path):
@@ -85,8 +85,8 @@ def test_no_error_holds_a_password_or_a_token(tmp_path, monkeypatch):
             use()
         assert "SECRET-" not in "".join(traceback.format_exception(caught.value))
         assert "SECRET-" not in str(caught.value.__context__)
-    error = CliRunner().invoke(status.command, ["talkative://me:SECRET-2@host/empty"]).exception
-    assert "talkative://host/empty holds neither" in str(error)
+    error = CliRunner().invoke(main, ["status", "talkative://me:SECRET-2@host/empty"]).output
+    assert "talkative://host/empty holds neither" in error
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE])
