@@ -27,7 +27,8 @@ from nodewise._schedulers.slurm import owner
 
 claim = claim_on(Disk(pathlib.Path("run").absolute()))
 claim.hold()
-journal = records.Writer(pathlib.Path("journal"), {"function": "f", "fingerprint": {}, "owner": owner.me(), "began": 0})
+header = {"function": "f", "fingerprint": {}, "owner": owner.me(), "began": 0}
+journal = records.JournalWriter(pathlib.Path("journal"), header)
 live_run.begin(journal.path)
 
 def build(tmp):

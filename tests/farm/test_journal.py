@@ -154,10 +154,10 @@ def test_only_damaged_items_run_again(tmp_path, caplog, capfd):
         "_errors.BadValue",
         "_errors.MissingExtra",
         "_errors.TimedOut",
-        "_tasks.command.CommandFailed",
-        "_tasks.failures.Failure",
-        "_tasks.failures.Stopped",
-        "_tasks.keys.NoEncoding",
+        "_farm.command.CommandFailed",
+        "_farm.failures.Failure",
+        "_farm.failures.Stopped",
+        "_farm.keys.NoEncoding",
         "_launch.scontrol.SlurmError",
         "_once.filesystem.Filesystem",
     ],
@@ -168,7 +168,7 @@ def test_a_released_result_may_name_a_class_that_has_moved(path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    records.Writer(tmp_path / "run-0001.journal", {"version": 3}).close()
+    records.JournalWriter(tmp_path / "run-0001.journal", {"version": 3}).close()
     with pytest.raises(nw.NodewiseError, match=r"format 3.*Upgrade"):
         nw.map(abs, [1], resume=tmp_path)
 

@@ -108,7 +108,7 @@ def test_status_hides_the_values_in_a_journal_that_holds_them(tmp_path, name):
         "trace": "",
     }
     failure |= {"output": "marker-abc", "node": 0, "worker": 0, "start": 0, "seconds": 1}
-    writer = records.Writer(tmp_path / "run-0001.journal", {"function": function})
+    writer = records.JournalWriter(tmp_path / "run-0001.journal", {"function": function})
     slow = {"tasks": [[1, 0, item, "h", 5]], "largest": [[5, 0, item, "h", 1]]}
     writer.append([records.note(records.FAILURE, failure), records.note(records.SLOW, slow)])
     writer.close()
@@ -265,7 +265,7 @@ def test_lengths_and_indexes_in_a_journal_are_not_believed(tmp_path, peak):
     first = tmp_path / "run-0001.journal"
     offset = next(at for kind, at, _ in records.read(first) if kind == records.TASK)
 
-    writer = records.Writer(tmp_path / "run-0003.journal", {})
+    writer = records.JournalWriter(tmp_path / "run-0003.journal", {})
     writer.append([b"U" + records.REUSED_FIELDS.pack(1 << 50, 1, offset), b"Ushort"])
     writer.close()
     assert list(nw.results(tmp_path)) == [1]

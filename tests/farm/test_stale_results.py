@@ -73,7 +73,7 @@ def test_more_than_ten_minutes_are_not_redone_unasked():
     path = Path("run/run-0001.journal")
     found = list(records.read(path))
     path.unlink()
-    writer, fields = records.Writer(path, records.facts(found[0][2])), records.TASK_FIELDS
+    writer, fields = records.JournalWriter(path, records.facts(found[0][2])), records.TASK_FIELDS
     for kind, _, body in found[2:]:
         if kind == records.TASK:  # as if it had taken 301 s
             old = fields.unpack_from(body)
@@ -236,7 +236,7 @@ def test_status_names_what_runs_groups_failures_and_shows_peak_memory():
 
 def test_status_reads_a_journal_that_is_larger_than_its_memory():
     Path("run").mkdir()
-    writer = records.Writer(Path("run/run-0001.journal"), {"function": {"name": "f"}})
+    writer = records.JournalWriter(Path("run/run-0001.journal"), {"function": {"name": "f"}})
     writer.append(
         [records.TASK_FIELDS.pack(records.TASK, bytes(16), 0, 1, 0, 0, 0, 0, 0, 0) + bytes(200 << 20)]
     )

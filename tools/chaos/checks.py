@@ -123,7 +123,7 @@ def _results_kept(launch: Launch, recorded: dict[int, str], disk: Path) -> Itera
 
 def results_in(disk: Path) -> list[tuple[int, str]]:
     """The item and token of each result in the journals."""
-    with contextlib.closing(records.Reader(disk / "run")) as reader:
+    with contextlib.closing(records.JournalReader(disk / "run")) as reader:
         return [
             pickle.loads(reader.result(records.place(records.number(path), offset)))[:2]
             for path in sorted(disk.glob("run/*.journal"))

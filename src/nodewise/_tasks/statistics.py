@@ -1,16 +1,22 @@
-"""A run's running totals, for its progress display and its journal."""
+"""A run's totals. The pools' reports feed them while it runs, and its journal feeds them for `nodewise status`.
 
+All times are in seconds since the run began.
+"""
+
+import math
 import operator
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .messages import SETUP, Report, Slots
+from .messages import SECONDS, SETUP, START, Outcome, Report, Slots
+
+LONG_TASK = 5.0  # A task that has run for this many seconds is worth a mention.
 
 
 class RunningTask(NamedTuple):
-    index: int | None  # type: ignore[assignment]  # None for a worker's setup
+    index: int | None  # type: ignore[assignment]  # A worker's setup has None.
     item: Any
     host: str
     seconds: float
@@ -18,31 +24,86 @@ class RunningTask(NamedTuple):
 
 @dataclass
 class PoolStatistics:
-    """One pool of workers."""
+    """One pool of workers. Its cores count as offered from when it `joined` until it `left`."""
 
     number: int
-    slots: Slots
-    offset: float  # add it to that pool's clock to get the seconds since the run began
-    joined: float
+    host: str = "unknown"
+    workers: int = 1
+    threads: int = 1
+    joined: float = math.inf
     left: float | None = None
+    set_aside: bool = False
+    tasks: int = 0  # These have ended, whether well or badly.
+    last: float = 0.0  # The latest of them ended then.
+    # Only the reports of a live run tell the rest.
+    offset: float = math.inf  # Adding it to the pool's own clock gives the run's time.
     running: int = 0
     active: tuple[tuple[int, float], ...] = ()
-    set_aside: bool = False
+    slots: Slots = field(default_factory=lambda: Slots("unknown", 1, []))
+
+    @property
+    def cores(self) -> int:
+        return self.workers * self.threads
+
+    def seconds_within(self, begin: float, end: float) -> float:
+        """For how much of that time it was there."""
+        if self.left is not None:
+            end = min(end, self.left)
+        return max(0.0, end - max(begin, self.joined))
 
 
 @dataclass
 class Statistics:
     total: int | None = None
-    skipped: int = 0  # recorded by an earlier run
+    skipped: int = 0  # An earlier run has recorded these.
     succeeded: int = 0
     failed: int = 0
-    busy: float = 0.0  # core-seconds in tasks
-    most_cores: int = 0  # at one time: a lost node may come back
-    first: float | None = None  # when the first task started
-    last: float = 0.0  # when the latest one ended
+    task_seconds: float = 0.0
+    core_seconds: float = 0.0  # Each task's seconds count once for each of its threads.
+    first: float | None = None  # The first task started then.
+    last: float = 0.0  # The latest task ended then.
     pools: dict[str, PoolStatistics] = field(default_factory=dict)
     began: float = field(default_factory=time.monotonic)
     item_of: Callable[[int], Any] = lambda index: None
+
+    def add(self, report: Report) -> PoolStatistics:
+        """Take in a live pool's news."""
+        now = self.now
+        pool = self.pools.get(report.name)
+        if pool is None:
+            slots = report.slots
+            pool = PoolStatistics(len(self.pools), slots.host, slots.size, slots.threads, joined=now)
+            pool.slots = slots
+        # The report that was quickest on its way tells best how the two clocks differ.
+        pool.offset = min(pool.offset, now - report.now)
+        pool.running = report.running
+        pool.active = report.active
+        pool.set_aside = report.set_aside
+        if report.ended:
+            pool.left = now
+        self.pools[report.name] = pool
+        if report.outcomes:
+            self._add_outcomes(pool, report.outcomes)
+        return pool
+
+    def _add_outcomes(self, pool: PoolStatistics, outcomes: Sequence[Outcome]) -> None:
+        # Every task comes through here, so the loops are left to C.
+        starts = list(map(operator.itemgetter(START), outcomes))
+        seconds = list(map(operator.itemgetter(SECONDS), outcomes))
+        first = min(starts) + pool.offset
+        last = max(map(operator.add, starts, seconds)) + pool.offset
+        self.add_tasks(pool, len(outcomes), first, last, sum(seconds))
+
+    def add_tasks(self, pool: PoolStatistics, count: int, first: float, last: float, seconds: float) -> None:
+        """Count tasks that have ended. They ran between `first` and `last`, and together took `seconds`."""
+        pool.tasks += count
+        pool.joined = min(pool.joined, first)
+        pool.last = max(pool.last, last)
+        self.task_seconds += seconds
+        self.core_seconds += seconds * pool.threads
+        self.last = max(self.last, last)
+        if self.first is None or first < self.first:
+            self.first = first
 
     @property
     def now(self) -> float:
@@ -53,56 +114,76 @@ class Statistics:
         return self.skipped + self.succeeded + self.failed
 
     @property
+    def remaining(self) -> int | None:
+        if self.total is None:
+            return None
+        return max(0, self.total - self.settled)
+
+    @property
     def running(self) -> int:
         return sum(pool.running for pool in self.pools.values())
+
+    def present(self) -> list[PoolStatistics]:
+        """The pools that have not left. Any thread may call it."""
+        return [pool for pool in list(self.pools.values()) if pool.left is None]
+
+    def hosts(self) -> list[str]:
+        return sorted({pool.host for pool in self.pools.values()})
 
     def running_tasks(self) -> list[RunningTask]:
         """Those that began less than a second ago may be left out."""
         now = self.now
-        return [
-            RunningTask(
-                None if index == SETUP else index,
-                self.item_of(index),
-                pool.slots.host,
-                now - pool.offset - start,
-            )
-            for pool in list(self.pools.values())
-            for index, start in pool.active
-        ]
+        tasks = []
+        for pool in list(self.pools.values()):
+            for index, start in pool.active:
+                seconds = now - pool.offset - start
+                if index == SETUP:
+                    tasks.append(RunningTask(None, None, pool.host, seconds))
+                else:
+                    tasks.append(RunningTask(index, self.item_of(index), pool.host, seconds))
+        return tasks
 
     def cores(self) -> tuple[int, int]:
         """How many are busy now, and how many there are."""
-        present = [pool for pool in self.pools.values() if pool.left is None]
-        return (
-            sum(pool.running * pool.slots.threads for pool in present),
-            sum(pool.slots.size * pool.slots.threads for pool in present),
-        )
+        present = self.present()
+        busy = sum(pool.running * pool.threads for pool in present)
+        return busy, sum(pool.cores for pool in present)
+
+    def most_cores(self) -> int:
+        """The most that were there at one time. Worker jobs may follow one another, and a lost node may come back."""
+        changes = []
+        for pool in self.pools.values():
+            changes.append((pool.joined, pool.cores))
+            if pool.left is not None:
+                changes.append((pool.left, -pool.cores))
+        most = cores = 0
+        for _, change in sorted(changes):
+            cores += change
+            most = max(most, cores)
+        return most
 
     def share_busy(self) -> float | None:
-        """From the start of the first task to the end of the last."""
+        """The share of the offered cores that ran tasks, from the start of the first task to the end of the last."""
         if self.first is None:
             return None
-        offered = 0.0
-        for pool in self.pools.values():
-            span = min(self.last, pool.left or self.last) - max(self.first, pool.joined)
-            offered += max(0, span) * pool.slots.size * pool.slots.threads
-        return min(1.0, self.busy / offered) if offered else None
+        offered = sum(pool.cores * pool.seconds_within(self.first, self.last) for pool in self.pools.values())
+        if not offered:
+            return None
+        return min(1.0, self.core_seconds / offered)
 
-    def add(self, report: Report) -> PoolStatistics:
-        now = self.now
-        if report.name not in self.pools:
-            self.pools[report.name] = PoolStatistics(len(self.pools), report.slots, now - report.now, now)
-            self.most_cores = max(self.most_cores, self.cores()[1])
-        pool = self.pools[report.name]
-        pool.offset = min(pool.offset, now - report.now)  # the quickest report tells it best
-        pool.running, pool.active, pool.set_aside = report.running, report.active, report.set_aside
-        if report.ended:
-            pool.left = now
-        if report.outcomes:
-            starts, seconds = (list(map(operator.itemgetter(part), report.outcomes)) for part in (3, 4))
-            first = min(starts) + pool.offset
-            pool.joined = min(pool.joined, first)
-            self.first = first if self.first is None else min(self.first, first)
-            self.last = max(self.last, max(map(operator.add, starts, seconds)) + pool.offset)
-            self.busy += sum(seconds) * report.slots.threads
-        return pool
+    def rate(self, now: float) -> float | None:
+        """How many tasks have ended in a second, since the first one started."""
+        if self.first is None or now <= self.first:
+            return None
+        return (self.succeeded + self.failed) / (now - self.first)
+
+    def seconds_left(self, now: float, longest: float) -> float | None:
+        """At the pace so far. `longest` is how long the oldest of the running tasks has taken."""
+        rate = self.rate(now)
+        if not rate or self.remaining is None:
+            return None
+        left = self.remaining / rate
+        usual = self.task_seconds / (self.succeeded + self.failed)
+        if longest > max(left, 5 * usual, LONG_TASK):
+            return None  # The pace says nothing of a task that has taken so much longer than the others.
+        return left

@@ -43,7 +43,7 @@ class Recorded:
     def __init__(self, folder: Path, paths: list[Path], tracker: Tracker, on_change: str | None) -> None:
         self.places: dict[bytes, Place] = {}  # of each key's newest result
         self.changes = Changes(folder, on_change, tracker.spelling)
-        self.reader = records.Reader(folder)
+        self.reader = records.JournalReader(folder)
         self._folder, self._tracker, self._on_change = folder, tracker, on_change
         self._older: dict[bytes, list[Place]] = {}
         self._aliases: dict[bytes, Place] = {}

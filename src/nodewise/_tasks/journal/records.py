@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice, repeat
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_digest
 
@@ -23,26 +23,58 @@ from ..._base.text import printable
 
 VERSION = 2
 HEADER, TASK, REUSED, FAILURE, NODE, PROGRESS, SLOW, WORKING, CHANGED = b"HTUFNPSWC"
-RESULT = ord("R")  # what format 1 has in place of TASK
-DAMAGE = 0  # not stored: the reader's name for bytes that hold no valid record
+RESULT = ord("R")  # Format 1 has this in place of TASK.
+DAMAGE = 0  # It is never stored. The reader gives this kind to bytes that hold no valid record.
+
+KEY_SIZE = 16
+KEY = slice(1, 1 + KEY_SIZE)  # A result's body has its key here.
 
 _MAGIC = b"\x89NWJ"
-_FRAME = struct.Struct("<8s8sQ")  # marker, checksum of the body, size of the body
+# Each record begins with the marker, the checksum of its body and the size of its body.
+_FRAME = struct.Struct("<8s8sQ")
 # The body of a result begins with its kind, key, start, seconds, node and worker.
 RESULT_FIELDS = struct.Struct("<B16sdfII")
 # Format 2 adds the index, the peak memory, and the sizes of the alias and the details that precede the pickle.
 TASK_FIELDS = struct.Struct("<B16sdfIIQQBI")
-REUSED_FIELDS = struct.Struct("<QIQ")  # the index of an item, and the run and offset of its result
-_EXTRAS, _NO_EXTRAS = slice(TASK_FIELDS.size - 5, TASK_FIELDS.size), bytes(5)  # those two sizes
-_SHORTEST = {RESULT: RESULT_FIELDS.size, TASK: TASK_FIELDS.size}
+# An entry of REUSED has the index of an item, and the run and the offset of its result.
+REUSED_FIELDS = struct.Struct("<QIQ")
+_EXTRA_SIZES = slice(TASK_FIELDS.size - 5, TASK_FIELDS.size)
+_NO_EXTRAS = bytes(5)
+_HEAD_SIZES = {RESULT: RESULT_FIELDS.size, TASK: TASK_FIELDS.size}
 _SYNC_SECONDS = 0.4
 _CHUNK = 1 << 20
-_LARGEST_NOTE = 64 << 20  # any record but a result is read whole, so a larger one counts as damage
+_LARGEST_NOTE = 64 << 20  # Any record but a result is read whole, so a larger one counts as damage.
+_TAIL = 4096  # A run's last record lies within this many bytes of the end.
 _RUN_BITS = 30
 _MOST_OPEN = 32
 
 Record = tuple[int, int, bytes]
-Place = int  # a run and an offset in its journal, as one number because there are millions
+Place = int  # It holds a run and an offset in that run's journal, as one number because there are millions.
+
+
+class ResultHead(NamedTuple):
+    """The fields with which the body of a result begins."""
+
+    kind: int
+    key: bytes
+    start: float
+    seconds: float
+    node: int
+    worker: int
+    # Format 1 lacks the rest.
+    index: int | None = None  # type: ignore[assignment]
+    peak_memory: int = 0
+    alias_size: int = 0
+    details_size: int = 0
+
+    @property
+    def pickle_offset(self) -> int:
+        return _HEAD_SIZES[self.kind] + self.alias_size + self.details_size
+
+
+def head_of(body: bytes) -> ResultHead:
+    fields = TASK_FIELDS if body[0] == TASK else RESULT_FIELDS
+    return ResultHead(*fields.unpack_from(body))
 
 
 def place(run: int, offset: int) -> Place:
@@ -59,12 +91,12 @@ def offset_of(place: Place) -> int:
 
 def has_extras(body: bytes) -> bool:
     """Whether a result has an alias or details."""
-    return body[0] == TASK and body[_EXTRAS] != _NO_EXTRAS
+    return body[0] == TASK and body[_EXTRA_SIZES] != _NO_EXTRAS
 
 
 def alias(body: bytes) -> bytes:
     """A result's second key, which is the one that `key=` alone gives. It is empty if there is none."""
-    return body[TASK_FIELDS.size :][:16] if body[0] == TASK and body[_EXTRAS.start] else b""
+    return body[TASK_FIELDS.size : TASK_FIELDS.size + head_of(body).alias_size]
 
 
 def paths(folder: Path) -> list[Path]:
@@ -72,7 +104,7 @@ def paths(folder: Path) -> list[Path]:
     refuse_foreign(folder)
     found = [path for path in folder.iterdir() if re.fullmatch(r"run-[0-9]{1,9}\.journal", path.name)]
     for path in found:
-        refuse_foreign(path)  # the folder may itself be a place where everyone can write
+        refuse_foreign(path)  # The folder may itself be a place where everyone can write.
         if path.exists() and not path.is_file():
             raise NodewiseError(
                 printable(f"{path} has a journal's name, but is not a file. Move it, or use another folder.")
@@ -95,9 +127,11 @@ def note(kind: int, facts: dict[str, Any]) -> bytes:
 
 def facts(body: bytes) -> dict[str, Any]:
     """What a note says. Reading a fact that it lacks gives None."""
-    with swallow(ValueError, RecursionError):
-        return defaultdict(lambda: None, json.loads(body[1:]) if body[1:2] == b"{" else {})
-    return defaultdict(lambda: None)
+    said = {}
+    if body[1:2] == b"{":
+        with swallow(ValueError, RecursionError):
+            said = json.loads(body[1:])
+    return defaultdict(lambda: None, said)
 
 
 def records(data: bytes | IO[bytes], at: int = 0, marker: bytes = _MAGIC) -> Iterator[Record]:
@@ -108,57 +142,72 @@ def records(data: bytes | IO[bytes], at: int = 0, marker: bytes = _MAGIC) -> Ite
     Once a record is found, `marker` includes the file's tag, because a result may hold another journal's bytes.
     """
     file = io.BytesIO(data) if isinstance(data, bytes) else data
-    end, damaged = file.seek(0, os.SEEK_END), None
+    end = file.seek(0, os.SEEK_END)
+    damaged_at = None
     file.seek(at)
-    while 0 <= at <= end - _FRAME.size and len(frame := file.read(_FRAME.size)) == _FRAME.size:
+    while 0 <= at <= end - _FRAME.size:
+        frame = file.read(_FRAME.size)
+        if len(frame) < _FRAME.size:
+            break
         found, checksum, size = _FRAME.unpack(frame)
         start = at + _FRAME.size
-        ours = found.startswith(marker)
-        body = _body(file, size, checksum) if ours and size <= end - start else b""
-        if body and size > _SHORTEST.get(body[0], 0):
-            if damaged is not None:
-                yield DAMAGE, damaged, b""
-            marker, at, damaged = found, start + size, None
+        is_marked = found.startswith(marker)
+        fits = size <= end - start
+        body = _body(file, size, checksum) if is_marked and fits else b""
+        if body and size > _HEAD_SIZES.get(body[0], 0):
+            if damaged_at is not None:
+                yield DAMAGE, damaged_at, b""
+                damaged_at = None
+            marker = found
+            at = start + size
             yield body[0], start, body
             continue
         following = _seek_to(marker, file, at + 1)
-        torn = ours and size > end - start and following < 0
-        if damaged is None and not torn:
-            damaged = at
+        is_torn = is_marked and not fits and following < 0
+        if damaged_at is None and not is_torn:
+            damaged_at = at
         at = following
-    if damaged is not None:
-        yield DAMAGE, damaged, b""
+    if damaged_at is not None:
+        yield DAMAGE, damaged_at, b""
 
 
 def _body(file: IO[bytes], size: int, checksum: bytes) -> bytes:
-    """Empty unless it has this checksum."""
+    """Empty unless it has this checksum. Of a large result it is only the beginning."""
     if size <= _CHUNK:
-        return body if xxh3_64_digest(body := file.read(size)) == checksum else b""
-    digest = xxh3_64(head := file.read(_CHUNK))
-    if size > _LARGEST_NOTE and head[0] not in _SHORTEST:
+        body = file.read(size)
+        return body if xxh3_64_digest(body) == checksum else b""
+    beginning = file.read(_CHUNK)
+    is_result = beginning[0] in _HEAD_SIZES
+    if size > _LARGEST_NOTE and not is_result:
         return b""
+    digest = xxh3_64(beginning)
     for done in range(_CHUNK, size, _CHUNK):
         digest.update(file.read(min(_CHUNK, size - done)))
     if digest.digest() != checksum:
         return b""
-    if head[0] in _SHORTEST:
-        return head
+    if is_result:
+        return beginning
     file.seek(-size, os.SEEK_CUR)
     return file.read(size)
 
 
 def _seek_to(marker: bytes, file: IO[bytes], at: int) -> int:
     """The marker's next offset, or -1."""
-    while file.seek(at) >= 0 and len(chunk := file.read(1 << 16)) >= len(marker):
-        if (found := chunk.find(marker)) >= 0:
+    while True:
+        file.seek(at)
+        chunk = file.read(1 << 16)
+        if len(chunk) < len(marker):
+            return -1
+        found = chunk.find(marker)
+        if found >= 0:
             return file.seek(at + found)
+        # The chunks overlap, because a marker may lie across the end of one.
         at += len(chunk) - len(marker) + 1
-    return -1
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[IO[bytes]]:
-    files.exists(path.absolute())  # another node may have just made it, or added to it
+    files.exists(path.absolute())  # Another node may have just made it, or added to it.
     try:
         with path.open("rb", buffering=1 << 16) as file:
             yield file
@@ -169,27 +218,38 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
 def read(path: Path) -> Iterator[Record]:
     with _opened(path) as file:
         for record in records(file):
-            if record[0] == HEADER and (version := facts(record[2])["version"]) not in (1, VERSION):
-                raise NodewiseError(
-                    f"{path} has format {version!r}, from a newer nodewise; this one reads up to format "
-                    f"{VERSION}. Upgrade nodewise."
-                )
+            kind, _, body = record
+            if kind == HEADER:
+                _check_version(path, facts(body)["version"])
             yield record
+
+
+def _check_version(path: Path, version: object) -> None:
+    if version not in (1, VERSION):
+        raise NodewiseError(
+            f"{path} has format {version!r}, from a newer nodewise; this one reads up to format "
+            f"{VERSION}. Upgrade nodewise."
+        )
 
 
 def glance(path: Path) -> tuple[dict[str, Any] | None, bool, int]:
     """The header, whether the run has ended, and the file's size, without reading it all."""
     with _opened(path) as file:
         size = file.seek(0, os.SEEK_END)
-        first = next((record for record in islice(records(file), 3) if record[0] == HEADER), None)
-        if not first:
-            return None, False, size
-        file.seek(first[1] - _FRAME.size)
-        tail = records(file, max(0, size - 4096), _FRAME.unpack(file.read(_FRAME.size))[0])
-        return facts(first[2]), any(kind == PROGRESS and facts(body)["end"] for kind, _, body in tail), size
+        for kind, offset, body in islice(records(file), 3):
+            if kind == HEADER:
+                file.seek(offset - _FRAME.size)
+                marker, _, _ = _FRAME.unpack(file.read(_FRAME.size))
+                return facts(body), _has_ended(file, size, marker), size
+        return None, False, size
 
 
-class Reader:
+def _has_ended(file: IO[bytes], size: int, marker: bytes) -> bool:
+    tail = records(file, max(0, size - _TAIL), marker)
+    return any(kind == PROGRESS and facts(body)["end"] for kind, _, body in tail)
+
+
+class JournalReader:
     """Reads single results from a folder's journals."""
 
     def __init__(self, folder: Path) -> None:
@@ -199,11 +259,11 @@ class Reader:
     def details(self, place: Place) -> tuple[float, bytes | None]:
         """The seconds that its task took, and the JSON about its files, which format 1 lacks."""
         file = self._at(place, 0)
-        head = file.read(TASK_FIELDS.size)
-        if head[0] == RESULT:
-            return RESULT_FIELDS.unpack_from(head)[3], None
-        fields = TASK_FIELDS.unpack(head)
-        return fields[3], file.read(min(fields[8] + fields[9], _LARGEST_NOTE))[fields[8] :]
+        head = head_of(file.read(TASK_FIELDS.size))
+        if head.kind == RESULT:
+            return head.seconds, None
+        extras = file.read(min(head.alias_size + head.details_size, _LARGEST_NOTE))
+        return head.seconds, extras[head.alias_size :]
 
     def result(self, place: Place) -> bytes:
         """Its pickle."""
@@ -212,31 +272,37 @@ class Reader:
         # A damaged size must not be believed, so a large body is checked in pieces before it is read whole.
         is_possible = size <= _CHUNK or size <= os.fstat(file.fileno()).st_size - offset_of(place)
         body = _body(file, size, checksum) if marker.startswith(_MAGIC) and is_possible else b""
-        if not body or body[0] not in _SHORTEST:
+        if not body or body[0] not in _HEAD_SIZES:
             raise NodewiseError(f"{file.name} is damaged at byte {offset_of(place)}")
         if len(body) < size:
             body = self._at(place, 0).read(size)
-        extras = sum(TASK_FIELDS.unpack_from(body)[8:]) if has_extras(body) else 0
-        return body[_SHORTEST[body[0]] + extras :]
+        if has_extras(body):
+            return body[head_of(body).pickle_offset :]
+        return body[_HEAD_SIZES[body[0]] :]
 
     def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
+        for file in self._files.values():
+            file.close()
+        self._files.clear()
 
     def _at(self, place: Place, before: int) -> IO[bytes]:
-        if not (file := self._files.get(run := run_of(place))):
+        """The open journal, positioned this many bytes before the body of that result."""
+        run = run_of(place)
+        if run not in self._files:
             if len(self._files) == _MOST_OPEN:
                 self.close()
-            file = self._files[run] = path_of(self._folder, run).open("rb")
+            self._files[run] = path_of(self._folder, run).open("rb")
+        file = self._files[run]
         file.seek(offset_of(place) - before)
         return file
 
 
-class Writer:
+class JournalWriter:
     """Creates the file, or raises `FileExistsError`. One process writes it, which NFS needs."""
 
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
-        self.path, self.header = path, note(HEADER, {"version": VERSION, **header})
+        self.path = path
+        self.header = note(HEADER, {"version": VERSION, **header})
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, file_mode(path.parent))
         self._marker = _MAGIC + os.urandom(4)
         self._error: OSError | None = None
@@ -245,20 +311,22 @@ class Writer:
         self._syncer = threading.Thread(target=self._sync_often, name="nodewise-journal", daemon=True)
         self._syncer.start()
         try:
-            # Twice, so that one damaged byte cannot hide whose results these are.
+            # It is written twice, so that one damaged byte cannot hide whose results these are.
             self.append([self.header] * 2)
         except NodewiseError:
             with swallow(NodewiseError):
                 self.close()
-            path.unlink(missing_ok=True)  # O_EXCL has proved that we made it
+            path.unlink(missing_ok=True)  # O_EXCL has proved that we made it.
             raise
 
     def append(self, bodies: list[bytes]) -> None:
+        # Every task comes through here, so the loops are left to C.
         frames = map(_FRAME.pack, repeat(self._marker), map(xxh3_64_digest, bodies), map(len, bodies))
         data = memoryview(b"".join(chain.from_iterable(zip(frames, bodies, strict=True))))
         try:
             while data and not self._error:
-                data = data[os.write(self._file, data) :]
+                written = os.write(self._file, data)
+                data = data[written:]
                 self._dirty = True
         except OSError as error:
             self._error = error
@@ -267,21 +335,22 @@ class Writer:
     def close(self) -> None:
         self._closed.set()
         self._syncer.join()
-        with swallow(OSError):  # the last sync has said all that this could
+        with swallow(OSError):  # The last sync has reported any error that this could.
             os.close(self._file)
         self._check()
 
     def _sync_often(self) -> None:
-        # In its own thread: a sync can take longer than thousands of tasks.
+        """It has a thread of its own, because a sync can take longer than thousands of tasks."""
         with swallow(OSError):
             files.sync(self.path.parent)
         last = False
         while not last:
             last = self._closed.wait(_SYNC_SECONDS)
-            dirty, self._dirty = self._dirty, False
+            if not self._dirty:
+                continue
+            self._dirty = False
             try:
-                if dirty:
-                    os.fsync(self._file)
+                os.fsync(self._file)
             except OSError as error:
                 self._error = self._error or error
 

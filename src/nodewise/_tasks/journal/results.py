@@ -35,7 +35,7 @@ def results(folder: str | os.PathLike[str]) -> Iterator[Any]:
 
 
 def _load(folder: Path, places: Iterator[Place]) -> Iterator[Any]:
-    reader = records.Reader(folder)
+    reader = records.JournalReader(folder)
     try:
         for count, place in enumerate(places):
             try:

@@ -10,11 +10,12 @@ import reprlib
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress, count, repeat
+from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._base import files
+from ..._base.debug import note_swallowed
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.own_folders import make_own_folder
 from ..._base.sockets import host_name, lost_after
@@ -25,12 +26,28 @@ from ..failures import Failure
 from ..statistics import PoolStatistics, Statistics
 from . import live_run, records
 from .recorded import Recorded
-from .records import CHANGED, FAILURE, NODE, PROGRESS, REUSED, SLOW, TASK, TASK_FIELDS, WORKING, Place, note
+from .records import (
+    CHANGED,
+    FAILURE,
+    KEY_SIZE,
+    NODE,
+    PROGRESS,
+    REUSED,
+    SLOW,
+    TASK,
+    TASK_FIELDS,
+    WORKING,
+    Place,
+    note,
+)
 from .tracking import PATHLESS, Tracker
 
-_LISTED = 20  # of the slowest tasks, and of the largest
+_LISTED = 20  # This many of the slowest tasks are noted, and as many of the largest.
 _MOST_RUNNING = 50
-_LONGEST_ITEM, _LONGEST_OUTPUT = 100_000, 8000
+_LONGEST_ITEM = 100_000
+_LONGEST_ERROR = 2000
+_LONGEST_TRACE = 8000
+_LONGEST_OUTPUT = 8000
 _REUSED_AT_ONCE = 1000
 _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
 
@@ -40,35 +57,55 @@ class _Whole(reprlib.Repr):
 
     def __init__(self) -> None:
         super().__init__()
-        vars(self).update({name: _LONGEST_ITEM for name in vars(self) if name.startswith("max")}, maxlevel=12)
+        for name in list(vars(self)):
+            if name.startswith("max"):
+                setattr(self, name, _LONGEST_ITEM)
+        self.maxlevel = 12
         self._room = _LONGEST_ITEM
 
     def repr1(self, x: Any, level: int) -> str:
         if self._room <= 0:
             return "..."
         room = self._room
-        text = super().repr1(x[:room] if type(x) in (bytes, bytearray) else x, level)
+        if type(x) in (bytes, bytearray):
+            x = x[:room]
+        text = super().repr1(x, level)
         self._room = room - len(text)
         return text
 
 
+class _Notable(NamedTuple):
+    """A task, with its values of two measures: seconds and peak memory."""
+
+    value: float
+    index: int  # type: ignore[assignment]
+    item: str
+    host: str
+    other_value: float
+
+
 class _Highest:
-    """The tasks with the highest values of one of two measures: seconds, or peak memory."""
+    """The tasks with the highest values of one of the two measures."""
 
     def __init__(self, name: Callable[[Any], str]) -> None:
         self._name = name
-        # Each task's value of this measure, its index, item and host, and its value of the other measure.
-        self.tasks: list[tuple[float, int, str, str, float]] = []
+        self.tasks: list[_Notable] = []  # It is a heap, so the lowest comes first.
         self.changed = False
 
-    def offer(self, values: Sequence[float], others: Sequence[float], entries: list[Any], host: str) -> None:
-        least = self.tasks[0][0] if len(self.tasks) == _LISTED else 0
+    def offer(
+        self, values: list[float], others: list[float], indexes: list[int], items: list[Any], host: str
+    ) -> None:
+        """The lists are parallel."""
+        least = self.tasks[0].value if len(self.tasks) == _LISTED else 0
         if max(values) <= least:
             return
-        higher = compress(count(), map(operator.gt, values, repeat(least)))
+        higher = [at for at, value in enumerate(values) if value > least]
         for at in heapq.nlargest(_LISTED, higher, key=values.__getitem__):
-            push = heapq.heappushpop if len(self.tasks) == _LISTED else heapq.heappush
-            push(self.tasks, (values[at], entries[at][0], self._name(entries[at][1]), host, others[at]))
+            task = _Notable(values[at], indexes[at], self._name(items[at]), host, others[at])
+            if len(self.tasks) == _LISTED:
+                heapq.heappushpop(self.tasks, task)
+            else:
+                heapq.heappush(self.tasks, task)
         self.changed = True
 
 
@@ -79,7 +116,9 @@ class Journal:
         def waiting(who: str) -> None:
             warn(printable(f"waiting up to {lost_after():g} s to see whether {who} still uses {folder}."))
 
-        self._folder, self._tracker, self._statistics = folder, tracker, statistics
+        self._folder = folder
+        self._tracker = tracker
+        self._statistics = statistics
         try:
             if not folder.is_dir():
                 make_own_folder(folder)
@@ -93,15 +132,17 @@ class Journal:
             )
         self.recorded = Recorded(folder, paths, tracker, on_change)
         self.resumed = bool(self.recorded.places)
-        self.read_only: BadValue | None = None  # to raise if there is anything to run
+        self.read_only: BadValue | None = None  # It is raised if there is anything to run.
         self._run = records.number(paths[-1]) + 1 if paths else 1
         self._successor = records.path_of(folder, self._run + 1)
         self._notes: list[bytes] = []
         self._reused: deque[bytes] = deque()
-        self._pools = self._set_aside = 0
-        self._beaten = self._listed = -live_run.BEAT_SECONDS
+        self._noted_pools: dict[int, dict[str, Any]] = {}  # This is the latest note about each.
+        self._last_beat = -live_run.BEAT_SECONDS
+        self._last_listing = -live_run.BEAT_SECONDS
         self._running: set[tuple[int | None, str]] = set()
-        self._slowest, self._largest = _Highest(self._name), _Highest(self._name)
+        self._slowest = _Highest(self._name)
+        self._largest = _Highest(self._name)
         self._host = host_name()
 
     def _name(self, item: Any) -> str:
@@ -120,7 +161,7 @@ class Journal:
         header = {"function": tracker.describe(), "fingerprint": tracker.fingerprint, "owner": owner.me()}
         began = time.time() - self._statistics.now
         try:
-            self._writer = records.Writer(
+            self._writer = records.JournalWriter(
                 records.path_of(self._folder, self._run), {**header, "began": began}
             )
         except FileExistsError:
@@ -147,27 +188,37 @@ class Journal:
         """Write down these successes. The lists are parallel, and there is no loop here for plain numbers."""
         if not entries:
             return
-        # Not zip(*entries): its iterator for each task would keep the garbage collector busy.
-        indexes, items, keys = (list(map(operator.itemgetter(n), entries)) for n in range(3))
-        workers, starts, seconds, pickles, peaks = (
-            list(map(operator.itemgetter(n), outcomes)) for n in range(2, 7)
-        )
-        sizes: list[Iterable[int]] = [repeat(0), repeat(0)]
+        indexes, items, keys = _columns(entries, 3)
+        _, _, workers, starts, seconds, pickles, peaks = _columns(outcomes, 7)
+        alias_sizes: Iterable[int] = repeat(0)
+        detail_sizes: Iterable[int] = repeat(0)
         tails: Iterable[bytes] = pickles
-        if not {*map(type, items), *map(type, results)} <= PATHLESS or max(map(len, keys)) > 16:
-            aliases = [key[16:] for key in keys]
-            details = list(map(self._details, items, results, repeat(pool.slots.host != self._host)))
-            sizes = [map(len, aliases), map(len, details)]
+        may_name_files = not {*map(type, items), *map(type, results)} <= PATHLESS
+        if may_name_files or max(map(len, keys)) > KEY_SIZE:
+            aliases = [key[KEY_SIZE:] for key in keys]
+            from_afar = pool.host != self._host
+            details = list(map(self._details, items, results, repeat(from_afar)))
+            alias_sizes = map(len, aliases)
+            detail_sizes = map(len, details)
             tails = map(b"".join, zip(aliases, details, pickles, strict=True))
-        when = map(pool.offset.__add__, starts), seconds
         heads = map(
-            TASK_FIELDS.pack, repeat(TASK), keys, *when, repeat(pool.number), workers, indexes, peaks, *sizes
+            TASK_FIELDS.pack,
+            repeat(TASK),
+            keys,
+            map(operator.add, starts, repeat(pool.offset)),
+            seconds,
+            repeat(pool.number),
+            workers,
+            indexes,
+            peaks,
+            alias_sizes,
+            detail_sizes,
         )
         self._note_rewritten()
         self._write(list(map(operator.add, heads, tails)))
         note_progress()
-        self._slowest.offer(seconds, peaks, entries, pool.slots.host)
-        self._largest.offer(peaks, seconds, entries, pool.slots.host)
+        self._slowest.offer(seconds, peaks, indexes, items, pool.host)
+        self._largest.offer(peaks, seconds, indexes, items, pool.host)
 
     def _details(self, item: Any, result: Any, from_afar: bool) -> bytes:
         found = self._tracker.inputs(item), self._tracker.outputs(item, result, from_afar)
@@ -182,28 +233,31 @@ class Journal:
         peak: int = 0,
     ) -> None:
         """Written with the next results. `where` is the worker, the start and the seconds."""
+        worker, start, seconds = where
+        redacted = self._tracker.redacted
         facts = {
-            "key": key[:16].hex(),
+            "key": key[:KEY_SIZE].hex(),
             "index": failure.index,
             "item": self._tracker.redacted_item(_in_full(failure.item)),
             "host": failure.host,
-        }
-        # Text is cut only after its secrets are out, since half of one would not be recognised.
-        redacted = self._tracker.redacted
-        facts["error"] = clip(redacted(error_line(failure.error)), 2000)
-        facts["trace"] = clip(redacted(failure.trace), 8000)
-        facts |= {
+            # Text is cut only after its secrets are out, since half of one would not be recognised.
+            "error": clip(redacted(error_line(failure.error)), _LONGEST_ERROR),
+            "trace": clip(redacted(failure.trace), _LONGEST_TRACE),
             "output": redacted(self._tracker.output_of(failure))[-_LONGEST_OUTPUT:],
             "peak_memory": peak,
+            "node": pool.number if pool else None,
+            "worker": worker,
+            "start": start,
+            "seconds": seconds,
         }
-        facts |= {"node": pool and pool.number, "worker": where[0], "start": where[1], "seconds": where[2]}
         self._notes.append(note(FAILURE, facts))
 
     def beat(self) -> None:
         """Call this often. It writes what is waiting, and once a second how the run is going."""
-        if self._statistics.now < self._beaten + live_run.BEAT_SECONDS:
-            return self._write([])
-        self._beaten = self._statistics.now
+        if self._statistics.now < self._last_beat + live_run.BEAT_SECONDS:
+            self._write([])
+            return
+        self._last_beat = self._statistics.now
         self._note_running()
         self._write(self._progress(None))
         if self._successor.name in files.names_in(self._folder):
@@ -221,53 +275,90 @@ class Journal:
             live_run.end(self._identity)
 
     def _write(self, bodies: list[bytes]) -> None:
-        notes, self._notes = self._notes, []
-        if len(self._statistics.pools) > self._pools:
-            notes[:0] = map(_node, list(self._statistics.pools.values())[self._pools :])
-            self._pools = len(self._statistics.pools)
-        while waiting := min(len(self._reused), _REUSED_AT_ONCE):
-            notes.append(b"".join([bytes([REUSED]), *(self._reused.popleft() for _ in range(waiting))]))
+        """Write all that is waiting, and then these records."""
+        notes = []
+        if len(self._statistics.pools) > len(self._noted_pools):
+            notes += self._news_of_pools()  # A reader must know a pool before it meets that pool's tasks.
+        notes += self._notes
+        self._notes = []
+        while self._reused:
+            count = min(len(self._reused), _REUSED_AT_ONCE)
+            entries = [self._reused.popleft() for _ in range(count)]
+            notes.append(bytes([REUSED]) + b"".join(entries))
         if notes or bodies:
             self._writer.append(notes + bodies)
 
+    def _news_of_pools(self) -> list[bytes]:
+        """A note for each pool that is new or has changed."""
+        notes = []
+        for pool in self._statistics.pools.values():
+            facts = {
+                "node": pool.number,
+                "host": pool.host,
+                "workers": pool.workers,
+                "threads": pool.threads,
+                "set_aside": pool.set_aside,
+                "joined": pool.joined,
+                "left": pool.left,
+            }
+            if facts != self._noted_pools.get(pool.number):
+                self._noted_pools[pool.number] = facts
+                notes.append(note(NODE, facts))
+        return notes
+
     def _note_rewritten(self, last: bool = False) -> None:
-        if names := self._tracker.rewritten(last):
+        names = self._tracker.rewritten(last)
+        if names:
             self._notes.append(note(CHANGED, {"files": names}))
 
     def _note_running(self) -> None:
         """Less often as the run goes on, or these notes would outweigh the results."""
         now = self._statistics.now
-        if now < self._listed + min(30, now / 100):
+        if now < self._last_listing + min(30, now / 100):
             return
         tasks = heapq.nlargest(_MOST_RUNNING, self._statistics.running_tasks(), key=lambda task: task.seconds)
-        if (running := {(task.index, task.host) for task in tasks}) != self._running:
-            self._running, self._listed = running, now
-            rows = [
-                (round(now - task.seconds, 3), task.index, self._name(task.item), task.host) for task in tasks
-            ]
-            self._notes.append(note(WORKING, {"tasks": rows}))
+        running = {(task.index, task.host) for task in tasks}
+        if running == self._running:
+            return
+        self._running = running
+        self._last_listing = now
+        rows = [
+            (round(now - task.seconds, 3), task.index, self._name(task.item), task.host) for task in tasks
+        ]
+        self._notes.append(note(WORKING, {"tasks": rows}))
 
     def _progress(self, end: str | None) -> list[bytes]:
-        statistics, bodies = self._statistics, []
+        statistics = self._statistics
+        bodies = self._news_of_pools()
         if self._slowest.changed or self._largest.changed:
-            self._slowest.changed = self._largest.changed = False
+            self._slowest.changed = False
+            self._largest.changed = False
             bodies.append(note(SLOW, {"tasks": self._slowest.tasks, "largest": self._largest.tasks}))
-        if len(aside := [pool for pool in statistics.pools.values() if pool.set_aside]) != self._set_aside:
-            self._set_aside = len(aside)
-            bodies += map(_node, aside)
-        facts = {"at": round(statistics.now, 3), "total": statistics.total, "skipped": statistics.skipped}
-        return [*bodies, note(PROGRESS, {**facts, "running": statistics.running, "end": end})]
+        facts = {
+            "at": round(statistics.now, 3),
+            "total": statistics.total,
+            "skipped": statistics.skipped,
+            "running": statistics.running,
+            "end": end,
+        }
+        if end:
+            facts |= {
+                "first": statistics.first,
+                "last": statistics.last,
+                "core_seconds": statistics.core_seconds,
+            }
+        return [*bodies, note(PROGRESS, facts)]
 
 
-def _node(pool: PoolStatistics) -> bytes:
-    facts = {"node": pool.number, "host": pool.slots.host, "workers": pool.slots.size}
-    return note(NODE, facts | {"threads": pool.slots.threads, "set_aside": pool.set_aside})
+def _columns(rows: Sequence[Any], count: int) -> list[list[Any]]:
+    """`zip(*rows)` would make an iterator for each task, and so keep the garbage collector busy."""
+    return [list(map(operator.itemgetter(column), rows)) for column in range(count)]
 
 
 def _in_full(item: object) -> str:
     try:
-        return clip(
-            os.fsdecode(item) if isinstance(item, str | os.PathLike) else _Whole().repr(item), _LONGEST_ITEM
-        )
-    except Exception:
+        text = os.fsdecode(item) if isinstance(item, str | os.PathLike) else _Whole().repr(item)
+    except Exception as error:
+        note_swallowed(error)
         return label(item)
+    return clip(text, _LONGEST_ITEM)

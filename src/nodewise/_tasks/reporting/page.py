@@ -6,7 +6,9 @@ from typing import Any
 
 from ..._base.text import byte_size, clip, counted, duration, listed
 from ..._jobs.reporting.markup import document, escape, table
-from .history import Facts, History, PoolHistory, RunHistory, Task
+from ..statistics import PoolStatistics
+from .history import EndedTask as Task
+from .history import Facts, History, RunHistory
 from .summary import headline, run_line, running_title
 
 _WIDTH, _LEFT = 860, 130  # of the plot, and of the names beside it
@@ -21,7 +23,7 @@ def render(history: History, facts: dict[str, Any]) -> str:
     if rows := [_task(each) + _cells(duration(each["seconds"])) for each in facts["running_tasks"]]:
         parts += [f"<h2>{running_title(facts)}</h2>", table(["Index", "Item", "Node", "For"], rows)]
     parts.append("<h2>Cores against time</h2>")
-    drawn = [run.number for run in history.runs if run.last > 0][-_MOST_RUNS:]
+    drawn = [run.number for run in history.runs if run.statistics.last > 0][-_MOST_RUNS:]
     for run, about in reversed(list(zip(history.runs, facts["runs"], strict=True))):
         parts.append(f"<p>{escape(run_line(about))}</p>")
         if run.number in drawn:
@@ -74,12 +76,15 @@ def _error(failure: Facts) -> list[str]:
 
 
 def _timeline(run: RunHistory) -> str:
-    pools = sorted(run.pools.items(), key=lambda pair: (len(pair[1].host), pair[1].host))
+    pools = sorted(
+        ((pool.number, pool) for pool in run.statistics.pools.values()),
+        key=lambda pair: (len(pair[1].host), pair[1].host),
+    )
     lanes = sum(pool.workers for _, pool in pools)
-    as_bars = run.succeeded + run.failed <= _MOST_BARS and lanes <= _MOST_LANES
+    as_bars = run.statistics.succeeded + run.statistics.failed <= _MOST_BARS and lanes <= _MOST_LANES
     lane = max(4, min(16, 320 // lanes))
     top, rows = 0, []
-    drawn = {node: _Row(pool, run.last, as_bars) for node, pool in pools[:_MOST_NODES]}
+    drawn = {node: _Row(pool, run.statistics.last, as_bars) for node, pool in pools[:_MOST_NODES]}
     for task, failure in islice(run.tasks(), sum(pool.tasks for _, pool in pools)):  # a live run has gone on
         if row := drawn.get(task[2]):
             row.add(task, failure)
@@ -96,7 +101,7 @@ def _timeline(run: RunHistory) -> str:
             "</g>",
         ]
         top += height + 6
-    rows += _axis(run.last, top)
+    rows += _axis(run.statistics.last, top)
     note = "each bar is a task" if as_bars else "the height is the share of a node's cores that were busy"
     note += f"; {len(pools) - _MOST_NODES:,} more nodes are not drawn" if len(pools) > _MOST_NODES else ""
     return (
@@ -108,7 +113,7 @@ def _timeline(run: RunHistory) -> str:
 class _Row:
     """One pool's tasks: each of them if they are drawn as bars, and otherwise only their load."""
 
-    def __init__(self, pool: PoolHistory, end: float, as_bars: bool) -> None:
+    def __init__(self, pool: PoolStatistics, end: float, as_bars: bool) -> None:
         self.pool, self._end, self._as_bars = pool, end, as_bars
         self._tasks: list[tuple[Task, Facts | None]] = []
         self._load = Load(end, _BINS)

@@ -8,13 +8,15 @@ from typing import Any
 from ..._base.debug import swallow
 from ..._base.text import clip, counted, duration, label, printable
 from ..failures import Failure
-from ..statistics import RunningTask, Statistics
+from ..statistics import LONG_TASK, RunningTask, Statistics
 
-_BAR_AFTER, _BAR_EVERY = 0.5, 0.2
-_LINE_AFTER, _LINE_EVERY = 10.0, 300.0  # the pause between lines doubles, up to the second of these
+_BAR_AFTER = 0.5
+_BAR_EVERY = 0.2
+_NOTEBOOK_EVERY = 5.0  # This is the longest pause between a notebook's updates.
+_LINE_AFTER = 10.0
+_LINE_EVERY = 300.0  # The pause between lines doubles until it is this long.
 _FAILURES_TOLD = 5
 _NOTE_EVERY = 10.0
-_LONG = 5.0  # seconds, after which the longest-running task is named
 
 
 class Progress:
@@ -41,7 +43,8 @@ class Progress:
             with swallow(OSError, ValueError):
                 self._draw()
         elif self._notebook:
-            self._due = now + min(max(_BAR_EVERY, now / 100), 5)  # the server limits the rate of messages
+            # The notebook's server limits the rate of messages.
+            self._due = now + min(max(_BAR_EVERY, now / 100), _NOTEBOOK_EVERY)
             self._show()
         else:
             self._due = now + min(now, _LINE_EVERY)
@@ -72,7 +75,8 @@ class Progress:
 
     def _show(self) -> None:
         """A notebook's own bar, which needs no widgets."""
-        statistics, line = self._statistics, state(self._statistics)
+        statistics = self._statistics
+        line = state(statistics)
         share = f' value="{statistics.settled}" max="{statistics.total}"' if statistics.total else ""
         bar = {"text/html": f"<progress{share}></progress> {html.escape(line)}", "text/plain": line}
         if self._display:
@@ -96,11 +100,16 @@ class Progress:
             )
             self._bar.add_task("", total=statistics.total)
             self._bar.start()
-        done, total = statistics.settled, statistics.total
-        self._bar.update(0, description=state(statistics), total=total, completed=done, refresh=True)
+        self._bar.update(
+            0,
+            description=state(statistics),
+            total=statistics.total,
+            completed=statistics.settled,
+            refresh=True,
+        )
 
     def _say(self, line: str) -> None:
-        with swallow(AttributeError, OSError, ValueError):  # a closed log is not worth a result
+        with swallow(AttributeError, OSError, ValueError):  # A closed log must not cost a result.
             if self._bar:
                 self._bar.console.out(f"nodewise: {line}", highlight=False)
             elif self._on:
@@ -109,8 +118,9 @@ class Progress:
 
 
 def _in_notebook() -> bool:
-    shell = "IPython.display" in sys.modules and sys.modules["IPython"].get_ipython()
-    return hasattr(shell, "kernel")
+    if "IPython.display" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def _name(task: RunningTask) -> str:
@@ -118,34 +128,45 @@ def _name(task: RunningTask) -> str:
     return printable(f"{what} on {task.host}")
 
 
+def _per_second(rate: float) -> str:
+    if rate < 10:
+        return f"{rate:.2g}/s"
+    return f"{rate:,.0f}/s"
+
+
 def state(statistics: Statistics) -> str:
+    now = statistics.now
     longest = max(statistics.running_tasks(), key=lambda task: task.seconds, default=None)
-    if longest and longest.seconds < _LONG:
-        longest = None
-    of = "" if statistics.total is None else f"/{statistics.total:,}"
-    parts = [f"{statistics.settled:,}{of} tasks"]
-    if statistics.first is not None:
-        rate = (statistics.succeeded + statistics.failed) / max(statistics.now - statistics.first, 1e-6)
-        parts.append(f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.2g}/s" if rate < 10 else f"{rate:.0f}/s")
-        if statistics.total is not None and rate:
-            left = max(0, statistics.total - statistics.settled) / rate
-            # Once a task has run for far longer than is usual, the pace so far says nothing of the end.
-            usual = statistics.busy / max(1, statistics.succeeded + statistics.failed)
-            if not longest or longest.seconds < max(left, 5 * usual):
-                parts.append(f"{duration(left)} left")
+    of_total = "" if statistics.total is None else f"/{statistics.total:,}"
+    parts = [f"{statistics.settled:,}{of_total} tasks"]
+    rate = statistics.rate(now)
+    if rate is not None:
+        parts.append(_per_second(rate))
+    left = statistics.seconds_left(now, longest.seconds if longest else 0.0)
+    if left is not None:
+        parts.append(f"{duration(left)} left")
     busy, cores = statistics.cores()
-    line = ", ".join([*parts, f"{statistics.failed:,} failed", f"{busy:,}/{cores:,} cores busy"])
-    return line + (f"; {_name(longest)} has run for {duration(longest.seconds)}" if longest else "")
+    parts += [f"{statistics.failed:,} failed", f"{busy:,}/{cores:,} cores busy"]
+    line = ", ".join(parts)
+    if longest and longest.seconds >= LONG_TASK:
+        line += f"; {_name(longest)} has run for {duration(longest.seconds)}"
+    return line
 
 
 def summary(statistics: Statistics) -> str:
     line = f"{counted(statistics.succeeded, 'task')} done in {duration(statistics.now)}"
-    left = 0 if statistics.total is None else statistics.total - statistics.settled
-    others = {"recorded earlier": statistics.skipped, "failed": statistics.failed, "unfinished": left}
-    line += "".join(f", {count:,} {what}" for what, count in others.items() if count > 0)
-    if (share := statistics.share_busy()) is None:
+    others = {
+        "recorded earlier": statistics.skipped,
+        "failed": statistics.failed,
+        "unfinished": statistics.remaining,
+    }
+    for what, count in others.items():
+        if count:
+            line += f", {count:,} {what}"
+    share = statistics.share_busy()
+    if share is None:
         return f"{line}."
-    cores = counted(statistics.most_cores, "core")
-    nodes = counted(len({pool.slots.host for pool in statistics.pools.values()}), "node")
+    cores = counted(statistics.most_cores(), "core")
+    nodes = counted(len(statistics.hosts()), "node")
     start_up = duration(statistics.first or 0)
     return f"{line}; {cores} on {nodes}, {share:.0%} busy after a start-up of {start_up}."

@@ -72,7 +72,7 @@ def recorded_outputs(resume: Path | None) -> dict[str, int]:
     found: dict[str, int] = {}
     if not resume or not resume.is_dir():
         return found
-    with contextlib.closing(records.Reader(resume)) as reader:
+    with contextlib.closing(records.JournalReader(resume)) as reader:
         for journal in records.paths(resume):
             written, run = journal.stat().st_mtime_ns, records.number(journal)
             for kind, offset, body in records.read(journal):
