@@ -60,6 +60,8 @@ class Tree:
         self.latest: dict[str, tuple[int, bool]] = {}  # per channel: this rank's round, and whether it waits
         self.idle = threading.Event()  # nobody needs this process any more
         self._rounds = None if parent else Rounds(size, lambda notes: self.read_attached(notes))
+        self.bells: dict[str, Callable[[int], object]] = {}  # what `ring` calls; it must not block
+        self._rung: dict[str, int] = {}
         self._children: dict[int, Neighbour] = {}
         self._members = {rank}  # of this subtree
         self._left: set[int] = set()
@@ -157,6 +159,16 @@ class Tree:
         self.notes.put(note)
         for child in self._children.values():
             self._send(child, "note_down", note)
+
+    def ring(self, bell: str, number: int) -> None:
+        """Call all ranks to a meeting, outside any round. Each hears a number once, however many ranks ring it."""
+        if number <= self._rung.get(bell, 0):
+            return
+        self._rung[bell] = number
+        for link in set(self._links.values()):
+            self._send(link, "ring", bell, number)
+        if bell in self.bells:
+            self.bells[bell](number)
 
     def fail(self, failure: JobFailure) -> None:
         """Only the first failure counts: later ones are its victims."""
