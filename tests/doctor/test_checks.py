@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
+from nodewise._devices.protocol import RankDevice
 from nodewise._doctor import checks, probe
 from nodewise._doctor.facts import Cpus, Facts
 from nodewise._doctor.paths import PathFacts
-from nodewise._training.device import RankDevice
 
 
 def names(ranks):

@@ -1,11 +1,13 @@
 """Devices, backends, threads, and scripts that set torch up their own way."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
 
 import nodewise as nw
-from nodewise._training.device import RankDevice, choose_backend, choose_device, select_device
+from nodewise._devices.choice import choose_backend, choose_device, select_device
+from nodewise._devices.protocol import RankDevice
 
 CPU = RankDevice("cpu")
 
@@ -62,20 +64,21 @@ def test_nccl_among_neighbours_that_cannot_see_each_others_gpus(wanted, hosts, s
     assert said.startswith(warned) and "--gpus-per-node" in said if warned else said is None
 
 
-def test_apples_gpu_is_used_only_when_it_is_asked_for():
+def test_apples_gpu_is_used_only_when_it_is_asked_for(monkeypatch):
     mps, cuda = (
         SimpleNamespace(is_available=lambda: True),
         SimpleNamespace(is_initialized=bool, is_available=bool),
     )
     torch = SimpleNamespace(backends=SimpleNamespace(mps=mps), cuda=cuda, version=SimpleNamespace(cuda=None))
-    assert [select_device(torch, name, 0, keep_current=False).device for name in ("mps", "auto")] == [
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert [select_device(name, 0, keep_current=False).device for name in ("mps", "auto")] == [
         "mps",
         "cpu",
     ]
     assert choose_backend("auto", [RankDevice("mps")], ["laptop"]) == ("gloo", None)
     mps.is_available = bool
     with pytest.raises(nw.NodewiseError, match="no Apple GPU"):
-        select_device(torch, "mps", 0, keep_current=False)
+        select_device("mps", 0, keep_current=False)
 
 
 @pytest.mark.parametrize("seats", [[CPU], gpus(*"aa"), gpus("a", is_slice=True)])
@@ -93,9 +96,10 @@ def test_each_rank_takes_its_own_mig_slice(monkeypatch):
         get_device_properties=lambda device: SimpleNamespace(name="A100 MIG 1g.5gb", uuid="card"),
     )
     torch, seats = SimpleNamespace(cuda=cuda, version=SimpleNamespace(cuda="12.8")), []
+    monkeypatch.setitem(sys.modules, "torch", torch)
     for local_rank in 0, 1:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
-        seats.append(select_device(torch, "auto", local_rank, keep_current=False))
+        seats.append(select_device("auto", local_rank, keep_current=False))
     assert seats == [RankDevice("cuda:0", "cardMIG-a", True), RankDevice("cuda:0", "cardMIG-b", True)]
 
 

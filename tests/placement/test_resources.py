@@ -1,7 +1,8 @@
 import pytest
 
+from nodewise._devices.cuda import parse_listing
+from nodewise._devices.gpus import gpu_variables, slice_variables, visible_gpus
 from nodewise._placement.cpus import cgroup_limit, share
-from nodewise._placement.gpus import gpu_variables, parse_listing, slice_variables, visible_gpus
 from nodewise._placement.memory import free_memory, memory_limit
 
 ALL = range(64)

@@ -226,7 +226,7 @@ def _returned(run: _Run, outcome: Any) -> JobReturn:
 
 def _has_gpus(engine: Any) -> bool:
     """Under Hydra's other launchers a job sees the GPUs, so here it gets one unless the sweep says otherwise."""
-    from nodewise._placement.gpus import visible_gpus
+    from nodewise._devices.gpus import visible_gpus
     from nodewise._tasks.links.worker_jobs.job_script import asks_for_gpus
 
     return asks_for_gpus(engine) if engine else bool(visible_gpus())

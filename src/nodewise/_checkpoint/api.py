@@ -38,7 +38,7 @@ require("torch", "torch", "nw.Checkpoints")
 require("numpy", "torch", "nw.Checkpoints")
 
 from .loading import one_process, restore  # noqa: E402
-from .saving import advice, estimate, snapshot  # noqa: E402
+from .saving import advice, snapshot  # noqa: E402
 from .saving.staging import StagedFile, Staging  # noqa: E402
 from .state import generators, items  # noqa: E402
 
@@ -87,7 +87,6 @@ class Checkpoints:
         self._in_memory = mounts.is_in_memory(self._folder)
         self._run = Run(Place.here(self._mirror_store.address() if self._mirror_store else None))
         self._staging, self._memory = Staging(), snapshot.Memory()
-        self._staging.reserve(estimate.likely_share(self._state, self._per_rank, self._folder))
         self._schedule = Schedule()
         self._storage: StorageGroups | None = None
         self._writer: Writer | None = None

@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Hashable
 from datetime import timedelta
-from typing import Any
 
 from .._base import exit_hooks
 from .._base.debug import swallow
 from .._base.errors import RankLost
 from .._base.remote_errors import is_peer_gone, trace_of
 from .._base.text import listed, name_ranks, warn
+from .._devices import accelerators, torch_private
 from . import identity
 from .protocol.tree import JobFailure, Tree
 
@@ -74,7 +74,7 @@ def hang_up_torch() -> None:
         return
     torch = sys.modules["torch"]
     # Destroying a group closes nothing while DDP holds it. But gloo closes them all when a receive times out.
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in torch_private.process_groups():
         with swallow(Exception):
             if group.size() > 1 and "gloo" in dist.get_backend_config(group):
                 peer, tag = (group.rank() + 1) % group.size(), 2**31 - 1
@@ -84,12 +84,14 @@ def hang_up_torch() -> None:
 def _nccl_counts() -> dict[Hashable, int]:
     """How many collectives this rank has begun in each NCCL group. Nothing, if torch no longer tells."""
     counts: dict[Hashable, int] = {}
-    with swallow(Exception):
-        dist = identity.live_group()
-        for group in list(dist.distributed_c10d._world.pg_map):
-            with swallow(Exception):
-                if "nccl" in dist.get_backend_config(group):
-                    counts[group.group_name, group.size()] = group._get_sequence_number_for_group()
+    if not identity.live_group():
+        return counts
+    for group in torch_private.process_groups():
+        with swallow(Exception):
+            accelerator = accelerators.of_group(group)
+            count = accelerator.collectives_begun(group)
+            if accelerator.is_asynchronous and count is not None:
+                counts[group.group_name, group.size()] = count
     return counts
 
 
@@ -110,9 +112,7 @@ def _deserter(tree: Tree, hosts: list[str]) -> JobFailure | None:
 def _gpus_are_idle() -> bool:
     """Some versions of torch count sends and receives too, so counts can differ with nothing left waiting."""
     with swallow(Exception):
-        cuda: Any = sys.modules["torch"].cuda
-        used = [index for index in range(cuda.device_count()) if cuda.memory_reserved(index)]
-        return bool(used) and all(cuda.default_stream(index).query() for index in used)
+        return accelerators.gpu().is_idle()
     return False
 
 

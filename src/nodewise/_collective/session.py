@@ -19,6 +19,7 @@ from .._base.errors import BadValue, NodewiseError, RankLost, shortage
 from .._base.remote_errors import RemoteError
 from .._base.sockets import host_name
 from .._base.text import warn
+from .._devices import torch_private
 from .._placement.cpus import affinity
 from .._placement.placement import SINGLE, Placement
 from .._schedulers.slurm.allocation import unused_tasks
@@ -208,7 +209,7 @@ def _connect(rendezvous: str | None, fallback: Path | None, timeout: float | Non
             "there are. Set WORLD_SIZE and RANK on every rank, or NODEWISE_LAUNCHER=single to run as a job of one."
         )
     group = identity.live_group()
-    store = group.distributed_c10d._get_default_store() if group else None
+    store = torch_private.default_store() if group else None
     place = choose_rendezvous(placement, os.environ, rendezvous, store, fallback)
     for observer in identity.before_joining:
         observer()

@@ -5,9 +5,11 @@ import time
 from dataclasses import dataclass
 
 from .._base.errors import NodewiseError
+from .._devices import accelerators
 from .._training.init import init
 
-_LARGEST = {"cpu": 16 << 20, "cuda": 256 << 20}  # bytes
+_LARGEST_ON_CPU = 16 << 20  # bytes
+_LARGEST_ON_GPU = 256 << 20
 _LONG_ENOUGH = 0.1  # seconds
 
 
@@ -27,16 +29,18 @@ def measure(patience: float) -> Timing:
 
     # NCCL answers a timeout by ending the process, so the caller's own limit must come first.
     job = init(group_timeout=min(10 * patience + 60, 1e8), watchdog=None)
+    accelerator = accelerators.of_type(job.device.type)
+    largest = _LARGEST_ON_CPU if job.device.type == "cpu" else _LARGEST_ON_GPU
     expected = sum(rank % 8 + 1 for rank in range(job.world_size))
 
     def timed(size: int, repeats: int) -> float:
         times = []
         for _ in range(repeats):
             tensor = torch.full((size // 4,), job.rank % 8 + 1.0, device=job.device)
-            tensor[0].item()  # waits for a GPU
+            accelerator.synchronize()
             start = time.perf_counter()
             dist.all_reduce(tensor)
-            tensor[0].item()
+            accelerator.synchronize()
             times.append(time.perf_counter() - start)
             if (wrong := tensor[tensor != expected]).numel():
                 raise NodewiseError(f"it gave {wrong[0].item()}, and the sum is {expected}")
@@ -45,6 +49,6 @@ def measure(patience: float) -> Timing:
         return float(slowest)
 
     latency, size = timed(4, 15), 1 << 18
-    while (seconds := timed(size, 3)) < _LONG_ENOUGH and size < _LARGEST[job.device.type]:
+    while (seconds := timed(size, 3)) < _LONG_ENOUGH and size < largest:
         size *= 4
     return Timing(job.backend, latency, size, seconds, size / seconds)

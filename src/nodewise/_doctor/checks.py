@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from .._base import sockets
 from .._base.text import counted, listed
-from .._placement.gpus import BINDING_ADVICE
+from .._devices.gpus import BINDING_ADVICE
 from .facts import Facts
 
 K = TypeVar("K", bound=Hashable)

@@ -7,7 +7,6 @@ import re
 import shutil
 import socket
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import psutil
 
@@ -18,13 +17,15 @@ from .._base.debug import swallow
 from .._base.errors import MissingExtra, NodewiseError
 from .._base.variables import Env, number, text
 from .._collective.session import Session
+from .._devices import accelerators
+from .._devices.choice import select_device
+from .._devices.gpus import visible_gpus
+from .._devices.protocol import RankDevice
 from .._placement import cpus
-from .._placement.gpus import visible_gpus
 from .._placement.hostlist import expand_counts, expand_hosts
 from .._placement.placement import Placement
 from .._schedulers.slurm import gres
 from .._schedulers.slurm.allocation import other_components
-from .._training.device import RankDevice, select_device
 from .paths import PathFacts, path_facts
 from .probe import attempt, worded
 
@@ -133,21 +134,17 @@ def _versions() -> dict[str, str]:
     for name in _LIBRARIES:
         with swallow(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    with swallow(OSError):
-        if driver := re.search(r"\d+\.\d+[\d.]*", Path("/proc/driver/nvidia/version").read_text()):
-            versions["NVIDIA driver"] = driver[0]
-    return versions
+    return versions | accelerators.gpu().driver_versions()
 
 
 def _add_torch(facts: Facts) -> None:
     try:
         torch = require("torch", "torch", "The all-reduce")
         facts.versions["torch"] = str(torch.__version__)
-        builds = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
-        facts.versions |= {name: version for name, version in builds.items() if version}
-        facts.device = select_device(torch, "auto", facts.local_rank, keep_current=False)
-        if facts.device.gpu and torch.distributed.is_nccl_available():
-            facts.versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+        try:
+            facts.device = select_device("auto", facts.local_rank, keep_current=False)
+        finally:  # NCCL's version is known only once a GPU is in use, and the others matter most when none can be.
+            facts.versions |= accelerators.gpu().library_versions()
     except MissingExtra:
         pass  # it is optional; if other nodes have it, the versions show that
     except Exception as error:

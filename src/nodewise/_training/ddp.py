@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,11 +10,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._collective.alone import is_alone
+from .._devices import accelerators
+from .._devices.torch_private import FixedBuckets
 
 _guards = WeakIdKeyDictionary()  # the handle of each frozen parameter's hook
 
 
-class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+class DistributedDataParallel(FixedBuckets, nn.parallel.DistributedDataParallel):
     """torch's, with the gradient buckets laid out before the first step instead of after it.
 
     Where a gradient lies in its bucket decides the order in which ranks' values are added. With torch's
@@ -23,17 +24,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        super().__init__(module, device_ids=[device] if device.type == "cuda" else None)
-        reducer: Any = self.reducer
-        # These are private. Without them, only the last bit of a sum may differ.
-        with swallow(AttributeError):
-            reducer._push_all_rebuilt_params()
-            self._has_rebuilt_buckets = reducer._rebuild_buckets()
-
-    def _build_params_for_reducer(self) -> tuple[list[Any], list[Any]]:
-        # Last layer first, as gradients arrive, so that sending them still overlaps the backward pass.
-        parameters, sparse = super()._build_params_for_reducer()  # type: ignore[no-untyped-call]
-        return parameters[::-1], sparse[::-1]
+        is_on_gpu = device.type == accelerators.gpu().name
+        super().__init__(module, device_ids=[device] if is_on_gpu else None)
 
 
 def guard_frozen(module: nn.Module) -> None:

@@ -15,10 +15,11 @@ from .._collective import identity, session
 from .._collective.alone import is_alone
 from .._collective.leaving import arm_watchdog
 from .._collective.startup.rendezvous import master_port, parse_rendezvous
+from .._devices.choice import BACKENDS, DEVICES, choose_backend, select_device
+from .._devices.protocol import RankDevice
 from .._placement.cpus import cpu_share
 from .._placement.placement import Placement
 from . import process_group
-from .device import BACKENDS, DEVICES, RankDevice, choose_backend, select_device
 
 if TYPE_CHECKING:
     import torch
@@ -127,7 +128,8 @@ def _start(ranks: session.Session, device: str, backend: str, group_timeout: flo
                 f"of {existing.get_world_size()} in torch's group. Let nw.init() start the group, or start it "
                 "before any other nodewise call."
             )
-        return select_device(_torch(), device, local_rank, keep_current=bool(existing))
+        _torch()  # If it is missing on one rank, all raise that.
+        return select_device(device, local_rank, keep_current=bool(existing))
 
     devices, torch = ranks.together("init", prepare_rank), _torch()
     if existing:

@@ -12,6 +12,7 @@ from .._base.debug import swallow
 from .._base.sockets import connect_timeout
 from .._collective.session import Session
 from .._collective.startup.rendezvous import master_port
+from .._devices import accelerators
 
 # Rank 0's store serves the others until its process ends, even after its group is destroyed.
 _stores: list[Any] = []
@@ -45,7 +46,7 @@ def start(torch: Any, session: Session, backend: str, device: str, timeout: floa
         timeout=None if timeout is None else timedelta(seconds=timeout),
     )
     _destroy_at_exit(dist)
-    if backend == "nccl" and session.tree:
+    if backend == accelerators.gpu().backend and session.tree:
         # Until a collective has shown it this rank's GPU, torch's barrier guesses one from the rank. `device_id`
         # would tell it too, but also changes how every later group is made.
         dist.all_reduce(torch.zeros(1, device=device))

@@ -12,8 +12,9 @@ import nodewise as nw
 
 from .._base.errors import BadValue
 from .._base.variables import text
+from .._devices import accelerators
+from .._devices.choice import choose_device
 from .._placement.launchers.slurm import step_hosts, step_name
-from .._training.device import choose_device
 from . import _core
 
 __all__ = ["Distributor", "Execution", "ExecutionType", "detect_execution"]
@@ -36,7 +37,8 @@ class Execution:
             raise BadValue(f'compute_setup={compute_setup!r} is not supported. Give "auto", "gpu" or "cpu".')
         if log_setup not in ("auto", "cpu"):
             raise BadValue(f'log_setup={log_setup!r} is not supported. Give "auto" or "cpu".')
-        self.compute = "gpu" if compute_setup != "cpu" and torch.cuda.is_available() else "cpu"
+        has_gpu = compute_setup != "cpu" and accelerators.gpu().count() > 0
+        self.compute = "gpu" if has_gpu else "cpu"
         if compute_setup == "gpu" and self.compute != "gpu":
             raise RuntimeError(
                 'compute_setup="gpu", but torch sees no CUDA device. Ask Slurm for GPUs, install a CUDA build '
@@ -71,8 +73,9 @@ class Execution:
 
     def set_device(self, local_rank: int) -> None:
         if self.compute == "gpu":
-            self.device = choose_device("cuda", local_rank, torch.cuda.device_count())
-            torch.cuda.set_device(self.device)
+            gpu = accelerators.gpu()
+            self.device = choose_device("cuda", local_rank, gpu.count())
+            gpu.select(self.device)
         self.log_device = self.device if self.log_setup == "auto" else "cpu"
 
 

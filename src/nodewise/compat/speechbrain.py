@@ -10,6 +10,7 @@ import nodewise as nw
 
 from .._base.errors import BadValue
 from .._base.variables import number, text
+from .._devices.choice import torchs_own_choice
 from . import _core, _waits
 from ._speechbrain_blocks import Unsynchronised, is_unsynchronised
 
@@ -76,12 +77,7 @@ def rank_prefixed_message(message: str) -> str:
 
 def infer_device() -> str:
     """This rank's device. It is `cuda:0`, whatever the local rank, when each task sees one GPU."""
-    import torch
-
-    if not torch.accelerator.is_available():
-        return "cpu"
-    kind, local_rank = torch.accelerator.current_accelerator(), get_local_rank()
-    return str(kind) if local_rank is None else f"{kind}:{local_rank % torch.accelerator.device_count()}"
+    return torchs_own_choice(get_local_rank())
 
 
 def ddp_init_group(run_opts: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._base.errors import BadValue
+from ..._devices import accelerators
 from ..state import shards
 from ..state.codec import Node
 from ..state.shards import Box
@@ -98,6 +99,7 @@ class Placer:
 
     def __init__(self, live: Iterable[Any]) -> None:
         self._meshes = {each.device_mesh.ndim: each.device_mesh for each in filter(shards.is_sharded, live)}
+        self._gpu = accelerators.gpu()
 
     def box(self, reference: Node, like: Any) -> Box:
         if shards.is_sharded(like) and list(like.shape) == reference["shape"]:
@@ -110,8 +112,10 @@ class Placer:
             return stored.fill(reference, sharded)
         if _is_like(reference, like) and not like.is_meta:
             return stored.whole(reference, like.device)
-        on_gpu = reference.get("device") == "cuda" and torch.cuda.is_available()
-        return stored.whole(reference, "cuda" if on_gpu else "cpu")
+        was_on_gpu = reference.get("device") == self._gpu.name
+        if was_on_gpu and self._gpu.count():
+            return stored.whole(reference, self._gpu.name)
+        return stored.whole(reference, "cpu")
 
     def _empty_shard(self, reference: Node, like: Any) -> torch.Tensor | None:
         dtype = dtype_named(reference["dtype"])

@@ -11,13 +11,18 @@ from typing import Any
 import torch
 
 from ..._base.debug import swallow
+from ..._devices import accelerators
+from ..._devices.protocol import Accelerator, Copy
 from ..state import tensor_file
 from ..storage import disk
 from .weights import Weights
 
 _ALIGNMENT = 64
-# Linux's numbers. A Python that was built for older kernels, as conda's is, lacks some of their names.
-_MADV_FREE, _MADV_HUGEPAGE, _MADV_WIPEONFORK = 8, 14, 18
+# These are Linux's numbers. A Python that was built for older kernels, as conda's is, lacks their names.
+_MADV_HUGEPAGE = 14
+_MADV_WIPEONFORK = 18
+
+Files = Mapping[str, Mapping[str, torch.Tensor]]  # each file's tensors, by key
 
 
 @dataclass
@@ -49,59 +54,59 @@ class Staging:
     """While the shapes stay the same, a save allocates nothing."""
 
     def __init__(self) -> None:
-        self._layout: object = None
-        self._memory, self._used = memoryview(b""), 0
+        self._arranged_for: object = None  # the names, types and shapes that the slots fit
+        self._memory = memoryview(b"")
         self._pin: _Pin | None = None
-        self._slots: list[list[torch.Tensor]] = []
+        self._slots: list[list[torch.Tensor]] = []  # for each file, a view of the memory for each tensor
         self._staged: dict[str, StagedFile] = {}
 
-    def reserve(self, size: int) -> None:
-        """Get about `size` bytes from the kernel now, which takes several times as long as filling them later."""
-        if size and sys.platform == "linux":
-            with swallow(OSError), torch.inference_mode(False):
-                self._memory = _allocate(4 * size)  # pages that are never touched cost nothing
-                torch.frombuffer(self._memory, dtype=torch.uint8)[: size : mmap.PAGESIZE].fill_(1)
-                # A job that never saves loses nothing: the kernel takes them back if it runs short.
-                self._memory.obj.madvise(_MADV_FREE)  # type: ignore[attr-defined]
-
-    def fill(self, files: Mapping[str, Mapping[str, torch.Tensor]]) -> dict[str, StagedFile]:
+    def fill(self, files: Files) -> dict[str, StagedFile]:
         """Copy each file's tensors. The result is valid until the next call."""
         layout = [(file, [(key, t.dtype, t.shape) for key, t in files[file].items()]) for file in files]
-        if layout != self._layout:
-            self._layout = None
+        if layout != self._arranged_for:
+            self._arranged_for = None  # If arranging fails, the slots fit nothing.
             self._arrange(files)
-            self._layout = layout
-        on_gpus = []
+            self._arranged_for = layout
         with torch.no_grad():
-            for slots, tensors in zip(self._slots, files.values(), strict=True):
-                for slot, tensor in zip(slots, tensors.values(), strict=True):
-                    if tensor.is_cuda:
-                        on_gpus.append((slot, tensor))
-                    else:
-                        slot.copy_(tensor)
-            if on_gpus:
-                self._pin = self._pin or _Pin(self._memory[: self._used])
-                _copy_from_gpus(on_gpus)
+            self._copy(files)
         return {file: StagedFile(staged.tensors, staged.data) for file, staged in self._staged.items()}
 
-    def _arrange(self, files: Mapping[str, Mapping[str, torch.Tensor]]) -> None:
-        self._slots, self._staged = [], {}
-        size = sum(_ALIGNMENT + sum(t.nbytes for t in tensors.values()) for tensors in files.values())
-        if not files:  # a small state may leave a rank nothing to write
+    def _copy(self, files: Files) -> None:
+        """The copies from GPUs are queued together, and awaited once."""
+        gpu = accelerators.gpu()
+        from_gpus = []
+        for slots, tensors in zip(self._slots, files.values(), strict=True):
+            for slot, tensor in zip(slots, tensors.values(), strict=True):
+                if gpu.holds(tensor):
+                    from_gpus.append(Copy(source=tensor, target=slot))
+                else:
+                    slot.copy_(tensor)
+        if from_gpus:
+            if self._pin is None:
+                self._pin = _Pin(gpu, self._memory)
+            wait = gpu.copy_out(from_gpus)
+            wait()
+
+    def _arrange(self, files: Files) -> None:
+        self._slots = []
+        self._staged = {}
+        if not files:  # A small state may leave a rank nothing to write.
             return
-        self._used = size + size // 64
-        if self._pin and size > len(self._pin.memory):
-            self._pin = None
+        size = sum(_ALIGNMENT + sum(t.nbytes for t in tensors.values()) for tensors in files.values())
         if size > len(self._memory):
-            self._memory = memoryview(b"")  # let the old go first
-            self._memory = _allocate(self._used)
+            # The old memory goes first, so that the two are never held together.
+            self._pin = None
+            self._memory = memoryview(b"")
+            self._memory = _allocate(size + size // 64)  # Plain data may grow a little with each save.
         end = 0
-        with torch.inference_mode(False):  # or a first save under inference_mode would spoil the later ones
+        # Slots that a first save made under inference_mode could not be filled by the later ones.
+        with torch.inference_mode(False):
             whole = torch.frombuffer(self._memory, dtype=torch.uint8)
             for file, tensors in files.items():
-                start = end = end + -end % _ALIGNMENT
+                end += -end % _ALIGNMENT
+                start = end
                 slots = {}
-                # The format allows no gaps. Widest first, every tensor is aligned without them.
+                # The format allows no gaps. With the widest type first, every tensor is aligned without them.
                 for key, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].dtype.itemsize):
                     slots[key] = whole[end : end + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
                     end += tensor.nbytes
@@ -121,32 +126,18 @@ def _allocate(size: int) -> memoryview:
 
 
 class _Pin:
-    """Keeps memory pinned, so that a GPU copies into it directly. If CUDA refuses, copies are only slower."""
+    """Keeps memory pinned while it lives. It holds the memory, which must not be freed before it is unpinned."""
 
-    def __init__(self, memory: memoryview) -> None:
-        self.memory, self._runtime, self._pid = memory, torch.cuda.cudart(), os.getpid()
+    _is_pinned = False
+
+    def __init__(self, gpu: Accelerator, memory: memoryview) -> None:
+        self._gpu = gpu
+        self._memory = memory
+        self._pid = os.getpid()
         self._address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
-        if int(self._runtime.cudaHostRegister(self._address, len(memory), 0)):
-            self._address = 0
-            with swallow(RuntimeError):  # CUDA reports the refusal again at the next kernel
-                torch.zeros(1, device="cuda").add_(1)
+        self._is_pinned = gpu.pin(self._address, len(memory))
 
     def __del__(self) -> None:
-        if getattr(self, "_address", 0) and self._pid == os.getpid() and not sys.is_finalizing():
-            self._runtime.cudaHostUnregister(self._address)
-
-
-_side_stream = functools.cache(torch.cuda.Stream)
-
-
-def _copy_from_gpus(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """All copies are queued on a side stream, behind the work that makes the tensors, and awaited once."""
-    devices = {tensor.device for _, tensor in pairs}
-    for device in devices:
-        _side_stream(device).wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(_side_stream(device)):
-            for slot, tensor in pairs:
-                if tensor.device == device:
-                    slot.copy_(tensor, non_blocking=True)
-    for device in devices:
-        _side_stream(device).synchronize()
+        # A forked child cannot call the driver, and at exit the driver may be gone.
+        if self._is_pinned and self._pid == os.getpid() and not sys.is_finalizing():
+            self._gpu.unpin(self._address)

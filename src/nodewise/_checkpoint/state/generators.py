@@ -1,4 +1,4 @@
-"""A rank's global random generators: Python's, NumPy's and torch's."""
+"""A rank's global random generators: Python's, NumPy's, torch's and its device's."""
 
 import random
 from typing import Any
@@ -7,17 +7,22 @@ import numpy as np
 import torch
 import xxhash
 
+from ..._devices import accelerators
+
 
 def capture() -> dict[str, Any]:
     version, words, gauss = random.getstate()
-    return {
+    states: dict[str, Any] = {
         "python": [version, np.array(words, dtype=np.uint32), gauss],
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state().numpy(),
-        # Only this rank's own GPU: asking about the others would make a context on each.
-        "cuda": torch.cuda.get_rng_state().numpy() if torch.cuda.is_initialized() else None,
-        **({"mps": torch.mps.get_rng_state().numpy()} if torch.backends.mps.is_available() else {}),
+        accelerators.gpu().name: None,  # The format has this field even where no GPU is in use.
     }
+    for accelerator in accelerators.beside_cpu():
+        state = accelerator.generator_state()
+        if state is not None:
+            states[accelerator.name] = state.numpy()
+    return states
 
 
 def restore(saved: dict[str, Any]) -> None:
@@ -25,11 +30,10 @@ def restore(saved: dict[str, Any]) -> None:
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(saved["numpy"])
     torch.set_rng_state(torch.from_numpy(saved["torch"]))
-    if saved["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.init()  # otherwise torch queues this, and an earlier manual_seed() is applied after it
-        torch.cuda.set_rng_state(torch.from_numpy(saved["cuda"]))
-    if "mps" in saved and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(torch.from_numpy(saved["mps"]))
+    for accelerator in accelerators.beside_cpu():
+        state = saved.get(accelerator.name)
+        if state is not None and accelerator.count():
+            accelerator.set_generator_state(torch.from_numpy(state))
 
 
 def reseed(step: int, rank: int) -> None:

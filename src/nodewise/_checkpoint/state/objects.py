@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._devices import accelerators
+
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 KINDS: dict[type, str] = {
     argparse.Namespace: "argparse.Namespace",
@@ -58,8 +60,8 @@ def make(kind: str, state: dict[str, Any]) -> Any:
     if maker in NAMESPACES:
         value: Any = maker()
     elif maker is torch.Generator:
-        if state["device"] == "cuda" and not torch.cuda.is_available():
-            return state["state"]  # so that the rest can still be read
+        if not accelerators.of_type(state["device"]).count():
+            return state["state"]  # The rest can still be read on a machine without that device.
         value = maker(state["device"])
     else:
         value = maker() if maker is random.Random else maker(_BIT_GENERATORS[state["bit_generator"]]())

@@ -16,9 +16,10 @@ from ..._base import sockets
 from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._collective.startup.rendezvous import master_port
+from ..._devices import accelerators, torch_private
+from ..._devices.gpus import gpu_variables, slice_variables, visible_gpus
 from ..._placement.cpus import usable_cpus
 from ..._placement.detect import without_launcher
-from ..._placement.gpus import gpu_variables, slice_variables, visible_gpus
 from ..._placement.launchers.slurm import step_name
 from ..._schedulers.slurm.controller import node_address
 from ..._watch import progress
@@ -77,8 +78,7 @@ def _preload(modules: list[str], command: list[str]) -> None:
             raise BadValue(
                 f"--preload {module} failed: {error}. Install it, or leave the option out."
             ) from None
-        torch = sys.modules.get("torch")
-        if threading.active_count() > 1 or (torch and torch.cuda.is_initialized()):
+        if threading.active_count() > 1 or accelerators.gpu().is_in_use():
             raise BadValue(
                 f"--preload {module} started a thread or CUDA, and neither survives the fork that makes the ranks. "
                 "Leave it out of --preload."
@@ -95,8 +95,9 @@ def _warm_up() -> None:
             *(("init", "prepare", "Checkpoints") if "torch" in sys.modules else ()),
         ):
             getattr(package, name)
-        for module in ("torch._dynamo", "torch.distributed.tensor") if "torch" in sys.modules else ():
-            importlib.import_module(module)
+        if "torch" in sys.modules:
+            for module in torch_private.SLOW_IMPORTS:
+                importlib.import_module(module)
 
 
 def free_port() -> int:

@@ -21,8 +21,8 @@ from ..._base.debug import swallow
 from ..._base.own_folders import file_mode
 from ..._base.pickling import PROTOCOL
 from ..._base.processes import Reaper, end_tree, handles, how_it_ended, python_running
+from ..._devices.gpus import gpu_variables
 from ..._placement.detect import as_single_process
-from ..._placement.gpus import gpu_variables
 from ..messages import (
     ANSWER,
     DONE,

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ..._base.sockets import host_name
-from ..._placement.gpus import visible_gpus
+from ..._devices.gpus import visible_gpus
 from ..._placement.memory import memory_limit
 from ..._stopping import signals
 from ..messages import DONE, Offer, Order, Report, Slots, Task, Work

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
 from ..._base.errors import BadValue
 from ..._base.exit_hooks import per_process
 from ..._base.text import counted, warn
 from ..._collective import session
 from ..._collective.protocol.rounds import to_all
+from ..._devices import accelerators
 from .batches import digest
 from .generators import GLOBALS, get_globals
 
@@ -68,7 +67,7 @@ class Member:
     name: str = ""
     _draws: Counter[int] = field(default_factory=Counter)  # of each epoch's order
     _said: set[str] = field(default_factory=set)
-    _generators: dict[str, int] | None = None
+    _generators: dict[str, int] = field(default_factory=dict)  # digests, from the last report
 
     def exchange(self, value: Any, fold: Callable[[list[Any]], Any] = list) -> Any:
         # A thread that prefetches makes its calls in no fixed order with those of the main one.
@@ -119,11 +118,14 @@ class Member:
     def report_generators(self) -> None:
         """Call it twice, a step apart. It reports the generators that have been drawn from in between."""
         states = dict(zip(GLOBALS, get_globals(), strict=True))
-        if torch.cuda.is_initialized():
-            states["CUDA"] = torch.cuda.get_rng_state()
-        before, self._generators = self._generators, {name: digest(state) for name, state in states.items()}
+        gpu = accelerators.gpu()
+        gpu_state = gpu.generator_state()
+        if gpu_state is not None:
+            states[gpu.name.upper()] = gpu_state
+        before = self._generators
+        self._generators = {name: digest(state) for name, state in states.items()}
         for name, state in self._generators.items():
-            if before and before[name] != state:
+            if name in before and before[name] != state:
                 self._attach("generator", name, state)
 
     def _attach(self, *note: object) -> None:

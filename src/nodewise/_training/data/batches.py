@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -16,23 +17,25 @@ from ..._collective import session
 from ..._collective.protocol.rounds import to_all
 
 
-def to_device(value: Any, device: torch.device) -> Any:
+def to_device(value: Any, device: torch.device, *, non_blocking: bool = False) -> Any:
     """Move the tensors in a batch, and keep its shape and types."""
     if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=device.type == "cuda")
+        return value.to(device, non_blocking=non_blocking)
     if callable(getattr(type(value), "to", None)):  # such as a PackedSequence, or a tokenizer's output
         moved = value.to(device)
         return value if moved is None else moved
+    move = functools.partial(to_device, device=device, non_blocking=non_blocking)
     if isinstance(value, Mapping):
         mapping = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        mapping.update({key: to_device(item, device) for key, item in value.items()})
+        mapping.update({key: move(item) for key, item in value.items()})
         return mapping
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([to_device(item, device) for item in value])
+        make = getattr(value, "_make", type(value))  # A named tuple is not made from one iterable.
+        return make([move(item) for item in value])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, to_device(getattr(value, field.name), device))
+            object.__setattr__(record, field.name, move(getattr(value, field.name)))  # It may be frozen.
         return record
     return value
 

@@ -10,6 +10,7 @@ from ..._base.arguments import whole_number
 from ..._base.errors import BadValue
 from ..._collective.protocol.rounds import to_all
 from ..._collective.session import Session
+from ..._devices import accelerators
 from ..._watch import progress
 from . import position, workers
 from .agreement import Member, Vote, longest_if_alike
@@ -84,6 +85,7 @@ class PreparedLoader(DataLoader[T]):
             loads, at = self._loads, self._begin()
             batches, is_catching_up = self._source.batches(at), at.position > 0
             is_on_cpu = self._device.type == "cpu"
+            non_blocking = accelerators.of_type(self._device.type).is_asynchronous
             own = vars(self)  # This spares each batch our `__setattr__`.
             while loads == self._loads:  # Otherwise it has been rolled back to a checkpoint meanwhile.
                 with progress.paused if is_catching_up or at.skip else progress.waiting_for_data:
@@ -95,7 +97,7 @@ class PreparedLoader(DataLoader[T]):
                 if self._handed <= 2 and self._member.size > 1:
                     self._member.report_generators()
                 progress.tick(progress.BATCH)
-                yield batch if is_on_cpu else to_device(batch, self._device)
+                yield batch if is_on_cpu else to_device(batch, self._device, non_blocking=non_blocking)
             del batches  # Its workers end before the next ones start.
 
     def set_epoch(self, epoch: int) -> None:
