@@ -1,7 +1,6 @@
 """What runs when a process ends, how it learns that it is failing, and what a forked child forgets."""
 
 import atexit
-import builtins
 import functools
 import os
 import sys
@@ -9,11 +8,12 @@ import threading
 import traceback
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
-from opcode import opmap
-from types import FrameType, TracebackType
-from typing import Any, TypeVar
+from types import TracebackType
+from typing import Any, NamedTuple, TypeVar
 
-from .debug import swallow
+from . import python_internals
+from .debug import note_swallowed, swallow
+from .python_internals import Position, was_left_by_exception
 
 T = TypeVar("T")
 
@@ -27,6 +27,13 @@ def per_process(state: T) -> T:
     return state
 
 
+class _Exit(NamedTuple):
+    """A SystemExit of the main thread, which may have been caught, and where each frame was when it was raised."""
+
+    error: SystemExit
+    positions: list[Position]
+
+
 @dataclass
 class _Hooks:
     installed: bool = False
@@ -34,8 +41,7 @@ class _Hooks:
     at_exit: list[Callable[[], object]] = field(default_factory=list)
     on_failure: list[Callable[[BaseException], object]] = field(default_factory=list)
     failure: BaseException | None = None
-    # The main thread's latest SystemExit, which may have been caught, and where each frame was when it was raised.
-    last_exit: tuple[BaseException, list[tuple[FrameType, int]]] | None = None
+    last_exit: _Exit | None = None
     lock: Any = field(default_factory=threading.RLock)
 
 
@@ -55,13 +61,19 @@ def before_shutdown(action: Callable[[], object]) -> None:
 def at_exit(action: Callable[[], object], *, last: bool = False) -> None:
     """Run `action` at exit, after the `before_shutdown` ones. The newest runs first, unless it is to be `last`."""
     _install()
-    _hooks.at_exit.insert(0 if last else len(_hooks.at_exit), action)
+    if last:
+        _hooks.at_exit.insert(0, action)
+    else:
+        _hooks.at_exit.append(action)
 
 
 def on_failure(action: Callable[[BaseException], object], *, first: bool = False) -> None:
     """Call `action`, once, with the exception that ends this process. They run in order, unless one is `first`."""
     _install()
-    _hooks.on_failure.insert(0 if first else len(_hooks.on_failure), action)
+    if first:
+        _hooks.on_failure.insert(0, action)
+    else:
+        _hooks.on_failure.append(action)
 
 
 def note_failure(error: BaseException) -> None:
@@ -80,12 +92,17 @@ def has_failed() -> bool:
 
 def look_for_failure() -> None:
     """Once the main thread has ended, find out how. Another library may have replaced our `sys.excepthook`."""
-    if _hooks.last_exit and all(_got_no_further(*place) for place in _hooks.last_exit[1]):
-        note_failure(_hooks.last_exit[0])
+    last_exit = _hooks.last_exit
+    if last_exit and all(was_left_by_exception(*position) for position in last_exit.positions):
+        note_failure(last_exit.error)
     # A prompt and a test runner both keep exceptions that did not end the process.
-    error: Any = None if _is_interactive() else getattr(sys, "last_value", None)
+    if _is_interactive():
+        return
+    error: Any = getattr(sys, "last_value", None)
     trace = getattr(error, "__traceback__", None)
-    if trace and not trace.tb_frame.f_back and _got_no_further(trace.tb_frame, trace.tb_lasti):
+    if trace is None or trace.tb_frame.f_back is not None:  # It never reached the outermost frame.
+        return
+    if was_left_by_exception(trace.tb_frame, trace.tb_lasti):
         note_failure(error)
 
 
@@ -102,11 +119,14 @@ def run_before_shutdown() -> None:
             _hooks.before_shutdown.pop(0)()
         except Exception as error:
             errors.append(error)
+    for later in errors[1:]:
+        note_swallowed(later)
     if errors:
         raise errors[0]
 
 
 def exit_now(status: int) -> None:
+    """End the process from any thread, with its output flushed and no exit handler run."""
     for stream in (sys.stdout, sys.stderr):
         with swallow(Exception):
             stream.flush()
@@ -116,7 +136,8 @@ def exit_now(status: int) -> None:
 def _install() -> None:
     if _hooks.installed:
         return
-    _hooks.installed, previous = True, sys.excepthook
+    _hooks.installed = True
+    previous = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         previous(kind, error, trace)
@@ -135,37 +156,12 @@ def _install() -> None:
 
 @functools.cache
 def _watch_exits() -> None:
-    """Python shows exit handlers no status, so remember each SystemExit on its way out."""
+    """It runs only once, because a forked child inherits what it sets up."""
 
-    def remember(error: BaseException) -> None:
-        if isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread():
-            stack = traceback.walk_stack(sys._getframe(2))
-            _hooks.last_exit = error, [(frame, frame.f_lasti) for frame, _ in stack]
+    def remember(error: SystemExit, positions: list[Position]) -> None:
+        _hooks.last_exit = _Exit(error, positions)
 
-    if monitoring := getattr(sys, "monitoring", None):
-        for tool in [tool for tool in (4, 3) if not monitoring.get_tool(tool)][:1]:  # the others are reserved
-            event = monitoring.events.PY_UNWIND
-            monitoring.use_tool_id(tool, "nodewise")
-            monitoring.register_callback(tool, event, lambda _, __, error: remember(error))
-            monitoring.set_events(tool, event)
-            return
-
-    # Python 3.11 has no such events, so there only calls of the exit functions can be seen.
-    def call(function: Callable[..., object], *status: object, **named: object) -> None:
-        try:
-            function(*status, **named)
-        except SystemExit as error:
-            remember(error)
-            raise
-
-    for owner, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
-        if hasattr(owner, name):
-            setattr(owner, name, functools.partial(call, getattr(owner, name)))
-
-
-def _got_no_further(frame: FrameType, instruction: int) -> bool:
-    """Whether an exception that met this frame at this instruction also left it."""
-    return frame.f_lasti == instruction or frame.f_code.co_code[frame.f_lasti] == opmap["RERAISE"]
+    python_internals.watch_exits(remember)
 
 
 def _is_interactive() -> bool:
@@ -173,18 +169,21 @@ def _is_interactive() -> bool:
 
 
 def _at_exit() -> None:
-    if error := sys.exception():  # multiprocessing calls us while the exception is in flight
-        note_failure(error)
+    in_flight = sys.exception()  # multiprocessing calls us while it handles the exception.
+    if in_flight:
+        note_failure(in_flight)
     look_for_failure()
-    failed = False
+    has_failed_late = False
     try:
         run_before_shutdown()
-    except Exception as late:
-        failed = not has_failed()  # otherwise the status is already bad, and this follows from that
-        if failed:
-            traceback.print_exception(late)
-            note_failure(late)
+    except Exception as error:
+        if has_failed():  # The status is bad already, and this error follows from the first.
+            note_swallowed(error)
+        else:
+            has_failed_late = True
+            traceback.print_exception(error)
+            note_failure(error)
     while _hooks.at_exit:
         _hooks.at_exit.pop()()
-    if failed:
-        exit_now(1)  # an exception or sys.exit here would leave the status at 0
+    if has_failed_late:
+        exit_now(1)  # An exception or sys.exit here would leave the status at 0.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any
 
-from . import pickling
+from . import pickling, python_internals
 from .debug import swallow
 from .text import clip, printable
 
@@ -202,10 +202,10 @@ def _shorten(summary: traceback.TracebackException) -> None:
     waiting = [summary]
     while waiting:
         each = waiting.pop()
-        facts = vars(each)
-        facts["_str"] = clip(facts.get("_str", ""), _LONGEST_TRACE)
-        if isinstance(notes := facts.get("__notes__"), list):
-            facts["__notes__"] = [clip(str(note), 2 * _LONGEST_TRACE) for note in notes]
+        python_internals.clip_message(each, lambda message: clip(message, _LONGEST_TRACE))
+        notes = getattr(each, "__notes__", None)
+        if isinstance(notes, list):
+            each.__notes__ = [clip(str(note), 2 * _LONGEST_TRACE) for note in notes]
         waiting += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
 
 

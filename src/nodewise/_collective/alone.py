@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 
+from .._base.python_internals import drives_a_fixture
+
 FREE = "alone"  # the user's own block, which promises nothing
 FOLLOWING = "following"  # the followers' turn in `first`
 
@@ -61,10 +63,10 @@ def _stack() -> Iterator[FrameType]:
 
 def _may_pause_inside(frame: FrameType) -> bool:
     """Not if it is a context manager or a pytest fixture, which pauses in order to run code inside its blocks."""
-    if not frame.f_code.co_flags & _CAN_PAUSE or not (caller := frame.f_back):
+    caller = frame.f_back
+    if caller is None or not frame.f_code.co_flags & _CAN_PAUSE:
         return False
-    is_fixture = caller.f_globals.get("__name__") == "_pytest.fixtures"
-    return not is_fixture and caller.f_code.co_name not in ("__enter__", "__aenter__")
+    return not drives_a_fixture(caller) and caller.f_code.co_name not in ("__enter__", "__aenter__")
 
 
 def open_blocks() -> list[object]:

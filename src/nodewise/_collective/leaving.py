@@ -6,7 +6,7 @@ import time
 from collections.abc import Hashable
 from datetime import timedelta
 
-from .._base import exit_hooks
+from .._base import exit_hooks, python_internals
 from .._base.debug import swallow
 from .._base.errors import RankLost
 from .._base.remote_errors import is_peer_gone, trace_of
@@ -23,7 +23,7 @@ def watch_ending(tree: Tree) -> None:
         # Exit handlers wait for all other threads, which may take for ever. A pool's are waited for even
         # before the main thread counts as ended.
         main = threading.main_thread()
-        while main.is_alive() and not getattr(threading, "_SHUTTING_DOWN", False):
+        while not python_internals.is_shutting_down():
             main.join(1)
         exit_hooks.look_for_failure()
         time.sleep(_LAST_THREADS)

@@ -4,8 +4,8 @@ The counters are a row of doubles. Under `nodewise run` they are in memory that 
 while the rank is stopped or holds the GIL. Each call here takes well under a microsecond.
 """
 
+import array
 import mmap
-import os
 import threading
 import time
 from collections import Counter
@@ -159,11 +159,13 @@ def own() -> Sample:
     return Sample(*_own.counters)
 
 
-def share(fd: int, slot: int) -> None:
-    """Keep the counters in this row of a file, from now on."""
-    _own.counters = memoryview(mmap.mmap(fd, 0))[slot * SIZE : (slot + 1) * SIZE].cast("d")
-    os.close(fd)
-    put(since=time.monotonic(), sampled=time.monotonic())
+def share(fd: int, slot: int = 0) -> None:
+    """Move the counters to the start of this file, and keep them there."""
+    shared = memoryview(mmap.mmap(fd, (slot + 1) * SIZE))[slot * SIZE :].cast("d")
+    put(sampled=time.monotonic())
+    with _own.lock:
+        shared[:] = array.array("d", _own.counters)
+        _own.counters = shared
 
 
 def up_to_date(counters: Sequence[float]) -> Sample:

@@ -1,32 +1,66 @@
-"""Watches one attempt: judges the ranks' samples, says what it finds, and keeps the attempt's record.
+"""Watches one attempt: judges the ranks' samples, says what it finds, and has it recorded.
 
-It runs in the launcher of `nodewise run`, and in rank 0 under any other launcher.
+It runs inside its owner's loop, so it never waits, neither for the scheduler nor for a disk.
 """
 
+import enum
 import math
 import os
-import time
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from .._base import variables
+from .._base.debug import debug
 from .._base.errors import NodewiseError
-from .._base.text import duration, name_ranks, printable, warn
+from .._base.text import duration, name_ranks, warn
 from .._base.waiting import AwakeClock
 from .._jobs import record
 from .._schedulers.slurm.controller import own_job
 from .._schedulers.slurm.requeueing import ask_for_requeue, seconds_left
 from . import notes, stacks, stalls, stragglers
 from .progress import Sample
+from .recorder import Recorder
 
-_RECORD_EVERY = 10.0
-_HUNG_AT_WARNING = 10.0  # the least time without progress for a job that has been warned to count as hung
+_PERIOD = 0.25  # seconds between two judgements
+_MOST_NAMED_ALONE = 4  # More ranks than this are named as one list.
+
+# After a stop signal, a job that stands still gets half of the time that is left to come round. All are seconds.
+_HUNG_AT_WARNING = 10.0  # the least time without progress for it to count as hung
+_LONGEST_PATIENCE = 60.0
+_PATIENCE_WITH_NO_DEADLINE = 10.0
+_ASK_AFTER = 2.0  # Most jobs move on sooner than this, and the scheduler is then not asked.
+_REPORTS_IN_FLIGHT = 1.0  # Progress that shows this soon after the signal may have been made before it.
 
 
 class Stall(NamedTuple):
     ranks: list[int]
     message: str
-    is_fatal: bool
-    wants_requeue: bool
+    is_fatal: bool = False
+    wants_requeue: bool = False
+
+
+class _Wait(NamedTuple):
+    """A time in which ranks stood waiting, on the watcher's clock."""
+
+    since: float
+    until: float
+    for_ranks: list[int]
+
+
+class _Phase(enum.Enum):
+    """Where the attempt stands with a stop signal."""
+
+    UNWARNED = enum.auto()
+    WARNED = enum.auto()  # It has made no progress since, so it may be unable to stop.
+    SETTLED = enum.auto()  # It has moved on and can stop by itself, or its hang has been reported.
+
+
+def stall_limit(given: float | None = None) -> float:
+    """The seconds without progress after which the ranks are ended. The default is that they never are."""
+    if given is not None:
+        return given
+    return variables.seconds("NODEWISE_STALL_AFTER", math.inf)
 
 
 def requeue_after_stall(stall: Stall) -> bool:
@@ -40,6 +74,18 @@ def requeue_after_stall(stall: Stall) -> bool:
     return False
 
 
+class _Patience:
+    """How long a job that was warned may stand still. A thread asks the scheduler, which can take a minute."""
+
+    def __init__(self) -> None:
+        self.seconds = _LONGEST_PATIENCE
+        threading.Thread(target=self._ask, name="nodewise-time-left", daemon=True).start()
+
+    def _ask(self) -> None:
+        left = seconds_left(own_job(os.environ))
+        self.seconds = _PATIENCE_WITH_NO_DEADLINE if left is None else min(_LONGEST_PATIENCE, left / 2)
+
+
 class Watcher:
     def __init__(
         self,
@@ -47,161 +93,163 @@ class Watcher:
         writer: record.Writer,
         restart: int,
         say: Callable[[str], object],
-        period: float = 0.25,
+        period: float = _PERIOD,
     ) -> None:
-        self.samples: dict[int, Sample] = {}  # of the ranks that run, for the owner to fill
+        self.samples: dict[int, Sample] = {}  # of the ranks that run, for the job's monitor to fill
         self.clock = stalls.StallClock()
-        self._limit, self._writer, self._say = limit, writer, say
-        self._hosts: Sequence[str] = ()
-        self._entry = record.Attempt(
-            requeue=record.requeues(), restart=restart, started=time.time(), seen=time.time()
-        )
-        # From when until when ranks last stood waiting, and for whom.
-        self._waited_for: tuple[float, float, list[int]] = 0, 0, []
-        self._stragglers = stragglers.Stragglers()
-        self._at_first_step: dict[int, Sample] = {}
-        self._latest: dict[int, Sample] = {}  # of the ranks that have ended too
-        self._awake = AwakeClock(period)
+        self._limit = limit
+        self._say = say
         self._period = period
-        self._looked_at = self._written_at = self._moved_at = self._blind_until = 0.0
-        self._is_reported = self._has_news = self._is_done_with_warning = False
-        self._warned_at = math.inf
-        self._patience: float | None = None
-        writer.attempts.append(self._entry)
-        writer.write()
+        self._recorder = Recorder(writer, restart)
+        self._stragglers = stragglers.Stragglers()
+        self._hosts: Sequence[str] = ()
+        self._latest: dict[int, Sample] = {}  # of the ranks that have ended too
+        self._is_reported = False  # whether the present stall is
+        self._phase = _Phase.UNWARNED
+        self._patience: _Patience | None = None
+        # These times are on a clock that stands while this process is stopped.
+        self._awake = AwakeClock(period)
+        self._looked_at = 0.0
+        self._moved_at = 0.0
+        self._warned_at = 0.0
+        self._blind_until = 0.0
+        self._last_wait = _Wait(0, 0, [])
 
     def begin(self, hosts: Sequence[str], since: float | None = None) -> None:
         """The ranks are starting, or have been running `since` then."""
-        self._hosts, self._entry.hosts, self._has_news = hosts, [printable(host) for host in hosts], True
-        self._entry.started = since or self._entry.started
+        self._hosts = hosts
+        self._recorder.begin(hosts, since)
 
     def retire(self, rank: int) -> None:
         if rank in self.samples:
             self._latest[rank] = self.samples.pop(rank)._replace(has_finished=True)
 
-    def note(self, what: str, step: int) -> None:
+    def hear_news(self, what: str, step: int) -> None:
         """What rank 0's `progress.listen` has heard."""
-        if what == "saved":
-            record.add(self._entry.saves, record.Save(step, time.time()))
-        elif what == "resumed":
-            self._entry.resumed = step
-        elif what == "unfinished":  # Its requeue may end this process before `end` is called.
-            self._entry.outcome = self._entry.outcome or what
-            self._write()
-        self._has_news = True
+        self._recorder.hear_news(what, step)
+
+    note = hear_news
 
     def add_event(self, kind: str, message: str, rank: int | None = None, host: str | None = None) -> None:
-        record.add(self._entry.events, record.event(kind, message, rank, host))
-        self._has_news = True
+        self._recorder.add_event(record.event(kind, message, rank, host))
 
     def warn_of_the_end(self) -> None:
         """The job has had a stop signal."""
-        self._warned_at = min(self._warned_at, self._looked_at)
+        if self._phase is _Phase.UNWARNED:
+            self._phase = _Phase.WARNED
+            self._warned_at = self._looked_at
 
     def look(self, cut_for: Callable[[], float]) -> Stall | None:
         """Call this often. `cut_for()` is how long a node has been out of touch, and then nothing can be judged."""
-        if (now := self._awake()) - self._looked_at < self._period:
+        now = self._awake()
+        passed = now - self._looked_at
+        if passed < self._period:
             return None
-        passed, self._looked_at = now - self._looked_at, now
-        if cut := cut_for():  # TCP's retries double their interval, so the ranks may need as long again
+        self._looked_at = now
+        cut = cut_for()
+        if cut:  # TCP's retries double their interval, so the ranks may need as long again.
             self._blind_until = now + cut
         self._follow(0 if now <= self._blind_until else passed)
-        if now - self._written_at >= (1 if self._has_news else _RECORD_EVERY):
-            self._write()
-        clock = self.clock
-        if clock.has_moved:
-            self._moved_at = now
-        elif now - self._moved_at > 2 * self._period and any(map(stalls.is_waiting, self.samples.values())):
-            self._waited_for = self._moved_at, now, clock.behind
-        if clock.has_moved:
-            self._is_done_with_warning |= now > self._warned_at + 1  # it can stop by itself
-            if self._is_reported:
-                self._is_reported = False
-                self._say("the ranks are making progress again.")
-        if not clock.behind or not clock.quiet:
+        self._recorder.write_if_due()
+        if self.clock.has_moved:
+            self._see_progress(now)
             return None
-        is_warned = self._warned_at < math.inf and not self._is_done_with_warning
-        if (is_warned and clock.quiet >= self._limit) or self._cannot_heed_warning(now):
-            self._is_done_with_warning = True
-            has_saved = any(sample.has_saved for sample in self._latest.values())
-            has_saved |= any(attempt.saves for attempt in self._writer.attempts[:-1])  # before a restart
-            ending = "It was asked to stop, and " + ("cannot." if has_saved else "has saved nothing new.")
-            return self._stall(ending, is_fatal=has_saved, wants_requeue=has_saved)
-        if clock.quiet >= self._limit:
-            return self._stall(f"The limit is {self._limit:g} s.", is_fatal=True)
-        if clock.is_unusual(clock.waited) and not self._is_reported:
-            how = "Nothing is ended unless you set --stall-after or NODEWISE_STALL_AFTER."
-            return self._stall(how if self._limit == math.inf else f"The limit is {self._limit:g} s.")
+        if now - self._moved_at > 2 * self._period and any(map(stalls.is_waiting, self.samples.values())):
+            self._last_wait = _Wait(self._moved_at, now, self.clock.behind)
+        if self.clock.behind and self.clock.quiet:
+            return self._verdict(now)
         return None
 
-    def report(self, stall: Stall, found: Mapping[int, str]) -> Stall:
-        """Say it, with the stacks. Where the counters did not tell the ranks apart, those may."""
-        if len(stall.ranks) == len(found) > 1:
-            stall = stall._replace(ranks=stacks.odd_ones(found))
-        self._say(line := self.line(stall))
-        self._say(stacks.show(found, self._hosts))
+    def announce(self, stall: Stall, stacks: str) -> Stall:
+        """Say it and record it. Returns it with the whole line as its message."""
+        line = self.line(stall)
+        self._say(line)
+        self._say(stacks)
         self.add_event("stall", line, stall.ranks[0], self._hosts[stall.ranks[0]])
         return stall._replace(message=line)
 
+    def report(self, stall: Stall, found: Mapping[int, str]) -> Stall:
+        if len(stall.ranks) == len(found) > 1:
+            stall = stall._replace(ranks=stacks.odd_ones(found))
+        return self.announce(stall, stacks.show(found, self._hosts))
+
     def line(self, stall: Stall) -> str:
+        if len(stall.ranks) <= _MOST_NAMED_ALONE:
+            who = " and ".join(name_ranks([rank], self._hosts) for rank in stall.ranks)
+        else:
+            who = name_ranks(stall.ranks, self._hosts)
         states = {stalls.doing(self._latest[rank]) for rank in stall.ranks if rank in self._latest}
         state = f" ({states.pop()})" if len(states) == 1 else ""
-        few = [[rank] for rank in stall.ranks] if len(stall.ranks) <= 4 else [stall.ranks]
-        return (
-            f"{' and '.join(name_ranks(ranks, self._hosts) for ranks in few)} stalled{state}: {stall.message}"
-        )
+        return f"{who} stalled{state}: {stall.message}"
 
     def waited_for(self, waiter: int | None, least: float) -> Stall | None:
         """Whom a rank was waiting for, if its wait has just timed out after `least` seconds or more."""
-        since, when, ranks = self._waited_for
-        if not ranks or waiter in ranks or self._looked_at - when > 2 or when - since < least:
+        wait = self._last_wait
+        if not wait.for_ranks or waiter in wait.for_ranks:
             return None
-        return Stall(ranks, "the others' wait for it timed out.", False, False)
+        is_recent = self._looked_at - wait.until <= 2
+        if is_recent and wait.until - wait.since >= least:
+            return Stall(wait.for_ranks, "the others' wait for it timed out.")
+        return None
 
     def end(self, outcome: str, cause: record.Event | None = None) -> None:
         self._follow(0)
-        self._entry.outcome, self._entry.cause = outcome, cause
-        self._write()
-
-    def _cannot_heed_warning(self, now: float) -> bool:
-        """A job that stands still gets half of the time that is left to come round."""
-        if self._is_done_with_warning or now < self._warned_at + 2:
-            return False
-        if self._patience is None:
-            left = seconds_left(own_job(os.environ))
-            self._patience = min(60, (20 if left is None else left) / 2)
-        return now >= self._warned_at + self._patience and self.clock.is_unusual(
-            self.clock.quiet, _HUNG_AT_WARNING
-        )
-
-    def _stall(self, ending: str, *, is_fatal: bool = False, wants_requeue: bool = False) -> Stall:
-        self._is_reported = True
-        message = f"the job has made no progress for {duration(self.clock.quiet)}. {ending}"
-        return Stall(self.clock.behind, message, is_fatal, wants_requeue)
+        self._recorder.end(outcome, cause)
 
     def _follow(self, passed: float) -> None:
         self._latest |= self.samples
         self.clock.update(self._latest, passed)
         if not self.clock.has_stepped:
             return
-        if self.clock.has_moved:
-            self._entry.last_progress = time.time()
-        if self._entry.first_step is None:
-            self._entry.first_step, self._at_first_step = time.time(), dict(self._latest)
+        self._recorder.follow(self._latest, self.clock.has_moved)
         for rank, ratio, cause in self._stragglers.update(self.samples, passed):
             why = "It waits longer for its data." if cause == "data" else "Its compute takes longer."
             who = name_ranks([rank], self._hosts)
             line = f"{who} is {ratio:.1f}x slower than the median, and holds up the job. {why}"
+            debug(f"{who} is a straggler")
             self._say(line)
             self.add_event("straggler", line, rank, self._hosts[rank])
 
-    def _write(self) -> None:
-        if self._entry.first_step is not None and self._entry.hosts:
-            nothing = Sample()
-            splits = (
-                stragglers.split(self._latest.get(rank, nothing), self._at_first_step.get(rank, nothing))
-                for rank in range(len(self._hosts))
-            )
-            self._entry.splits = [record.Split(*(round(part, 3) for part in parts)) for parts in splits]
-        self._entry.seen, self._written_at, self._has_news = time.time(), self._looked_at, False
-        self._writer.write()
+    def _see_progress(self, now: float) -> None:
+        self._moved_at = now
+        if self._phase is _Phase.WARNED and now > self._warned_at + _REPORTS_IN_FLIGHT:
+            self._phase = _Phase.SETTLED
+        if self._is_reported:
+            self._is_reported = False
+            self._say("the ranks are making progress again.")
+
+    def _verdict(self, now: float) -> Stall | None:
+        """What follows now that the job stands still."""
+        is_over_limit = self.clock.quiet >= self._limit
+        if self._phase is _Phase.WARNED and (is_over_limit or self._cannot_heed_warning(now)):
+            self._phase = _Phase.SETTLED
+            if self._has_saved():
+                return self._stall("It was asked to stop, and cannot.", is_fatal=True, wants_requeue=True)
+            return self._stall("It was asked to stop, and has saved nothing new.")
+        if is_over_limit:
+            return self._stall(f"The limit is {self._limit:g} s.", is_fatal=True)
+        if self._is_reported or not self.clock.is_unusual(self.clock.waited):
+            return None
+        if self._limit == math.inf:
+            return self._stall("Nothing is ended unless you set --stall-after or NODEWISE_STALL_AFTER.")
+        return self._stall(f"The limit is {self._limit:g} s.")
+
+    def _has_saved(self) -> bool:
+        if any(sample.has_saved for sample in self._latest.values()):
+            return True
+        return self._recorder.saved_before_a_restart
+
+    def _cannot_heed_warning(self, now: float) -> bool:
+        since_warning = now - self._warned_at
+        if since_warning < _ASK_AFTER:
+            return False
+        if self._patience is None:
+            self._patience = _Patience()
+        if since_warning < self._patience.seconds:
+            return False
+        return self.clock.is_unusual(self.clock.quiet, _HUNG_AT_WARNING)
+
+    def _stall(self, ending: str, *, is_fatal: bool = False, wants_requeue: bool = False) -> Stall:
+        self._is_reported = True
+        message = f"the job has made no progress for {duration(self.clock.quiet)}. {ending}"
+        return Stall(self.clock.behind, message, is_fatal, wants_requeue)
