@@ -91,7 +91,22 @@ def test_a_list_of_any_length_is_read_rightly(encoding):
     for _ in range(200):
         items, end = rng.choices(names, k=rng.choice([1, 1, 2, 3, 8, 300])), rng.choice(["\n", "\r\n"])
         text = end.join(items) + (end if encoding.endswith("e") else rng.choice(["", end]))
-        assert item_lists.parse(text.encode(encoding), "list") == items
+        try:
+            assert item_lists.parse(text.encode(encoding), "list") == items
+        except nw.NodewiseError as error:
+            # Only a short list in UTF-16 with no mark may be refused, and none may be misread.
+            assert encoding in ("utf-16-le", "utf-16-be") and len(items) <= 8
+            assert "UTF-16" in str(error) and "byte-order mark" in str(error)
+
+
+@pytest.mark.parametrize("first", ["BMW", "MZ01", "ID3", "PAR1", "OTTO", "dex", "BZh", "\x1b[2J", "a+AGE-b"])
+def test_a_list_may_begin_like_another_kind_of_file(first, caplog):
+    assert item_lists.parse(f"{first}\nb\n".encode(), "list") == [first, "b"] and not caplog.text
+
+
+def test_the_one_accent_of_a_long_list_may_come_last():
+    for encoding in "utf-8", "cp1252":
+        assert item_lists.parse(("name\n" * 60_000 + "café\n").encode(encoding), "list")[-1] == "café"
 
 
 def test_a_files_own_bytes_are_kept_in_a_list_that_is_otherwise_utf_8(tmp_path, monkeypatch):
@@ -108,12 +123,15 @@ def test_lists_that_are_unclear(tmp_path, monkeypatch, caplog):
         (b"\x81a", "not text in UTF-8"),
         (b"\xff\xfea", "UTF-16.*cut short"),
         (b"a\0b\0", "add -0"),
+        (b"%PDF-1.7\n", "not text.*application/pdf"),
     ):
         with pytest.raises(nw.NodewiseError, match=said):
             item_lists.parse(data, "list")
     (tmp_path / "caf\udce9").touch()
     assert item_lists.parse(b"caf\xe9", "list") == ["caf\udce9"] and not caplog.text
     assert item_lists.parse(b"th\xe9", "list") == ["thé"] and "Windows-1252" in caplog.text
+    assert item_lists.parse("samples".encode("utf-16-le"), "list") == ["samples"]
+    assert "read as UTF-16: line 1 is 'samples'" in caplog.text
     assert item_lists.parse(b"a \n", "list") == ["a "] and "spaces around them" in caplog.text
     assert item_lists.parse(b"a\r\n\0\xe9\0", "list", null=True) == ["a\r\n", "\udce9"]
 

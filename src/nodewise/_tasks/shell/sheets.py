@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..._base.errors import BadValue
 from ..._base.text import clip, counted, listed, printable, warn
-from .item_lists import to_text
+from .decoding import to_text
 from .template import column_key
 
 _DELIMITERS = ",", ";", "\t"
@@ -65,9 +65,7 @@ def parse(data: bytes, source: str, wanted: set[str]) -> Sheet:
     """`wanted` has the keys of the columns that the command may name, by which the header is recognised."""
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise BadValue(f"{printable(source)} is a workbook or an archive, not text. Save the sheet as CSV.")
-    text = to_text(data, source).replace("\ufeff", "")
-    if "\0" in text:
-        raise BadValue(f"{printable(source)} holds a NUL byte. Save it as CSV in UTF-8.")
+    text = to_text(data, source, if_nul="Save it as CSV in UTF-8.").replace("\ufeff", "")
     text = re.sub(r"\A\"?sep=.\"?(?=[\r\n])", "", text)  # a hint for Excel
     _, delimiter, at = max(
         (_fit(_rows(text, each, source, _SAMPLE), wanted, each) for each in _DELIMITERS),

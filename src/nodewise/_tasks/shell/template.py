@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._base.errors import BadValue
@@ -46,6 +46,10 @@ class Slot(NamedTuple):
 
 
 Template = list[str | Slot]
+
+
+def values_of(item: Item) -> Iterable[str]:
+    return [item] if isinstance(item, str) else item.values()
 
 
 def column_key(name: str) -> str:
