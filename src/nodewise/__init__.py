@@ -7,6 +7,8 @@ so that `import nodewise` costs nothing and needs no optional dependency.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from ._base.moved import install_stand_ins as _install_stand_ins
+
 __version__ = "0.3.0"
 
 _HOMES = {
@@ -42,6 +44,8 @@ _HOMES = {
     "imap": "_tasks.api",
     "map": "_tasks.api",
 }
+
+_install_stand_ins()
 
 if _TYPE_CHECKING:
     from ._base.errors import Diverged as Diverged

@@ -5,6 +5,7 @@ import datetime
 import enum
 import functools
 import operator
+import pickle
 import random
 import shutil
 import time
@@ -20,7 +21,6 @@ from hypothesis import strategies as st
 import nodewise as nw
 from nodewise._schedulers.slurm import owner
 from nodewise._tasks.journal import records
-from nodewise._tasks.journal.format_1 import load_result
 from nodewise._tasks.journal.keys import encode
 from nodewise._tasks.reporting import history, page, summary
 
@@ -164,7 +164,7 @@ def test_only_damaged_items_run_again(tmp_path, caplog, capfd):
 )
 def test_a_released_result_may_name_a_class_that_has_moved(path):
     module, _, name = path.rpartition(".")
-    assert load_result(f"cnodewise.{module}\n{name}\n.".encode()).__name__ == name
+    assert pickle.loads(f"cnodewise.{module}\n{name}\n.".encode()).__name__ == name
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -1,11 +1,8 @@
-"""What only the journals of nodewise 0.1 need: their way to know a function, and modules that have since moved."""
+"""What only the journals of nodewise 0.1 need: their way to know a function."""
 
 import functools
 import inspect
-import io
 import os
-import pickle
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,40 +11,6 @@ from xxhash import xxh3_64_hexdigest
 
 from ..._base.debug import swallow
 from .keys import encode, qualified_name, unwrap
-
-# A recorded result may hold one of our exceptions, which its pickle names by the module that it was in then.
-_MOVED = {
-    "nodewise._errors": "nodewise._base.errors",
-    "nodewise._once.filesystem": "nodewise._once.filesystem_groups",
-    "nodewise._launch.scontrol": "nodewise._schedulers.slurm.controller",
-    "nodewise._farm.command": "nodewise._tasks.shell.command",
-    "nodewise._checkpoint.manifest": "nodewise._checkpoint.storage.manifest",
-    "nodewise._checkpoint.team": "nodewise._checkpoint.protocol.storage_groups",
-    "nodewise._checkpoint.reading": "nodewise._checkpoint.storage.catalog",
-    "nodewise._checkpoint.disk": "nodewise._checkpoint.storage.store",
-    "nodewise._control.link": "nodewise._base.connection",
-    "nodewise._farm.keys": "nodewise._tasks.journal.keys",
-}
-_MOVED_FOLDERS = {
-    "nodewise._farm.": "nodewise._tasks.",
-    "nodewise._slurm.": "nodewise._schedulers.slurm.",
-    "nodewise._checkpoint.collective.": "nodewise._checkpoint.protocol.",
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("nodewise._") and name in dir(sys.modules["nodewise"]):
-            module = "nodewise"
-        module = _MOVED.get(module, module)
-        for old, new in _MOVED_FOLDERS.items():
-            if module.startswith(old):
-                module = new + module.removeprefix(old)
-        return super().find_class(module, name)
-
-
-def load_result(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load() if b"nodewise._" in data else pickle.loads(data)
 
 
 def identify(fn: Callable[..., Any], setup: Callable[..., Any] | None) -> dict[str, Any]:

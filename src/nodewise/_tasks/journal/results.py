@@ -1,6 +1,7 @@
 """`nw.results`: what the latest run recorded or reused."""
 
 import os
+import pickle
 from array import array
 from collections.abc import Iterator
 from itertools import chain
@@ -11,7 +12,6 @@ from ..._base.arguments import user_path
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.text import counted, error_line, printable, warn
 from . import records
-from .format_1 import load_result
 from .records import DAMAGE, PROGRESS, RESULT, RESULT_FIELDS, REUSED, REUSED_FIELDS, TASK, TASK_FIELDS, Place
 
 
@@ -39,7 +39,7 @@ def _load(folder: Path, places: Iterator[Place]) -> Iterator[Any]:
     try:
         for count, place in enumerate(places):
             try:
-                result = load_result(reader.result(place))
+                result = pickle.loads(reader.result(place))
             except Exception as error:
                 raise NodewiseError(
                     printable(f"Cannot load result {count} in {folder}: {error_line(error).rstrip('.')}. ")

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import pickle
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import count, repeat
@@ -16,7 +17,6 @@ from ..._stopping import signals
 from ..._watch.progress import paused
 from ..failures import Failure, Stopped, TasksFailed, tasks_failed
 from ..fingerprint.reach import track
-from ..journal.format_1 import load_result
 from ..journal.records import Place
 from ..journal.resume import Journal
 from ..messages import Engine, Work
@@ -279,7 +279,7 @@ class _Feeder:
         if place and self._journal:
             try:
                 data = self._journal.recorded.reader.result(place)
-                return index, item, key, (load_result(data), len(data))
+                return index, item, key, (pickle.loads(data), len(data))
             except Exception as error:
                 self._statistics.skipped -= 1
                 if not self._warned:
