@@ -10,7 +10,8 @@ from html.parser import HTMLParser
 import pytest
 
 import nodewise as nw
-from nodewise._tasks.reporting import history, page
+from nodewise._reports import map_page, map_timeline
+from nodewise._tasks.reporting import history
 from nodewise._tasks.shell import item_lists
 from nodewise._tasks.shell.command import run_command
 
@@ -193,14 +194,14 @@ def test_the_page_does_not_grow_with_the_tasks(tmp_path):
     with pytest.raises(nw.TasksFailed):
         nw.map(lambda x: 1 / (x % 100), range(50_000), resume=tmp_path)
     runs = history.read(tmp_path)
-    html = page.render(runs, history.describe(runs))
+    html = map_page.render(runs, history.describe(runs))
     assert len(html) < 200_000 and "And 300 more" in html and "Slowest tasks" in html
 
 
 def test_the_timeline_counts_every_busy_second():
     rng = random.Random(0)
     spans = [(rng.uniform(0, 5), rng.choice([0, 0.01, 5]) * rng.random(), 0) for _ in range(200)]
-    load = page.Load(10, 20)
+    load = map_timeline.Load(10, 20)
     for start, seconds, _ in spans:
         load.add(start, seconds)
     for part, mean in enumerate(load.means()):

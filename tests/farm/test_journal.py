@@ -19,10 +19,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nodewise as nw
+from nodewise._reports import map_page, map_text
 from nodewise._schedulers.slurm import owner
 from nodewise._tasks.journal import records
 from nodewise._tasks.journal.keys import encode
-from nodewise._tasks.reporting import history, page, summary
+from nodewise._tasks.reporting import history
 
 
 def test_a_journal_of_format_1_still_opens(tmp_path, capfd):
@@ -117,7 +118,7 @@ def test_fuzz_damage_costs_only_the_records_that_it_touches(recorded):
         if attempt % 20 == 0:
             recorded.write_bytes(damaged)
             runs = history.read(recorded.parent)
-            assert "Cores against time" in page.render(runs, history.describe(runs))
+            assert "Cores against time" in map_page.render(runs, history.describe(runs))
 
 
 def test_a_cut_at_any_byte_drops_the_torn_record_without_a_word(recorded):
@@ -139,7 +140,7 @@ def test_only_damaged_items_run_again(tmp_path, caplog, capfd):
     assert nw.map(str, range(1000, 1050), resume=tmp_path) == [str(x) for x in range(1000, 1050)]
     assert f"{path} is damaged" in caplog.text
     assert lost == 1 and "1 task done" in capfd.readouterr().err
-    assert "damaged at byte 0" in summary.render(history.describe(history.read(tmp_path)))
+    assert "damaged at byte 0" in map_text.render(history.describe(history.read(tmp_path)))
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,9 @@ import nodewise as nw
 from nodewise._base.redaction import secrets_in, without_secrets
 from nodewise._base.remote_errors import RemoteError
 from nodewise._launch.agent import bootstrap
+from nodewise._reports import map_page, map_text
 from nodewise._tasks.journal import records
-from nodewise._tasks.reporting import history, page, summary
+from nodewise._tasks.reporting import history
 from nodewise._tasks.shell.command import run_command
 
 ONE = {"workers_per_node": 1, "progress": False}
@@ -30,7 +31,7 @@ def shown(folder):
     """All that `nodewise status` can print."""
     runs = history.read(folder)
     facts = history.describe(runs)
-    return summary.render(facts) + json.dumps(facts) + page.render(runs, facts)
+    return map_text.render(facts) + json.dumps(facts) + map_page.render(runs, facts)
 
 
 def stored(folder):

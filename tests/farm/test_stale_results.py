@@ -17,8 +17,9 @@ import pytest
 from harness import ROOT, wait_for
 
 import nodewise as nw
+from nodewise._reports import map_page, map_text
 from nodewise._tasks.journal import records
-from nodewise._tasks.reporting import history, page, summary
+from nodewise._tasks.reporting import history
 
 ONE = {"resume": "run", "workers_per_node": 1}
 
@@ -229,7 +230,7 @@ def test_status_names_what_runs_groups_failures_and_shows_peak_memory():
     ]
     assert [failure["item"] for failure in facts["failures"]] == list(map(repr, items[1:27]))
     assert facts["largest"][0]["item"] == "large" and facts["largest"][0]["peak_memory"] > 100 << 20
-    for shown in summary.render(facts), page.render(runs, facts):
+    for shown in map_text.render(facts), map_page.render(runs, facts):
         assert re.search(r"Running now.*hangs", shown, re.DOTALL) and "rare" in shown and "MiB" in shown
         assert "working on 25" in shown
 

@@ -15,7 +15,8 @@ from nodewise._base.files import replace
 from nodewise._base.home import home
 from nodewise._jobs import logs, receipts, record, sending, submission
 from nodewise._jobs.record import Attempt, Event, Save, Split
-from nodewise._jobs.reporting import page, report, summary
+from nodewise._jobs.reporting import report
+from nodewise._reports import job_page, job_text
 from nodewise._schedulers.slurm import submit
 from nodewise._watch import notes
 from nodewise._watch.watcher import Watcher
@@ -63,9 +64,9 @@ def test_an_orderly_stop_is_recorded_before_its_requeue_can_end_the_launcher(tmp
     watcher.note("unfinished", 0)
     writer.close()
     (stored,) = record.read(tmp_path)
-    assert summary.ending_of(msgspec.to_builtins(stored), False) == "stopped in good order"
+    assert job_text.ending_of(msgspec.to_builtins(stored), False) == "stopped in good order"
     stored.cause = record.event("signal", "It got SIGUSR1.")
-    assert summary.ending_of(msgspec.to_builtins(stored), False) == "stopped in good order. It got SIGUSR1."
+    assert job_text.ending_of(msgspec.to_builtins(stored), False) == "stopped in good order. It got SIGUSR1."
 
 
 def test_the_page_of_1000_ranks_and_100_attempts_is_small_and_names_the_slow_node():
@@ -79,7 +80,7 @@ def test_the_page_of_1000_ranks_and_100_attempts_is_small_and_names_the_slow_nod
         ]
         each.cause = Event("error", each.seen, "rank 9 on <script> failed:\n  KeyError: 1", 9, "<script>")
         attempts.append(each)
-    body = page.body(report.with_attempts(ROW, attempts))
+    body = job_page.render("7", report.with_attempts(ROW, attempts))
     parser, tags = HTMLParser(), set()
     parser.handle_starttag = lambda tag, _: tags.add(tag)
     parser.feed(body)

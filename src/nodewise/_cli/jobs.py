@@ -4,8 +4,8 @@ import json
 
 import click
 
-from .._base.text import table
-from .._jobs.reporting import report, summary
+from .._jobs.reporting import report
+from .._reports import job_text
 
 
 @click.command("jobs")
@@ -24,18 +24,5 @@ def command(as_json: bool, last: int) -> None:
     jobs = list(map(report.summary, report.recent(last)))
     if as_json:
         click.echo(json.dumps(jobs, indent=2))
-    elif not jobs:
-        click.echo("You have no recent job.")
     else:
-        rows = [
-            [
-                job["id"],
-                job["name"],
-                job["state"],
-                str(job["attempts"]),
-                summary.progress_of(job),
-                job["reason"] or "",
-            ]
-            for job in jobs
-        ]
-        click.echo("\n".join(table([["id", "name", "state", "attempts", "step", "reason"], *rows])))
+        click.echo(job_text.render_list(jobs))

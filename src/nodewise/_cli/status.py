@@ -4,8 +4,9 @@ import json
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -13,10 +14,14 @@ from .._base.arguments import user_path
 from .._base.errors import BadValue
 from .._checkpoint import status as checkpoints
 from .._checkpoint.storage import credentials
-from .._jobs.reporting import markup
-from .._tasks.reporting import history, page, summary
+from .._reports import map_page, map_text, pages
+from .._tasks.reporting import history
 
-_Status = tuple[dict[str, Any], str, Callable[[], str]]  # the facts, their text, and what makes their page
+
+class _Status(NamedTuple):
+    facts: dict[str, Any]
+    text: str
+    make_page: Callable[[], str]
 
 
 @click.command("status")
@@ -36,41 +41,41 @@ def command(what: str, as_json: bool, html: Path | None) -> None:
       nodewise status runs/clean --html clean.html
       nodewise status checkpoints --json
     """
-    if re.match(r"\w+://", what):
-        facts, text, draw = _of_checkpoints(what)
-    elif re.fullmatch(r"[0-9]+([_+][0-9]+)?|local-\w+", what) and not os.path.isdir(what):
-        facts, text, draw = _of_job(what)
-    else:
-        folder = user_path(what, "FOLDER", was_literal=True) if what.startswith("~") else what
-        facts, text, draw = _of_folder(
-            Path(os.fsdecode(click.Path(exists=True, file_okay=False).convert(folder, None, None)))
-        )
+    status = _status_of(what)
     if html:
         try:
-            user_path(html, "--html").write_text(draw(), "utf-8")
+            user_path(html, "--html").write_text(status.make_page(), "utf-8")
         except OSError as error:
             raise BadValue(f"Cannot write --html {html}: {error.strerror}.") from None
-    click.echo(json.dumps(facts, indent=2) if as_json else text)
+    click.echo(json.dumps(status.facts, indent=2) if as_json else status.text)
+
+
+def _status_of(what: str) -> _Status:
+    if re.match(r"\w+://", what):
+        return _of_checkpoints(what)
+    if re.fullmatch(r"[0-9]+([_+][0-9]+)?|local-\w+", what) and not os.path.isdir(what):
+        return _of_job(what)
+    if what.startswith("~"):
+        what = str(user_path(what, "FOLDER", was_literal=True))
+    click.Path(exists=True, file_okay=False).convert(what, None, None)  # This refuses what is no folder.
+    return _of_folder(Path(what))
 
 
 def _of_job(job_id: str) -> _Status:
-    from .._jobs.reporting import page as job_page
+    # These are imported here, because a folder's status needs nothing of the scheduler's queue.
     from .._jobs.reporting import report
-    from .._jobs.reporting import summary as job_summary
+    from .._reports import job_page, job_text
 
     facts = report.describe(report.find(job_id))
-    return (
-        facts,
-        job_summary.render(facts),
-        lambda: markup.document(f"Job {job_id} {facts['name']}", job_page.body(facts)),
-    )
+    return _Status(facts, job_text.render(facts), partial(job_page.render, job_id, facts))
 
 
 def _of_folder(folder: Path) -> _Status:
-    if not (runs := history.read(folder)):
+    runs = history.read(folder)
+    if not runs:
         return _of_checkpoints(str(folder))
     facts = history.describe(runs)
-    return facts, summary.render(facts), lambda: page.render(runs, facts)
+    return _Status(facts, map_text.render(facts), partial(map_page.render, runs, facts))
 
 
 def _of_checkpoints(place: str) -> _Status:
@@ -83,4 +88,4 @@ def _of_checkpoints(place: str) -> _Status:
             "resume= or to nw.Checkpoints."
         )
     text = checkpoints.render(facts)
-    return facts, text, lambda: markup.plain(place, text)
+    return _Status(facts, text, partial(pages.of_text, place, text))

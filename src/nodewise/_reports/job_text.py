@@ -1,13 +1,15 @@
-"""A job's report in words: the text of `nodewise status JOB`, and the phrases that its page shares."""
+"""Jobs in words: the text of `nodewise jobs` and `nodewise status JOB`, and the phrases that a job's page shares."""
 
 import statistics
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._base.text import counted, duration, printable, table
-from ..record import Event
-from .report import first_line
+from .._base.text import counted, duration, printable, table
+from .._jobs.record import Event
+from .._jobs.reporting.report import first_line
+
+Facts = dict[str, Any]
 
 PARTS = {
     "data": "waiting for data",
@@ -15,81 +17,147 @@ PARTS = {
     "others": "waiting for the others",
     "paused": "saving, or in once",
 }
+ATTEMPT_COLUMNS = ["attempt", "began", "lasted", "ranks", "from step", "saves", "end"]
+
+_EVENTS_SHOWN = 20
+_RANKS_SHOWN = 8
 
 
-def shares(rank: dict[str, Any]) -> dict[str, float]:
+class RankTime(NamedTuple):
+    """Where one rank's time went."""
+
+    rank: int
+    host: str
+    shares: dict[str, float]  # It has each of PARTS.
+    ratio: float  # This is the share of its own work, divided by the median rank's.
+
+
+def render_list(jobs: Sequence[Facts]) -> str:
+    if not jobs:
+        return "You have no recent job."
+    rows = [["id", "name", "state", "attempts", "step", "reason"]]
+    for job in jobs:
+        reason = job["reason"] or ""
+        rows.append([job["id"], job["name"], job["state"], str(job["attempts"]), progress_of(job), reason])
+    return "\n".join(table(rows))
+
+
+def render(facts: Facts) -> str:
+    lines = [f"job {facts['id']} {facts['name']}", headline(facts), ""]
+    if facts["attempts"]:
+        lines += table([ATTEMPT_COLUMNS, *attempt_rows(facts)])
+        lines += _event_lines(facts)
+        lines += _rank_lines(facts)
+    else:
+        lines.append(f"It has recorded no attempt. `nodewise logs {facts['id']}` shows its output.")
+    return "\n".join(map(printable, lines))
+
+
+def _event_lines(facts: Facts) -> list[str]:
+    events = [Event(**event) for attempt in facts["attempts"] for event in attempt["events"]]
+    if not events:
+        return []
+    return ["", *(f"{clock(event.time)}  {first_line(event)}" for event in events[-_EVENTS_SHOWN:])]
+
+
+def _rank_lines(facts: Facts) -> list[str]:
+    ranks = busiest(facts["ranks"])
+    if not ranks:
+        return []
+    rows = [["rank", "host", *PARTS.values()]]
+    for rank in ranks[:_RANKS_SHOWN]:
+        shares = [f"{share:.0%}" for share in rank.shares.values()]
+        rows.append([str(rank.rank), rank.host, *shares])
+    lines = ["", *table(rows)]
+    if len(ranks) > _RANKS_SHOWN:
+        lines.append(f"These are the {_RANKS_SHOWN} busiest of {len(ranks):,}. --json has them all.")
+    return lines
+
+
+def busiest(ranks: Sequence[Facts]) -> list[RankTime]:
+    """The ranks, by the share of their own work. The others wait for those that come first."""
+    if not ranks:
+        return []
+    all_shares = [_shares(rank) for rank in ranks]
+    median = statistics.median_low(map(_own_work, all_shares))
+    times = []
+    for rank, shares in zip(ranks, all_shares, strict=True):
+        ratio = _own_work(shares) / median if median else 1.0
+        times.append(RankTime(rank["rank"], rank["host"], shares, ratio))
+    return sorted(times, key=lambda rank: -rank.ratio)
+
+
+def _shares(rank: Facts) -> dict[str, float]:
     total = sum(rank[part] for part in PARTS) or 1
     return {part: rank[part] / total for part in PARTS}
 
 
-def busiest(ranks: Sequence[dict[str, Any]]) -> list[tuple[dict[str, Any], float]]:
-    """The ranks, each with its own part of the time against the median's. Others wait for those that come first."""
-    own = [shares(rank)["data"] + shares(rank)["compute"] for rank in ranks]
-    median = statistics.median_low(own) if own else 0
-    return sorted(
-        zip(ranks, (part / median if median else 1 for part in own), strict=True), key=lambda pair: -pair[1]
-    )
+def _own_work(shares: dict[str, float]) -> float:
+    return shares["data"] + shares["compute"]
 
 
 def clock(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).astimezone().strftime("%a %d %b %H:%M:%S")
 
 
-def headline(facts: dict[str, Any]) -> str:
+def headline(facts: Facts) -> str:
     parts = []
     if facts["attempts"]:
         parts.append(f"{counted(len(facts['attempts']), 'attempt')} in {duration(facts['seconds'])}")
-    if progress := progress_of(facts):
+    progress = progress_of(facts)
+    if progress:
         parts.append(progress)
     if facts["goodput"] is not None:
         parts.append(f"goodput {facts['goodput']:.0%}")
-    return (
-        str(facts["state"])
-        + (f" ({facts['reason']})" if facts["reason"] else "")
-        + (": " if parts else "")
-        + ", ".join(parts)
-    )
+    line = str(facts["state"])
+    if facts["reason"]:
+        line += f" ({facts['reason']})"
+    if parts:
+        line += f": {', '.join(parts)}"
+    return line
 
 
-def progress_of(row: dict[str, Any]) -> str:
-    if row["tasks_done"] is not None and row["step"] == row["tasks_done"]:
-        return (
-            f"{row['step']:,}" + ("" if row["tasks_total"] is None else f"/{row['tasks_total']:,}") + " tasks"
-        )
-    return "" if row["step"] is None else f"step {row['step']:,}"
+def progress_of(job: Facts) -> str:
+    step = job["step"]
+    if step is None:
+        return ""
+    if step != job["tasks_done"]:
+        return f"step {step:,}"
+    if job["tasks_total"] is None:
+        return f"{step:,} tasks"
+    return f"{step:,}/{job['tasks_total']:,} tasks"
 
 
-def ending_of(attempt: dict[str, Any], is_live: bool) -> str:
+def ending_of(attempt: Facts, is_live: bool) -> str:
     cause = first_line(Event(**attempt["cause"])) if attempt["cause"] else ""
     if attempt["outcome"] == "unfinished":
-        return "stopped in good order" + (cause and f". {cause}")
-    return str(cause or attempt["outcome"] or ("running" if is_live else "ended without a word"))
+        return f"stopped in good order. {cause}" if cause else "stopped in good order"
+    if cause:
+        return cause
+    if attempt["outcome"]:
+        return str(attempt["outcome"])
+    return "running" if is_live else "ended without a word"
 
 
-def attempt_rows(facts: dict[str, Any]) -> list[list[str]]:
-    rows = [["attempt", "began", "lasted", "ranks", "from step", "saves", "end"]]
-    for number, each in enumerate(facts["attempts"], 1):
-        is_live = facts["state"] == "RUNNING" and number == len(facts["attempts"])
-        saves = f"{len(each['saves'])}, up to step {each['saves'][-1]['step']:,}" if each["saves"] else "none"
-        began = [str(number), clock(each["started"]), duration(max(0, each["seen"] - each["started"]))]
-        start = "-" if each["resumed"] is None else f"{each['resumed']:,}"
-        rows.append([*began, str(len(each["hosts"]) or "-"), start, saves, ending_of(each, is_live)])
+def is_live(facts: Facts, number: int) -> bool:
+    """Whether the attempt with this number, counted from 1, is the one that is running."""
+    return bool(facts["state"] == "RUNNING" and number == len(facts["attempts"]))
+
+
+def attempt_rows(facts: Facts) -> list[list[str]]:
+    """The cells under ATTEMPT_COLUMNS."""
+    rows = []
+    for number, attempt in enumerate(facts["attempts"], 1):
+        began = clock(attempt["started"])
+        lasted = duration(max(0, attempt["seen"] - attempt["started"]))
+        ranks = str(len(attempt["hosts"]) or "-")
+        resumed = "-" if attempt["resumed"] is None else f"{attempt['resumed']:,}"
+        ending = ending_of(attempt, is_live(facts, number))
+        rows.append([str(number), began, lasted, ranks, resumed, _saves(attempt["saves"]), ending])
     return rows
 
 
-def render(facts: dict[str, Any]) -> str:
-    lines = [f"job {facts['id']} {facts['name']}", headline(facts), ""]
-    if not facts["attempts"]:
-        lines.append(f"It has recorded no attempt. `nodewise logs {facts['id']}` shows its output.")
-        return "\n".join(map(printable, lines))
-    lines += table(attempt_rows(facts))
-    if events := [Event(**event) for each in facts["attempts"] for event in each["events"]]:
-        lines += ["", *(f"{clock(event.time)}  {first_line(event)}" for event in events[-20:])]
-    if ranks := busiest(facts["ranks"]):
-        rows = [
-            [str(rank["rank"]), rank["host"], *(f"{share:.0%}" for share in shares(rank).values())]
-            for rank, _ in ranks[:8]
-        ]
-        lines += ["", *table([["rank", "host", *PARTS.values()], *rows])]
-        lines += [f"These are the 8 busiest of {len(ranks):,}. --json has them all."] if ranks[8:] else []
-    return "\n".join(map(printable, lines))
+def _saves(saves: Sequence[Facts]) -> str:
+    if not saves:
+        return "none"
+    return f"{len(saves)}, up to step {saves[-1]['step']:,}"

@@ -1,15 +1,36 @@
-"""`nodewise status` for a map, as text."""
+"""A map's report in words: the text of `nodewise status FOLDER`, and the phrases that its page shares."""
 
-from typing import Any
+from .._base.text import byte_size, clip, counted, duration, listed, printable
+from .._tasks.reporting.history import Facts
 
-from ..._base.text import byte_size, clip, counted, duration, listed, printable
+_GROUPS_SHOWN = 20
+_RUNNING_SHOWN = 10
+_OUTPUT_LINES = 5
 
-_GROUPS_SHOWN, _RUNNING_SHOWN, _OUTPUT_LINES = 20, 10, 5
+
+def render(facts: Facts) -> str:
+    lines = [f"{facts['folder']}: {facts['function']}", headline(facts), ""]
+    lines += [run_line(run) for run in facts["runs"]]
+    if facts["largest"]:
+        largest = facts["largest"][0]
+        lines.append(f"The highest peak memory was {byte_size(largest['peak_memory'])}, of {_task(largest)}.")
+    if facts["running_tasks"]:
+        lines += ["", f"{running_title(facts)}, longest first:"]
+        for task in facts["running_tasks"][:_RUNNING_SHOWN]:
+            lines.append(f"  {_task(task)}, for {duration(task['seconds'])}")
+    groups = facts["errors"]
+    if groups:
+        lines += ["", "Failures:"]
+    for group in groups[:_GROUPS_SHOWN]:
+        lines += _group_lines(group)
+    if len(groups) > _GROUPS_SHOWN:
+        lines.append(f"  and {len(groups) - _GROUPS_SHOWN:,} more errors, which --json lists")
+    return "\n".join(map(printable, lines))
 
 
-def headline(facts: dict[str, Any]) -> str:
-    of = "" if facts["total"] is None else f" of {facts['total']:,}"
-    parts = [f"{facts['done']:,}{of} done", f"{facts['failed']:,} failed"]
+def headline(facts: Facts) -> str:
+    of_total = "" if facts["total"] is None else f" of {facts['total']:,}"
+    parts = [f"{facts['done']:,}{of_total} done", f"{facts['failed']:,} failed"]
     if facts["state"] == "running":
         parts.append(f"{facts['running']:,} running")
     if facts["seconds_left"] is not None:
@@ -17,12 +38,15 @@ def headline(facts: dict[str, Any]) -> str:
     return f"{facts['state']}: {', '.join(parts)}"
 
 
-def run_line(run: dict[str, Any]) -> str:
+def run_line(run: Facts) -> str:
     line = f"run {run['run']}, {run['began'] or 'undated'}, {run['state']}: {run['done']:,} done"
-    line += f" and {run['failed']:,} failed" if run["failed"] else ""
+    if run["failed"]:
+        line += f" and {run['failed']:,} failed"
     line += f" in {duration(run['seconds'])}"
     if run["busy"] is not None:
-        line += f"; {counted(run['cores'], 'core')} on {counted(len(run['nodes']), 'node')}, {run['busy']:.0%} busy"
+        cores = counted(run["cores"], "core")
+        nodes = counted(len(run["nodes"]), "node")
+        line += f"; {cores} on {nodes}, {run['busy']:.0%} busy"
     if run["set_aside"]:
         line += f"; {listed(run['set_aside'])} set aside as broken"
     if run["damaged_at"]:
@@ -30,39 +54,24 @@ def run_line(run: dict[str, Any]) -> str:
     return line
 
 
-def running_title(facts: dict[str, Any]) -> str:
+def running_title(facts: Facts) -> str:
     return "Running now" if facts["state"] == "running" else "Running when it ended"
 
 
-def _task(task: dict[str, Any]) -> str:
+def _task(task: Facts) -> str:
     what = "setup" if task["index"] is None else f"item {task['index']} ({clip(task['item'], 2000)})"
-    return what + (f" on {task['host']}" if task["host"] else "")
+    return f"{what} on {task['host']}" if task["host"] else what
 
 
-def render(facts: dict[str, Any]) -> str:
-    lines = [f"{facts['folder']}: {facts['function']}", headline(facts), ""]
-    lines += [run_line(run) for run in facts["runs"]]
-    if largest := facts["largest"]:
-        lines.append(
-            f"The highest peak memory was {byte_size(largest[0]['peak_memory'])}, of {_task(largest[0])}."
-        )
-    if running := facts["running_tasks"]:
-        lines += ["", f"{running_title(facts)}, longest first:"]
-        lines += [f"  {_task(task)}, for {duration(task['seconds'])}" for task in running[:_RUNNING_SHOWN]]
-    if groups := facts["errors"]:
-        lines += ["", "Failures:"]
-    for group in groups[:_GROUPS_SHOWN]:
-        lines.append(f"  {counted(group['count'], 'task')}: {group['error']}")
-        for failure in group["examples"]:
-            lines.append(f"    {_task(failure)}")
-            lines += [
-                f"      | {clip(line, 300)}"
-                for line in (failure["output"] or "").splitlines()[-_OUTPUT_LINES:]
-            ]
-        if more := group["count"] - len(group["examples"]):
-            lines.append(
-                f"    and {more:,} more" + (f", on {listed(group['hosts'])}" if group["hosts"] else "")
-            )
-    if groups[_GROUPS_SHOWN:]:
-        lines.append(f"  and {len(groups) - _GROUPS_SHOWN:,} more errors, which --json lists")
-    return "\n".join(map(printable, lines))
+def _group_lines(group: Facts) -> list[str]:
+    """One error, with its examples and the end of what each printed."""
+    lines = [f"  {counted(group['count'], 'task')}: {group['error']}"]
+    for failure in group["examples"]:
+        lines.append(f"    {_task(failure)}")
+        output = failure["output"] or ""
+        lines += [f"      | {clip(line, 300)}" for line in output.splitlines()[-_OUTPUT_LINES:]]
+    more = group["count"] - len(group["examples"])
+    if more:
+        where = f", on {listed(group['hosts'])}" if group["hosts"] else ""
+        lines.append(f"    and {more:,} more{where}")
+    return lines

@@ -1,1 +1,1 @@
-"""What `nodewise jobs` and `nodewise status JOB` show."""
+"""The facts behind `nodewise jobs` and `nodewise status JOB`."""

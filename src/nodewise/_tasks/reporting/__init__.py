@@ -1,1 +1,1 @@
-"""Progress, `nodewise status` and its page."""
+"""How a run is going: told as it runs, and read from its journal for `nodewise status`."""

@@ -35,8 +35,12 @@ class EndedTask(NamedTuple):
 
     @classmethod
     def of_result(cls, body: bytes) -> "EndedTask":
-        head = records.head_of(body)
-        return cls(head.start, head.seconds, head.node, head.worker, head.index, head.peak_memory)
+        # There may be millions, so the fields are not first made into a `ResultHead`.
+        if body[0] == TASK:
+            _, _, start, seconds, node, worker, index, peak, _, _ = records.TASK_FIELDS.unpack_from(body)
+            return cls(start, seconds, node, worker, index, peak)
+        _, _, start, seconds, node, worker = records.RESULT_FIELDS.unpack_from(body)
+        return cls(start, seconds, node, worker, None, 0)
 
     @classmethod
     def of_failure(cls, facts: Facts) -> "EndedTask":
