@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from fake_scheduler import FakeScheduler
 from harness import HOME, Cluster, Shell
 from hypothesis import settings
 
@@ -71,6 +72,14 @@ def shell(tmp_path: Path):
     shell = Shell(tmp_path)
     yield shell
     shell.close()
+
+
+@pytest.fixture
+def scheduler(monkeypatch):
+    """A scheduler in memory, which nodewise uses in place of Slurm in this process."""
+    fake = FakeScheduler()
+    fake.install(monkeypatch)
+    return fake
 
 
 @pytest.fixture

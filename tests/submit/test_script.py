@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodewise._base.processes import quote
-from nodewise._schedulers.slurm import follow, queue, requeueing, sbatch_options, submit
-from nodewise._schedulers.slurm.controller import JobRecord
+from nodewise._jobs import following
+from nodewise._schedulers import current
+from nodewise._schedulers.slurm import answers, sbatch_options, submit
 
 
 def directives(*words, env=None):
@@ -98,7 +99,8 @@ def test_the_files_that_a_command_names_are_watched(tmp_path):
     ],
 )
 def test_only_a_completed_job_has_status_zero(state, code, status):
-    assert follow.exit_status(JobRecord(state=state, exit_code=code)) == status
+    (job,) = answers.from_scontrol(f"JobId=7 JobState={state} ExitCode={code}")
+    assert job.status == status
 
 
 @pytest.mark.parametrize(
@@ -192,12 +194,10 @@ def test_wait_outlasts_a_silent_controller_and_a_forgotten_job(shell, sacct, sta
     shell.write("bin/sbatch", "#!/bin/sh\necho 'Your site says hello'; echo 7")
     shell.write("bin/sacct", f"#!/bin/sh\n{sacct}")
     shell.write(
-        "bin/scontrol",
+        "bin/squeue",
         """
         #!/bin/sh
-        if mkdir asked 2>/dev/null; then echo 'Unable to contact slurm controller' >&2
-        else echo 'slurm_load_jobs error: Invalid job id specified' >&2; fi
-        exit 1
+        if mkdir asked 2>/dev/null; then echo 'Unable to contact slurm controller' >&2; exit 1; fi
         """,
     )
     result = shell.run("chmod +x bin/*; PATH=$PWD/bin:$PATH nodewise submit --wait -- true", status=status)
@@ -212,17 +212,20 @@ def test_a_users_filters_for_squeue_and_scancel_do_not_hide_our_job(shell, monke
     monkeypatch.setenv("PATH", f"{shell.folder}:{os.environ['PATH']}")
     monkeypatch.setenv("SQUEUE_PARTITION", "other")
     monkeypatch.setenv("SCANCEL_STATE", "PENDING")
-    assert requeueing.held_hosts("7") == ["node1", "node2"]
-    queue.cancel("7")
+    assert current.queue().hosts("7") == ["node1", "node2"]
+    current.queue().cancel("7")
     assert (shell.folder / "scancel.done").exists()
 
 
-def test_a_failed_element_of_an_array_counts_after_the_controller_has_forgotten_it(monkeypatch):
-    running = JobRecord("7", state="RUNNING")
-    failed = JobRecord("8", state="FAILED", exit_code="3:0")
-    answers = iter([[running, failed], [running], [JobRecord("7", state="COMPLETED")]])
-    monkeypatch.setattr(follow, "show_job", lambda job: next(answers))
-    assert follow.follow("7", "", follow.Logs({}), appends=True) == 3
+def test_a_failed_element_of_an_array_counts_after_the_controller_has_forgotten_it(scheduler, monkeypatch):
+    scheduler.drive_time(monkeypatch)
+    scheduler.memory = 10
+    running = scheduler.add(id="71_0")
+    scheduler.start(running)
+    scheduler.end(scheduler.add(id="71_1"), "FAILED", exit_code=3)
+    scheduler.kill_wait = 60
+    scheduler.end(running)
+    assert following.follow("71", "", following.LogCopier({}), appends=True) == 3
 
 
 @pytest.mark.parametrize(

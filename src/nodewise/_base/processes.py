@@ -24,6 +24,11 @@ def python_running(module: str, function: str) -> list[str]:
     return [sys.executable, "-P", "-c", f"{home}; from nodewise.{module} import {function}; {function}()"]
 
 
+def entry_command(name: str) -> list[str]:
+    """A command for a batch script, which may run after an upgrade. `name` is one of those in `nodewise._entry`."""
+    return [*python_running("_entry", "main"), name]
+
+
 def as_bytes(word: str) -> bytes:
     """An argument or a path as a program gets it."""
     try:

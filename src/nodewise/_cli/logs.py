@@ -7,8 +7,8 @@ import click
 from .._base.errors import BadValue
 from .._base.text import warn
 from .._jobs import logs, receipts, states
+from .._jobs.following import LogCopier, follow
 from .._jobs.reporting import report
-from .._schedulers.slurm.follow import Logs, follow
 
 
 @click.command("logs")
@@ -24,11 +24,14 @@ def command(job_id: str | None, following: bool, rank: int | None) -> None:
       nodewise logs -f 4711 --rank 0
     """
     job = report.find(job_id)
-    job_id, is_over = job_id or job.id, job.has_ended or job.state == states.UNKNOWN
-    found, receipt = logs.find(job_id), receipts.read(job_id)
-    output = Logs({**(receipt.offsets if receipt and receipt.appends else {}), **found}, rank)
+    job_id = job_id or job.id
+    is_over = job.has_ended or job.state == states.UNKNOWN
+    found = logs.find(job_id)
+    receipt = receipts.read(job_id)
+    older = receipt.offsets if receipt and receipt.appends else {}
+    output = LogCopier(older | found, rank)
     for path in found:
-        output.add_file(path, sys.stdout.buffer)
+        output.add(path, sys.stdout.buffer)
     output.copy()
     # A job whose state is UNKNOWN is followed too, because Slurm may only have failed to answer.
     if following and not job.has_ended and job_id[0].isdecimal():
@@ -43,5 +46,5 @@ def command(job_id: str | None, following: bool, rank: int | None) -> None:
             f"No log of job {job_id} can be found. It may never have started, have run outside Slurm, or have "
             "written to a node's own disk."
         )
-    if found and rank is not None and not output.copied:
+    if found and rank is not None and not output.has_copied:
         warn(f"no line is labelled as rank {rank}'s. `nodewise run` and `srun --label` label them.")

@@ -8,9 +8,10 @@ import click
 
 from .._base.debug import swallow
 from .._base.text import warn
-from .._jobs import sending
-from .._schedulers.slurm.follow import Logs, follow, sizes_before
-from .._schedulers.slurm.submit import Refused, log_patterns
+from .._jobs import logs, sending
+from .._jobs.following import LogCopier, follow
+from .._schedulers.slurm.sbatch import Refused
+from .._schedulers.slurm.submit import log_patterns
 
 
 class _Submit(click.Command):
@@ -65,27 +66,35 @@ def command(
         warn(
             "a job cannot read what is piped into `nodewise submit`. Put the items in a file, and give --from FILE."
         )
-    offsets = sizes_before(log_patterns(job)) if wait and receipt.appends else {}
+    offsets = logs.sizes_before(log_patterns(job)) if wait and receipt.appends else {}
     try:
-        if not (number := sending.send(job, receipt)):
-            return
+        number = sending.send(job, receipt)
     except Refused as error:
         click.echo(error, err=True)
         sys.exit(error.status)
+    if not number:  # sbatch had --test-only.
+        return
     cluster = receipt.cluster
-    if parsable and not quiet:
-        click.echo(number + (cluster and f";{cluster}"))
-    elif not quiet:
-        click.echo(f"Submitted batch job {number}" + (cluster and f" on cluster {cluster}"))
+    if not quiet:
+        click.echo(_announcement(number, cluster, parsable))
     if wait:
         try:
-            sys.exit(follow(number, cluster, Logs(offsets), receipt.appends))
+            sys.exit(follow(number, cluster, LogCopier(offsets), receipt.appends))
         except KeyboardInterrupt:
             click.echo(f"\nnodewise: job {number} goes on. To end it: scancel {number}", err=True)
             sys.exit(130)
 
 
+def _announcement(number: str, cluster: str, parsable: bool) -> str:
+    """As sbatch prints it."""
+    if parsable:
+        return f"{number};{cluster}" if cluster else number
+    where = f" on cluster {cluster}" if cluster else ""
+    return f"Submitted batch job {number}{where}"
+
+
 def _is_piped_in() -> bool:
     with swallow(OSError):
-        return stat.S_ISFIFO(mode := os.fstat(0).st_mode) or stat.S_ISREG(mode)
+        mode = os.fstat(0).st_mode
+        return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
     return False

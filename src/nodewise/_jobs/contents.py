@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .._base.debug import swallow
 from .._base.files import make_folder, names_in
+from .._schedulers import current
 
 RECEIPT, EXIT = "submission.json", "exit"
 
@@ -59,12 +60,8 @@ def leave_earlier_job(place: Path) -> None:
 
     Only our own batch script writes one, and that script removes it before it starts its command.
     """
-    job = os.environ.get("SLURM_JOB_ID")
-    if (
-        place.name != job
-        or "NODEWISE_RUN_BATCH" in os.environ
-        or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    ):
+    job = current.own_job()
+    if not job or place.name != job.number or job.restarts or "NODEWISE_RUN_BATCH" in os.environ:
         return
     ended = changed_at(place / EXIT)
     if ended < math.inf:

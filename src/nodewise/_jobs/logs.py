@@ -1,10 +1,8 @@
 """Finds a job's logs, also after Slurm has forgotten it."""
 
 import getpass
-import glob
-import itertools
 import os
-import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from .._base import files
@@ -12,8 +10,8 @@ from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.redaction import without_secrets
 from .._base.text import byte_size, listed, printable
-from .._schedulers.slurm.controller import SlurmError, show_job
-from .._schedulers.slurm.follow import FIELD, log_path
+from .._schedulers import current, log_names
+from .._schedulers.errors import SchedulerError
 from . import receipts
 
 MOST_BYTES = 256 << 20  # that are read into memory
@@ -22,36 +20,42 @@ MOST_BYTES = 256 << 20  # that are read into memory
 def find(job: str) -> dict[str, int]:
     """The logs that exist, each with where this job's part begins."""
     whole, _, element = job.partition("_")
-    if not (receipt := receipts.read(whole)):  # it was submitted in another way
-        with swallow(SlurmError):
-            names = [
-                log_path(name, each) for each in show_job(job) for name in (each.stdout, each.stderr) if name
-            ]
-            return {name: 0 for name in names if files.exists(Path(name)) and os.path.isfile(name)}
-        return {}
+    receipt = receipts.read(whole)
+    if not receipt:  # It was submitted in another way.
+        return dict.fromkeys(_named_by_queue(job), 0)
     numbers = [number for index, number in receipts.elements(whole).items() if element in ("", index)]
     values = {"A": whole, "a": element, "x": receipt.name, "u": getpass.getuser()}
-
-    def fill(field: re.Match[str]) -> str:
-        value = "%" if field[2] == "%" else values.get(field[2].replace("J", "j"))
-        return (
-            glob.escape(value.zfill(min(int(field[1] or 0), 10)) if value.isdecimal() else value)
-            if value
-            else "*"
-        )
-
     found = {}
-    for pattern, values["j"] in itertools.product(receipt.logs, sorted(numbers) or [job]):
-        files.names_in(Path(pattern).parent)  # another node made it
-        for path in map(os.path.realpath, sorted(glob.glob(re.sub(FIELD, fill, glob.escape(pattern))))):
-            if os.path.isfile(path):
-                found[path] = receipt.offsets.get(path, 0) if receipt.appends else 0
+    for pattern in receipt.logs:
+        files.names_in(Path(pattern).parent)  # Another node made the log, and listing its folder shows it.
+        for number in sorted(numbers) or [job]:
+            for path in map(os.path.realpath, log_names.matching(pattern, {**values, "j": number})):
+                if os.path.isfile(path):
+                    found[path] = receipt.offsets.get(path, 0) if receipt.appends else 0
     return found
+
+
+def _named_by_queue(job: str) -> list[str]:
+    with swallow(SchedulerError):
+        paths = [path for part in current.queue().describe(job) for path in (part.stdout, part.stderr)]
+        return [path for path in paths if path and files.exists(Path(path)) and os.path.isfile(path)]
+    return []
+
+
+def sizes_before(patterns: Sequence[Path]) -> dict[str, int]:
+    """How much of each log that a new job may append to is older than the job."""
+    sizes = {}
+    for pattern in patterns:
+        for path in log_names.matching(str(pattern), {}):
+            with swallow(OSError):
+                sizes[os.path.realpath(path)] = os.path.getsize(path)
+    return sizes
 
 
 def text(job: str, most: int | None = None) -> str:
     """The text of all the job's logs, or of the last `most` bytes of each."""
-    parts, room = [], MOST_BYTES
+    parts = []
+    room = MOST_BYTES
     found = find(job)
     for path, offset in found.items():
         with swallow(OSError), open(path, "rb") as file:

@@ -7,12 +7,14 @@ import shutil
 import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from .._base import files
 from .._base.debug import swallow
 from .._base.home import home
+from .._schedulers import current
 from . import call, contents, record, snapshot
 from .contents import EXIT, RECEIPT
 
@@ -38,6 +40,13 @@ class Receipt(msgspec.Struct):
     confirmed: float = 0  # Slurm's time of submission, when its script was last seen to have the tag
 
 
+class ScriptEnding(NamedTuple):
+    """What the batch script notes as it exits."""
+
+    status: int
+    restarts: int
+
+
 def known_jobs() -> list[str]:
     root = home()
     return [name for name in files.names_in(root / "jobs") if re.fullmatch(_JOB, name)] if root else []
@@ -45,48 +54,64 @@ def known_jobs() -> list[str]:
 
 def write(job: str, receipt: Receipt, *, reused: bool) -> None:
     """With `reused`, the folder is an older job's."""
+    folder = record.folder(job)
+    if not folder:
+        return
     with swallow(OSError):
-        if folder := record.folder(job):
-            if reused:
-                contents.set_aside(folder, contents.our_files(folder))
-            contents.make(folder)
-            files.replace(folder / RECEIPT, json.dumps(msgspec.to_builtins(receipt)).encode())
+        if reused:
+            contents.set_aside(folder, contents.our_files(folder))
+        contents.make(folder)
+        files.replace(folder / RECEIPT, json.dumps(msgspec.to_builtins(receipt)).encode())
 
 
 def read(job: str) -> Receipt | None:
     with swallow(OSError, ValueError, RecursionError, msgspec.ValidationError):
-        if (folder := record.folder(job)) and files.exists(folder / RECEIPT):
+        folder = record.folder(job)
+        if folder and files.exists(folder / RECEIPT):
             return msgspec.convert(json.loads(files.read_start(folder / RECEIPT, _LARGEST_RECEIPT)), Receipt)
     return None
 
 
-def ending(job: str) -> tuple[int, int] | None:
-    """The batch script's exit status and number of requeues, if it lived to note them. Of an array, the worst."""
+def ending(job: str) -> ScriptEnding | None:
+    """How the batch script ended, if it lived to note that. Of an array, the worst element's."""
+    folder = record.folder(job)
+    if not folder:
+        return None
+    of_elements = [name for name in files.names_in(folder) if name.startswith("element-")]
     endings = []
-    if folder := record.folder(job):
-        for name in [name for name in files.names_in(folder) if name.startswith("element-")] or [EXIT]:
-            with swallow(OSError, ValueError):
-                status, restarts = map(int, files.read_start(folder / name, _LARGEST_NOTE).split()[:2])
-                endings += [(status, restarts)] if min(status, restarts) >= 0 else []
+    for name in of_elements or [EXIT]:
+        with swallow(OSError, ValueError):
+            status, restarts = map(int, files.read_start(folder / name, _LARGEST_NOTE).split()[:2])
+            if status >= 0 and restarts >= 0:
+                endings.append(ScriptEnding(status, restarts))
     return max(endings, default=None)
 
 
 def elements(array: str) -> dict[str, str]:
     """The job numbers of an array's elements that have started, by their index."""
-    names = files.names_in(folder) if (folder := record.folder(array)) else []
-    return {parts[1]: parts[2] for name in names if (parts := name.split("-"))[0] == "element" and parts[2:]}
+    folder = record.folder(array)
+    if not folder:
+        return {}
+    numbers = {}
+    for name in files.names_in(folder):
+        match name.split("-"):
+            case ["element", index, number]:
+                numbers[index] = number
+    return numbers
 
 
 def note_state(job: str, state: str) -> None:
     """How Slurm says that a job ended, for when it has forgotten."""
-    if (receipt := read(job)) and receipt.state != state:
+    receipt = read(job)
+    if receipt and receipt.state != state:
         receipt.state = state
         write(job, receipt, reused=False)
 
 
 def confirm(job: str, submitted: float) -> None:
     """Spares later readers the question whether the job that Slurm has is the receipt's."""
-    if receipt := read(job):
+    receipt = read(job)
+    if receipt:
         receipt.confirmed = submitted
         write(job, receipt, reused=False)
 
@@ -94,34 +119,41 @@ def confirm(job: str, submitted: float) -> None:
 def note_tasks(done: int, total: int | None) -> None:
     """For a map in a Slurm job, so that `nodewise jobs` can show how far it is."""
     with swallow(OSError):
-        if folder := record.own_folder():
+        folder = record.own_folder()
+        if folder:
             contents.make(folder)
             files.replace(folder / "tasks", json.dumps([done, total]).encode())
 
 
 def tasks(job: str) -> tuple[int, int | None] | None:
     with swallow(OSError, msgspec.DecodeError):
-        if folder := record.folder(job):
-            return msgspec.json.decode(
-                files.read_start(folder / "tasks", _LARGEST_NOTE), type=tuple[int, int | None]
-            )
+        folder = record.folder(job)
+        if folder:
+            note = files.read_start(folder / "tasks", _LARGEST_NOTE)
+            return msgspec.json.decode(note, type=tuple[int, int | None])
     return None
 
 
 def last_change(job: str) -> float:
     """When the job was submitted, or else when its folder last changed. It orders only what is shown."""
+    receipt = read(job)
+    if receipt:
+        return receipt.submitted
     with swallow(OSError):
-        if folder := record.folder(job):
-            return receipt.submitted if (receipt := read(job)) else os.path.getmtime(folder)
+        folder = record.folder(job)
+        if folder:
+            return os.path.getmtime(folder)
     return 0
 
 
 def is_time_to_prune() -> bool:
     """True once a day."""
     with swallow(OSError):
-        if root := home():
+        root = home()
+        if root:
             marker = root / "pruned"
-            is_first, is_due = not marker.exists(), _age(marker) > 1
+            is_first = not marker.exists()
+            is_due = _age(marker) > 1
             if is_due:
                 marker.touch()
             return is_due and not is_first
@@ -130,32 +162,40 @@ def is_time_to_prune() -> bool:
 
 def prune(live: Collection[str]) -> None:
     """Remove old jobs' folders, but not those of `live` jobs, nor a function's outcome that nobody has collected."""
-    if not (root := home()):
+    root = home()
+    if not root:
         return
     names = [
         name for name in files.names_in(root / "jobs") if re.fullmatch(rf"{_JOB}|old-({_JOB})-[0-9]+", name)
     ]
-    in_use = set()
-    for place, folder in enumerate(sorted((root / "jobs" / name for name in names), key=_age)):
+    newest_first = sorted((root / "jobs" / name for name in names), key=_age)
+    snapshots_in_use = set()
+    for place, folder in enumerate(newest_first):
         receipt = read(folder.name)
         # Names such as `exit` and `tasks` could be the user's, so they alone do not make a folder ours.
         if not (receipt or contents.has_record(folder)):
             continue
-        outcome = Path(receipt.call) if receipt and receipt.call else None
-        awaited = outcome and (outcome / call.OUTCOME).exists() and not (outcome / call.COLLECTED).exists()
         is_recent = _age(folder) < (KEEP_DAYS if place < KEEP_JOBS else 1)
-        # Another cluster's queue cannot be seen from here, so there only an exit status shows that a job is over.
-        is_elsewhere = receipt and (receipt.cluster or not shutil.which("squeue")) and not ending(folder.name)
-        if folder.name in live or awaited or is_recent or is_elsewhere:
-            in_use.add(receipt and receipt.snapshot)
+        if folder.name in live or is_recent or (receipt and _is_still_needed(folder.name, receipt)):
+            snapshots_in_use.add(receipt and receipt.snapshot)
             continue
-        if outcome:
-            call.remove(outcome)
+        if receipt and receipt.call:
+            call.remove(Path(receipt.call))
         contents.remove(folder, contents.our_files(folder))
     for name in files.names_in(root / "snapshots"):
         copy = root / "snapshots" / name
-        if snapshot.is_ours(copy) and str(copy) not in in_use and _age(copy) > KEEP_DAYS:
+        if snapshot.is_ours(copy) and str(copy) not in snapshots_in_use and _age(copy) > KEEP_DAYS:
             shutil.rmtree(copy, ignore_errors=True)
+
+
+def _is_still_needed(job: str, receipt: Receipt) -> bool:
+    if receipt.call:
+        folder = Path(receipt.call)
+        if (folder / call.OUTCOME).exists() and not (folder / call.COLLECTED).exists():
+            return True
+    # Another cluster's queue cannot be seen from here, so there only an exit status shows that a job is over.
+    is_elsewhere = bool(receipt.cluster) or not current.queue().is_installed()
+    return is_elsewhere and not ending(job)
 
 
 def _age(path: Path) -> float:

@@ -22,6 +22,7 @@ from .._base.files import names_in, replace
 from .._base.home import home
 from .._base.redaction import secrets_in, without_secrets
 from .._base.text import clip, printable
+from .._schedulers import current
 from . import contents
 
 VERSION = 1
@@ -107,54 +108,67 @@ def add(entries: list[Save] | list[Event], entry: Save | Event) -> None:
 
 def folder(job: str | None) -> Path | None:
     """Where a job's files are. It may not exist yet. None if there is no state folder, or `job` is no id."""
-    root = home() if job and re.fullmatch(r"[\w+-]{1,64}", job) else None
-    return root / "jobs" / job if root and job else None
+    if not job or not re.fullmatch(r"[\w+-]{1,64}", job):
+        return None
+    root = home()
+    return root / "jobs" / job if root else None
 
 
 def own_folder() -> Path | None:
-    """The folder of the Slurm job that this process is in."""
-    return folder(os.environ.get("SLURM_JOB_ID"))
+    """The folder of the job that this process is in."""
+    job = current.own_job()
+    return folder(job.number) if job else None
 
 
 def requeues() -> int:
-    count = os.environ.get("SLURM_RESTART_COUNT", "")
-    return int(count) if count.isdecimal() else 0
+    job = current.own_job()
+    return job.restarts if job else 0
 
 
 def read(place: Path | None) -> list[Attempt]:
     """The attempts that are recorded in a job's folder, oldest first. Damaged files are passed over."""
+    if not place:
+        return []
     attempts: list[Attempt] = []
-    for path in _files(place) if place else []:
-        with (
-            swallow(OSError, msgspec.DecodeError, RecursionError, UnicodeError),
-            path.open("rb") as file,
-        ):
-            data = file.read(LARGEST)
-            head = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-            if (version := msgspec.json.decode(head.get("version", b"0"), type=int)) > VERSION:
-                raise NodewiseError(
-                    f"{path} has format {version}, and this reads {VERSION}. Upgrade nodewise."
-                )
-            content = msgspec.json.decode(data, type=_File)
+    for path in _files(place):
+        with swallow(OSError, msgspec.DecodeError, RecursionError, UnicodeError):
+            content = _read_file(path)
             attempts += content.attempts
             if content.loss:
-                if (
-                    not attempts
-                    or attempts[-1].requeue != content.requeue
-                    or attempts[-1].outcome == "finished"
-                ):
-                    when = content.loss.time
-                    attempts.append(Attempt(requeue=content.requeue, started=when, seen=when))
-                # A writer that was cut off blames the other nodes. The survivor has had Slurm's word.
-                cause = attempts[-1].cause
-                if not cause or (cause.kind, cause.host) != ("lost", content.loss.host):
-                    attempts[-1].outcome, attempts[-1].cause = "failed", content.loss
+                _add_loss(attempts, content.loss, content.requeue)
     return attempts
 
 
+def _read_file(path: Path) -> _File:
+    with path.open("rb") as file:
+        data = file.read(LARGEST)
+    head = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    version = msgspec.json.decode(head.get("version", b"0"), type=int)
+    if version > VERSION:
+        raise NodewiseError(f"{path} has format {version}, and this reads {VERSION}. Upgrade nodewise.")
+    return msgspec.json.decode(data, type=_File)
+
+
+def _add_loss(attempts: list[Attempt], loss: Event, requeue: int) -> None:
+    """Make a survivor's word the cause of the attempt that it ended, which may have had no time to be recorded."""
+    if not attempts or attempts[-1].requeue != requeue or attempts[-1].outcome == "finished":
+        attempts.append(Attempt(requeue=requeue, started=loss.time, seen=loss.time))
+    last = attempts[-1]
+    # A writer that was cut off blames the other nodes. The survivor has had Slurm's word.
+    if not last.cause or (last.cause.kind, last.cause.host) != ("lost", loss.host):
+        last.outcome = "failed"
+        last.cause = loss
+
+
 def _files(place: Path) -> list[Path]:
-    found = [match for name in names_in(place) if (match := _NAME.fullmatch(name))]
-    return [place / match[0] for match in sorted(found, key=lambda match: (int(match[1]), int(match[2])))]
+    """In the order of their writing."""
+    return sorted((place / name for name in names_in(place) if _NAME.fullmatch(name)), key=_numbers_of)
+
+
+def _numbers_of(path: Path) -> tuple[int, int]:
+    """The job's requeues when this file was begun, and how many files had been begun before it."""
+    _, requeue, number, _ = path.name.split("-")
+    return int(requeue), int(number)
 
 
 def _new_file(place: Path) -> Path:
@@ -163,7 +177,10 @@ def _new_file(place: Path) -> Path:
     others = _files(place)
     for path in others[: 1 - MOST_FILES]:
         path.unlink(missing_ok=True)
-    number = int(others[-1].name.split("-")[2]) + 1 if others else 0
+    number = 0
+    if others:
+        _, last_number = _numbers_of(others[-1])
+        number = last_number + 1
     return place / f"record-{requeues()}-{number}-{secrets.token_hex(4)}.json"
 
 
@@ -179,7 +196,9 @@ class Writer:
 
     def __init__(self, place: Path | None) -> None:
         self.attempts: list[Attempt] = []
-        self._place, self._data, self._is_closed = place, b"", False
+        self._place = place
+        self._data = b""
+        self._is_closed = False
         self._changed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="nodewise-record", daemon=True)
         self._thread.start()
@@ -188,7 +207,10 @@ class Writer:
         while len(data := msgspec.json.encode(_File(VERSION, self.attempts))) > LARGEST:
             detailed = [attempt for attempt in self.attempts if attempt.hosts]
             for attempt in detailed[: len(detailed) // 2 + 1]:
-                attempt.hosts, attempt.splits, attempt.events, attempt.saves = [], [], [], attempt.saves[-1:]
+                attempt.hosts = []
+                attempt.splits = []
+                attempt.events = []
+                attempt.saves = attempt.saves[-1:]
             if len(detailed) < 2 and len(self.attempts) > 1:
                 del self.attempts[: len(self.attempts) // 2]
             elif not detailed:
@@ -203,7 +225,8 @@ class Writer:
         self._thread.join(5)
 
     def _run(self) -> None:
-        path, is_last = None, False
+        path = None
+        is_last = False
         while self._place and not is_last:
             self._changed.wait()
             self._changed.clear()

@@ -3,12 +3,12 @@
 A later time of submission is only a reason to look closer: Slurm renews it at each requeue, and clocks differ.
 """
 
-import re
 from pathlib import Path
 
 from .._base.debug import swallow
-from .._schedulers.slurm.controller import SlurmError, ask, show_job
-from .._schedulers.slurm.queue import QueuedJob
+from .._schedulers import current
+from .._schedulers.errors import SchedulerError
+from .._schedulers.jobs import QueuedJob
 from . import contents, receipts, record
 from .receipts import Receipt
 
@@ -19,12 +19,12 @@ _checked: set[tuple[Path, float]] = set()
 
 def notice_queued(job: QueuedJob, cluster: str) -> None:
     """For a job that the controller knows."""
-    number = re.split("[_+]", job.id)[0]
+    number = job.whole_id
     place = record.folder(number)
     if not place or not job.submitted or (place, job.submitted) in _checked:
         return
     receipt = receipts.read(number)
-    with swallow(SlurmError):
+    with swallow(SchedulerError):
         if not receipt:
             if not job.restarts:
                 _set_aside_before(place, job.submitted - _MOST_SKEW)
@@ -40,8 +40,9 @@ def notice_queued(job: QueuedJob, cluster: str) -> None:
 
 def notice_accounted(job: QueuedJob) -> None:
     """For a job that only the site's accounts know. They keep no script, so the earlier job must have ended first."""
-    number = re.split("[_+]", job.id)[0]
-    place, receipt = record.folder(number), receipts.read(number)
+    number = job.whole_id
+    place = record.folder(number)
+    receipt = receipts.read(number)
     if place and receipt:
         gap = job.submitted - contents.changed_at(place / contents.EXIT)
         if gap > _MOST_SKEW or (gap > 0 and job.name != receipt.name):
@@ -49,16 +50,15 @@ def notice_accounted(job: QueuedJob) -> None:
 
 
 def _is_of(receipt: Receipt, job: QueuedJob) -> bool:
-    """Whether the controller has the script that the receipt is for. Raises SlurmError if it does not say."""
-    where = ["--clusters", receipt.cluster] if receipt.cluster else []
-    with swallow(SlurmError):
-        script = ask("scontrol", *where, "write", "batch_script", job.number, "-")
-        if script.startswith("#!"):
-            return (receipt.tag or "NODEWISE_RUN_BATCH") in script
-    records = show_job(job.number, *where)
-    if records and not any(each.is_batch for each in records):
+    """Whether the controller has the script that the receipt is for. Raises SchedulerError if it does not say."""
+    queue = current.queue(receipt.cluster)
+    script = queue.script(job.number)
+    if script:
+        return (receipt.tag or "NODEWISE_RUN_BATCH") in script
+    parts = queue.describe(job.number)
+    if parts and not any(part.is_batch for part in parts):
         return False
-    raise SlurmError(f"Slurm does not show the script of job {job.id}.")
+    raise SchedulerError(f"{queue.name} does not show the script of job {job.id}.")
 
 
 def _set_aside_before(place: Path, until: float, *also: str) -> None:

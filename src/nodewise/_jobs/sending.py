@@ -1,24 +1,20 @@
 """Submits a command and notes it under NODEWISE_HOME: the one way, for `nodewise submit` and `Slurm.submit`."""
 
-import dataclasses
 import os
-import re
 import secrets
-import shutil
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .._base.debug import swallow
 from .._base.home import home
-from .._schedulers.slurm import follow, queue, sbatch_options, submit
-from .._schedulers.slurm.controller import SlurmError
+from .._schedulers import current, log_names
+from .._schedulers.errors import SchedulerError
+from .._schedulers.slurm import sbatch_options, submit
 from .._schedulers.slurm.sbatch_options import given
-from . import receipts, snapshot
+from . import logs, receipts, snapshot
 from .receipts import Receipt
-
-# A log with the job's number in its name is new, and a sweep's thousands of others are slow to look at.
-_NUMBERED = re.compile(r"%\d*[jJA]")
+from .requeue_limit import max_requeues
 
 
 def prepare(
@@ -31,29 +27,40 @@ def prepare(
 ) -> tuple[submit.BatchJob, Receipt]:
     """With `frozen`, this takes the snapshot. One that was taken before can be among the `variables`."""
     submit.check_size([*words, *command])
-    variables = {**({"NODEWISE_HOME": str(root)} if (root := home()) else {}), **(variables or {})}
-    script = None
+    max_requeues(os.environ)  # A bad value should not wait for the first time limit to show.
+    root = home()
+    exported = {"NODEWISE_HOME": str(root)} if root else {}
+    exported.update(variables or {})
+
+    inlined: Path | None = None  # a shell script whose text the command carries along
     if frozen and command:
         options = sbatch_options.parse(words)
         folder = Path(given(options, "chdir") or ".").absolute()
-        variables |= snapshot.take(command, folder)
-        if (inline := snapshot.with_script_inline(command, folder)) != list(command):
-            script = folder / inline[inline.index("-c") + 2]
-            named = sbatch_options.is_chosen(options, "job-name", os.environ)
-            words, command = [*([] if named else [f"--job-name={submit.job_name(command)}"]), *words], inline
-    job = submit.plan(
-        words, command, os.environ, variables, lambda path: path == script or snapshot.holds(variables, path)
-    )
+        exported |= snapshot.take(command, folder)
+        inline = snapshot.with_script_inline(command, folder)
+        if inline != list(command):
+            inlined = folder / inline[inline.index("-c") + 2]  # Its name follows its text.
+            if not sbatch_options.is_chosen(options, "job-name", os.environ):
+                words = [f"--job-name={submit.job_name(command)}", *words]
+            command = inline
+
+    def is_frozen(path: Path) -> bool:
+        return path == inlined or snapshot.holds(exported, path)
+
+    job = submit.plan(words, command, os.environ, exported, is_frozen)
     name = given(job.options, "job-name") or os.environ.get("SBATCH_JOB_NAME") or submit.job_name(command)
     patterns = submit.log_patterns(job)
+    # A log with the job's number in its name is new, and a sweep's thousands of others are slow to look at.
+    may_be_old = [pattern for pattern in patterns if not log_names.has_job_number(str(pattern))]
     receipt = Receipt(
         name,
-        time.time(),
-        list(map(str, patterns)),
-        follow.sizes_before([each for each in patterns if not _NUMBERED.search(str(each))]),
-        submit.appends(job),
+        submitted=time.time(),
+        logs=list(map(str, patterns)),
+        offsets=logs.sizes_before(may_be_old),
+        appends=submit.appends(job),
+        call=str(call) if call else None,
+        snapshot=exported.get("PYTHONPATH"),
     )
-    receipt.call, receipt.snapshot = str(call) if call else None, variables.get("PYTHONPATH")
     return job, receipt
 
 
@@ -61,10 +68,13 @@ def send(job: submit.BatchJob, receipt: Receipt) -> str:
     """The job's id, which is empty for --test-only. `receipt.cluster` is filled in."""
     earlier = receipts.known_jobs()
     receipt.tag = secrets.token_hex(8)
-    job = dataclasses.replace(job, script=f"{job.script}# Receipt {receipt.tag}\n")
-    number, _, receipt.cluster = submit.sbatch(job).partition(";")
+    queue = current.queue()
+    if queue.is_installed():
+        submit.make_log_folders(job)
+    words = [word for option in job.options for word in option.words]
+    number, receipt.cluster = queue.submit(f"{job.script}# Receipt {receipt.tag}\n", words, job.env)
     if number:
-        receipt.submitted = time.time()  # sbatch may have waited for the controller
+        receipt.submitted = time.time()  # sbatch may have waited for the controller.
         receipts.write(number, receipt, reused=number in earlier)
     prune()
     return number
@@ -72,13 +82,10 @@ def send(job: submit.BatchJob, receipt: Receipt) -> str:
 
 def prune() -> None:
     """Remove the folders of old jobs, at most once a day."""
-    if receipts.is_time_to_prune():
-        with swallow(SlurmError):
-            live = (
-                [each for each in queue.own_jobs().values() if not each.has_ended]
-                if shutil.which("squeue")
-                else []
-            )
-            receipts.prune(
-                {name for each in live for name in (each.id, each.number, re.split("[_+]", each.id)[0])}
-            )
+    if not receipts.is_time_to_prune():
+        return
+    queue = current.queue()
+    with swallow(SchedulerError):
+        jobs = queue.jobs() if queue.is_installed() else {}
+        live = [job for job in jobs.values() if not job.has_ended]
+        receipts.prune({name for job in live for name in (job.id, job.number, job.whole_id)})

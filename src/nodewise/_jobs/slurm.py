@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._base.arguments import unusable, whole_number
 from .._schedulers.slurm import sbatch_options
-from .._schedulers.slurm.sbatch_options import names_only
+from .._schedulers.slurm.sbatch_options import JobCpus, names_only
 
 if TYPE_CHECKING:
     from .submission import Submission
@@ -57,6 +57,11 @@ class Slurm:
             names_only(word) if word.startswith(("--export", "--comment")) else word for word in self.words
         ]
         return f"<Slurm: {self.jobs} x sbatch {' '.join(words)}>"
+
+
+def job_cpus(slurm: Slurm) -> JobCpus:
+    """The CPUs of one of these jobs."""
+    return sbatch_options.job_cpus(sbatch_options.parse(slurm.words))
 
 
 def _word(name: str, value: object) -> str:

@@ -13,12 +13,13 @@ from .._base.arguments import is_path, optional_seconds, unusable
 from .._base.debug import swallow
 from .._base.errors import BadValue, NodewiseError, TimedOut
 from .._base.home import home
-from .._base.processes import python_running
+from .._base.processes import entry_command
 from .._base.text import printable, warn
 from .._base.waiting import Notices, polling
-from .._schedulers.slurm import queue, sbatch_options
-from .._schedulers.slurm.controller import SlurmError, SlurmMissing
-from .._schedulers.slurm.queue import QueuedJob
+from .._schedulers import current
+from .._schedulers.errors import SchedulerError, SchedulerMissing
+from .._schedulers.jobs import QueuedJob
+from .._schedulers.slurm import sbatch_options
 from . import call, logs, receipts, sending, states
 
 _FRESH = 1.0  # seconds for which one answer of the controller serves all who ask
@@ -62,11 +63,8 @@ class Submission:
                 f"Neither Slurm nor NODEWISE_HOME knows job {self.id}. `nodewise jobs` lists yours."
             )
         how = "Slurm has forgotten it" if job.state == states.UNKNOWN else f"{job.state}, status {job.status}"
-        said = (
-            f" Its log ends:\n{printable(end, keep=chr(10))}"
-            if (end := logs.tail(self.id, 20))
-            else " It has no log."
-        )
+        end = printable(logs.tail(self.id, 20), keep="\n")
+        said = f" Its log ends:\n{end}" if end else " It has no log."
         raise NodewiseError(f"Job {self.id} ended without a result ({how}).{said}")
 
     def log(self) -> str:
@@ -76,9 +74,9 @@ class Submission:
 
     def cancel(self) -> None:
         """End the job for good. One that has ended already is left as it is."""
-        queue.cancel(*["--clusters", self._cluster] * bool(self._cluster), self.id)
+        current.queue(self._cluster).cancel(self.id)
         states.watch(self.id, self._cluster, changed=True)
-        with swallow(SlurmError):
+        with swallow(SchedulerError):
             self.state()  # notes it, for one that never started leaves no word of its own
 
     def __repr__(self) -> str:
@@ -90,25 +88,29 @@ class Submission:
     def _check_receipt(self) -> None:
         """The receipt may be that of an earlier job with this id. Looking the job up sets such a one aside."""
         if self._receipt and not self._is_from_submit:
-            with swallow(SlurmError):
+            with swallow(SchedulerError):
                 self.state()
             self._receipt = receipts.read(self.id)
 
     def _wait(self, limit: float, folder: Path | None) -> QueuedJob:
-        notices, news, changed_at = Notices(), "", 0.0
-        signs: object = None
+        notices = Notices()
+        news = ""
+        last_signs: object = None
+        changed_at = 0.0
         for waited in polling(limit, 0.1, 1):
             # Files cost the controller nothing, and say when it is worth asking again.
-            signs, before = (receipts.ending(self.id), folder and files.exists(folder / call.OUTCOME)), signs
-            changed_at = waited if signs != before else changed_at
+            signs = receipts.ending(self.id), folder and files.exists(folder / call.OUTCOME)
+            if signs != last_signs:
+                last_signs = signs
+                changed_at = waited
             try:
                 job = states.look_up(self.id, self._cluster, min(0.5 + (waited - changed_at) / 10, _RAREST))
                 if job.has_ended or job.state == states.UNKNOWN:
                     return job
-                news = f"is {job.state}" + f" ({job.reason})" * (job.reason != "None")
-            except SlurmMissing:
+                news = f"is {job.state}" if job.reason == "None" else f"is {job.state} ({job.reason})"
+            except SchedulerMissing:
                 raise
-            except SlurmError as error:  # a controller may restart; the job goes on meanwhile
+            except SchedulerError as error:  # a controller may restart; the job goes on meanwhile
                 news = f"cannot be looked up just now: {error}"
             if notices.is_due(waited):
                 warn(f"has waited {waited:.0f} s for job {self.id}, which {news}.")
@@ -126,7 +128,8 @@ def job_id(value: object) -> str:
 def submit(
     words: Sequence[str], fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, snapshot: bool
 ) -> Submission:
-    options, folder = sbatch_options.parse(words), None
+    options = sbatch_options.parse(words)
+    folder = None
     if sbatch_options.given(options, "test-only") is not None:
         raise BadValue(
             "With test_only there would be no job to return. Use `nodewise submit --test-only` for that."
@@ -137,15 +140,10 @@ def submit(
                 "A function has one result, so it cannot be an array. Use nw.map(..., engine=nw.Slurm(...))."
             )
         folder = _store(call.dumps(fn, args, kwargs))
-        command = [*python_running("_jobs.call", "main"), str(folder)]
+        command = [*entry_command("submitted-function"), str(folder)]
         if not sbatch_options.is_chosen(options, "job-name", os.environ):
             words = [f"--job-name={_name_of(fn, args)}", *words]
-    elif (
-        isinstance(fn, list | tuple)
-        and all(word == "" or is_path(word) for word in fn)
-        and not args
-        and not kwargs
-    ):
+    elif _is_command(fn) and not args and not kwargs:
         command = list(map(os.fsdecode, fn))
     else:
         raise unusable(
@@ -160,10 +158,15 @@ def submit(
         if folder:
             call.remove(folder)
         raise
-    submission._receipt, submission._cluster = receipt, receipt.cluster  # in case it could not be stored
+    submission._receipt = receipt  # It may not have been possible to store it.
+    submission._cluster = receipt.cluster
     submission._is_from_submit = True
     states.watch(submission.id, receipt.cluster, changed=True)
     return submission
+
+
+def _is_command(fn: object) -> bool:
+    return isinstance(fn, list | tuple) and all(word == "" or is_path(word) for word in fn)
 
 
 def _without_arguments(fn: object) -> object:
@@ -174,7 +177,8 @@ def _without_arguments(fn: object) -> object:
 
 
 def _store(data: bytes) -> Path:
-    parent = root / "calls" if (root := home()) else Path(".nodewise-calls").absolute()
+    root = home()
+    parent = root / "calls" if root else Path(".nodewise-calls").absolute()
     try:
         files.make_folder(parent)
         folder = Path(tempfile.mkdtemp(prefix="", dir=parent))

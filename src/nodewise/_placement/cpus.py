@@ -17,6 +17,16 @@ def affinity() -> frozenset[int]:
     return frozenset(range(os.cpu_count() or 1))
 
 
+def cpus_of_step(env: Env = os.environ) -> int | None:
+    """What the scheduler gave this process's step, or else its batch script, on this node."""
+    return number(env, "SLURM_CPUS_ON_NODE")
+
+
+def cpus_of_task(env: Env = os.environ) -> int | None:
+    """What the job asked for each task. Under another launcher than srun, that task is the whole launcher."""
+    return number(env, "SLURM_CPUS_PER_TASK", least=1)
+
+
 def usable_cpus() -> int:
     """What this process may use when its neighbours are idle."""
     limits = [len(affinity()), cgroup_limit(), number(os.environ, "NODEWISE_CPUS", least=1)]

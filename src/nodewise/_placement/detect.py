@@ -39,6 +39,11 @@ def explain(env: Env) -> str:
     return f"the innermost launcher set {claim.evidence(env)}" if claim else "no launcher's variables are set"
 
 
+def is_in_step_shell(placement: Placement, env: Env = os.environ) -> bool:
+    """Whether this process was started by hand under `srun --pty bash`, where the step's other tasks run nothing."""
+    return placement.launcher == SLURM.name and bool(text(env, "SLURM_PTY_PORT"))
+
+
 def without_launcher(env: Env, *, keep_slurm: bool = False) -> dict[str, str]:
     """A copy of `env` without what any launcher said about this process."""
     names = {"NODEWISE_LAUNCHER", "NODEWISE_RENDEZVOUS"}

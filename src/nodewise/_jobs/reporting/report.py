@@ -1,6 +1,5 @@
 """The facts behind `nodewise jobs` and `nodewise status JOB`: Slurm's word on a job, with the job's own record."""
 
-import shutil
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +10,9 @@ from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.exit_hooks import UNFINISHED
 from ..._base.text import clip, warn
-from ..._schedulers.slurm import queue
-from ..._schedulers.slurm.controller import SlurmError
-from ..._schedulers.slurm.queue import QueuedJob
+from ..._schedulers import current
+from ..._schedulers.errors import SchedulerError
+from ..._schedulers.jobs import JobPhase, QueuedJob, phase_of
 from .. import receipts, record, reuse, states
 from ..record import Attempt, Event
 
@@ -33,13 +32,13 @@ def recent(most: int) -> list[QueuedJob]:
     """The user's latest jobs, oldest first. All that are queued or running are among them."""
     jobs: dict[str, QueuedJob] = {}
     try:
-        if shutil.which("squeue"):
-            queued = queue.own_jobs()
+        if current.queue().is_installed():
+            queued = current.queue().jobs()
             for each in queued.values():
                 reuse.notice_queued(each, "")
-            ended = [each for each in queue.accounted([]).values() if each.has_ended][-most:]
+            ended = [each for each in current.queue().history().values() if each.has_ended][-most:]
             jobs = {each.id: states.from_own_files(each.number, each) for each in ended} | queued
-    except SlurmError as error:
+    except SchedulerError as error:
         warn(f"showing only what the jobs have recorded: {error}")
     numbers = {name for each in jobs.values() for name in (each.number, each.id.partition("_")[0])}
     noted = sorted(set(receipts.known_jobs()) - numbers, key=receipts.last_change)[-most:]
@@ -57,7 +56,7 @@ def recent(most: int) -> list[QueuedJob]:
 
 
 def _on_another_cluster(job: str) -> QueuedJob | None:
-    with swallow(SlurmError):
+    with swallow(SchedulerError):
         if (receipt := receipts.read(job)) and receipt.cluster:
             return states.look_up(job, receipt.cluster, 60)
     return None
@@ -73,9 +72,9 @@ def find(job: str | None) -> QueuedJob:
         raise BadValue(f"{job!r:.100} is not a job's id. `nodewise jobs` lists yours.")
     found, receipt = states.from_own_files(job), receipts.read(job)
     try:
-        if job[0].isdecimal() and shutil.which("squeue"):
+        if job[0].isdecimal() and current.queue().is_installed():
             found = states.look_up(job, receipt.cluster if receipt else "", 0)
-    except SlurmError as error:
+    except SchedulerError as error:
         warn(f"showing only what the job has recorded: {error}")
     if found.state == states.UNKNOWN and job not in receipts.known_jobs():
         raise BadValue(
@@ -115,7 +114,7 @@ def _reason(job: QueuedJob, state: str, last: Attempt | None) -> str | None:
         return None
     if state in _ENDINGS:
         return _ENDINGS[state]
-    if not queue.has_ended(state):
+    if phase_of(state) is not JobPhase.ENDED:
         return None if job.reason == "None" else job.reason
     if job.status == UNFINISHED or (last and last.outcome == "unfinished"):
         return "it stopped unfinished, and was not requeued"

@@ -1,1 +1,1 @@
-"""The allocation, and every call of a Slurm command."""
+"""Slurm behind the protocols, and every call of one of its commands."""

@@ -2,27 +2,62 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..._base.errors import BadValue
+from ..._base.debug import debug, swallow
+from ..._base.errors import BadValue, NodewiseError
 from ..._base.text import listed, warn
 from ..._base.variables import Env, number, shown, text
 from ..._placement.detect import detect
 from ..._placement.hostlist import expand_counts, expand_hosts
 from ..._placement.launchers.slurm import step_id
+from ..jobs import JobPhase
+from ..protocols import StepCommand
+from .controller import SlurmError
+from .queue import SlurmQueue
+from .srun import per_node_step
+from .variables import own_job
 
 
 @dataclass(frozen=True)
-class Allocation:
+class SlurmAllocation:
+    """An `Allocation`."""
+
     job_id: str
     hosts: list[str]
-    cpus: list[int]  # on each host
+    cpus: list[int]
+
+    def step(self, command: Sequence[str], hosts: Sequence[str] | None = None, name: str = "") -> StepCommand:
+        options = ["--input=all"]
+        if name:
+            options.append(f"--job-name={name}")
+        srun, env = per_node_step(self, list(hosts or self.hosts), options)
+        debug(f"a step is to run as `{' '.join(srun)} ...`")
+        return StepCommand([*srun, *command], env)
+
+    def living_hosts(self) -> list[str]:
+        if len(self.hosts) == 1:
+            return self.hosts
+        with swallow(NodewiseError):
+            held = set(SlurmQueue().hosts(self.job_id))
+            return [host for host in self.hosts if host in held] or self.hosts
+        return self.hosts
+
+    def is_paused(self) -> bool:
+        with swallow(SlurmError):
+            return any(part.phase is JobPhase.PAUSED for part in SlurmQueue().describe(self.job_id))
+        return False
 
 
-def allocation(env: Env) -> Allocation | None:
+Allocation = SlurmAllocation  # This goes once its last users have moved to `protocols`.
+
+
+def allocation(env: Env) -> SlurmAllocation | None:
     """`None` outside Slurm, and in a step, a rank or a task, whose share is already fixed."""
-    job_id, hosts = text(env, "SLURM_JOB_ID"), text(env, "SLURM_JOB_NODELIST")
-    if not job_id or not hosts or step_id(env) is not None or text(env, "NODEWISE_TASK"):
+    job = own_job(env)
+    hosts = text(env, "SLURM_JOB_NODELIST")
+    if not job or not hosts or step_id(env) is not None or text(env, "NODEWISE_TASK"):
         return None
     placement = detect(env)
     if placement.launcher not in ("single", "env") or placement.world_size != 1:  # nw.init() exports RANK=0
@@ -34,12 +69,13 @@ def allocation(env: Env) -> Allocation | None:
             f"{shown(env, 'SLURM_JOB_CPUS_PER_NODE')} does not fit {shown(env, 'SLURM_JOB_NODELIST')}. One may "
             "be inherited from another job: submit with `nodewise submit`, or unset the SLURM_* variables first."
         )
-    if idle := other_components(env):
+    idle = other_components(env)
+    if idle:
         _warn_once(
             f"this job is heterogeneous, and only its first component is used, so {listed(idle)} will be idle. "
             "Ask for all its nodes in one component, without `:`."
         )
-    return Allocation(job_id, names, cpus)
+    return SlurmAllocation(job.id, names, cpus)
 
 
 _warn_once = functools.cache(warn)
@@ -47,10 +83,10 @@ _warn_once = functools.cache(warn)
 
 def other_components(env: Env) -> list[str]:
     """The nodes that a heterogeneous job holds beyond those of its first component."""
+    if env.get("SLURM_JOB_ID_HET_GROUP_0") != env.get("SLURM_JOB_ID"):
+        return []  # The variables are inherited from a heterogeneous job that submitted this one.
     names = sorted(name for name in env if re.fullmatch(r"SLURM_JOB_NODELIST_HET_GROUP_[1-9]\d*", name))
-    # The variables may be inherited from a heterogeneous job that submitted this one.
-    is_ours = env.get("SLURM_JOB_ID_HET_GROUP_0") == env.get("SLURM_JOB_ID")
-    return [host for name in names for host in expand_hosts(env[name], name)] if is_ours else []
+    return [host for name in names for host in expand_hosts(env[name], name)]
 
 
 def unused_tasks(env: Env) -> str | None:
@@ -61,7 +97,8 @@ def unused_tasks(env: Env) -> str | None:
     nodes = number(env, "SLURM_JOB_NUM_NODES") or 1
     tasks = number(env, "SLURM_NTASKS") or nodes * (number(env, "SLURM_NTASKS_PER_NODE") or 1)
     others = len(other_components(env))
-    nodes, tasks = nodes + others, tasks + others
+    nodes += others
+    tasks += others
     if tasks <= 1:
         return None
     return (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ..._base.exit_hooks import REQUEUE_WANTED, UNFINISHED
-from ..._base.processes import python_running, quote
+from ..._base.processes import entry_command, quote
 from .sbatch_options import NEXT_COMPONENT, Option
 
 _COMMON = r"""
@@ -82,8 +82,8 @@ def render(
             f"check {digest} {quote(path)}\n" for path, digest in checksums.items()
         )
     parts = {
-        "RELAY": " ".join(map(quote, python_running("_stopping.batch", "pass_on_signal"))),
-        "AFTER": " ".join(map(quote, python_running("_stopping.batch", "after_failure"))),
+        "RELAY": " ".join(map(quote, entry_command("pass-on-signal"))),
+        "AFTER": " ".join(map(quote, entry_command("after-failure"))),
         "SIGNALS": " ".join(dict.fromkeys(["USR1", "USR2", "TERM", warning])),
         "WANTED": str(REQUEUE_WANTED),
         "UNFINISHED": str(UNFINISHED),

@@ -1,22 +1,27 @@
-"""Questions and requests to Slurm about a job. None needs an accounting database."""
+"""Runs Slurm's commands. Each is noted in the debug log, with its status and its time."""
 
 import os
 import re
 import socket
 import subprocess
 import threading
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from subprocess import PIPE
 
-from ..._base.debug import swallow
-from ..._base.errors import NodewiseError
+from ..._base.debug import debug, swallow
 from ..._base.redaction import without_secrets
 from ..._base.variables import Env, number
-from .sbatch_options import names_only
+from ..errors import SchedulerError, SchedulerMissing, SchedulerSilent
 
 _PATIENCE = 60  # seconds; Slurm's own commands give up on a silent controller sooner
 # squeue and scancel read these variables as filters. A user's own would hide our job from both.
 _FILTERS = "SQUEUE_", "SCANCEL_"
+_NO_ANSWER = re.compile(
+    r"timed out|unable to contact|connection (refused|reset)|temporarily|zero bytes|backup controller",
+    re.IGNORECASE,
+)
 _COMMENT = re.compile(r"^ +Comment=(.*?) ?(?=\n +[\w/:]+=|\s*\Z)", re.M | re.S)
 
 # A loader worker that was forked while another thread starts a command would keep the command's pipes open.
@@ -26,14 +31,65 @@ os.register_at_fork(
 )
 
 
-class SlurmError(NodewiseError):
+# A journal may hold one of these in a pickle, under its name and this module's.
+class SlurmError(SchedulerError):
     """One of Slurm's commands failed."""
 
 
-class SlurmMissing(SlurmError):
-    """One of Slurm's commands is not installed here, so there is no use in trying again."""
+class SlurmSilent(SlurmError, SchedulerSilent):
+    """The controller did not answer."""
 
 
+class SlurmMissing(SlurmError, SchedulerMissing):
+    """One of Slurm's commands is not installed here."""
+
+
+def ask(*argv: str, env: Env = os.environ) -> str:
+    """Run one of Slurm's commands, and return its output. Raises a `SlurmError` if it fails."""
+    env = {name: value for name, value in env.items() if not name.startswith(_FILTERS)}
+    # A job's comment is the user's text, and may be secret. All the other words are ours.
+    shown = " ".join("Comment=***" if word.startswith("Comment=") else word for word in argv)
+    done = run(argv, shown, env=env)
+    if done.returncode == 0:
+        return os.fsdecode(done.stdout)
+    said = (done.stderr or done.stdout).decode(errors="replace").strip() or f"status {done.returncode}"
+    kind = SlurmSilent if is_no_answer(said) else SlurmError
+    raise kind(f"`{shown}` failed: {without_secrets(said, os.environ)}")
+
+
+def run(
+    argv: Sequence[str], shown: str, *, env: Env, stdin: bytes = b"", patience: float | None = _PATIENCE
+) -> subprocess.CompletedProcess[bytes]:
+    """`shown` stands for the command in errors and in the debug log, so it must hold no value of the user's."""
+    began = time.monotonic()
+    outcome = "was interrupted"
+    try:
+        with _starting:
+            process = subprocess.Popen(argv, env=env, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+        with process:
+            try:
+                out, err = process.communicate(stdin, patience)
+            finally:
+                process.kill()
+        outcome = f"ended with status {process.returncode}"
+        return subprocess.CompletedProcess(argv, process.returncode, out, err)
+    except subprocess.TimeoutExpired:
+        outcome = "had no answer"
+        raise SlurmSilent(f"`{shown}` failed: no answer in {patience} s") from None
+    except OSError as error:
+        outcome = f"could not be run ({error.strerror})"
+        kind = SlurmMissing if isinstance(error, FileNotFoundError) else SlurmError
+        raise kind(f"`{shown}` failed: {error}") from None
+    finally:
+        debug(f"`{shown}` {outcome} after {time.monotonic() - began:.3f} s")
+
+
+def is_no_answer(said: str) -> bool:
+    """Whether a command's message says that it could not get through, and not that it was refused."""
+    return bool(_NO_ANSWER.search(said))
+
+
+# What follows goes once its last users have moved to `current`.
 @dataclass(frozen=True)
 class JobRecord:
     """One job, one element of an array or one component of a heterogeneous job."""
@@ -63,35 +119,6 @@ def own_job(env: Env) -> str | None:
 def max_requeues(env: Env) -> int:
     limit = number(env, "NODEWISE_MAX_REQUEUES")
     return 100 if limit is None else limit
-
-
-def ask(*argv: str, env: Env | None = None, stdin: bytes | None = None) -> str:
-    """Run one of Slurm's commands and return its output."""
-    if filters := {name for name in env or os.environ if name.startswith(_FILTERS)}:
-        env = {name: value for name, value in (env or os.environ).items() if name not in filters}
-    try:
-        with _starting:
-            process = subprocess.Popen(argv, env=env, stdin=PIPE, stdout=PIPE, stderr=PIPE)
-        with process:
-            try:
-                out, err = process.communicate(stdin, _PATIENCE)
-            finally:
-                process.kill()
-    except (OSError, subprocess.TimeoutExpired) as error:
-        kind = SlurmMissing if isinstance(error, FileNotFoundError) else SlurmError
-        said = f"no answer in {_PATIENCE} s" if isinstance(error, subprocess.TimeoutExpired) else str(error)
-        raise kind(f"`{_shown(argv)}` failed: {said}") from None
-    if process.returncode:
-        said = (err or out).decode(errors="replace").strip()
-        raise SlurmError(
-            f"`{_shown(argv)}` failed: {without_secrets(said, os.environ) or f'status {process.returncode}'}"
-        )
-    return os.fsdecode(out)
-
-
-def _shown(argv: tuple[str, ...]) -> str:
-    """A job's comment and its exported variables are the user's, and may be secret."""
-    return " ".join(names_only(word) if word.startswith(("Comment=", "--export")) else word for word in argv)
 
 
 def show_job(job: str, *options: str) -> list[JobRecord]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ..._base.variables import Env
 from ..._placement.hostlist import expand_hosts
-from .controller import ask, own_job
+from .controller import ask
+from .variables import own_job
 
 # "     Nodes=node[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:2(IDX:0-1),nic:1(IDX:0)"
 _NODES = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", re.M)
@@ -21,7 +22,10 @@ class Gres:
 
 def held(env: Env) -> Gres:
     """Only the controller knows. The job's variables repeat its request, which may have been for less."""
-    return parse(ask("scontrol", "--details", "show", "job", str(own_job(env))), env.get("SLURM_JOB_ID", ""))
+    job = own_job(env)
+    if not job:
+        return Gres({}, [])
+    return parse(ask("scontrol", "--details", "show", "job", job.id), job.number)
 
 
 def parse(text: str, job_id: str) -> Gres:

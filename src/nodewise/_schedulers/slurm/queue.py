@@ -1,100 +1,135 @@
-"""The states of many jobs, in one question to the controller, which the whole cluster shares."""
+"""Slurm's queue. Only `history` needs an accounting database."""
 
-import math
 import os
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+import shutil
+from collections.abc import Collection, Sequence
 
+from ..._base.debug import swallow
+from ..._base.variables import Env
+from ..._placement.hostlist import expand_hosts
+from ..jobs import JobPhase, QueuedJob, phase_of
+from ..protocols import Submitted
+from . import answers
 from .controller import SlurmError, ask
+from .sbatch import sbatch
 from .sbatch_options import parse_time
 
-_ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
-# The name is the user's text, so it comes last.
-_FORMAT = (
-    "JobArrayID:|,JobID:|,State:|,Reason:|,RestartCnt:|,exit_code:|,BatchHost:|,TimeUsed:|,TimeLimit:|,"
-    "SubmitTime:|,Name:"
-)
-_ROW = re.compile(
-    r"^([\d_+]+)\|(\d+)\|([A-Z_]+)\|([^|\n]*)\|(\d+)\|([\d:]+)\|([^|\n]*)\|([^|]*)\|([^|]*)\|"
-    r"([^|\n]*)\|(.*)$",
-    re.MULTILINE,
-)
-_ACCOUNT = re.compile(r"^([\d_+]+)\|(\d+)\|([A-Z_]+)[^|\n]*\|(\d+:\d+)\|(?:([^|\n]*)\|)?(.*)$", re.MULTILINE)
 
+class SlurmQueue:
+    """A `Queue`."""
 
-@dataclass(frozen=True)
-class QueuedJob:
-    id: str  # such as 7, 7_0 in an array, or 7+0 in a heterogeneous job
-    number: str  # its own SLURM_JOB_ID
-    state: str
-    reason: str = "None"
-    restarts: int = 0
-    exit_code: str = "0:0"  # status:signal
-    host: str = ""
-    name: str = ""
-    used: float = 0.0  # seconds
-    limit: float = math.inf
-    submitted: float = 0.0  # or last requeued, in seconds since the epoch; 0 if it is not known
+    name = "Slurm"
 
-    @property
-    def has_ended(self) -> bool:
-        return has_ended(self.state)
+    def __init__(self, cluster: str = "") -> None:
+        self._where = ["--clusters", cluster] if cluster else []
 
-    @property
-    def status(self) -> int:
-        return exit_status(self.state, self.exit_code)
+    def is_installed(self) -> bool:
+        return bool(shutil.which("squeue"))
 
+    def submit(self, script: str, options: Sequence[str], env: Env) -> Submitted:
+        return sbatch(script, [*self._where, *options], env)
 
-def has_ended(state: str) -> bool:
-    return state in _ENDED.split()
+    def jobs(self) -> dict[str, QueuedJob]:
+        which = ["--me", "--all", "--states=all", "--array"]
+        text = self._ask("squeue", *which, "--noheader", f"--Format={answers.SQUEUE_FORMAT}")
+        return answers.from_squeue(text)
 
-
-def exit_status(state: str, exit_code: str) -> int:
-    """As a shell would give it. Only a job that completed gives 0."""
-    status, signal = map(int, exit_code.split(":"))
-    if state == "OUT_OF_MEMORY":  # Slurm's 0:125 is no signal
-        return 137
-    return status if state == "COMPLETED" else status or (128 + signal if 0 < signal < 128 else 1)
-
-
-def own_jobs(*options: str) -> dict[str, QueuedJob]:
-    """The user's jobs. The controller forgets one some minutes after it has ended."""
-    question = "--me", "--all", "--states=all", "--array", "--noheader", f"--Format={_FORMAT}"
-    jobs = {}
-    for row in _ROW.findall(_ask_with_times("squeue", *options, *question)):
-        job, number, state, reason, restarts, code, host, used, limit, submitted, name = row
-        if ":" not in code:  # older versions print the raw status
-            code = f"{int(code) >> 8 & 255}:{int(code) & 127}"
-        facts = state, reason, int(restarts), code, host.replace("n/a", ""), name
-        times = parse_time(used.strip()) or 0, parse_time(limit.strip()) or math.inf
-        jobs[job] = QueuedJob(job, number, *facts, *times, _time(submitted))
-    return jobs
-
-
-def accounted(jobs: Collection[str], *options: str) -> dict[str, QueuedJob]:
-    """What the site's accounts say of these jobs, or with none given, of the user's in the last week."""
-    which = ["-j", ",".join(jobs)] if jobs else ["-S", "now-7days"]
-    try:
-        text = _ask_with_times(
-            "sacct", *options, "-nPX", *which, "-o", "JobID,JobIDRaw,State,ExitCode,Submit,JobName"
-        )
-    except SlurmError:  # many sites keep no accounts
+    def history(self, jobs: Collection[str] = ()) -> dict[str, QueuedJob]:
+        which = ["-j", ",".join(jobs)] if jobs else ["-S", "now-7days"]
+        with swallow(SlurmError):  # Many sites keep no accounts.
+            return answers.from_sacct(self._ask("sacct", "-nPX", *which, "-o", answers.SACCT_FORMAT))
         return {}
-    rows = _ACCOUNT.findall(text)
-    return {
-        job: QueuedJob(job, number, state, exit_code=code, name=name, submitted=_time(submitted))
-        for job, number, state, code, submitted, name in rows
-    }
+
+    def describe(self, job: str) -> list[QueuedJob]:
+        try:
+            return answers.from_scontrol(self._ask("scontrol", "show", "job", job))
+        except SlurmError as error:
+            if "Invalid job id" in str(error):
+                return []
+            raise
+
+    def hosts(self, job: str) -> list[str]:
+        return [host for names in self._fields(job, "%N") for host in expand_hosts(names, "squeue's answer")]
+
+    def time_left(self, job: str) -> int | None:
+        match self._fields(job, "%T %L"):
+            case [state, left, *_] if phase_of(state) is JobPhase.RUNNING:
+                return parse_time(left)
+        return None
+
+    def script(self, job: str) -> str | None:
+        with swallow(SlurmError):
+            script = self._ask("scontrol", "write", "batch_script", job, "-")
+            if script.startswith("#!"):  # scontrol can exit with 0 when it has none.
+                return script
+        return None
+
+    def comment(self, job: str) -> str:
+        return answers.comment_in(self._ask("scontrol", "show", "job", job))
+
+    def set_comment(self, job: str, comment: str) -> bool:
+        try:
+            self._ask("scontrol", "update", f"JobId={job}", f"Comment={comment}")
+        except SlurmError as error:
+            if "already finished" in str(error):
+                return False
+            raise
+        return True
+
+    def has_lost(self, job: str, host: str) -> bool:
+        if host not in self.hosts(job):
+            return True
+        state = re.search(r"(?<!\S)State=(\S+)", self._ask("scontrol", "show", "node", host))
+        if state and re.search(r"NOT_RESPONDING|DOWN|\*", state[1]):
+            return True
+        # Left alone, the controller tries a node only every few minutes. A harmless signal may make it try sooner.
+        self._ask("scancel", "--batch", "--signal=CONT", job)
+        return False
+
+    def requeue_must_wait(self, job: str) -> bool:
+        """Slurm 22.05 holds an exclusive job for good if it is requeued before its lost node has been given up."""
+        may_share_nodes = self._fields(job, "%h")
+        return may_share_nodes[:1] == ["NO"]
+
+    def requeue(self, job: str) -> None:
+        self._ask("scontrol", "requeue", job)
+
+    def end_step(self, job: str, step: str) -> None:
+        # Without --ctld, scancel goes to the nodes itself. As part of the step, it may die before it reaches all.
+        self._ask("scancel", "--ctld", "--signal=KILL", f"{job}.{step}")
+
+    def cancel(self, *jobs: str) -> None:
+        self._ask("scancel", "--quiet", *jobs)
+
+    def cancel_waiting(self, name: str) -> None:
+        self._ask("scancel", "--quiet", "--me", "--state=PENDING", f"--name={name}")
+
+    def _fields(self, job: str, fields: str) -> list[str]:
+        lines = self._ask("squeue", "--noheader", f"--format={fields}", f"--jobs={job}").splitlines()
+        # With --clusters, squeue names the cluster first, even with no header.
+        return [word for line in lines if not line.startswith("CLUSTER:") for word in line.split()]
+
+    def _ask(self, program: str, *words: str) -> str:
+        """Dates come as seconds since the epoch, whatever the user has chosen."""
+        return ask(program, *self._where, *words, env={**os.environ, "SLURM_TIME_FORMAT": "%s"})
 
 
-def _ask_with_times(*argv: str) -> str:
-    return ask(*argv, env={**os.environ, "SLURM_TIME_FORMAT": "%s"})
+# What follows goes once its last users have moved to `current.queue()`.
+def has_ended(state: str) -> bool:
+    return phase_of(state) is JobPhase.ENDED
 
 
-def _time(text: str) -> float:
-    return float(text) if text.strip().isdecimal() else 0.0
+def own_jobs() -> dict[str, QueuedJob]:
+    return SlurmQueue().jobs()
+
+
+def accounted(jobs: Collection[str]) -> dict[str, QueuedJob]:
+    return SlurmQueue().history(jobs)
 
 
 def cancel(*jobs: str) -> None:
-    ask("scancel", "--quiet", *jobs)
+    SlurmQueue().cancel(*jobs)
+
+
+__all__ = ["QueuedJob", "SlurmQueue"]

@@ -5,18 +5,37 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..._base.errors import BadValue
 from ..._base.redaction import secrets_in, without_secrets
 
 _LONGEST_LEAD = 120  # seconds
 # The short options that we look at, and those that take no value as a word of its own.
-_LONG_NAMES = {"D": "chdir", "J": "job-name", "e": "error", "k": "no-kill", "o": "output", "t": "time"}
+_LONG_NAMES = {
+    "a": "array",
+    "c": "cpus-per-task",
+    "D": "chdir",
+    "e": "error",
+    "G": "gpus",
+    "J": "job-name",
+    "k": "no-kill",
+    "M": "clusters",
+    "N": "nodes",
+    "n": "ntasks",
+    "o": "output",
+    "t": "time",
+    "W": "wait",
+    "x": "exclude",
+}
 _SHORT_FLAGS = "HkOQsvVW"
 _LONG_FLAGS = (
     "contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit oversubscribe "
     "propagate reboot requeue spread-job test-only use-min-nodes verbose"
 )
+# Each of these is an option itself, and so is never short for a longer one that begins with it.
+_WHOLE_NAMES = frozenset({"container", "export", "gpus", "gres", "mem", "ntasks", "time", "wait"})
+_WHOLE_NODE = 128  # CPUs, as a guess
 
 
 @dataclass(frozen=True)
@@ -24,6 +43,14 @@ class Option:
     words: tuple[str, ...]  # as sbatch gets them
     name: str  # the long name, where we know it
     value: str = ""
+
+    @property
+    def without_value(self) -> str:
+        """For the debug log."""
+        if self == NEXT_COMPONENT:
+            return ":"
+        flag = f"--{self.name}" if len(self.name) > 1 else f"-{self.name}"
+        return f"{flag}=***" if self.value else flag
 
 
 NEXT_COMPONENT = Option((":",), ":")  # of a heterogeneous job
@@ -75,7 +102,8 @@ def names_only(word: str) -> str:
 def given(options: Sequence[Option], name: str) -> str | None:
     """The last value given for this option, or None. sbatch lets a long name be cut short."""
     for option in reversed(options):
-        if option.name == name or (len(option.name) > 2 and name.startswith(option.name)):
+        may_be_cut_short = len(option.name) > 2 and option.name not in _WHOLE_NAMES
+        if option.name == name or (may_be_cut_short and name.startswith(option.name)):
             return option.value
     return None
 
@@ -83,6 +111,32 @@ def given(options: Sequence[Option], name: str) -> str | None:
 def is_chosen(options: Sequence[Option], name: str, env: Mapping[str, str]) -> bool:
     """Whether the user has given this option, or has set sbatch's variable for it."""
     return given(options, name) is not None or f"SBATCH_{name.upper().replace('-', '_')}" in env
+
+
+class JobCpus(NamedTuple):
+    """How many CPUs one job will have on all its nodes together, as far as its options tell."""
+
+    least: int
+    most: int  # with the most nodes that it may get, and a guess of their size if it gets them whole
+
+
+def job_cpus(options: Sequence[Option]) -> JobCpus:
+    def counts(name: str) -> list[int]:
+        """The numbers in a value such as 4 or 2-8."""
+        numbers = re.findall(r"[0-9]{1,9}", given(options, name) or "")
+        return [int(number) for number in numbers if int(number) > 0]
+
+    def cpus_on(nodes: int) -> int:
+        # Beside --ntasks, sbatch takes --ntasks-per-node only as a limit.
+        tasks_per_node = max(counts("ntasks-per-node"), default=1)
+        tasks = max(counts("ntasks"), default=nodes * tasks_per_node)
+        return tasks * max(counts("cpus-per-task"), default=1)
+
+    nodes = counts("nodes") or [1]
+    most = cpus_on(max(nodes))
+    if given(options, "exclusive") is not None:
+        most = max(most, max(nodes) * _WHOLE_NODE)
+    return JobCpus(cpus_on(min(nodes)), most)
 
 
 def time_limit(options: Sequence[Option], env: Mapping[str, str]) -> int | None:

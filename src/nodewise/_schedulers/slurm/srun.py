@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from ..._base.errors import NodewiseError
 from ..._base.text import listed, warn
 from ..._base.variables import Env
+from ..protocols import Allocation
 from . import gres
-from .allocation import Allocation
 from .controller import SlurmError, ask
 
 # srun reads these as options. They describe the job's own tasks, and would shrink, divert or stop our step.
@@ -32,8 +32,8 @@ def per_node_step(
     """
     if not shutil.which("srun"):
         raise NodewiseError(
-            f"This is Slurm job {allocation.job_id}, but srun is not on PATH. Add it, or unset SLURM_JOB_ID "
-            "to use this machine alone."
+            f"This is Slurm job {os.environ.get('SLURM_JOB_ID')}, but srun is not on PATH. Add it, or unset "
+            "SLURM_JOB_ID to use this machine alone."
         )
     hosts = hosts or allocation.hosts
     argv = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]

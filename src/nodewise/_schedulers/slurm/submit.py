@@ -6,7 +6,6 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +16,6 @@ from ..._base.errors import BadValue
 from ..._base.text import byte_size, warn
 from ..._placement.detect import without_launcher
 from . import batch_script, sbatch_options
-from .controller import SlurmError, max_requeues
 from .sbatch_options import Option, given, names_only
 
 # Larger files, and longer lists of them, are data. Reading them would delay every start.
@@ -68,7 +66,6 @@ def plan(
             f"{problem}. Put sbatch's options first, then `--`, then the command, as in: "
             "nodewise submit -N2 -- nodewise run train.py"
         )
-    max_requeues(env)  # a bad value should not wait for the first time limit to show
     folder = Path(given(options, "chdir") or ".").absolute()
     added = sbatch_options.defaults(options, env, job_name(command))
     watched = checksums(command, folder)
@@ -187,55 +184,12 @@ def _warning(options: Sequence[Option], env: Mapping[str, str]) -> str:
     return names.get(name, name if name in names.values() else "USR1")
 
 
-class Refused(SlurmError):
-    """sbatch did not take the job."""
-
-    status = 1
-
-
-def sbatch(submission: BatchJob) -> str:
-    """The job's "ID" or "ID;CLUSTER", which is empty for --test-only. Whatever else sbatch says is passed on."""
-    if not shutil.which("sbatch"):
-        raise SlurmError(
-            "sbatch is not on PATH, so this is no Slurm login node. Run the command directly, or add "
-            "--dry-run to see the script."
-        )
-    for pattern in log_patterns(submission):
-        # Before Slurm 23.02, a job whose log has no folder fails without a word.
-        if "%" not in str(pattern.parent) and submission.folder.is_dir():
+def make_log_folders(job: BatchJob) -> None:
+    """Before Slurm 23.02, a job whose log has no folder fails without a word."""
+    for pattern in log_patterns(job):
+        if "%" not in str(pattern.parent) and job.folder.is_dir():
             with swallow(OSError):
                 pattern.parent.mkdir(parents=True, exist_ok=True)
-    # The user's options are in the script too, but there SBATCH_* variables would override them.
-    # Other users can read sbatch's arguments, in `ps` and in the site's accounts, so --export is not among them.
-    words = [word for option in submission.options if option.name != "export" for word in option.words]
-    env = {name: value for name, value in submission.env.items() if name != "SBATCH_WAIT"}
-    if any(option.name == "export" for option in submission.options):
-        env.pop("SBATCH_EXPORT", None)
-    done = subprocess.run(
-        ["sbatch", "--parsable", *words],
-        input=os.fsencode(submission.script),
-        capture_output=True,
-        env=env,
-    )
-    said = done.stderr.decode(errors="replace")
-    if done.returncode:
-        error = Refused(
-            (done.stdout.decode(errors="replace") + said).strip() or "sbatch failed without a word."
-        )
-        error.status = done.returncode
-        raise error
-    sys.stderr.write(said)
-    # Sites wrap sbatch in scripts that print notices of their own.
-    lines = os.fsdecode(done.stdout).splitlines()
-    job = ""
-    for line in lines:
-        if found := re.fullmatch(r"(?:Submitted batch job )?(\d+(?:;\S+)?)", line.strip()):
-            job = found[1]
-        else:
-            print(line, file=sys.stderr)
-    if not (job or given(submission.options, "test-only") is not None):
-        raise SlurmError("sbatch gave no job id. See whether the job is in `squeue --me`.")
-    return job
 
 
 def appends(submission: BatchJob) -> bool:
@@ -246,7 +200,7 @@ def appends(submission: BatchJob) -> bool:
 
 def log_patterns(submission: BatchJob) -> list[Path]:
     """The job's logs, in sbatch's notation."""
-    is_array = given(submission.options, "array") or given(submission.options, "a")
+    is_array = given(submission.options, "array")
     names = (
         given(submission.options, name) or submission.env.get(f"SBATCH_{name.upper()}", default)
         for name, default in (("output", "slurm-%A_%a.out" if is_array else "slurm-%j.out"), ("error", ""))

@@ -14,7 +14,7 @@ from ...._base.debug import swallow
 from ...._base.errors import BadValue
 from ...._base.home import home
 from ...._base.own_folders import ForeignFolder, make_own_folder
-from ...._base.processes import python_running
+from ...._base.processes import entry_command
 from ...._base.text import printable
 from ...._jobs import logs, sending, snapshot
 from ...._jobs.slurm import Slurm
@@ -82,7 +82,7 @@ class JobScript:
             words.append(
                 f"--output={str(self._logs).replace('%', '%%')}/{'%A_%a' if count > 1 else '%j'}.log"
             )
-        command = python_running("_tasks.links.daemons", "worker_job")
+        command = entry_command("worker-job")
         job, receipt = sending.prepare(words, command, frozen=False, variables=self._variables)
         # Slurm keeps a script from other users, and brings it to nodes that share no disk with us.
         keys = f"exec <<'CREDENTIALS'\n{json.dumps(self.credentials)}\nCREDENTIALS\n"

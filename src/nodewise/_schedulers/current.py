@@ -1,0 +1,73 @@
+"""The one way to the scheduler that this process runs under, and to its job, allocation and queue.
+
+Import the module and not its functions, as in `current.own_job()`. Nothing is cached, so the answers follow the
+environment. Only `address` and `tasks_behind` may ask the scheduler, and so take time.
+"""
+
+import os
+
+from .._base.variables import Env
+from .jobs import OwnJob
+from .protocols import Allocation, ClusterScheduler, Queue
+from .slurm.scheduler import SlurmScheduler
+
+_SLURM = SlurmScheduler()
+
+
+def scheduler() -> ClusterScheduler:
+    """A second scheduler would be chosen here, by the variables that it sets."""
+    return _SLURM
+
+
+def own_job(env: Env = os.environ) -> OwnJob | None:
+    """The job that this process is in. None where there is no queue to go back to. Never raises."""
+    return scheduler().own_job(env)
+
+
+def allocation(env: Env = os.environ) -> Allocation | None:
+    """The hosts to spread work over. None outside a job, and in a step, a rank or a task, whose share is fixed."""
+    return scheduler().allocation(env)
+
+
+def queue(cluster: str = "") -> Queue:
+    """The queue of that cluster, or else of the one that this process's job is in or would be submitted to."""
+    return scheduler().queue(cluster)
+
+
+def given_hosts(env: Env = os.environ) -> list[str]:
+    """The hosts that this process's job was given, with any that it has lost since. Empty outside a job."""
+    return scheduler().given_hosts(env)
+
+
+def node_name(env: Env = os.environ) -> str | None:
+    """The scheduler's name for this machine. None if it did not start us here, as on a login node."""
+    return scheduler().node_name(env)
+
+
+def node_number(env: Env = os.environ) -> int:
+    """This machine's place among the hosts of its step, from 0."""
+    return scheduler().node_number(env)
+
+
+def address(host: str) -> str:
+    """What to connect to, to reach the host that the scheduler knows by this name. Never raises."""
+    return scheduler().address(host)
+
+
+def daemon_port() -> int:
+    """The port on which the scheduler's hosts usually listen. A site may well use another."""
+    return scheduler().daemon_port()
+
+
+def tasks_behind(program: str, env: Env = os.environ) -> list[int] | None:
+    """If `program` names the one that runs a step, the ids of the processes that steps have on this machine.
+
+    They are not its descendants, though it hands its signals on to them. The list is empty if the scheduler does
+    not say. For any other program this is None.
+    """
+    return scheduler().tasks_behind(program, env)
+
+
+def unused_tasks(env: Env = os.environ) -> str | None:
+    """A warning for a single process in a job that was made for more."""
+    return scheduler().unused_tasks(env)

@@ -1,0 +1,60 @@
+"""Slurm as a `ClusterScheduler`: what its variables say about this process, and the way to the rest."""
+
+import re
+import socket
+
+from ..._base.debug import swallow
+from ..._base.variables import Env, text
+from ..._placement.hostlist import expand_hosts
+from ..jobs import OwnJob
+from ..protocols import Allocation, Queue
+from . import allocation, variables
+from .controller import SlurmError, ask
+from .queue import SlurmQueue
+
+_SLURMD_PORT = 6818
+
+
+class SlurmScheduler:
+    def own_job(self, env: Env) -> OwnJob | None:
+        return variables.own_job(env)
+
+    def allocation(self, env: Env) -> Allocation | None:
+        return allocation.allocation(env)
+
+    def queue(self, cluster: str) -> Queue:
+        return SlurmQueue(cluster)
+
+    def given_hosts(self, env: Env) -> list[str]:
+        return expand_hosts(env.get("SLURM_JOB_NODELIST", ""), "SLURM_JOB_NODELIST")
+
+    def node_name(self, env: Env) -> str | None:
+        return text(env, "SLURMD_NODENAME")
+
+    def node_number(self, env: Env) -> int:
+        return variables.count(env, "SLURM_NODEID", default=0)
+
+    def address(self, host: str) -> str:
+        with swallow(OSError, UnicodeError):
+            socket.getaddrinfo(host, None)
+            return host
+        with swallow(SlurmError):
+            found = re.search(r"^ +NodeAddr=(\S+)", ask("scontrol", "show", "node", host), re.MULTILINE)
+            if found:
+                return found[1]
+        return host
+
+    def daemon_port(self) -> int:
+        return _SLURMD_PORT
+
+    def tasks_behind(self, program: str, env: Env) -> list[int] | None:
+        if program != "srun":
+            return None
+        with swallow(SlurmError):
+            listing = ask("scontrol", "listpids", env.get("SLURM_JOB_ID", ""))
+            # The columns are the pid, the job, the step and the task. Only a task of a step has numbers in all.
+            return [int(pid) for pid in re.findall(r"^ *(\d+) +\S+ +\d+ +\d+\b", listing, re.MULTILINE)]
+        return []
+
+    def unused_tasks(self, env: Env) -> str | None:
+        return allocation.unused_tasks(env)
