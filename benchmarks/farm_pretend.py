@@ -22,7 +22,7 @@ import psutil
 
 import nodewise as nw
 from nodewise._tasks.links import daemons, own_cluster, tls
-from nodewise._tasks.messages import DONE, Offer, Report
+from nodewise._tasks.messages import DONE, INDEX, Offer, Report
 from nodewise._tasks.workers import remote_pool
 
 HERE = Path(__file__).resolve()
@@ -43,7 +43,7 @@ class PretendPool:
 
     def take(self, order):
         self._advance(now := time.monotonic())
-        self._waiting.extend((index, pickle.loads(payload), now) for index, payload in order.tasks)
+        self._waiting.extend((id, pickle.loads(payload), now) for id, payload in order.tasks)
         self._advance(now)
         if order.give_back and not order.tasks:
             self._returned += [self._waiting.pop()[0] for _ in range(len(self._waiting))]
@@ -60,12 +60,12 @@ class PretendPool:
     def _advance(self, now):
         while True:
             while self._waiting and self._free:
-                index, seconds, arrived = self._waiting.popleft()
-                heapq.heappush(self._running, (max(arrived, self._free.popleft()) + seconds, index, seconds))
+                id, seconds, arrived = self._waiting.popleft()
+                heapq.heappush(self._running, (max(arrived, self._free.popleft()) + seconds, id, seconds))
             if not self._running or self._running[0][0] > now:
                 return
-            end, index, seconds = heapq.heappop(self._running)
-            self._outcomes.append((index, DONE, index % SLOTS, end - seconds, seconds, pickle.dumps(end), 0))
+            end, id, seconds = heapq.heappop(self._running)
+            self._outcomes.append((id, DONE, id[INDEX] % SLOTS, end - seconds, seconds, pickle.dumps(end), 0))
             self._free.append(end)
 
 

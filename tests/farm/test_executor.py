@@ -3,9 +3,11 @@
 import asyncio
 import concurrent.futures as futures
 import gc
+import importlib
 import operator
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -13,6 +15,7 @@ import pytest
 from harness import is_running, wait_for
 
 import nodewise as nw
+from nodewise._tasks import script_classes
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +106,90 @@ def test_a_task_has_the_values_of_the_moment_when_it_was_submitted(executor):
     assert [future.result() for future in before + after] == [1, 1, 2, 2]
 
 
+def test_no_future_or_joblib_call_sees_what_an_earlier_one_did_to_its_callable(executor):
+    import joblib
+
+    import nodewise.compat.joblib  # noqa: F401
+
+    class Model:
+        def __init__(self):
+            self.seen = []
+
+        def fit(self, x):
+            self.seen.append(x)
+            return self.seen
+
+    def grow(values):
+        values.append(0)
+        return len(values)
+
+    model = Model()
+    assert [executor.submit(model.fit, x).result() for x in "abcd"] == [["a"], ["b"], ["c"], ["d"]]
+    with joblib.parallel_config(backend="nodewise", engine=executor):
+        assert joblib.Parallel(batch_size=1)(joblib.delayed(grow)([]) for _ in range(6)) == [1] * 6
+
+
+def test_a_scripts_class_has_the_attributes_of_the_moment_of_each_call(shell):
+    shell.write(
+        "job.py",
+        """
+        import concurrent.futures, queue, nodewise as nw
+        from probe import report
+
+        class Config:
+            rate = 0
+            seen = []
+
+        def train(*_):
+            return Config.rate
+
+        def of_item(config):
+            return config.rate
+
+        def count():
+            Config.seen.append(0)
+            return len(Config.seen)
+
+        with nw.Executor(workers_per_node=1) as executor:
+            for Config.rate in 1, 2, 1:
+                report(
+                    function=executor.submit(train).result(),
+                    argument=executor.submit(of_item, Config()).result(),
+                    item=nw.map(of_item, [Config()], engine=executor, progress=False),
+                )
+            report(counts=[executor.submit(count).result() for _ in range(3)])
+
+            made = concurrent.futures.Future()
+            waiting = executor.submit(train, made)
+            Config.rate = 2
+            made.set_result(Config())
+            report(waited=waiting.result())
+
+            # A future with another value runs on the map's worker between two of the map's tasks.
+            items = queue.Queue()
+            results = nw.imap(train, iter(items.get, None), engine=executor)
+            items.put("before")
+            before = next(results)
+            Config.rate = 3
+            between = executor.submit(train).result()
+            items.put("after")
+            items.put(None)
+            report(interleaved=[before, between, *results])
+        """,
+    )
+    shell.run("python job.py")
+    assert shell.reports() == [
+        *({"function": rate, "argument": rate, "item": [rate]} for rate in (1, 2, 1)),
+        {"counts": [1, 1, 1]},
+        {"waited": 1},
+        {"interleaved": [2, 3, 2]},
+    ]
+
+
+def test_cloudpickle_still_has_the_table_of_classes_that_each_work_replaces():
+    assert script_classes.OWN_COPIES.is_on()
+
+
 def test_maps_share_its_workers_with_each_other_and_with_futures(tmp_path):
     with nw.Executor(workers_per_node=1, setup=lambda: "state") as executor:
         state, pid = executor.submit(lambda state: (state, os.getpid())).result()
@@ -135,6 +222,29 @@ def test_a_map_that_is_closed_ends_its_own_tasks_and_no_others(executor, tmp_pat
     wait_for(lambda: not is_running(pid))
     (tmp_path / "go").touch()
     assert other.result() == "kept" and executor.submit(abs, -1).result() == 1
+
+
+def test_a_map_that_outlives_its_executor_gives_what_needs_no_worker(tmp_path):
+    nw.map(abs, [-1, -2], resume=tmp_path)
+    with nw.Executor(workers_per_node=1) as executor:
+        go_on = threading.Event()
+
+        def then_nothing():
+            yield -1
+            go_on.wait()
+
+        def then_more():
+            yield from then_nothing()
+            yield -2
+
+        unread = nw.imap(abs, [-1, -2], resume=tmp_path, engine=executor)
+        finished = nw.imap(abs, then_nothing(), engine=executor)
+        unfinished = nw.imap(abs, then_more(), engine=executor)
+        assert next(finished) == next(unfinished) == 1
+    go_on.set()
+    assert list(unread) == [1, 2] and list(finished) == []
+    with pytest.raises(nw.NodewiseError, match="has been shut down"):
+        next(unfinished)
 
 
 def test_shutdown_finishes_or_cancels_what_waits_and_ends_the_workers(tmp_path):
@@ -245,6 +355,18 @@ def test_joblib_gets_results_and_errors_and_its_workers_end_with_the_block(execu
     wait_for(lambda: not is_running(first) and not is_running(last))
     with joblib.parallel_config(backend="nodewise", engine=executor):
         assert all(map(is_running, pids()))
+
+
+def test_a_joblib_before_1_5_is_refused_when_the_backend_is_imported(monkeypatch):
+    import joblib
+
+    monkeypatch.delattr(joblib.parallel.ParallelBackendBase, "submit")
+    monkeypatch.setattr(joblib, "__version__", "1.4.2")
+    monkeypatch.delitem(sys.modules, "nodewise.compat.joblib", raising=False)
+    with pytest.raises(
+        nw.NodewiseError, match=r"joblib 1\.5 or later, and this is joblib 1\.4\.2.*pip install"
+    ):
+        importlib.import_module("nodewise.compat.joblib")
 
 
 def test_futures_maps_and_a_grid_search_spread_over_an_allocation(cluster, no_outside):

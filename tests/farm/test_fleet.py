@@ -1,4 +1,4 @@
-"""Nodes that break, leave and are lost: a real driver and fleet, over pretend nodes and on a real cluster."""
+"""Nodes that break, leave and are lost: a real scheduler and fleet, over pretend nodes and on a real cluster."""
 
 import pickle
 import time
@@ -7,7 +7,7 @@ from collections import Counter, deque
 import pytest
 
 import nodewise as nw
-from nodewise._tasks.messages import DONE, RAISED, STOPPED, UNPREPARED, Drain, Needs, Offer, Report
+from nodewise._tasks.messages import DONE, ID, INDEX, RAISED, STOPPED, UNPREPARED, Drain, Offer, Report
 from nodewise._tasks.options import Options
 from nodewise._tasks.payloads import dump_task_error
 from nodewise._tasks.scheduling import feeder
@@ -52,9 +52,7 @@ class Pretend:
         pass
 
     def map(self, count):
-        return feeder.collect(
-            Options(abs, progress=False), range(count), lambda work: Fleet(self, work, Needs())
-        )
+        return feeder.collect(Options(abs, progress=False), range(count), lambda work: Fleet(self, work))
 
 
 @pytest.mark.parametrize("status", [RAISED, UNPREPARED])
@@ -135,7 +133,7 @@ def test_a_task_that_outlasts_two_whole_jobs_fails_unless_it_saves():
 
         def saving(name, order):
             send(name, order)
-            link.events[-1] = name, link.events[-1][1]._replace(saved=(0,))
+            link.events[-1] = name, link.events[-1][1]._replace(saved=((0, 0),))
 
         link.send = saving
         return [expiry]
@@ -145,15 +143,15 @@ def test_a_task_that_outlasts_two_whole_jobs_fails_unless_it_saves():
 
 def test_a_lost_node_charges_only_the_tasks_that_it_had_started():
     link, queue = Pretend("a", lambda node, item: DONE if item < 100 else None, cpus=2), deque()
-    fleet = Fleet(link, Options(abs).work(), Needs())
-    queue += [(item, pickle.dumps(item)) for item in range(1000)]
+    fleet = Fleet(link, Options(abs).work())
+    queue += [((0, item), pickle.dumps(item)) for item in range(1000)]
     while sum(item >= 100 for _, item in link.tries) < 5:
         fleet.step(queue)
     fleet.step(deque())
     link.events.append(("a", "it is off"))
     *_, report = fleet.step(queue)
-    assert sorted(outcome[0] for outcome in report.outcomes) == [100, 101]
-    assert sorted(id for id, _ in queue) == list(range(102, 1000))
+    assert sorted(outcome[ID][INDEX] for outcome in report.outcomes) == [100, 101]
+    assert sorted(id[INDEX] for id, _ in queue) == list(range(102, 1000))
 
 
 def test_a_missing_mount_and_a_failed_setup_cost_only_their_nodes(cluster):

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections import deque
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -126,7 +127,7 @@ def test_slow_items_in_one_nodes_reserve_move_to_idle_nodes(tmp_path):
 
     items = [*range(10_000), -1, -2, -3, *range(3000)]
     options = Options(task, task_timeout=60, progress=False)
-    assert feeder.collect(options, items, lambda work: Fleet(Nearby("abc"), work, Needs())) == items
+    assert feeder.collect(options, items, partial(Fleet, Nearby("abc"))) == items
 
 
 def test_a_task_that_waits_for_a_hung_setup_moves_and_a_node_that_is_too_small_is_named(tmp_path, caplog):
@@ -135,6 +136,7 @@ def test_a_task_that_waits_for_a_hung_setup_moves_and_a_node_that_is_too_small_i
             (tmp_path / "first").touch()
             time.sleep(600)
 
-    link, options = Nearby("abc", cpus=[4, 4, 1]), Options(lambda _, x: x, setup=setup, progress=False)
-    assert feeder.collect(options, [7], lambda work: Fleet(link, work, Needs(cpus_per_task=2))) == [7]
+    link = Nearby("abc", cpus=[4, 4, 1])
+    options = Options(lambda _, x: x, setup=setup, cpus_per_task=2, progress=False)
+    assert feeder.collect(options, [7], partial(Fleet, link)) == [7]
     assert caplog.text.count("no task fits on c") == 1

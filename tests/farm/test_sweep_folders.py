@@ -3,7 +3,7 @@
 import pytest
 
 import nodewise as nw
-from nodewise._tasks.sweep_folders import Ledger, Run
+from nodewise._tasks.sweep_folders import SweepLedger, SweepRun
 
 APP = """
     import hydra, pathlib
@@ -43,8 +43,10 @@ def sweep(tmp_path):
         def folder_of(value):
             return lambda number: tmp_path / "out" / subdir.format(number=number, x=value[0])
 
-        runs = [Run(value + edit, [value], at, folder_of(value), ".hydra") for at, value in enumerate(values)]
-        entries = Ledger(tmp_path / resume).assign(runs)
+        runs = [
+            SweepRun(value + edit, [value], at, folder_of(value), ".hydra") for at, value in enumerate(values)
+        ]
+        entries = SweepLedger(tmp_path / resume).assign(runs)
         for each, entry in zip(runs, entries, strict=True):
             (saved := each.folder_at(entry.number) / ".hydra").mkdir(parents=True, exist_ok=True)
             (saved / "config.yaml").write_text(each.settings)

@@ -1,5 +1,6 @@
 """What workers do for their tasks: folders, memory, stacks, output, and stopping."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from harness import is_running, wait_for
 
 import nodewise as nw
 from nodewise._tasks import policy
-from nodewise._tasks.messages import KILLED, LOST, NO_MEMORY, RAISED, WORK_SHIFT, Alone, Needs, Offer
+from nodewise._tasks.messages import KILLED, LOST, NO_MEMORY, RAISED, Alone, Needs, Offer
 from nodewise._tasks.workers import memory
 
 GIB = 1 << 30
@@ -32,6 +33,17 @@ def test_every_task_starts_in_the_callers_folder(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     assert set(nw.map(task, range(200), workers_per_node=1)) == {str(tmp_path)}
+
+
+def test_a_quick_task_whose_native_code_changes_folder_does_not_move_the_next(tmp_path, monkeypatch):
+    def task(libc, _):
+        here = os.getcwd()
+        libc.chdir(b"/")
+        return here, type(os.chdir) is type(os.getcwd)
+
+    monkeypatch.chdir(tmp_path)
+    results = nw.map(task, range(2000), setup=lambda: ctypes.CDLL(None), workers_per_node=1)
+    assert set(results) == {(str(tmp_path), True)}
 
 
 def test_a_worker_that_lacks_the_callers_folder_runs_nothing(tmp_path, monkeypatch):
@@ -170,9 +182,9 @@ def test_tries_and_grace():
 
 
 def test_a_batch_is_of_one_work_and_bounded_in_bytes():
-    queue = deque(
-        [(0, b"a"), (1, b"a"), (1 << WORK_SHIFT, b"a"), (2, b"a"), (3, Alone(b"a")), (4, b"aaaaa"), (5, b"a")]
-    )
+    works = 0, 0, 1, 0, 0, 0, 0
+    items = b"a", b"a", b"a", b"a", Alone(b"a"), b"aaaaa", b"a"
+    queue = deque(((works[index], index), item) for index, item in enumerate(items))
     assert [len(policy.take_batch(queue, 10, 5)) for _ in range(7)] == [2, 1, 1, 1, 1, 1, 0]
 
 

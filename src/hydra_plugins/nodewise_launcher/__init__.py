@@ -70,7 +70,9 @@ class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
         self._ledger: Any = None
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
-        self._context, self._function, self._config = hydra_context, task_function, config
+        self._context = hydra_context
+        self._function = task_function
+        self._config = config
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         from nodewise._base.pickling import by_value
@@ -81,7 +83,8 @@ class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
         keywords: Any = self._slurm
         engine = nw.Slurm(**keywords) if keywords else None
         log.info(f"Launching {len(job_overrides)} jobs with nodewise")
-        state, runs = by_value((self._context, Singleton.get_state())), []
+        state = by_value((self._context, Singleton.get_state()))
+        runs = []
         for number, overrides in enumerate(job_overrides, initial_job_idx):
             # Composed now, so that an edit to a config file does not reach the jobs that are still waiting.
             config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
@@ -106,15 +109,15 @@ class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
         from nodewise._base.arguments import user_path
         from nodewise._collective.identity import locate
         from nodewise._tasks import sweep_folders
-        from nodewise._tasks.api import is_collective
+        from nodewise._tasks.links.choose import is_collective
 
         # Ranks share the items of rank 0.
         if not self._options.get("resume") or (is_collective() and locate().rank != 0):
             return
         if not self._ledger:
-            self._ledger = sweep_folders.Ledger(user_path(self._options["resume"], "resume"))
+            self._ledger = sweep_folders.SweepLedger(user_path(self._options["resume"], "resume"))
         described = [
-            sweep_folders.Run(
+            sweep_folders.SweepRun(
                 run.settings,
                 list(filter_overrides(run.overrides)),
                 run.config.hydra.job.num,

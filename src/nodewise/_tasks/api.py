@@ -6,16 +6,17 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Literal
 
 from .._base.errors import NodewiseError
-from .._collective import identity, session
-from .._collective.alone import alone, inside_once, is_alone
+from .._collective import session
+from .._collective.alone import alone, inside_once
 from .._stopping.requeue import requeue
+from .executor.api import Executor, scheduler_for
 from .failures import Stopped, TasksFailed, check_not_importing
 from .journal.results import results
-from .links.choose import choose_engine
+from .links.choose import choose_engine, is_collective
 from .options import Folder, Options
 from .scheduling import feeder
 
-__all__ = ["TasksFailed", "imap", "map", "results"]
+__all__ = ["TasksFailed", "imap", "is_collective", "map", "results"]
 
 
 def map(
@@ -71,13 +72,13 @@ def map(
 
 
 def collect(options: Options, items: Iterable[Any]) -> list[Any]:
-    start = choose_engine(options)
+    where = _where(options)
     with _requeueing(options):
         if is_collective():
             from .links import ranks
 
-            return ranks.collect(options, items, session.current(fallback=options.folder), start)
-        return feeder.collect(options, items, start)
+            return ranks.collect(options, items, session.current(fallback=options.folder), where)
+        return feeder.collect(options, items, where)
 
 
 def imap(
@@ -116,7 +117,8 @@ def stream(options: Options, items: Iterable[Any]) -> Generator[Any, None, None]
             "script with plain `python`. To give this rank a run of its own, call `results = nw.imap(...)` in "
             "`with nw.alone():`, and go through the results after that block."
         )
-    outputs, requeueing = feeder.stream(options, items, choose_engine(options)), _requeueing(options)
+    outputs = feeder.stream(options, items, _where(options))
+    requeueing = _requeueing(options)
 
     def until_stopped() -> Generator[Any, None, None]:
         with requeueing:
@@ -125,8 +127,10 @@ def stream(options: Options, items: Iterable[Any]) -> Generator[Any, None, None]
     return until_stopped()
 
 
-def is_collective() -> bool:
-    return not is_alone() and identity.locate().world_size != 1
+def _where(options: Options) -> feeder.Where:
+    if isinstance(options.engine, Executor):
+        return scheduler_for(options.engine, options)
+    return choose_engine(options)
 
 
 def _options(arguments: dict[str, Any]) -> Options:

@@ -14,6 +14,7 @@ from .._base.text import clip, counted, error_line, label, printable
 from .payloads import LARGEST_ITEM
 
 _SHOWN = 10
+_PARTICULARS = re.compile(r"'[^']*'|\S*[0-9/]\S*")  # Errors that differ only in these are of one kind.
 
 
 class Failure(NodewiseError):
@@ -24,10 +25,15 @@ class Failure(NodewiseError):
 
     def __init__(self, index: int, item: Any, error: BaseException, host: str, output: str = "") -> None:
         super().__init__()
-        self.index, self.item, self.error, self.host, self.output = index, item, error, host, output
+        self.index = index
+        self.item = item
+        self.error = error
+        self.host = host
+        self.output = output
 
     def __str__(self) -> str:
-        where, error = f" on {self.host}" if self.host else "", clip(error_line(self.error), 2000)
+        where = f" on {self.host}" if self.host else ""
+        error = clip(error_line(self.error), 2000)
         return printable(f"item {self.index} ({label(self.item)}){where}: {error}")
 
     def __repr__(self) -> str:
@@ -70,7 +76,8 @@ class TasksFailed(NodewiseError):
 
     def __init__(self, message: str, failures: list[Failure], results: list[Any]) -> None:
         super().__init__(message)
-        self.failures, self.results = failures, results
+        self.failures = failures
+        self.results = results
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TasksFailed, (str(self), self.failures, self.results)
@@ -95,16 +102,19 @@ def tasks_failed(failures: list[Failure], total: int, gave_up: bool, resume: obj
         lines = [f"The first tasks all failed, so the run stopped early, after {len(failures):,} failures:"]
     # Each kind of error gets a place before any gets a second, so that a rare one is not hidden by a common one.
     seen: Counter[str] = Counter()
-    places = []
+    nth_of_its_kind = {}
     for failure in failures:
-        seen[kind := re.sub(r"'[^']*'|\S*[0-9/]\S*", "", clip(error_line(failure.error), 300))] += 1
-        places.append((seen[kind], failure.index, failure))
-    lines += [f"  {failure}" for *_, failure in sorted(sorted(places)[:_SHOWN], key=lambda place: place[1])]
+        kind = _PARTICULARS.sub("", clip(error_line(failure.error), 300))
+        seen[kind] += 1
+        nth_of_its_kind[failure.index] = seen[kind]
+    shown = sorted(failures, key=lambda failure: nth_of_its_kind[failure.index])[:_SHOWN]
+    lines += [f"  {failure}" for failure in sorted(shown, key=lambda failure: failure.index)]
     if len(failures) > _SHOWN:
         alike = ", with errors like these" if len(seen) <= _SHOWN else ""
         lines.append(f"  and {len(failures) - _SHOWN:,} more{alike}")
-    if trace := failures[0].trace:
-        lines.append(printable(f"Item {failures[0].index}: {trace}", keep="\n"))
+    first = failures[0]
+    if first.trace:
+        lines.append(printable(f"Item {first.index}: {first.trace}", keep="\n"))
     if resume:
         lines.append(printable(f"The results are recorded in {resume}. Run it again to try only the rest."))
     return TasksFailed("\n".join(lines), failures, [])

@@ -18,17 +18,20 @@ STOPPED = 5  # it was told to stop
 OUTLASTED = 6  # it had two whole jobs, which were not enough, and it saved nothing
 UNPREPARED = 7  # no worker could load its function or run its setup
 
-# An executor's workers serve several maps at once. So a task's id is the number of its `Work`, shifted by this
-# many bits, plus its item's index. A plain map is work 0, and its ids are the indexes.
-WORK_SHIFT = 40
-SETUP = (1 << WORK_SHIFT) - 1  # the index that stands for a worker's setup
+# Ids, tasks and outcomes are plain tuples, because there are millions. The constants name their places.
 
-# Plain tuples, because there are millions.
-Task = tuple[int, bytes]  # id, payload
-Outcome = tuple[int, int, int, float, float, bytes, int]
+# An executor's workers serve several works at once, so an id names both a work and an item. Any caller that has the
+# same items gives a task the same id.
+TaskId = tuple[int, int]
+WORK: Final = 0  # the number of its `Work`, which is 0 for a plain map
+INDEX: Final = 1  # of its item, or of a batch's first item
+SETUP = -1  # the index that stands for a worker's setup
 
-# The places of an outcome's parts.
+Task = tuple[TaskId, bytes]
 ID: Final = 0
+ITEM: Final = 1  # as a pickle
+
+Outcome = tuple[TaskId, int, int, float, float, bytes, int]  # Its ID comes first too.
 STATUS: Final = 1
 WORKER: Final = 2
 START: Final = 3
@@ -40,7 +43,11 @@ PEAK: Final = 6  # the most memory that it held, in bytes
 ANSWER = struct.Struct("<BddQQ")
 NOTICE = 255  # the status of an answer that is a warning for the user
 # A worker sends these on its control socket.
-STARTED, READY, READ_NOW, SAVED, FINISHED = b"sr!v."
+STARTED = ord("s")
+READY = ord("r")  # It has loaded a work.
+READ_NOW = ord("!")  # Its pipe is full, or holds a notice.
+SAVED = ord("v")
+FINISHED = ord(".")  # It starts no more tasks of its batch.
 
 
 class Alone(bytes):
@@ -65,6 +72,7 @@ class Work(NamedTuple):
     path: list[str]
     argv: list[str]
     main_classes: frozenset[str]
+    needs: Needs  # what each of its tasks must have
     grace: float | None = None
     needs_folder: bool = True  # the user's own Dask cluster need not have the caller's folder
     number: int = 0
@@ -127,15 +135,15 @@ class Report(NamedTuple):
     running: int = 0
     error: bytes | None = None  # packed; the run cannot go on
     stopping: bool = False  # it had a stop signal
-    returned: tuple[int, ...] = ()  # tasks that it has not started, for another node to take
+    returned: tuple[TaskId, ...] = ()  # tasks that it has not started, for another node to take
     waited: float = 0.0  # for news, before this report
     ended: bool = False
     name: str = ""  # tells apart the pools of one run
-    active: tuple[tuple[int, float], ...] = ()  # the id and start of each task or setup that is not quick
+    active: tuple[tuple[TaskId, float], ...] = ()  # the id and start of each task or setup that is not quick
     blocked: int = 0  # slots that can take no task now, though they run none
-    saved: tuple[int, ...] = ()  # tasks that have saved a checkpoint
+    saved: tuple[TaskId, ...] = ()  # tasks that have saved a checkpoint
     notices: tuple[str, ...] = ()  # warnings for the user
-    stacks: tuple[tuple[int, str], ...] | None = None  # by id, once after each request
+    stacks: tuple[tuple[TaskId, str], ...] | None = None  # by id, once after each request
     set_aside: bool = False
 
 

@@ -1,17 +1,15 @@
 """The arguments of `map` and `imap`, checked, and packed for the workers."""
 
-import math
 import os
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from .._base import variables
-from .._base.arguments import is_path, unusable, user_path, whole_number
+from .._base.arguments import is_path, optional_seconds, unusable, user_path, whole_number
 from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.own_folders import refuse_foreign
@@ -27,6 +25,8 @@ _LEAST = {"batch_size": 1, "retries": 0, "workers_per_node": 1, "cpus_per_task":
 _MOST = {"workers_per_node": 10_000, "batch_size": 10**12}
 _ON_CHANGE = "rerun", "keep", "error"
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?([KMGT])(?:I?B)?", re.IGNORECASE)
+_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+_LEAST_MEMORY = 1 << 20  # A smaller number was probably meant in megabytes, as Slurm would take it.
 
 
 @dataclass
@@ -55,34 +55,24 @@ class Options:
         for name in "fn", "key", "setup":
             self._check(name, callable(getattr(self, name)), "a function", optional=name != "fn")
         for name, least in _LEAST.items():
-            if (value := getattr(self, name)) is not None or not least:
+            value = getattr(self, name)
+            if (
+                value is not None or least == 0
+            ):  # A count that may be 0 has that for its default, and not None.
                 setattr(self, name, whole_number(value, name, least, _MOST.get(name, sys.maxsize)))
-        limit: Any = self.task_timeout
-        positive = isinstance(limit, Real) and float(limit) > 0
-        self._check("task_timeout", positive, "a positive number of seconds")
-        grace: Any = self.grace
-        is_time = isinstance(grace, Real) and not isinstance(grace, bool) and 0 <= float(grace) < math.inf
-        self._check("grace", is_time, "a number of seconds")
-        self.grace = float(grace) if is_time else None
+        self.task_timeout = optional_seconds(self.task_timeout, "task_timeout", positive=True, endless=True)
+        self.grace = optional_seconds(self.grace, "grace")
         if self.mem_per_task is not None:
             self.mem_per_task = _bytes(self.mem_per_task)
         self._check_changes()
         for name in "resume", "log_dir":
-            if (value := getattr(self, name)) is not None:
+            value = getattr(self, name)
+            if value is not None:
                 self._check(name, is_path(value), "the path of a folder")
                 setattr(self, name, os.path.abspath(user_path(value, name)))
                 with swallow(OSError):  # whoever makes the folder reports that
                     refuse_foreign(Path(getattr(self, name)))
         self._check("progress", isinstance(self.progress, bool), "True, False or None")
-        is_client = isinstance(self.engine, getattr(sys.modules.get("distributed"), "Client", ()))
-        is_slurm = isinstance(self.engine, getattr(sys.modules.get("nodewise._jobs.slurm"), "Slurm", ()))
-        is_executor = hasattr(self.engine, "submit") and hasattr(self.engine, "_share")
-        wanted = "an nw.Slurm, an nw.Executor or a distributed.Client"
-        self._check("engine", is_client or is_slurm or is_executor, wanted)
-        if is_client and (self.engine.status != "running" or self.engine.asynchronous):
-            raise BadValue(
-                "engine= is a closed or asynchronous Client. Give one that is open and synchronous."
-            )
 
     def _check_changes(self) -> None:
         wanted = '"rerun", "keep" or "error"'
@@ -119,14 +109,15 @@ class Options:
         return Work(
             self._functions(),
             batched=bool(self.batch_size),
-            task_timeout=self.task_timeout and float(self.task_timeout),
+            task_timeout=self.task_timeout,
             log_dir=os.fspath(self.log_dir) if self.log_dir else None,
             folder=os.getcwd(),
             path=[os.path.abspath(entry) for entry in sys.path],
             argv=list(sys.argv),
             main_classes=main_classes(),
+            needs=self.needs,
             grace=self.grace,
-            needs_folder=not isinstance(self.engine, getattr(sys.modules.get("distributed"), "Client", ())),
+            needs_folder=not is_dask_client(self.engine),
         )
 
     def _functions(self) -> bytes:
@@ -141,12 +132,20 @@ class Options:
             ) from None
 
 
+def is_dask_client(engine: object) -> bool:
+    """This does not import Dask: whoever has a client has done that."""
+    return isinstance(engine, getattr(sys.modules.get("distributed"), "Client", ()))
+
+
 def _bytes(size: object) -> int:
-    wanted = 'a size of at least 1 MiB with its unit, such as "8G" or "500M"'
     found = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
-    count = int(float(found[1]) * 1024 ** " KMGT".index(found[2].upper())) if found else 0
-    # A smaller number was probably meant in megabytes, as Slurm would take it.
-    return count if count >= 1 << 20 else whole_number(size, "mem_per_task", 1 << 20, wanted=wanted)
+    if found:
+        number, unit = found.groups()
+        count = int(float(number) * _UNITS[unit.upper()])
+        if count >= _LEAST_MEMORY:
+            return count
+    wanted = 'a size of at least 1 MiB with its unit, such as "8G" or "500M"'
+    return whole_number(size, "mem_per_task", _LEAST_MEMORY, wanted=wanted)
 
 
 def main_classes() -> frozenset[str]:

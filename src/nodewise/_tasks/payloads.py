@@ -3,38 +3,46 @@
 import functools
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from .._base import pickling
 from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.pickling import PROTOCOL, by_value
+from . import script_classes
 
 LARGEST_ITEM = 2 << 30  # bytes of its pickle
 TOO_LARGE = "larger than the limit of 2 GiB. Write the data to a file, and pass its path."
 
-_PLAIN = {int, float, str, bytes, bool, type(None)}
+_NUMBERS = {int, float, bool, type(None)}
+_TEXTS = {str, bytes}
 
 
-def item_pickler(
-    reduce: Callable[[Any], Any] = lambda _: None, most: int | None = LARGEST_ITEM
-) -> Callable[[object], bytes]:
-    """For the caller. A script's own classes go by value, but are pickled and rebuilt once, not per item.
+def item_pickler() -> Callable[[object], bytes]:
+    """For one map's items. A script's own classes go by value, but are pickled and rebuilt once, not per item.
 
-    `reduce` is asked about the parts of an item that plain pickle refuses, as in `pickling.dumps`.
-    An item beyond `most` bytes raises `pickling.TooLarge`.
+    An item beyond the limit raises `pickling.TooLarge`.
     """
     pickled = functools.cache(by_value)
-    return _pickler(lambda part: (_rebuild, (pickled(part),)) if _is_main_class(part) else reduce(part), most)
+
+    def once(part: Any) -> Any:
+        if not _is_main_class(part):
+            return None
+        return script_classes.rebuild, (pickled(part),)
+
+    return _pickler(once, LARGEST_ITEM)
 
 
-def plain_pickles(items: list[Any]) -> list[bytes] | None:
-    """Their pickles, if all are numbers or all are short text."""
-    kinds = set(map(type, items))
-    if kinds <= {int, float} or (kinds == {str} and max(map(len, items)) < 1000):
-        return list(map(pickle.dumps, items))
-    return None
+def call_pickler(
+    reduce: Callable[[Any], Any] = lambda _: None, most: int | None = None
+) -> Callable[[object], bytes]:
+    """For an executor's calls. It remembers nothing, so each pickle has the values of its own moment.
+
+    `reduce` is asked about the parts of a value that plain pickle refuses, as in `pickling.dumps`.
+    A value beyond `most` bytes raises `pickling.TooLarge`.
+    """
+    return _pickler(reduce, most)
 
 
 def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
@@ -43,8 +51,9 @@ def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
     def by_name(part: Any) -> Any:
         import pkgutil
 
-        has_name = _is_main_class(part) and part.__qualname__.partition(".")[0] in main_classes
-        return (pkgutil.resolve_name, (f"__main__:{part.__qualname__}",)) if has_name else None
+        if not _is_main_class(part) or part.__qualname__.partition(".")[0] not in main_classes:
+            return None
+        return pkgutil.resolve_name, (f"__main__:{part.__qualname__}",)
 
     return _pickler(by_name)
 
@@ -54,30 +63,41 @@ def _is_main_class(value: object) -> bool:
 
 
 def _pickler(reduce: Callable[[Any], Any], most: int | None = None) -> Callable[[object], bytes]:
-    registered: Iterable[str] = getattr(
-        sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", tuple
-    )()
-    unimportable = [name.encode() for name in ("__main__", *registered)]
+    unimportable = [name.encode() for name in _modules_that_go_by_value()]
 
     def dumps(value: object) -> bytes:
-        if type(value) in _PLAIN:
-            if most and isinstance(value, str | bytes) and len(value) > most:
+        kind = type(value)
+        if kind in _NUMBERS:
+            return pickle.dumps(value, PROTOCOL)
+        if kind in _TEXTS:
+            if most and len(value) > most:  # type: ignore[arg-type]
                 raise pickling.TooLarge
             return pickle.dumps(value, PROTOCOL)
-        try:  # ten times quicker, where it gives the same
-            with_torch = "torch" in sys.modules
-            data = (
-                pickling.dumps(value, _reduce_view, most=most) if with_torch else pickling.plain(value, most)
-            )
-            if not any(name in data for name in unimportable):
-                return data
-        except pickling.TooLarge:
-            raise
-        except Exception:
-            pass
+        # Plain pickle is ten times quicker, and gives the same unless it names a module that workers lack.
+        data = _plain_pickle(value, most)
+        if data is not None and not any(name in data for name in unimportable):
+            return data
         return by_value(value, lambda part: reduce(part) or _reduce_view(part), most)
 
     return dumps
+
+
+def _modules_that_go_by_value() -> list[str]:
+    cloudpickle = sys.modules.get("cloudpickle")
+    if cloudpickle is None:
+        return ["__main__"]
+    return ["__main__", *cloudpickle.list_registry_pickle_by_value()]
+
+
+def _plain_pickle(value: object, most: int | None) -> bytes | None:
+    try:
+        if "torch" in sys.modules:
+            return pickling.dumps(value, _reduce_view, most=most)
+        return pickling.plain(value, most)
+    except pickling.TooLarge:
+        raise
+    except Exception:  # If cloudpickle cannot do better, its error is the one to report.
+        return None
 
 
 def _reduce_view(value: Any) -> Any:
@@ -87,11 +107,6 @@ def _reduce_view(value: Any) -> Any:
             if not value.requires_grad and value.untyped_storage().nbytes() > value.nbytes:
                 return value.clone().__reduce_ex__(PROTOCOL)
     return None
-
-
-@functools.cache
-def _rebuild(data: bytes) -> Any:
-    return pickle.loads(data)
 
 
 def cannot_load(what: str, error: BaseException) -> NodewiseError:
@@ -118,7 +133,10 @@ def dump_task_error(
     while below and str(below.tb_frame.f_globals.get("__name__")).startswith(f"{__package__}."):
         below = below.tb_next
     BaseException.with_traceback(error, below)
-    remote = RemoteError.of(error, dumps=(lambda value, _: dumps(value)) if dumps else pickling.dumps)
+    if dumps:
+        remote = RemoteError.of(error, dumps=lambda value, _: dumps(value))
+    else:
+        remote = RemoteError.of(error, dumps=pickling.dumps)
     traced = bool(below or error.__cause__ or stack)
     return pickle.dumps((replace(remote, trace=stack or remote.trace), traced, output), PROTOCOL)
 

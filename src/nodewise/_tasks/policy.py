@@ -1,21 +1,22 @@
-"""The farm's decisions, as pure functions: how a node is divided, and how much is handed out at a time."""
+"""The decisions about tasks, as pure functions: how a node is divided, and how much is handed out at a time."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
-from itertools import accumulate, repeat, takewhile
+from itertools import repeat
 from operator import itemgetter
 
 from .._base.errors import BadValue
 from .._base.text import byte_size
 from .messages import (
+    ID,
+    ITEM,
     KILLED,
     LOST,
     NO_MEMORY,
     OUTLASTED,
     RAISED,
     STOPPED,
-    WORK_SHIFT,
+    WORK,
     Alone,
     Needs,
     Offer,
@@ -28,11 +29,12 @@ BATCH_SECONDS = 0.04
 BATCH_MOST = 1000
 # An order and its report cost the caller and the scheduler about 2 ms each.
 ORDERS_PER_SECOND = 200
-# In all. The caller takes about a second to record this many results, so more would only delay them.
+# The most tasks that all nodes together keep in reserve. The caller takes about a second to record this many
+# results, so more would only delay them.
 RESERVE_MOST = 150_000
 KILLS = KILLED, NO_MEMORY, STOPPED
 
-_payload = itemgetter(1)
+_item = itemgetter(ITEM)
 
 
 def divide(offer: Offer, needs: Needs, earlier: Sequence[tuple[Offer, Slots]] = ()) -> Slots:
@@ -43,25 +45,41 @@ def divide(offer: Offer, needs: Needs, earlier: Sequence[tuple[Offer, Slots]] = 
     beside = [
         (other, slots) for other, slots in earlier if (other.host, other.job) == (offer.host, offer.job)
     ]
-    taken = ",".join(
-        gpu for other, slots in beside if other.gpu_scope == offer.gpu_scope for gpu in slots.gpus
-    )
-    gpus = [gpu for gpu in offer.gpus if gpu not in taken.split(",")]
-    limits = [len(gpus) if needs.gpus_per_task else offer.cpus]  # no GPU idles for want of a whole CPU
+    gpus = _free_gpus(offer, beside)
+    gpus_each = needs.gpus_per_task
+
     if needs.workers_per_node:
-        limits = [needs.workers_per_node - sum(slots.size for _, slots in beside)]
+        count = needs.workers_per_node - sum(slots.size for _, slots in beside)
+    elif gpus_each:
+        count = len(gpus)  # No GPU idles for want of a whole CPU.
+    else:
+        count = offer.cpus
     if needs.cpus_per_task:
-        limits.append(offer.cpus // needs.cpus_per_task)
-    if each := needs.gpus_per_task:
-        limits.append(len(gpus) // each)
+        count = min(count, offer.cpus // needs.cpus_per_task)
+    if gpus_each:
+        count = min(count, len(gpus) // gpus_each)
     if needs.mem_per_task and offer.memory:
-        job = offer.gpu_scope.partition(".")[0]  # each Slurm job has memory of its own
-        sharing = [slots.size for other, slots in beside if other.gpu_scope.partition(".")[0] == job]
-        limits.append(offer.memory // needs.mem_per_task - sum(sharing))
-    count = max(0, min(limits))
+        sharing = sum(slots.size for other, slots in beside if _job_of(other) == _job_of(offer))
+        count = min(count, offer.memory // needs.mem_per_task - sharing)
+    count = max(0, count)
+
     threads = needs.cpus_per_task or max(1, offer.cpus // max(1, count))
-    shares = [",".join(gpus[i * each : (i + 1) * each]) for i in range(count)]
+    shares = [",".join(gpus[worker * gpus_each : (worker + 1) * gpus_each]) for worker in range(count)]
     return Slots(offer.host, threads, shares, offer.mask)
+
+
+def _free_gpus(offer: Offer, beside: Sequence[tuple[Offer, Slots]]) -> list[str]:
+    taken: set[str] = set()
+    for other, slots in beside:
+        if other.gpu_scope == offer.gpu_scope:
+            for share in slots.gpus:
+                taken.update(share.split(","))
+    return [gpu for gpu in offer.gpus if gpu not in taken]
+
+
+def _job_of(offer: Offer) -> str:
+    """The job whose memory it offers. A scope is a job's id, which a dot and a task's number may follow."""
+    return offer.gpu_scope.partition(".")[0]
 
 
 def no_room(offers: Sequence[Offer], needs: Needs) -> BadValue:
@@ -109,25 +127,32 @@ def reserve(workers: int, succeeded: int, seconds: float, period: float, nodes: 
     return workers + min(int(3 * finishing), 8 * succeeded, RESERVE_MOST // max(nodes, 10))
 
 
+def pop_left(queue: deque[Task], count: int) -> list[Task]:
+    """Up to `count` tasks from the left. Another thread may be adding tasks at the right."""
+    return list(map(deque.popleft, repeat(queue, min(count, len(queue)))))
+
+
 def take(queue: deque[Task], count: int, size: int) -> list[Task]:
     """Up to `count` tasks from the left, stopping once they hold `size` bytes."""
-    tasks = list(map(deque.popleft, repeat(queue, min(count, len(queue)))))
-    if len(tasks) > 1 and sum(map(len, map(_payload, tasks))) > size:
-        return _keep(tasks, bisect_left(list(accumulate(map(len, map(_payload, tasks)))), size) + 1, queue)
-    return tasks
+    tasks = pop_left(queue, count)
+    if sum(map(len, map(_item, tasks))) <= size:
+        return tasks
+    kept = 0
+    while size > 0:
+        size -= len(tasks[kept][ITEM])
+        kept += 1
+    return _keep(tasks, kept, queue)
 
 
 def take_batch(queue: deque[Task], count: int, size: int) -> list[Task]:
     """As `take`, for one worker: tasks of one work, or one task that must run alone."""
     tasks = take(queue, count, size)
-    if len(tasks) > 1:
-        ids, payloads = list(map(itemgetter(0), tasks)), map(_payload, tasks)
-        if min(ids) >> WORK_SHIFT != max(ids) >> WORK_SHIFT or Alone in set(map(type, payloads)):
-            work = ids[0] >> WORK_SHIFT
-            alike = takewhile(
-                lambda task: task[0] >> WORK_SHIFT == work and type(task[1]) is not Alone, tasks
-            )
-            return _keep(tasks, max(1, len(list(alike))), queue)
+    if not tasks:
+        return tasks
+    first_work = tasks[0][ID][WORK]
+    for place, (id, item) in enumerate(tasks):
+        if id[WORK] != first_work or type(item) is Alone:
+            return _keep(tasks, max(1, place), queue)
     return tasks
 
 
@@ -138,9 +163,14 @@ def _keep(tasks: list[Task], count: int, queue: deque[Task]) -> list[Task]:
 
 def tries_left(tries: Sequence[int], retries: int) -> int:
     """How many more tries a task gets, after those that ended like this. Each kind of failure is counted apart."""
-    if tries[-1] in KILLS:
-        return 1 + max(2, retries) - sum(status in KILLS for status in tries)
-    return 1 + {RAISED: retries, LOST: max(4, retries), OUTLASTED: 0}[tries[-1]] - tries.count(tries[-1])
+    latest = tries[-1]
+    if latest in KILLS:
+        allowed = max(2, retries)
+        used = sum(status in KILLS for status in tries)
+    else:
+        allowed = {RAISED: retries, LOST: max(4, retries), OUTLASTED: 0}[latest]
+        used = tries.count(latest)
+    return 1 + allowed - used
 
 
 def grace(wanted: float | None, seconds_left: float | None) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .messages import SECONDS, SETUP, START, Outcome, Report, Slots
+from .messages import SECONDS, SETUP, START, Outcome, Report, TaskId
 
 LONG_TASK = 5.0  # A task that has run for this many seconds is worth a mention.
 
@@ -38,8 +38,7 @@ class PoolStatistics:
     # Only the reports of a live run tell the rest.
     offset: float = math.inf  # Adding it to the pool's own clock gives the run's time.
     running: int = 0
-    active: tuple[tuple[int, float], ...] = ()
-    slots: Slots = field(default_factory=lambda: Slots("unknown", 1, []))
+    active: tuple[tuple[TaskId, float], ...] = ()
 
     @property
     def cores(self) -> int:
@@ -73,7 +72,6 @@ class Statistics:
         if pool is None:
             slots = report.slots
             pool = PoolStatistics(len(self.pools), slots.host, slots.size, slots.threads, joined=now)
-            pool.slots = slots
         # The report that was quickest on its way tells best how the two clocks differ.
         pool.offset = min(pool.offset, now - report.now)
         pool.running = report.running
@@ -135,7 +133,7 @@ class Statistics:
         now = self.now
         tasks = []
         for pool in list(self.pools.values()):
-            for index, start in pool.active:
+            for (_, index), start in pool.active:
                 seconds = now - pool.offset - start
                 if index == SETUP:
                     tasks.append(RunningTask(None, None, pool.host, seconds))

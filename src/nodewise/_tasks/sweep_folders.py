@@ -27,7 +27,7 @@ _LARGEST_LEDGER = 256 << 20
 _LONGEST_SETTINGS = 16 << 20
 
 
-class Run(NamedTuple):
+class SweepRun(NamedTuple):
     settings: str  # its whole configuration, as Hydra saves it
     overrides: list[str]
     place: int  # in this sweep
@@ -43,7 +43,7 @@ class Entry:
     replaced: int = 0  # how often the same run under edited settings has taken its folder
 
 
-class Ledger:
+class SweepLedger:
     """One sweep's view of it. A sweeper may launch its runs in several batches."""
 
     def __init__(self, folder: Path) -> None:
@@ -51,7 +51,7 @@ class Ledger:
         self._entries: dict[str, Entry] = {}
         self._swept: set[str] = set()  # the digests of the overrides of this sweep's runs
 
-    def assign(self, runs: list[Run]) -> list[Entry]:
+    def assign(self, runs: list[SweepRun]) -> list[Entry]:
         """Give each run its number, and record that before any of them starts."""
         self._entries = self._read()
         before = self._as_bytes()
@@ -62,7 +62,8 @@ class Ledger:
             owners[entry.folder].append(entry)
 
         seen: Counter[str] = Counter()
-        entries, lowest_free = [], 0
+        entries = []
+        lowest_free = 0
         found = _unlisted_folders(runs[0], taken) if runs else {}
         for run in runs:
             seen[run.settings] += 1
@@ -70,7 +71,8 @@ class Ledger:
             if key not in self._entries:
                 number = found.get(_digest(run.settings), run.place)
                 while number in taken or _holds_another(run, number):
-                    number, lowest_free = lowest_free, lowest_free + 1
+                    number = lowest_free
+                    lowest_free += 1
                 taken.add(number)
                 self._entries[key] = Entry(number, _digest(sorted(run.overrides)))
             entries.append(self._entries[key])
@@ -98,7 +100,8 @@ class Ledger:
             )
         for other in others:
             if other.overrides == entry.overrides and not any(other is each for each in batch):
-                other.folder, other.replaced = "", other.replaced + 1
+                other.folder = ""
+                other.replaced += 1
         entry.folder = _digest(folder)
         owners[entry.folder].append(entry)
 
@@ -131,7 +134,7 @@ class Ledger:
             ) from None
 
 
-def _holds_another(run: Run, number: int) -> bool:
+def _holds_another(run: SweepRun, number: int) -> bool:
     """Whether this number leads to files that are not provably this run's, and another number would avoid them."""
     folder = run.folder_at(number)
     if folder is None or not files.names_in(folder) or folder == run.folder_at(number + 1):
@@ -139,7 +142,7 @@ def _holds_another(run: Run, number: int) -> bool:
     return _saved_settings(run, folder) != run.settings
 
 
-def _unlisted_folders(run: Run, taken: set[int]) -> dict[str, int]:
+def _unlisted_folders(run: SweepRun, taken: set[int]) -> dict[str, int]:
     """The numbers of folders that the ledger does not know, by the digest of the configuration that each holds.
 
     A sweep that began without the ledger left them, and an unfinished run may have its checkpoints there.
@@ -153,7 +156,7 @@ def _unlisted_folders(run: Run, taken: set[int]) -> dict[str, int]:
     return found
 
 
-def _saved_settings(run: Run, folder: Path) -> str | None:
+def _saved_settings(run: SweepRun, folder: Path) -> str | None:
     if run.saved_in is None:
         return None
     try:

@@ -71,7 +71,8 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
             pipeline, tasks, workers, logging_dir, depends, skip_completed,
             randomize_start_duration=randomize_start_duration,
         )  # fmt: skip
-        self.workers, self._engine = workers, engine
+        self.workers = workers
+        self._engine = engine
 
     def run(self) -> Any:
         """Run the unfinished tasks and return the merged statistics of all, or `None` if none was unfinished.
@@ -82,13 +83,16 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
         self._finish_dependency()
         # The default folder has a random name, so every rank takes rank 0's.
         self.logging_dir, unfinished = _once(self._plan)
-        fresh = dict(zip(unfinished, self._spread(unfinished), strict=True)) if unfinished else {}
+        fresh = {}
+        if unfinished:
+            fresh = dict(zip(unfinished, self._spread(unfinished), strict=True))
         stats = _once(lambda: self._merge(fresh))
         self._launched = True
         return stats if unfinished else None
 
     def _finish_dependency(self) -> None:
-        if not (earlier := self.depends):
+        earlier = self.depends
+        if not earlier:
             return
         if isinstance(earlier, NodewisePipelineExecutor):
             if not earlier._launched:
@@ -127,7 +131,8 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
                 earlier = json.load(file)
         except ValueError:  # a run was killed while it wrote this
             return
-        tasks, shares = earlier.get("world_size", self.tasks), earlier.get("shares")
+        tasks = earlier.get("world_size", self.tasks)
+        shares = earlier.get("shares")
         if tasks != self.tasks:
             change = f"had tasks={tasks}, not {self.tasks}"
         elif shares and self.shares and any(shares[task] != self.shares[task] for task in finished):
@@ -155,7 +160,8 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
         return [xxh3_64_hexdigest(json.dumps(share).encode()) for share in shares]
 
     def _spread(self, unfinished: list[int]) -> list[Any]:
-        portable, run = copy.copy(self), uuid.uuid4().hex
+        run = uuid.uuid4().hex
+        portable = copy.copy(self)
         portable.depends = portable._engine = portable.shares = None
 
         def task(number: int) -> Any:

@@ -8,13 +8,21 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import joblib
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase, register_parallel_backend
 
-from .._base.errors import BadValue
+from .._base.errors import BadValue, NodewiseError
 from .._tasks.executor.api import Executor, cpus_of, end_now
 from .._tasks.executor.size import is_this_machine
 
 __all__: list[str] = []
+
+# joblib 1.5 is the first whose backends have `submit`. An older one would fail only in the midst of a search.
+if not hasattr(ParallelBackendBase, "submit"):
+    raise NodewiseError(
+        f"The nodewise backend needs joblib 1.5 or later, and this is joblib {joblib.__version__}. "
+        'Upgrade it: pip install "joblib>=1.5"'
+    )
 
 
 class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
@@ -29,7 +37,8 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise BadValue("joblib's tasks take no state, so setup= cannot be used here.")
         if isinstance(engine, Executor) and options:
             raise BadValue(f"With an executor as engine=, give {', '.join(options)} to that nw.Executor.")
-        self._engine, self._options = engine, options
+        self._engine = engine
+        self._options = options
         self._executor: Executor | None = None
         self._workers: int | None = None
         self._futures: set[Future[Any]] = set()
@@ -48,7 +57,8 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         # On one machine `n_jobs` is the number of workers, as with joblib's own backend.
         workers = n_jobs if n_jobs > 1 and is_this_machine(self._engine) else None
         if workers != self._workers:
-            self._executor, self._workers = None, workers
+            self._executor = None
+            self._workers = workers
         return self.effective_n_jobs(n_jobs)
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], object]) -> Future[Any]:
@@ -56,14 +66,11 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             self._executor = self._engine
         elif not self._executor:
             self._executor = Executor(self._engine, **{"workers_per_node": self._workers, **self._options})
-        self._futures.add(future := self._executor.submit(func))
+        future = self._executor.submit(func)
+        self._futures.add(future)
         future.add_done_callback(self._futures.discard)
         future.add_done_callback(callback)
         return future
-
-    def apply_async(self, func: Callable[[], Any], callback: Callable[[Future[Any]], object]) -> Future[Any]:
-        """`submit`, as joblib called it before 1.5."""
-        return self.submit(func, callback)
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
         return future.result()

@@ -2,26 +2,23 @@
 
 import atexit
 import concurrent.futures
+import functools
 import sys
-import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-import psutil  # noqa: F401  (loading it at exit would make Python forget that Ctrl-C ended the script)
-
 from ..._base.arguments import unusable
 from ..._base.errors import BadValue, NodewiseError
+from ..._base.python_internals import before_threads_are_joined
 from ..._base.text import printable
-from ..api import is_collective
 from ..failures import check_not_importing
-from ..links.choose import choose_engine
-from ..messages import Engine, Work
+from ..links.choose import choose_engine, is_collective
 from ..options import Options
+from ..scheduling.scheduler import Scheduler
 from ..workers import calls
-from .service import Service
+from .futures import Futures
 from .size import expected_cpus
 
 P = ParamSpec("P")
@@ -47,7 +44,8 @@ class Executor(concurrent.futures.Executor):
 
     def __init__(self, engine: Any = None, **options: Any) -> None:
         check_not_importing("nw.Executor")
-        if unknown := [name for name in options if name not in _OPTIONS]:
+        unknown = [name for name in options if name not in _OPTIONS]
+        if unknown:
             raise BadValue(
                 printable(f"nw.Executor has no option {unknown[0]}. It takes {', '.join(_OPTIONS)}.")
             )
@@ -59,15 +57,18 @@ class Executor(concurrent.futures.Executor):
                 "`python`, or make it in `with nw.alone():` to give this rank workers of its own."
             )
         self._options = Options(calls.call, engine=engine, **{"progress": False, **options})
-        self._work = self._options.work()
-        self._service = Service(self._options, partial(choose_engine(self._options), self._work))
-        _services.add(self._service)
-        weakref.finalize(self, self._service.shut_down).atexit = False
+        start = choose_engine(self._options)
+        # Neither of these refers to the executor, so that it can be dropped while its tasks finish.
+        self._futures = Futures(self._options)
+        self._scheduler = Scheduler(start, self._futures.run)
+        weakref.finalize(self, self._futures.shut_down).atexit = False
+        _unfinished.add(self._futures)
+        _finish_at_exit()
         if engine is not None:
             # Dask needs Python's own pools, which refuse work before `atexit` runs. The last to register goes first.
             from concurrent.futures import process, thread  # noqa: F401
 
-            threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+            before_threads_are_joined(_finish_all)
 
     def submit(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -75,13 +76,13 @@ class Executor(concurrent.futures.Executor):
         """Run `fn(*args, **kwargs)` in a worker, with the values that they have now."""
         if not callable(fn):
             raise unusable("fn", fn, "a function")
-        return self._service.accept(fn, args, kwargs)
+        return self._futures.accept(fn, args, kwargs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """End the workers once the submitted tasks are done. Ctrl-C during the wait ends them at once."""
-        self._service.shut_down(cancel_futures)
+        self._futures.shut_down(cancel_futures)
         if wait:
-            _wait_for(self._service)
+            _wait_for(self._futures)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -90,48 +91,59 @@ class Executor(concurrent.futures.Executor):
             end_now(self)
         self.shutdown()
 
-    def _share(self, options: Options) -> Callable[[Work], Engine]:
-        """How a map with these options gets its engine."""
-        self._service.check_open()
-        for name in _FOR_WORKERS:
-            if (value := getattr(options, name)) and value != getattr(self._options, name):
-                raise BadValue(f"A map on an executor cannot have its own {name}. Give that to nw.Executor.")
-        # What the executor says about tasks holds for a map that says nothing.
-        options.retries = options.retries or self._options.retries
-        options.task_timeout = options.task_timeout or self._options.task_timeout
-        options.grace = self._options.grace if options.grace is None else options.grace
-        needs_folder = self._work.needs_folder
-        return lambda work: self._service.receive(work._replace(needs_folder=needs_folder))
+
+def scheduler_for(executor: Executor, options: Options) -> Scheduler:
+    """The scheduler for a map that runs on this executor. The map's options inherit what they leave unsaid."""
+    executor._futures.check_open()
+    own = executor._options
+    for name in _FOR_WORKERS:
+        value = getattr(options, name)
+        if value and value != getattr(own, name):
+            raise BadValue(f"A map on an executor cannot have its own {name}. Give that to nw.Executor.")
+    options.retries = options.retries or own.retries
+    options.task_timeout = options.task_timeout or own.task_timeout
+    if options.grace is None:
+        options.grace = own.grace
+    return executor._scheduler
 
 
 def end_now(executor: Executor) -> None:
     """End its workers without waiting for their tasks."""
-    executor._service.close()
+    executor._futures.run.close()
 
 
 def cpus_of(engine: Any, workers_per_node: int | None) -> int:
     """About how many tasks would run at once on this engine, which may be an executor."""
     if isinstance(engine, Executor):
-        engine, workers_per_node = engine._options.engine, engine._options.workers_per_node
+        workers_per_node = engine._options.workers_per_node
+        engine = engine._options.engine
     return max(expected_cpus(engine), workers_per_node or 0)
 
 
-_services: weakref.WeakSet[Service] = weakref.WeakSet()
+_unfinished: weakref.WeakSet[Futures] = weakref.WeakSet()
 
 
-def _wait_for(service: Service) -> None:
+def _wait_for(futures: Futures) -> None:
     try:
-        service.join()
+        futures.run.wait()
     except BaseException:
-        service.close()
+        futures.run.close()
         raise
 
 
-@atexit.register
+@functools.cache
+def _finish_at_exit() -> None:
+    # Ending workers needs psutil. Loading it at exit would make Python forget that Ctrl-C ended the script.
+    import psutil  # noqa: F401
+
+    atexit.register(_finish_all)
+
+
 def _finish_all() -> None:
     """As Python's own executors do, wait for what was submitted. After Ctrl-C, do not."""
-    for service in list(_services):
-        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-            service.close()
-        service.shut_down()
-        _wait_for(service)
+    was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for futures in list(_unfinished):
+        if was_interrupted:
+            futures.run.close()
+        futures.shut_down()
+        _wait_for(futures)

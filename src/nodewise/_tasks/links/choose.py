@@ -1,52 +1,69 @@
 """Where a map runs: on this machine, over its allocation, or on an engine that the caller gives."""
 
 import os
-from typing import cast
+from typing import Any
 
+from ..._base.arguments import unusable
+from ..._base.errors import BadValue
 from ..._base.text import warn
+from ..._collective import identity
 from ..._collective.alone import is_alone
 from ..._jobs.slurm import Slurm
 from ..._placement.cpus import usable_cpus
 from ..._schedulers.slurm.allocation import allocation
 from .. import policy
 from ..messages import Engine, Needs, Work
-from ..options import Options
-from ..scheduling import feeder
+from ..options import Options, is_dask_client
 from ..scheduling.fleet import Fleet
+from ..scheduling.scheduler import Start
 from ..workers import remote_pool
 from ..workers.pool import Pool
 
 
-def choose_engine(options: Options) -> feeder.Start:
+def is_collective() -> bool:
+    """Whether this is one of a launched job's ranks, which share their maps."""
+    return not is_alone() and identity.locate().world_size != 1
+
+
+def choose_engine(options: Options) -> Start:
     """Decides now, in the caller's thread. Nothing starts until there is a task to run."""
-    needs, engine = options.needs, options.engine
-    if share := getattr(engine, "_share", None):  # an `Executor`, whose workers serve this map too
-        return cast(feeder.Start, share(options))
-    with_gpus = bool(needs.gpus_per_task)
+    engine = options.engine
     job = None if engine is not None or is_alone() else allocation(os.environ)
     if isinstance(engine, Slurm):
-        _check(engine, needs)
+        _check(engine, options.needs)
+    elif engine is not None:
+        _check_client(engine)
 
     # Each link is imported only when it is used, because most maps need none.
     def start(work: Work) -> Engine:
+        needs = work.needs
+        with_gpus = bool(needs.gpus_per_task)
         if isinstance(engine, Slurm):
             from .worker_jobs.link import SlurmJobs
 
-            return Fleet(SlurmJobs(engine, work, needs), work, needs)
+            return Fleet(SlurmJobs(engine, work, needs), work)
         if engine is not None:
             from .dask_link import DaskLink
 
-            return Fleet(DaskLink(engine, with_gpus), work, needs)
+            return Fleet(DaskLink(engine, with_gpus), work)
         if job and job.hosts != [os.environ.get("SLURMD_NODENAME")]:
             from .slurm_step import SlurmStep
 
-            return Fleet(SlurmStep(job, with_gpus, resumes=bool(options.resume)), work, needs)
+            return Fleet(SlurmStep(job, with_gpus, resumes=bool(options.resume)), work)
         offer = remote_pool.offer(job.cpus[0] if job else usable_cpus(), with_gpus)
-        if not (slots := policy.divide(offer, needs)).size:
+        slots = policy.divide(offer, needs)
+        if not slots.size:
             raise policy.no_room([offer], needs)
         return Pool(work, slots)
 
     return start
+
+
+def _check_client(engine: Any) -> None:
+    if not is_dask_client(engine):
+        raise unusable("engine", engine, "an nw.Slurm, an nw.Executor or a distributed.Client")
+    if engine.status != "running" or engine.asynchronous:
+        raise BadValue("engine= is a closed or asynchronous Client. Give one that is open and synchronous.")
 
 
 def _check(slurm: Slurm, needs: Needs) -> None:

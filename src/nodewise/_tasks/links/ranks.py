@@ -7,6 +7,7 @@ import os
 import pickle
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from ..._base.remote_errors import RemoteError
@@ -24,10 +25,12 @@ from ..scheduling.fleet import Event, Fleet
 from ..workers import remote_pool
 
 _CHANNEL = "map"
-_QUICKEST, _SLOWEST = 0.005, 0.1  # the pause between rounds, which grows while nothing happens
+# The pause between rounds grows from the first of these to the second while nothing happens.
+_QUICKEST = 0.005
+_SLOWEST = 0.1
 
 
-def collect(options: Options, items: Iterable[Any], ranks: Session, own_engine: feeder.Start) -> list[Any]:
+def collect(options: Options, items: Iterable[Any], ranks: Session, own_engine: feeder.Where) -> list[Any]:
     """Every rank returns rank 0's results, or raises its error."""
     with signals.listening(), progress.paused:  # ranks that wait for tasks have not stalled
         offers = ranks.exchange("map", _offer(ranks, options), to_root)
@@ -39,8 +42,8 @@ def collect(options: Options, items: Iterable[Any], ranks: Session, own_engine: 
                 while rounds.round({}) is not None:
                     pass
             else:
-                start = own_engine if options.engine else lambda work: Fleet(rounds, work, options.needs)
-                results = feeder.collect(options, items, start)
+                where = own_engine if options.engine else partial(Fleet, rounds)
+                results = feeder.collect(options, items, where)
         except Exception as raised:
             if rounds.broken or ranks.rank != 0:
                 if ranks.rank == 0:
@@ -87,13 +90,20 @@ def hosts_of_pools(offers: list[list[Offer]], nodes: list[int]) -> dict[int, Off
     for members in by_node.values():
         own = {rank: offers[rank][0] for rank in members}
         views = {(offer.gpu_scope, *offer.gpus) for offer in own.values() if offer.gpus}
-        pools |= own if len(views) > 1 else {members[0]: offers[members[0]][-1]}
+        if len(views) > 1:
+            pools |= own
+        else:
+            first = members[0]
+            pools[first] = offers[first][-1]  # The first rank's last offer is that of its whole node.
     return pools
 
 
 def _from_first(parts: list[Any]) -> list[Any]:
+    """For each rank: whether the rounds go on, and its order from rank 0 if it has one."""
     orders = parts[0]
-    return [(orders is not None, orders and orders.get(rank)) for rank in range(len(parts))]
+    if orders is None:
+        return [(False, None) for _ in parts]
+    return [(True, orders.get(rank)) for rank in range(len(parts))]
 
 
 class _RankLink:
@@ -116,12 +126,14 @@ class _RankLink:
 
     def receive(self, timeout: float) -> list[Event]:
         if self._joining:
-            joining, self._joining = self._joining, {}
+            joining = self._joining
+            self._joining = {}
             return [(str(rank), offer) for rank, offer in joining.items()]
         if not any(order.tasks for order in self._orders.values()):
             self._woken.wait(self._pause if self._orders else timeout)
             self._woken.clear()
-        orders, self._orders = self._orders, {}
+        orders = self._orders
+        self._orders = {}
         reports = self.round(orders) or []
         news = any(report and (report.outcomes or report.returned) for report in reports)
         self._pause = _QUICKEST if news else min(1.3 * self._pause, _SLOWEST)
@@ -158,9 +170,9 @@ class _RankLink:
             self._pool = remote_pool.RemotePool(*order.start)
             self._thread = threading.Thread(target=self._pool.serve, name="nodewise-pool", daemon=True)
             self._thread.start()
-        if not self._pool:
-            return Report(Slots("", 0, []), 0.0, [], stopping=True) if signals.signalled() else None
-        if not order:
+        if not self._pool and signals.signalled():  # A rank without workers reports nothing else.
+            return Report(Slots("", 0, []), 0.0, [], stopping=True)
+        if not self._pool or not order:
             return None
         self._pool.take(order)
         return self._pool.report()

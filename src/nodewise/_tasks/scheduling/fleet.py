@@ -2,12 +2,28 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
+from ..._base.debug import debug
 from ..._base.text import clip, counted, error_line, listed, printable, warn
 from .. import policy
-from ..messages import DONE, STOPPED, Drain, Needs, Offer, Order, Outcome, Report, Task, Work
+from ..messages import (
+    DONE,
+    ID,
+    PAYLOAD,
+    SECONDS,
+    STATUS,
+    STOPPED,
+    Drain,
+    Offer,
+    Order,
+    Outcome,
+    Report,
+    Task,
+    TaskId,
+    Work,
+)
 from ..payloads import load_task_error
 from .member import Member
 
@@ -17,7 +33,10 @@ Event = tuple[str, Offer | Report | Drain | str]
 _ORDER_BYTES = 32 << 20
 _TICK = 0.05
 _IDLE_POLL = 1.0
-_FINISH_SECONDS = 12.0
+_FINISH_SECONDS = 12.0  # how long a node may take to end its workers, after their grace
+_UNTOLD_SECONDS = 3.0  # the same for one that does not even take that order, and may be off
+_LONG_WAIT = 0.25  # how long a node that needs no tasks may wait for news before it answers
+_SHORT_WAIT = 0.1
 _JOIN_SECONDS = 30.0  # how long failures are withheld for a pool that has yet to join
 _MOST_TRIALS = 3  # of one task, on pools that have finished nothing
 _NEW_SECONDS = 2.0  # a pool that has been here no longer than this has all its time before it
@@ -47,16 +66,20 @@ class Link(Protocol):
 class Fleet:
     """The `Engine` for several nodes."""
 
-    def __init__(self, link: Link, work: Work, needs: Needs) -> None:
-        self._link, self._work, self._needs = link, work, needs
+    def __init__(self, link: Link, work: Work) -> None:
+        self._link = link
+        self._want: Callable[[int], int] | None = getattr(link, "want", None)
+        self._tell_set_aside: Callable[[str], None] | None = getattr(link, "set_aside", None)
+        self._work = work  # Every worker loads this one first, and nodes are divided by its needs.
         self._works: dict[int, Work] = {}  # those that were added
         self._members: dict[str, Member] = {}
         self._long: deque[Task] = deque()  # cut by a time limit, and waiting for a new pool
-        self._outlasted: set[int] = set()  # those that have had one whole job since they last saved
-        self._trials: dict[int, list[Member]] = {}  # for a task, the suspects that have failed it
+        self._outlasted: set[TaskId] = set()  # those that have had one whole job since they last saved
+        self._trials: dict[TaskId, list[Member]] = {}  # for a task, the suspects that have failed it
         self._too_small: list[Offer] = []
-        self._anyone_fitted = self._finishing = False
-        self._coming = 0
+        self._anyone_fitted = False
+        self._finishing = False
+        self._coming = 0  # how many slots are on their way
         self.demand = 0
 
     def wake(self) -> None:
@@ -77,83 +100,81 @@ class Fleet:
             member.stacks = member.sent is not None
 
     def step(self, queue: deque[Task]) -> list[Report]:
-        reports = self._hear(self._link.receive(self._serve(queue)), queue)
-        if self._too_small and not self._anyone_fitted and self._link.complete:
-            raise policy.no_room(self._too_small, self._needs)
-        members = self._members.values()
-        if self._too_small and self._anyone_fitted and self._link.complete:
-            if idle := sorted(
-                {offer.host for offer in self._too_small} - {each.slots.host for each in members}
-            ):
-                warn(
-                    printable(
-                        f"no task fits on {listed(idle)}, for lack of CPUs, GPUs or memory. The rest carry on."
-                    )
-                )
-            self._too_small.clear()
+        pause = self._serve(queue)
+        reports = self._hear(self._link.receive(pause), queue)
+        if self._too_small and self._link.complete:
+            self._report_too_small()
         reports += self._judge(queue)
-        if want := getattr(self._link, "want", None):
+        members = self._members.values()
+        if self._want:
             held = sum(len(member.held) + len(member.health.withheld) for member in members)
-            self._coming = want(len(queue) + len(self._long) + held)
+            self._coming = self._want(len(queue) + len(self._long) + held)
         self.demand = 3 * (self._coming + sum(member.slots.size + member.reserve for member in members))
-        self._serve(queue)  # before the caller spends time on the results
+        self._serve(queue)  # Nodes get their next tasks before the caller spends time on the results.
         return reports
 
     def finish(self, grace: float) -> Iterator[Report]:
+        self._finishing = True
+        grace_ends = time.monotonic() + grace
+        told: set[str] = set()
+
+        def is_waited_for(member: Member) -> bool:
+            patience = _FINISH_SECONDS if member.name in told else _UNTOLD_SECONDS
+            return member.sent is not None and time.monotonic() < grace_ends + patience
+
         try:
-            self._finishing, began = True, time.monotonic()
-            told: set[str] = set()
-
-            def is_waited_for(member: Member) -> bool:
-                # A node that does not even take the order may be off, so it gets little time.
-                deadline = began + grace + (_FINISH_SECONDS if member.name in told else 3.0)
-                return member.sent is not None and time.monotonic() < deadline
-
             while waiting := list(filter(is_waited_for, self._members.values())):
                 for member in waiting:
                     if not member.awaited:
                         told.add(member.name)
-                        self._send(member, Order([], wait=0.25, grace=grace))
+                        self._send(member, Order([], wait=_LONG_WAIT, grace=grace))
                 yield from self._hear(self._link.receive(_TICK), deque())
         finally:
             self._link.close()
 
+    def _report_too_small(self) -> None:
+        if not self._anyone_fitted:
+            raise policy.no_room(self._too_small, self._work.needs)
+        used = {member.slots.host for member in self._members.values()}
+        idle = sorted({offer.host for offer in self._too_small} - used)
+        if idle:
+            hosts = printable(listed(idle))
+            warn(f"no task fits on {hosts}, for lack of CPUs, GPUs or memory. The rest carry on.")
+        self._too_small.clear()
+
     def _serve(self, queue: deque[Task]) -> float:
         """Send the orders that are due. Returns how long until the next one is."""
-        members, now = self._members.values(), time.monotonic()
-        gap, pause = policy.gap(len(members)), _TICK
+        now = time.monotonic()
+        members = self._members.values()
         rooms = [member.room(now) for member in members]
         workers = sum(rooms)
         idle = sum(max(0, room - len(member.held)) for member, room in zip(members, rooms, strict=True))
         suspects = [member for member in members if member.health.withheld and member.health.is_suspect]
+        gap = policy.gap(len(members))
+        pause = _TICK
         for member, room in zip(members, rooms, strict=True):
             if member.awaited:
                 continue
-            held = len(member.held)
-            if member.sent is not None:
-                has_news = member.drain or member.stacks or member.cancelled
-                is_needed = (
-                    held
-                    or has_news
-                    or ((queue or suspects or self._long) and not member.health.is_resting(now))
-                )
-                if now < (due := member.sent + (gap if is_needed else max(gap, _IDLE_POLL))):
-                    pause = min(pause, due - now)
-                    continue
-            if member.drain:
-                self._send(
-                    member, Order([], wait=0.25, grace=max(0, member.deadline - now), warn=member.drain.warn)
-                )
+            due = _next_order_at(member, now, gap, tasks_wait=bool(queue or suspects or self._long))
+            if now < due:
+                pause = min(pause, due - now)
                 continue
-            tasks = self._second_tries(member, room - held, suspects, queue) if suspects or self._long else []
-            # Idle workers anywhere come before this node's reserve.
-            spare = room and min(member.reserve, policy.fair_share(max(0, len(queue) - idle), room, workers))
-            tasks += policy.take(queue, max(0, room + spare - held - len(tasks)), _ORDER_BYTES)
-            idle -= min(len(tasks), max(0, room - held))
-            member.held.update((task[0], task) for task in tasks)
-            full = len(member.held) >= room
-            wait = 0.25 if full and member.held else 0.0 if queue or not member.held else 0.1
-            self._send(member, Order(tasks, wait=wait, give_back=full and idle > len(queue)))
+            if member.drain:
+                grace = max(0, member.deadline - now)
+                self._send(member, Order([], wait=_LONG_WAIT, grace=grace, warn=member.drain.warn))
+                continue
+
+            free = room - len(member.held)
+            tasks = self._second_tries(member, free, suspects, queue)
+            spare = 0
+            if room:  # Idle workers anywhere come before this node's reserve.
+                spare = min(member.reserve, policy.fair_share(max(0, len(queue) - idle), room, workers))
+            tasks += policy.take(queue, max(0, free + spare - len(tasks)), _ORDER_BYTES)
+            idle -= min(len(tasks), max(0, free))
+            member.held.update((task[ID], task) for task in tasks)
+            is_full = len(member.held) >= room
+            wait = _wait_for_news(member, is_full, queue)
+            self._send(member, Order(tasks, wait=wait, give_back=is_full and idle > len(queue)))
         return pause
 
     def _second_tries(
@@ -162,32 +183,38 @@ class Fleet:
         """The tasks that not every pool may have."""
         has_nothing_else = not member.held and not queue
         tasks: list[Task] = []
-        if has_nothing_else or time.monotonic() < member.joined + _NEW_SECONDS:
+        if self._long and (has_nothing_else or time.monotonic() < member.joined + _NEW_SECONDS):
             tasks += policy.take(self._long, max(0, free), _ORDER_BYTES)
         if not member.health.is_suspect and (member.health.has_finished or has_nothing_else):
             for suspect in suspects:
                 while suspect.health.withheld and len(tasks) < free:
                     task, outcome = suspect.health.withheld.popleft()
-                    suspect.health.on_trial[task[0]] = outcome[5]
-                    self._trials.setdefault(task[0], []).append(suspect)
+                    suspect.health.on_trial[task[ID]] = outcome[PAYLOAD]
+                    self._trials.setdefault(task[ID], []).append(suspect)
                     tasks.append(task)
         return tasks
 
     def _send(self, member: Member, order: Order) -> None:
-        start = (self._work, member.slots) if member.sent is None else None
-        works, cancelled = tuple(member.works), tuple(member.cancelled)
-        self._link.send(
-            member.name, order._replace(start=start, works=works, cancelled=cancelled, stacks=member.stacks)
+        """Add what has been waiting for this member's next order."""
+        if member.sent is None:
+            order = order._replace(start=(self._work, member.slots))
+        order = order._replace(
+            works=tuple(member.works), cancelled=tuple(member.cancelled), stacks=member.stacks
         )
-        member.sent, member.awaited = time.monotonic(), True
-        member.works, member.cancelled, member.stacks = [], [], False
+        self._link.send(member.name, order)
+        member.sent = time.monotonic()
+        member.awaited = True
+        member.works.clear()
+        member.cancelled.clear()
+        member.stacks = False
 
     def _hear(self, events: list[Event], queue: deque[Task]) -> list[Report]:
         reports = []
         for name, event in events:
+            member = self._members.get(name)
             if isinstance(event, Offer):
                 self._admit(name, event)
-            elif not (member := self._members.get(name)):
+            elif member is None:
                 # A rank without workers reports only that it has had a stop signal.
                 if isinstance(event, Report) and not event.slots.size:
                     reports.append(event)
@@ -201,7 +228,9 @@ class Fleet:
 
     def _admit(self, name: str, offer: Offer) -> None:
         earlier = [(other.offer, other.slots) for other in self._members.values()]
-        if (slots := policy.divide(offer, self._needs, earlier)).size:
+        slots = policy.divide(offer, self._work.needs, earlier)
+        debug(f"a pool on {offer.host} has joined the run, with {counted(slots.size, 'worker')}")
+        if slots.size:
             self._members[name] = Member(name, offer, slots, Report(slots, 0.0, [], name=name))
             self._members[name].works += self._works.values()
             self._anyone_fitted = True
@@ -214,20 +243,21 @@ class Fleet:
         self._outlasted.difference_update(report.saved)
         took = time.monotonic() - (member.sent or 0) - report.waited
         member.period = 0.7 * member.period + 0.3 * (max(0, took) + policy.gap(len(self._members)))
-        outcomes = [outcome for outcome in report.outcomes if outcome[1] == DONE]
+        outcomes = [outcome for outcome in report.outcomes if outcome[STATUS] == DONE]
         for outcome in outcomes:
-            del member.held[outcome[0]]
+            del member.held[outcome[ID]]
         if report.returned:
             queue.extendleft(member.held.pop(id) for id in sorted(report.returned, reverse=True))
             member.reserve = 0
         elif report.outcomes:
-            seconds = sum([outcome[4] for outcome in outcomes])
+            seconds = sum([outcome[SECONDS] for outcome in outcomes])
             nodes = len(self._members)
             member.reserve = policy.reserve(member.slots.size, len(outcomes), seconds, member.period, nodes)
         if outcomes:
             member.health.note_success()
         if len(outcomes) < len(report.outcomes):
-            outcomes += self._counted(member, (each for each in report.outcomes if each[1] != DONE), queue)
+            failures = [outcome for outcome in report.outcomes if outcome[STATUS] != DONE]
+            outcomes += self._counted(member, failures, queue)
         self._end_trials(outcomes, member)
         if report.ended:
             self._remove(member, queue)
@@ -247,53 +277,68 @@ class Fleet:
                     continue
                 if outlasted:
                     self._outlasted.add(id)
-                self._long.append(task) if member.was_long(seconds) else queue.appendleft(task)
+                if member.was_long(seconds):
+                    self._long.append(task)
+                else:
+                    queue.appendleft(task)
             elif not is_in_doubt or not member.health.withholds(task, outcome, time.monotonic()):
                 yield outcome
 
     def _end_trials(self, outcomes: list[Outcome], member: Member) -> None:
         """These outcomes count, so they tell about the suspects that failed the same tasks."""
-        for outcome in outcomes if self._trials else ():
-            for suspect in self._trials.pop(outcome[0], ()):
-                error = suspect.health.on_trial.pop(outcome[0], None)
-                if error and outcome[1] == DONE and suspect is not member and not suspect.health.is_set_aside:
+        if not self._trials:
+            return
+        for outcome in outcomes:
+            for suspect in self._trials.pop(outcome[ID], ()):
+                error = suspect.health.on_trial.pop(outcome[ID], None)
+                if (
+                    error
+                    and outcome[STATUS] == DONE
+                    and suspect is not member
+                    and not suspect.health.is_set_aside
+                ):
                     self._set_aside(suspect, error)
 
     def _set_aside(self, member: Member, error: bytes) -> None:
         member.health.is_set_aside = True
-        failed, cause = (
-            counted(member.health.failures, "task"),
-            clip(error_line(load_task_error(error, "")[0]), 500),
-        )
+        example, _ = load_task_error(error, "")
+        cause = clip(error_line(example), 500)
+        failed = counted(member.health.failures, "task")
+        debug(f"the pool on {member.slots.host} is set aside, after it failed {failed}")
         warn(
             printable(
                 f"{member.slots.host} is set aside, and gets no more tasks. It failed {failed} that other nodes can "
                 f"do, at no cost in retries. For example: {cause}"
             )
         )
-        if tell := getattr(self._link, "set_aside", None):
-            tell(member.name)
+        if self._tell_set_aside:
+            self._tell_set_aside(member.name)
 
     def _judge(self, queue: deque[Task]) -> list[Report]:
         """Reports of the withheld failures that count after all."""
-        members, now = self._members.values(), time.monotonic()
-        if not (doubtful := [each for each in members if each.health.withheld or each.health.is_suspect]):
+        now = time.monotonic()
+        members = self._members.values()
+        doubtful = [member for member in members if member.health.withheld or member.health.is_suspect]
+        if not doubtful:
             return []
         trusted = [member for member in members if not member.health.is_suspect and not member.drain]
         reports = []
         for member in doubtful:
             health = member.health
-            has_company = any(other is not member for other in trusted) or (
-                health.is_set_aside and self._coming > 0
+            has_company = (
+                any(other is not member for other in trusted)
+                or (health.is_set_aside and self._coming > 0)
+                or (not self._link.complete and now < health.first_failure + _JOIN_SECONDS)
             )
-            has_company |= not self._link.complete and now < health.first_failure + _JOIN_SECONDS
-            if released := health.verdict(now, has_company, bool(member.held), bool(queue)):
+            released = health.verdict(now, has_company, bool(member.held), bool(queue))
+            if released:
                 self._end_trials(released, member)
                 reports.append(member.latest._replace(outcomes=released))
         return reports
 
     def _lose(self, member: Member, reason: str, queue: deque[Task]) -> Report:
-        if member.drain:  # the loss was expected
+        debug(f"the pool on {member.slots.host} is lost, with {counted(len(member.held), 'task')}")
+        if member.drain:  # The loss was expected.
             now = member.latest.now
             cut = [
                 (id, STOPPED, 0, at, now - at, b"", 0) for id, at in member.latest.active if id in member.held
@@ -311,3 +356,22 @@ class Fleet:
         del self._members[member.name]
         tasks = [*member.held.values(), *(task for task, _ in member.health.withheld)]
         queue.extendleft(sorted(tasks, reverse=True))
+
+
+def _next_order_at(member: Member, now: float, gap: float, tasks_wait: bool) -> float:
+    """A node that has nothing to do and nothing to hear is only asked now and then whether it is there."""
+    if member.sent is None:
+        return now
+    has_news = member.drain or member.stacks or member.cancelled
+    if member.held or has_news or (tasks_wait and not member.health.is_resting(now)):
+        return member.sent + gap
+    return member.sent + max(gap, _IDLE_POLL)
+
+
+def _wait_for_news(member: Member, is_full: bool, queue: deque[Task]) -> float:
+    """How long a node may hold its answer back. It can be sent no task meanwhile."""
+    if not member.held:
+        return 0.0
+    if is_full:
+        return _LONG_WAIT
+    return 0.0 if queue else _SHORT_WAIT

@@ -8,7 +8,7 @@ If one succeeds there, the pool is set aside. If they all fail there, or no othe
 from collections import deque
 from dataclasses import dataclass, field
 
-from ..messages import UNPREPARED, Outcome, Task
+from ..messages import STATUS, UNPREPARED, Outcome, Task, TaskId
 
 _SEVERAL = 3
 _FIRST_REST = 0.5
@@ -25,7 +25,7 @@ class Health:
     unprepared: bool = False  # a setup has failed
     withheld: deque[tuple[Task, Outcome]] = field(default_factory=deque)
     # The tasks that it failed and that other pools are now trying, each with the error that it had here.
-    on_trial: dict[int, bytes] = field(default_factory=dict)
+    on_trial: dict[TaskId, bytes] = field(default_factory=dict)
     first_failure: float = 0.0
     rests_until: float = 0.0
 
@@ -38,10 +38,11 @@ class Health:
 
     def withholds(self, task: Task, outcome: Outcome, now: float) -> bool:
         """Note a failure, and say whether it waits for a verdict."""
-        self.unprepared |= outcome[1] == UNPREPARED
+        self.unprepared |= outcome[STATUS] == UNPREPARED
         if self.has_finished and not self.is_suspect:
             return False
-        self.first_failure = self.first_failure if self.failures else now
+        if not self.failures:
+            self.first_failure = now
         self.failures += 1
         self.withheld.append((task, outcome))
         if self.is_suspect:
@@ -52,8 +53,7 @@ class Health:
     def note_success(self) -> None:
         self.has_finished = True
         if not (self.unprepared or self.is_set_aside):
-            self.failures, self.rests_until = 0, 0.0
-            self.on_trial.clear()
+            self._clear()
 
     def verdict(self, now: float, has_company: bool, has_work: bool, more_are_waiting: bool) -> list[Outcome]:
         """The withheld failures that must count after all. `has_company`: a pool that is no suspect could try them."""
@@ -61,10 +61,17 @@ class Health:
         if self.is_suspect:
             if has_company and (self.withheld or self.on_trial or self.is_set_aside):
                 return []
-            self.failures, self.rests_until, self.unprepared, self.is_set_aside = 0, 0.0, False, False
-            self.on_trial.clear()
+            self._clear()
         elif has_company and not self.has_finished and more_may_follow:
             return []
         released = [outcome for _, outcome in self.withheld]
         self.withheld.clear()
         return released
+
+    def _clear(self) -> None:
+        """End all suspicion."""
+        self.failures = 0
+        self.rests_until = 0.0
+        self.unprepared = False
+        self.is_set_aside = False
+        self.on_trial.clear()

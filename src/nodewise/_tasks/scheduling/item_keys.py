@@ -21,7 +21,9 @@ class ItemKeys:
     """
 
     def __init__(self, key: Callable[[Any], Any] | None) -> None:
-        self._key, self._keys, self._aliases = key, Keys(), Keys()
+        self._key = key
+        self._keys = Keys()
+        self._aliases = Keys()
         self._owners: dict[bytes, bytes | None] = {}  # of each value of `key`: one item, or None for several
 
     def __call__(self, index: int, item: Any) -> bytes:
@@ -34,9 +36,11 @@ class ItemKeys:
         return [self._with_alias(*each) for each in parts]
 
     def _with_alias(self, key: bytes, alias: bytes, value: bytes) -> bytes:
-        return key + alias if alias and self._owners[value] else key
+        has_one_owner = bool(alias) and self._owners[value] is not None
+        return key + alias if has_one_owner else key
 
     def _parts(self, index: int, item: Any) -> tuple[bytes, bytes, bytes]:
+        """Its key, its alias, and the digest of what `key=` gives for it. The last two are empty without `key=`."""
         value = self._key(item) if self._key else item
         try:
             alias = self._aliases(value)

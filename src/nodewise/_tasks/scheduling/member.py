@@ -1,4 +1,4 @@
-"""One pool of a fleet, as the caller sees it: which tasks it holds, and what it costs them when it leaves."""
+"""The one record of a pool in a fleet: which tasks it holds, and what it costs them when it leaves."""
 
 import math
 import time
@@ -6,7 +6,21 @@ from dataclasses import dataclass, field
 
 from ..._base.errors import NodewiseError
 from ..._base.text import duration
-from ..messages import LOST, OUTLASTED, SETUP, Drain, Offer, Outcome, Report, Slots, Task, Work
+from ..messages import (
+    INDEX,
+    LOST,
+    OUTLASTED,
+    SETUP,
+    START,
+    Drain,
+    Offer,
+    Outcome,
+    Report,
+    Slots,
+    Task,
+    TaskId,
+    Work,
+)
 from ..payloads import dump_task_error
 from .health import Health
 
@@ -17,11 +31,11 @@ class Member:
     offer: Offer
     slots: Slots
     latest: Report  # without its outcomes
-    held: dict[int, Task] = field(default_factory=dict)  # in the order in which it starts them
+    held: dict[TaskId, Task] = field(default_factory=dict)  # in the order in which it starts them
     health: Health = field(default_factory=Health)
-    reserve: int = 0
+    reserve: int = 0  # how many tasks it should have waiting
     sent: float | None = None  # when it got its latest order
-    awaited: bool = False
+    awaited: bool = False  # whether it owes the answer to that order
     period: float = 0.02  # how long it takes to serve it
     # For its next order.
     works: list[Work] = field(default_factory=list)
@@ -30,13 +44,15 @@ class Member:
     # For when it leaves.
     drain: Drain | None = None
     deadline: float = math.inf
-    saved: set[int] = field(default_factory=set)
+    saved: set[TaskId] = field(default_factory=set)
     joined: float = field(default_factory=time.monotonic)
     first_start: float = math.inf  # of any task, by its own clock
 
     def room(self, now: float) -> int:
         """How many tasks it can run at once."""
-        return 0 if self.drain or self.health.is_resting(now) else self.slots.size - self.latest.blocked
+        if self.drain or self.health.is_resting(now):
+            return 0
+        return self.slots.size - self.latest.blocked
 
     def leave(self, drain: Drain) -> None:
         before = self.drain or drain
@@ -45,20 +61,21 @@ class Member:
 
     def note(self, report: Report) -> None:
         self.latest = report._replace(outcomes=[], saved=(), notices=(), stacks=None, name=self.name)
-        self.saved = (
-            self.saved.union(report.saved) & self.held.keys() if self.saved or report.saved else self.saved
-        )
+        if self.saved or report.saved:
+            self.saved = self.saved.union(report.saved) & self.held.keys()
         if self.first_start == math.inf:
-            starts = [start for id, start in report.active if id & SETUP != SETUP]
-            self.first_start = min([math.inf, *starts, *(outcome[3] for outcome in report.outcomes)])
+            starts = [start for id, start in report.active if id[INDEX] != SETUP]
+            starts += [outcome[START] for outcome in report.outcomes]
+            self.first_start = min(starts, default=math.inf)
 
     def was_long(self, seconds: float) -> bool:
         """Whether a task that the time limit ended after this long needs a newly joined pool for its next try."""
         return bool(self.drain and self.drain.expires) and seconds > (time.monotonic() - self.joined) / 2
 
-    def outlasted(self, id: int, worker: int, start: float, seconds: float) -> Outcome | None:
+    def outlasted(self, id: TaskId, worker: int, start: float, seconds: float) -> Outcome | None:
         """The failure of a task that was cut by the time limit, if it had the job's whole time and saved nothing."""
-        if id in self.saved or not self.was_long(2 * seconds) or start > self.first_start + seconds / 10:
+        began_with_the_job = start <= self.first_start + seconds / 10
+        if id in self.saved or not self.was_long(2 * seconds) or not began_with_the_job:
             return None
         error = NodewiseError(
             f"it outlasted two whole jobs without saving (it ran for {duration(seconds)} in the last). Give the jobs "
@@ -68,9 +85,12 @@ class Member:
 
     def lost(self, reason: str) -> list[Outcome]:
         """The failures of the tasks that it had started, which no longer count as held."""
-        in_setup = sum(id & SETUP == SETUP for id, _ in self.latest.active)
+        in_setup = sum(id[INDEX] == SETUP for id, _ in self.latest.active)
+        known_to_run = [id for id, _ in self.latest.active if id in self.held]
         # A task may take its node down before any report names it. But it is among the first that the node holds.
-        started = dict.fromkeys([*(id for id, _ in self.latest.active if id in self.held), *self.held])
-        charged = list(started)[: max(0, self.slots.size - in_setup)]
+        in_order_of_start = list(dict.fromkeys([*known_to_run, *self.held]))
+        charged = in_order_of_start[: max(0, self.slots.size - in_setup)]
+        for id in charged:
+            del self.held[id]
         error = dump_task_error(NodewiseError(f"its node was lost ({reason})."))
-        return [(self.held.pop(id)[0], LOST, 0, self.latest.now, 0.0, error, 0) for id in reversed(charged)]
+        return [(id, LOST, 0, self.latest.now, 0.0, error, 0) for id in charged]

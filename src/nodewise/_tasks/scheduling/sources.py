@@ -12,6 +12,10 @@ from typing import Any
 from ..._base.errors import BadValue
 from ..._base.text import label, printable, warn
 
+# How far the objects that a source refers to are searched for a connection to SQLite.
+_DEEPEST = 5
+_WIDEST = 10_000
+
 
 def iterate(items: Iterable[Any]) -> Iterator[Any]:
     if hasattr(type(items), "columns"):
@@ -27,13 +31,16 @@ def iterate(items: Iterable[Any]) -> Iterator[Any]:
 
 def is_tied_to_thread(source: object) -> bool:
     """Whether it may read from SQLite, whose connections work only in the thread that made them."""
-    sqlite, level = sys.modules.get("sqlite3"), [source]
-    for _ in range(5 if sqlite else 0):
-        if sqlite and not {sqlite.Connection, sqlite.Cursor}.isdisjoint(map(type, level)):
+    sqlite = sys.modules.get("sqlite3")
+    if sqlite is None:
+        return False
+    level = [source]
+    for _ in range(_DEEPEST):
+        if not {sqlite.Connection, sqlite.Cursor}.isdisjoint(map(type, level)):
             return True
-        level = gc.get_referents(
-            *(part for part in level[:10_000] if not issubclass(type(part), type | ModuleType))
-        )
+        # Classes and modules are not looked into, since they lead to everything.
+        holders = [part for part in level[:_WIDEST] if not issubclass(type(part), type | ModuleType)]
+        level = gc.get_referents(*holders)
     return False
 
 
@@ -41,10 +48,11 @@ class BackgroundReader:
     """Reads in a thread, because a source may wait for something that the consumer of the results does."""
 
     def __init__(self, news: threading.Event) -> None:
-        self.ready: deque[Any] = deque()
+        self._ready: deque[Any] = deque()
         self.idle = threading.Event()
         self.idle.set()
-        self._news, self._asked = news, threading.Semaphore(0)
+        self._news = news
+        self._asked = threading.Semaphore(0)
         self._turn: Iterator[Any] | None = None
         run = contextvars.copy_context().run
         threading.Thread(target=run, args=[self._main], name="nodewise-items", daemon=True).start()
@@ -56,17 +64,26 @@ class BackgroundReader:
         self._asked.release()
         self.idle.wait(patience)
 
+    def take(self) -> Iterator[Any]:
+        """What it has read since the last call."""
+        while self._ready:
+            yield self._ready.popleft()
+
     def close(self) -> None:
         self._turn = None
         self._asked.release()
 
     def _main(self) -> None:
-        while self._asked.acquire() and (turn := self._turn):
+        while True:
+            self._asked.acquire()
+            turn = self._turn
+            if turn is None:
+                return
             for entry in turn:
-                self.ready.append(entry)
+                self._ready.append(entry)
                 if not self._turn:
                     return
-                if len(self.ready) == 1:
+                if len(self._ready) == 1:
                     self._news.set()
             self.idle.set()
             self._news.set()

@@ -24,16 +24,17 @@ class PeakMeter:
         children = self._new_record(resource.RUSAGE_CHILDREN)
         with swallow(OSError, IndexError, ValueError):
             if self._files:
-                own = int(os.pread(self._files[0], 4096, 0).partition(b"VmHWM:")[2].split(None, 1)[0]) << 10
-                os.write(self._files[1], b"5")  # this resets the mark
-                return max(own, children)
+                status, clear_refs = self._files
+                _, _, rest = os.pread(status, 4096, 0).partition(b"VmHWM:")
+                kibibytes = int(rest.split(None, 1)[0])
+                os.write(clear_refs, b"5")  # This resets the mark.
+                return max(kibibytes << 10, children)
         return max(self._new_record(resource.RUSAGE_SELF), children)
 
     def _new_record(self, who: int) -> int:
         """These marks cannot be reset, so they say something about a task only if it has raised them."""
-        before, self._highest[who] = self._highest[who], resource.getrusage(who).ru_maxrss
-        return (
-            0
-            if self._highest[who] == before
-            else self._highest[who] << (0 if sys.platform == "darwin" else 10)
-        )
+        highest = resource.getrusage(who).ru_maxrss
+        if highest == self._highest[who]:
+            return 0
+        self._highest[who] = highest
+        return highest if sys.platform == "darwin" else highest << 10  # Linux counts in KiB.

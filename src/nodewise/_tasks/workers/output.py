@@ -23,16 +23,20 @@ def last_output(scratch: int, log: str | None) -> str:
             with open(log, "rb") as file:
                 file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL))
                 _, marked, data = file.read().rpartition(_MARK)
-            data = data.partition(b"\n")[2] if marked else data
+            if marked:  # The rest of the mark's line names the task before this one.
+                _, _, data = data.partition(b"\n")
     return data.decode(errors="replace")
 
 
-class Output:
+class TaskOutput:
     """A worker's own output. With a log it all goes there, and a line after each task's says whose it was."""
 
     def __init__(self, scratch: int, log: str | None) -> None:
         self.needs_mark = bool(log)
-        self._scratch, self._log, self._tail, self._size = scratch, log, b"", 0
+        self._scratch = scratch
+        self._log = log
+        self._tail = b""  # the end of the current task's output, if there is no log
+        self._size = 0  # of the log, at its latest mark
         with swallow(AttributeError):
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         if log:
@@ -50,7 +54,8 @@ class Output:
         self._flush()
         with swallow(OSError):  # a log is not worth a result
             if not self._log:
-                self._tail, self.needs_mark = b"", False
+                self._tail = b""
+                self.needs_mark = False
                 os.pwrite(self._scratch, bytes(TAIL), 0)
             elif os.lseek(self._file, 0, os.SEEK_CUR) != self._size:
                 os.write(self._file, _MARK + f"{source}]\n".encode())
@@ -73,7 +78,8 @@ class Output:
     def _copying(self, write: Callable[[str], int]) -> Callable[[str], int]:
         def copy(text: str) -> int:
             written = write(text)
-            self._tail, self.needs_mark = (self._tail + text[-TAIL:].encode(errors="replace"))[-TAIL:], True
+            self._tail = (self._tail + text[-TAIL:].encode(errors="replace"))[-TAIL:]
+            self.needs_mark = True
             with swallow(OSError):
                 os.pwrite(self._scratch, self._tail, 0)
             return written

@@ -8,24 +8,28 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from ..._base.debug import swallow
+from ..._base.debug import debug, swallow
 from ..._base.errors import NodewiseError, TimedOut
 from ..._base.own_folders import ForeignFolder, make_own_folder
 from ..._base.processes import Reaper
 from .. import messages, policy
 from ..messages import (
+    ID,
+    ITEM,
     KILLED,
     NO_MEMORY,
     RAISED,
     STOPPED,
     UNPREPARED,
-    WORK_SHIFT,
+    WORK,
     Alone,
     Outcome,
     Report,
     Slots,
     Task,
+    TaskId,
     Work,
 )
 from ..payloads import dump_task_error
@@ -42,31 +46,45 @@ _FALSE_STARTS = 3  # in a row, by one worker
 _TOO_MANY = "Lower workers_per_node, or raise `ulimit -n` and -u"
 
 
+class _Stop(NamedTuple):
+    """What is to happen to the tasks of a cancelled work."""
+
+    deadline: float  # when they are ended
+    warn: bool  # whether they are told to stop before that
+
+
+class _FailedSetup(NamedTuple):
+    work: int
+    worker: int
+    error: bytes
+
+
 class Pool:
     """The `Engine` for this machine."""
 
     def __init__(self, work: Work, slots: Slots) -> None:
-        self._slots, self.size = slots, slots.size
+        self._slots = slots
+        self.size = slots.size
         self._base = work  # every worker loads this one first
         self._works = {work.number: work}  # those whose tasks may start
-        # For each cancelled work: when its tasks are ended, and whether they are told to stop before that.
-        self._stops: dict[int, tuple[float, bool]] = {}
+        self._stops: dict[int, _Stop] = {}  # for each cancelled work
         self._workers: dict[int, WorkerProcess] = {}
         # Workers that are being ended. Each keeps its slot until it is gone.
         self._ending: dict[int, Generator[None, None, None]] = {}
         self._surveying: Iterator[None] | None = None
         self._false_starts = [0] * slots.size
-        self._pace = 1
+        self._pace = 1  # how many tasks make a batch
         self._checked = self._surveyed = time.monotonic()
         self._exclusive = False  # whether a task has the node to itself, or is waiting for that
         self._returned: list[Task] = []
-        self._unprepared: list[tuple[int, int, bytes]] = []  # work, worker and error
+        self._unprepared: list[_FailedSetup] = []
         self._outcomes: list[Outcome] = []
-        self._saved: list[int] = []
+        self._saved: list[TaskId] = []
         self._notices: list[str] = []
-        self._active: tuple[tuple[int, float], ...] = ()
-        self._stacks: tuple[tuple[int, str], ...] | None = None
-        self._sessions, self._reaper = Sessions(), Reaper()
+        self._active: tuple[tuple[TaskId, float], ...] = ()
+        self._stacks: tuple[tuple[TaskId, str], ...] | None = None
+        self._sessions = Sessions()
+        self._reaper = Reaper()
         self._selector = selectors.DefaultSelector()
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
@@ -90,9 +108,9 @@ class Pool:
 
     def cancel(self, number: int, grace: float, warn: bool = True) -> None:
         self._works.pop(number, None)
-        deadline, warned = self._stops.get(number, (math.inf, False))
-        self._stops[number] = min(deadline, time.monotonic() + grace), warn or warned
-        self._checked = 0.0
+        before = self._stops.get(number, _Stop(math.inf, False))
+        self._stops[number] = _Stop(min(before.deadline, time.monotonic() + grace), warn or before.warn)
+        self._checked = 0.0  # The next step looks at every worker, without waiting.
 
     def stop(self, grace: float, warn: bool = True) -> None:
         """Cancel every work. Step on until `has_stopped`."""
@@ -110,7 +128,8 @@ class Pool:
                 self._woken.recv(4096)
             else:
                 self._listen(key.data, events)
-        if (now := time.monotonic()) > self._checked + _TICK / 2:
+        now = time.monotonic()
+        if now > self._checked + _TICK / 2:
             self._checked = now
             for worker in list(self._workers.values()):
                 self._check(worker, now)
@@ -146,10 +165,15 @@ class Pool:
             running += worker.busy
             ready += not worker.loading
             slow += worker.loading is not None and now > worker.since + _SLOW_SETUP
-        usable = max(1, running) if self._exclusive else ready if slow else self.size
+        if self._exclusive:
+            usable = max(1, running)
+        elif slow:
+            usable = ready
+        else:
+            usable = self.size
         if self._active:
             doing = {worker.doing for worker in self._workers.values()}
-            self._active = tuple(each for each in self._active if each[0] in doing)
+            self._active = tuple((id, start) for id, start in self._active if id in doing)
         report = Report(
             self._slots,
             time.monotonic(),
@@ -161,7 +185,10 @@ class Pool:
             notices=tuple(self._notices),
             stacks=self._stacks,
         )
-        self._outcomes, self._saved, self._notices, self._stacks = [], [], [], None
+        self._outcomes = []
+        self._saved.clear()
+        self._notices.clear()
+        self._stacks = None
         return report
 
     def _hand_out(self, queue: deque[Task]) -> None:
@@ -170,42 +197,58 @@ class Pool:
         self._exclusive = any(worker.alone and worker.busy for worker in workers)
         if not queue or self._exclusive:
             return
-        if type(queue[0][1]) is Alone and not self._clear_the_node():
+        if _must_run_alone(queue[0]) and not self._clear_the_node():
             return
-        loading = sum(worker.loading is not None for worker in workers)
-        wanted = 1 if self._exclusive else len(queue)
+        # This many tasks wait, for which no worker is getting ready.
+        unserved = 1 if self._exclusive else len(queue)
+        unserved -= sum(worker.loading is not None for worker in workers)
         for worker in workers:
             if worker.busy or worker.loading or worker.told:
                 continue
-            if not queue or not (work := self._works.get(queue[0][0] >> WORK_SHIFT)):
-                return
-            worker.alone = type(queue[0][1]) is Alone
-            if worker.alone and not self._exclusive:
+            work = self._next_work(queue)
+            if work is None:
                 return
             if work.number in worker.loaded:
-                count = min(self._pace, policy.fair_share(len(queue), 1, self._slots.size))
-                tasks = policy.take_batch(queue, max(1, count), _BATCH_BYTES)
-                worker.start_batch(tasks, _LEASE)
-                wanted -= len(tasks)
-            elif loading < wanted:
-                loading += 1
+                unserved -= self._start_batch(worker, queue)
+            elif unserved > 0:
+                unserved -= 1
                 worker.load(work)
             if worker.unsent:
                 self._watch(worker)
-        if wanted > loading and len(self._workers) + len(self._ending) < self._slots.size:
-            vacant = sorted(set(range(self._slots.size)) - self._workers.keys() - self._ending.keys())
-            for number in vacant[: wanted - loading]:
+        if unserved > 0:
+            self._start_workers(unserved)
+
+    def _next_work(self, queue: deque[Task]) -> Work | None:
+        """The work of the first task in the queue, if that task may start now."""
+        if not queue or (_must_run_alone(queue[0]) and not self._exclusive):
+            return None
+        return self._works.get(queue[0][ID][WORK])
+
+    def _start_batch(self, worker: WorkerProcess, queue: deque[Task]) -> int:
+        """Returns how many tasks it has got."""
+        worker.alone = _must_run_alone(queue[0])
+        count = min(self._pace, policy.fair_share(len(queue), 1, self.size))
+        tasks = policy.take_batch(queue, max(1, count), _BATCH_BYTES)
+        worker.start_batch(tasks, _LEASE)
+        return len(tasks)
+
+    def _start_workers(self, most: int) -> None:
+        if len(self._workers) + len(self._ending) < self.size:
+            vacant = sorted(set(range(self.size)) - self._workers.keys() - self._ending.keys())
+            for number in vacant[:most]:
                 self._start(number)
 
     def _refuse(self, queue: deque[Task]) -> None:
         """Answer for tasks that cannot run here: one for each failed setup, and those of cancelled works."""
         now = time.monotonic()
-        for number, worker, error in self._unprepared:
-            if queue and number in (self._base.number, queue[0][0] >> WORK_SHIFT):
-                self._outcomes.append((queue.popleft()[0], UNPREPARED, worker, now, 0.0, error, 0))
+        for failed in self._unprepared:
+            if queue and failed.work in (self._base.number, queue[0][ID][WORK]):
+                id, _ = queue.popleft()
+                self._outcomes.append((id, UNPREPARED, failed.worker, now, 0.0, failed.error, 0))
         self._unprepared.clear()
-        while queue and queue[0][0] >> WORK_SHIFT not in self._works:
-            self._outcomes.append((queue.popleft()[0], STOPPED, 0, now, 0.0, b"", 0))
+        while queue and queue[0][ID][WORK] not in self._works:
+            id, _ = queue.popleft()
+            self._outcomes.append((id, STOPPED, 0, now, 0.0, b"", 0))
 
     def _clear_the_node(self) -> bool:
         """End all workers but one as they fall idle, since they too hold memory. Says whether that is done."""
@@ -221,11 +264,12 @@ class Pool:
                 make_own_folder(Path(self._base.log_dir))
             worker = WorkerProcess(self._slots, number, self._base.log_dir, self._reaper)
         except ForeignFolder as error:
-            self._unprepared.append((self._base.number, number, dump_task_error(error.with_traceback(None))))
+            packed = dump_task_error(error.with_traceback(None))
+            self._unprepared.append(_FailedSetup(self._base.number, number, packed))
         except OSError as error:
             advice = "Check log_dir" if error.filename else _TOO_MANY
             problem = NodewiseError(f"cannot start worker {number}: {error}. {advice}.")
-            self._unprepared.append((self._base.number, number, dump_task_error(problem)))
+            self._unprepared.append(_FailedSetup(self._base.number, number, dump_task_error(problem)))
         else:
             self._workers[number] = worker
             self._selector.register(worker.control, selectors.EVENT_READ, worker)
@@ -233,26 +277,31 @@ class Pool:
             self._watch(worker)
 
     def _watch(self, worker: WorkerProcess) -> None:
-        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if worker.unsent else 0)
+        events = selectors.EVENT_READ
+        if worker.unsent:
+            events |= selectors.EVENT_WRITE
         self._selector.modify(worker.control, events, worker)
 
     def _listen(self, worker: WorkerProcess, ready: int) -> None:
         if ready & selectors.EVENT_WRITE:
             worker.flush()
             self._watch(worker)
-        if (events := worker.events()) is None:
-            return self._end(worker, died=True)
+        events = worker.events()
+        if events is None:
+            self._end(worker, died=True)
+            return
         if messages.SAVED in events:
-            self._saved.append(worker.batch[0][0] if worker.batch else worker.latest)
+            self._saved.append(worker.batch[0][ID] if worker.batch else worker.latest)
         self._collect(worker)
         worker.started |= messages.STARTED in events
         if worker.loading and worker.problem:
-            self._unprepared.append((worker.loading.number, worker.number, worker.problem))
+            self._unprepared.append(_FailedSetup(worker.loading.number, worker.number, worker.problem))
             worker.loading = None
             self._end(worker)
         elif worker.loading and messages.READY in events:
             worker.loaded.add(worker.loading.number)
-            worker.loading, self._false_starts[worker.number] = None, 0
+            worker.loading = None
+            self._false_starts[worker.number] = 0
         elif messages.FINISHED in events:
             worker.busy = False
             self._pace = policy.next_pace(self._pace, worker.succeeded, worker.spent)
@@ -263,34 +312,43 @@ class Pool:
     def _check(self, worker: WorkerProcess, now: float) -> None:
         """`now` was read before the answers are, which is what makes it safe to take tasks back."""
         if worker.has_ended():  # its children may still hold its socket open
-            return self._end(worker, died=True)
+            self._end(worker, died=True)
+            return
         if worker.busy:
             self._collect(worker)
             if now > worker.deadline and len(worker.batch) > 1:
                 self._pace = 1
                 self._take_back(worker, keep=1)
-        if (doing := worker.doing) is None:
-            if not self._works:
-                return self._end(worker)
-            for number in worker.loaded - self._works.keys():
-                worker.loaded.remove(number)
-                worker.send("forget", number)
-        elif work := self._works.get(doing >> WORK_SHIFT):
-            if worker.batch and (limit := work.task_timeout) and now > worker.since + limit:
+        doing = worker.doing
+        if doing is None:
+            self._check_idle(worker)
+        elif doing[WORK] in self._works:
+            limit = self._works[doing[WORK]].task_timeout
+            if worker.batch and limit and now > worker.since + limit:
                 self._end(worker, overdue=TimedOut(f"it timed out, after task_timeout={limit:g} s."))
         else:
-            deadline, warn = self._stops[doing >> WORK_SHIFT]
-            if worker.loading:  # it has nothing to save, but other works may still have a use for it
-                if not self._works or now > worker.since + _SLOW_SETUP:
-                    self._end(worker)
-            elif now >= deadline:
+            self._check_cancelled(worker, self._stops[doing[WORK]], now)
+
+    def _check_idle(self, worker: WorkerProcess) -> None:
+        if not self._works:
+            self._end(worker)
+            return
+        for number in worker.loaded - self._works.keys():
+            worker.loaded.remove(number)
+            worker.send("forget", number)
+
+    def _check_cancelled(self, worker: WorkerProcess, stop: _Stop, now: float) -> None:
+        if worker.loading:  # It has nothing to save, but other works may still have a use for it.
+            if not self._works or now > worker.since + _SLOW_SETUP:
                 self._end(worker)
-            elif warn and not worker.told:
-                worker.ask_to_stop()
+        elif now >= stop.deadline:
+            self._end(worker)
+        elif stop.warn and not worker.told:
+            worker.ask_to_stop()
 
     def _survey(self, now: float) -> None:
-        slow = [each for each in self._workers.values() if now > each.since + _SURVEY_SECONDS]
-        self._active = tuple((doing, each.since) for each in slow if (doing := each.doing) is not None)
+        slow = [worker for worker in self._workers.values() if now > worker.since + _SURVEY_SECONDS]
+        self._active = tuple((worker.doing, worker.since) for worker in slow if worker.doing)
         for worker in slow:
             if worker.batch:
                 worker.peak = max(worker.peak, self._sessions.memory(worker.pid))
@@ -301,7 +359,8 @@ class Pool:
         stacks = []
         while asked:
             for worker, steps in list(asked.items()):
-                if self._workers.get(worker.number) is not worker or (doing := worker.doing) is None:
+                doing = worker.doing
+                if doing is None or self._workers.get(worker.number) is not worker:
                     del asked[worker]
                     continue
                 try:
@@ -328,7 +387,8 @@ class Pool:
             self._collect(worker)
         self._selector.unregister(worker.control)
         del self._workers[worker.number]
-        self._ending[worker.number] = steps = self._ending_steps(worker, died, overdue)
+        steps = self._ending_steps(worker, died, overdue)
+        self._ending[worker.number] = steps
         next(steps)
 
     def _ending_steps(
@@ -336,32 +396,50 @@ class Pool:
     ) -> Generator[None, None, None]:
         try:
             seconds = time.monotonic() - worker.since
-            stack = (yield from worker.last_stack() if died else worker.stack()) if died or overdue else ""
+            stack = ""
+            if died:
+                stack = yield from worker.last_stack()
+            elif overdue:
+                stack = yield from worker.stack()
             output = worker.output()
-            yield from worker.dismiss() if worker.doing is None else worker.terminate(self._sessions)
+            if worker.doing is None:
+                yield from worker.dismiss()
+            else:
+                yield from worker.terminate(self._sessions)
             yield
             if messages.SAVED in (worker.events() or b""):
                 self._saved.append(worker.latest)
         finally:
             code, how = worker.kill()
             worker.close()
+        if died or overdue:
+            why = "its task timed out" if overdue else f"it {how}"
+            debug(f"worker {worker.number} is retired, because {why}")
+
         if worker.batch:
-            killed = NO_MEMORY if code == -signal.SIGKILL else KILLED
-            status = RAISED if overdue else killed if died else STOPPED
-            cause = overdue or NodewiseError(f"its process {how}.")
-            error = b"" if status == STOPPED else dump_task_error(cause, stack=stack, output=output)
-            id = worker.batch.popleft()[0]
+            status, error = STOPPED, b""
+            if overdue:
+                status = RAISED
+                error = dump_task_error(overdue, stack=stack, output=output)
+            elif died:
+                status = NO_MEMORY if code == -signal.SIGKILL else KILLED
+                error = dump_task_error(NodewiseError(f"its process {how}."), stack=stack, output=output)
+            id, _ = worker.batch.popleft()
             self._outcomes.append((id, status, worker.number, worker.since, seconds, error, worker.peak))
             self._take_back(worker, keep=0)
         elif worker.loading and died:
-            self._false_starts[worker.number] += 1
-            if (count := self._false_starts[worker.number]) >= _FALSE_STARTS:
-                cause = NodewiseError(
-                    f"a worker {how} while it loaded the function or ran setup, {count} times."
-                )
-                self._unprepared.append(
-                    (worker.loading.number, worker.number, dump_task_error(cause, stack=stack))
-                )
+            self._note_false_start(worker.loading, worker.number, how, stack)
+
+    def _note_false_start(self, work: Work, worker: int, how: str, stack: str) -> None:
+        self._false_starts[worker] += 1
+        count = self._false_starts[worker]
+        if count >= _FALSE_STARTS:
+            cause = NodewiseError(f"a worker {how} while it loaded the function or ran setup, {count} times.")
+            self._unprepared.append(_FailedSetup(work.number, worker, dump_task_error(cause, stack=stack)))
+
+
+def _must_run_alone(task: Task) -> bool:
+    return type(task[ITEM]) is Alone
 
 
 def _advance(steps: Iterator[None]) -> bool:

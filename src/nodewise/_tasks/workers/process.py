@@ -6,7 +6,6 @@ What takes time is a generator, which the pool advances at each of its steps. So
 import contextlib
 import os
 import pickle
-import re
 import select
 import signal
 import socket
@@ -17,6 +16,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import IO
 
+from ..._base import stacks
 from ..._base.debug import swallow
 from ..._base.own_folders import file_mode
 from ..._base.pickling import PROTOCOL
@@ -26,14 +26,20 @@ from ..._placement.detect import as_single_process
 from ..messages import (
     ANSWER,
     DONE,
+    ID,
+    INDEX,
     NOTICE,
+    PEAK,
+    SECONDS,
     SETUP,
+    START,
     STOPPED,
     UNPREPARED,
-    WORK_SHIFT,
+    WORK,
     Outcome,
     Slots,
     Task,
+    TaskId,
     Work,
 )
 from .output import TAIL, last_output
@@ -47,7 +53,7 @@ _THREAD_POOLS = [f"{name}_NUM_THREADS" for name in _LIBRARIES] + [
 _STACK_SECONDS = 1.5
 _TERM_SECONDS = 2.0  # between SIGTERM and SIGKILL
 _EXIT_SECONDS = 10.0
-_OUR_FRAME = re.compile(r'^  File "(<string>|.*/nodewise/_tasks/[^"]*)", line .*\n', re.MULTILINE)
+_OUR_FILES = "<string>", "/nodewise/_tasks/"  # A task's stack is shown without their frames.
 
 
 class WorkerProcess:
@@ -55,14 +61,17 @@ class WorkerProcess:
         self.number = number
         self.loaded: set[int] = set()  # the numbers of the works that it is ready for
         self.loading: Work | None = None
-        self.started = self.busy = self.alone = False
+        self.started = False  # whether it has set up its handlers for signals
+        self.busy = False  # whether it may still start a task of its batch
+        self.alone = False  # whether that batch is a task that has the node to itself
         self.told = False  # to stop. It takes no more tasks, since `should_stop` would stay true in them.
         self.batch: deque[Task] = deque()  # not yet answered; the first is running
         self.since = time.monotonic()  # when that one, or the loading, started
         self.deadline = 0.0
-        self.latest = 0  # the id of the latest task that it was given
+        self.latest: TaskId = (0, SETUP)  # the first task of its latest batch
         self.peak = 0  # the most memory that its session was seen to hold during the running task
-        self.succeeded, self.spent = 0, 0.0  # in this batch
+        self.succeeded = 0  # how many tasks of this batch
+        self.spent = 0.0  # the seconds that this batch's tasks took
         self.notices: list[str] = []
         self.problem: bytes | None = None  # why it could not load a work
         self.unsent = memoryview(b"")
@@ -101,25 +110,32 @@ class WorkerProcess:
         if self.log:
             # If this fails, the worker meets the same error when it opens the log, and reports it.
             with swallow(OSError):
-                self.log, self._made_log = _new_log(Path(self.log)), True
+                self.log = _new_log(Path(self.log))
+                self._made_log = True
 
     @property
-    def doing(self) -> int | None:
+    def doing(self) -> TaskId | None:
         """The id of its running task or of its setup."""
         if self.loading:
-            return self.loading.number << WORK_SHIFT | SETUP
-        return self.batch[0][0] if self.batch else None
+            return self.loading.number, SETUP
+        return self.batch[0][ID] if self.batch else None
 
     def load(self, work: Work) -> None:
-        self.loading, self.since = work, time.monotonic()
+        self.loading = work
+        self.since = time.monotonic()
         self.send("load", work, self.log)
 
     def start_batch(self, tasks: list[Task], lease: float) -> None:
         """After `lease` seconds it starts no more of them."""
         self.batch.extend(tasks)
-        self.busy, self.succeeded, self.spent, self.since = True, 0, 0.0, time.monotonic()
-        self.deadline, self.latest = self.since + lease, tasks[0][0]
-        self.send("run", self.deadline, [task[0] for task in tasks], [task[1] for task in tasks])
+        self.busy = True
+        self.succeeded = 0
+        self.spent = 0.0
+        self.since = time.monotonic()
+        self.deadline = self.since + lease
+        self.latest = tasks[0][ID]
+        indexes = [id[INDEX] for id, _ in tasks]
+        self.send("run", self.latest[WORK], self.deadline, indexes, [item for _, item in tasks])
 
     def send(self, *message: object) -> None:
         """Never waits, since the process may be stopped. While there is `unsent`, call `flush` when it can write."""
@@ -146,21 +162,10 @@ class WorkerProcess:
 
     def answers(self) -> list[Outcome]:
         """What it has finished since the last call."""
-        buffer = self._buffer
-        with swallow(BlockingIOError):
-            while data := os.read(self._pipe, 1 << 16):
-                buffer += data
         outcomes: list[Outcome] = []
-        at, end, head = 0, len(buffer), ANSWER.size
-        if end < head or end < head + ANSWER.unpack_from(buffer)[-1]:
-            return outcomes
-        data, number, unpack, finish = bytes(buffer), self.number, ANSWER.unpack_from, self.batch.popleft
-        failed, spent = 0, 0.0
-        while at + head <= end:
-            status, start, seconds, peak, size = unpack(data, at)
-            if (stop := at + head + size) > end:
-                break
-            payload, at = data[at + head : stop], stop
+        spent = 0.0
+        failed = 0
+        for status, start, seconds, peak, payload in self._read_answers():
             if status != DONE:
                 if status == NOTICE:
                     self.notices.append(payload.decode())
@@ -171,16 +176,44 @@ class WorkerProcess:
                 self.told |= status == STOPPED
                 failed += 1
             spent += seconds
-            outcomes.append((finish()[0], status, number, start, seconds, payload, peak))
-        del buffer[:at]
-        if outcomes:
-            self.succeeded += len(outcomes) - failed
-            self.spent += spent
-            self.since = outcomes[-1][3] + outcomes[-1][4]
-            if self.peak > outcomes[0][6]:
-                outcomes[0] = (*outcomes[0][:6], self.peak)
-            self.peak = 0
+            id, _ = self.batch.popleft()
+            outcomes.append((id, status, self.number, start, seconds, payload, peak))
+        if not outcomes:
+            return outcomes
+        self.succeeded += len(outcomes) - failed
+        self.spent += spent
+        self.since = outcomes[-1][START] + outcomes[-1][SECONDS]
+        # What the pool has measured from outside belongs to the task that was running then.
+        if self.peak > outcomes[0][PEAK]:
+            outcomes[0] = (*outcomes[0][:PEAK], self.peak)
+        self.peak = 0
         return outcomes
+
+    def _read_answers(self) -> Iterator[tuple[int, float, float, int, bytes]]:
+        """The status, start, seconds, peak and payload of each answer that has come whole."""
+        buffer = self._buffer
+        try:
+            while more := os.read(self._pipe, 1 << 16):
+                buffer += more
+        except BlockingIOError:  # The pipe is empty, which is no error.
+            pass
+        head = ANSWER.size
+        if len(buffer) < head:
+            return
+        *_, first_size = ANSWER.unpack_from(buffer)
+        if len(buffer) < head + first_size:  # A large answer is not copied until all of it is here.
+            return
+        data = bytes(buffer)
+        end = len(data)
+        at = 0
+        while at + head <= end:
+            status, start, seconds, peak, size = ANSWER.unpack_from(data, at)
+            stop = at + head + size
+            if stop > end:
+                break
+            yield status, start, seconds, peak, data[at + head : stop]
+            at = stop
+        del buffer[:at]
 
     def has_ended(self) -> bool:
         return self._popen.poll() is not None
@@ -198,8 +231,10 @@ class WorkerProcess:
         if self.started:
             self._popen.send_signal(signal.SIGQUIT)
             yield from _waiting(lambda: os.fstat(scratch).st_size > TAIL or self.has_ended(), _STACK_SECONDS)
+            # It is written a few bytes at a time, so we wait until the file has stopped growing.
             size = 0
-            while size < (size := os.fstat(scratch).st_size):  # it is written a few bytes at a time
+            while size < os.fstat(scratch).st_size:
+                size = os.fstat(scratch).st_size
                 yield
         return self._take_stack()
 
@@ -209,9 +244,9 @@ class WorkerProcess:
         return self._take_stack()
 
     def _take_stack(self) -> str:
-        text = _OUR_FRAME.sub("", os.pread(self._scratch.fileno(), 1 << 15, TAIL).decode(errors="replace"))
+        dump = os.pread(self._scratch.fileno(), 1 << 15, TAIL).decode(errors="replace")
         self._scratch.truncate(self._scratch.seek(TAIL))
-        return re.sub(r" 0x[0-9a-f]+| *\n*Extension modules: .*", "", text).strip()
+        return stacks.of_all_threads(dump, hidden=_OUR_FILES)
 
     def dismiss(self) -> Iterator[None]:
         """Let an idle worker exit by itself, which flushes the files that its tasks left open."""
@@ -241,8 +276,12 @@ class WorkerProcess:
         """End it and whatever it started. Gives its status, and says how it ended."""
         status = end_tree(self._popen, grace=0, session=self.started and self.doing is not None)
         self._reaper.forget(self.pid)
-        how = how_it_ended(status) + (", perhaps for lack of memory" if status == -signal.SIGKILL else "")
-        return status, how + (f" (its output is in {self.log})" if self._has_log() else "")
+        how = how_it_ended(status)
+        if status == -signal.SIGKILL:
+            how += ", perhaps for lack of memory"
+        if self._has_log():
+            how += f" (its output is in {self.log})"
+        return status, how
 
     def close(self) -> None:
         self._files.close()
@@ -264,7 +303,8 @@ def _waiting(is_over: Callable[[], bool], limit: float) -> Iterator[None]:
 
 def _new_log(wanted: Path) -> str:
     """Create an empty log under this name, or a like one if it is taken. So no file or link of others is used."""
-    path, mode = wanted, file_mode(wanted.parent)
+    path = wanted
+    mode = file_mode(wanted.parent)
     while True:
         try:
             path.touch(mode, exist_ok=False)

@@ -10,7 +10,7 @@ from ..._base.sockets import host_name
 from ..._devices.gpus import visible_gpus
 from ..._placement.memory import memory_limit
 from ..._stopping import signals
-from ..messages import DONE, Offer, Order, Report, Slots, Task, Work
+from ..messages import DONE, ID, SECONDS, STATUS, Offer, Order, Report, Slots, Task, TaskId, Work
 from ..payloads import dump_task_error
 from .pool import Pool
 
@@ -34,7 +34,8 @@ class RemotePool:
 
     def __init__(self, work: Work, slots: Slots) -> None:
         self.news = threading.Event()
-        self._work, self._slots = work, slots
+        self._work = work
+        self._slots = slots
         self._pool: Pool | None = None
         self._orders: deque[Order] = deque()
         self._queue: deque[Task] = deque()
@@ -86,16 +87,18 @@ class RemotePool:
         if order.grace is not None:
             pool.stop(order.grace, order.warn)
 
-    def _surplus(self, report: Report) -> tuple[int, ...]:
+    def _surplus(self, report: Report) -> tuple[TaskId, ...]:
         """Take out the waiting tasks that another node could start sooner."""
         if not self._give_back or time.monotonic() < self._delivered + _KEEP_SECONDS:
             return ()
         room = max(0, self._slots.size - report.running - report.blocked)
-        return tuple(self._queue.pop()[0] for _ in range(len(self._queue) - room))
+        return tuple(self._queue.pop()[ID] for _ in range(len(self._queue) - room))
 
     def _note(self, new: Report) -> None:
-        if any(outcome[1] != DONE and outcome[4] > 10 * _SIGNAL_LAG for outcome in new.outcomes):
-            time.sleep(0 if signals.signalled() else _SIGNAL_LAG)
+        # A failure that a stop signal caused must be reported with that signal. Only long tasks can afford the wait.
+        failures = [outcome for outcome in new.outcomes if outcome[STATUS] != DONE]
+        if any(failure[SECONDS] > 10 * _SIGNAL_LAG for failure in failures) and not signals.signalled():
+            time.sleep(_SIGNAL_LAG)
         with self._lock:
             old = self._unreported
             old.outcomes.extend(new.outcomes)

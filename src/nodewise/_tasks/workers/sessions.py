@@ -29,8 +29,11 @@ class Sessions:
             self._looked = time.monotonic()
         found = []
         for pid in self._members[leader]:
+            if pid == leader:
+                continue
             with swallow(psutil.Error):
-                if pid != leader and (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
 
@@ -45,10 +48,11 @@ class Sessions:
         """What the session holds now, in bytes. Of the pages that processes may share, the most that one has."""
         import psutil
 
-        private, shared = 0, 0
+        private = shared = 0
         with swallow(psutil.Error):
             for process in psutil.Process(leader), *self.followers(leader):
                 info = process.memory_info()
-                private += info.rss - (mapped := getattr(info, "shared", 0))
+                mapped = getattr(info, "shared", 0)
+                private += info.rss - mapped
                 shared = max(shared, mapped)
         return private + shared

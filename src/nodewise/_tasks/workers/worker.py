@@ -9,32 +9,29 @@ import faulthandler
 import gc
 import os
 import pickle
-import posix
 import select
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence, Set, Sized
-from functools import partial, wraps
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..._base import exit_hooks
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL
 from ..._stopping import task
-from .. import messages
-from ..messages import ANSWER, DONE, NO_MEMORY, NOTICE, RAISED, SETUP, STOPPED, UNPREPARED, WORK_SHIFT, Work
+from .. import messages, script_classes
+from ..messages import ANSWER, DONE, NO_MEMORY, NOTICE, RAISED, STOPPED, UNPREPARED, Work
 from ..payloads import cannot_load, dump_task_error, result_pickler
 from .memory import PeakMeter
-from .output import Output
+from .output import TaskOutput
 
 # True while a worker imports the user's modules. One that calls `map` then would start workers without end.
 importing = False
 
 _MEASURED = 0.003  # seconds. Reading the peak memory of a quicker task would cost over 1% of its time.
-# Going back to the first folder would cost a quicker task a third more, so it does that only after `os.chdir`.
-_INSTANT = 2e-5
 _SIGKILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # as Python and as a shell report it
 
 
@@ -57,98 +54,89 @@ def main() -> None:
             del arguments
 
 
+class _LoadedWork(NamedTuple):
+    fn: Callable[[Any], Any]
+    batched: bool
+    dumps: Callable[[object], bytes]  # the pickler of its results
+    folder: int  # a descriptor of the folder in which its tasks start
+
+
 class _Worker:
     """The pool calls `load`, `run` and `forget`."""
 
     def __init__(self, control: int, pipe: int, scratch: int) -> None:
-        self._control, self._pipe, self._scratch = control, pipe, scratch
-        # For each work: it, its function, the pickler of its results, and the folder in which its tasks start.
-        self._loaded: dict[int, tuple[Work, Callable[[Any], Any], Callable[[object], bytes], int]] = {}
+        self._control = control
+        self._pipe = pipe
+        self._scratch = scratch
+        self._loaded: dict[int, _LoadedWork] = {}
         self._meter = PeakMeter()
-        self._forked = self._warned = self._may_have_moved = False
+        self._has_warned_of_columns = False
+        self._forked = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
-        for name in "chdir", "fchdir":
-            noting = self._noting_moves(getattr(os, name))
-            for module in os, posix:
-                setattr(module, name, noting)
-
-    def _noting_moves(self, change_folder: Callable[..., None]) -> Callable[..., None]:
-        @wraps(change_folder)
-        def noting(*args: Any, **kwargs: Any) -> None:
-            self._may_have_moved = True
-            change_folder(*args, **kwargs)
-
-        return noting
 
     def load(self, work: Work, log: str | None) -> None:
-        sys.path[:], sys.argv[:] = dict.fromkeys(work.path + sys.path), work.argv
+        sys.path[:] = dict.fromkeys(work.path + sys.path)
+        sys.argv[:] = work.argv
+        script_classes.switch_to(work.number)
         try:
             if not self._loaded:
-                self._output = Output(self._scratch, log)
+                self._output = TaskOutput(self._scratch, log)
             self._enter(work)
             fn = _load(work.functions)
             folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))  # where setup has left us
         except NodewiseError as error:
             self._send_at_once(UNPREPARED, dump_task_error(error.with_traceback(None)))
             return
-        self._loaded[work.number] = work, fn, result_pickler(work.main_classes), folder
+        self._loaded[work.number] = _LoadedWork(fn, work.batched, result_pickler(work.main_classes), folder)
         self._output.mark("setup")
         self._meter.read()
         self.notify(messages.READY)
 
     def forget(self, number: int) -> None:
-        os.close(self._loaded.pop(number)[-1])
+        os.close(self._loaded.pop(number).folder)
+        script_classes.forget(number)
         gc.collect()  # its setup may hold a GPU's memory
 
-    def run(self, deadline: float, ids: Sequence[int], payloads: Sequence[bytes]) -> None:
+    def run(self, number: int, deadline: float, indexes: Sequence[int], items: Sequence[bytes]) -> None:
         """Start no task but the first after `deadline`: the pool then gives the rest to other workers."""
-        work, fn, dumps, folder = self._loaded[ids[0] >> WORK_SHIFT]
-        clock, pack, write, loads = time.monotonic, ANSWER.pack, os.write, pickle.loads
-        self._may_have_moved = True
-        batched, pipe, output = work.batched, self._pipe, self._output
-        unfinished = exit_hooks.pending()
+        script_classes.switch_to(number)
+        fn, batched, dumps, folder = self._loaded[number]
+        run_task = self._run_batch if batched else _run_item
+        what = "the batch from item" if batched else "item"
+        clock = time.monotonic
+        unfinished_saves = exit_hooks.pending()
         start = clock()
-        for id, payload in zip(ids, payloads, strict=True):
+        for index, item in zip(indexes, items, strict=True):
             try:
-                if self._may_have_moved:
-                    os.fchdir(folder)
-                    self._may_have_moved = False
-                try:
-                    item = list(map(loads, loads(payload))) if batched else loads(payload)
-                except Exception as error:
-                    raise cannot_load("item", error) from error
-                result = self._run_batch(fn, item) if batched else fn(item)
-                try:
-                    answer = pickle.dumps(list(map(dumps, result)), PROTOCOL) if batched else dumps(result)
-                except Exception as error:
-                    raise _cannot_pickle(result[0] if batched else result, error) from None
+                os.fchdir(folder)
+                answer = run_task(fn, item, dumps)
                 status = DONE
             except BaseException as error:
+                answer = dump_task_error(error, dumps, output=self._output.last())
                 status = NO_MEMORY if _ran_out_of_memory(error) else RAISED
-                answer = dump_task_error(error, dumps, output=output.last())
-            item = result = None  # the next task needs the memory
-            if self._forked:  # by the task, and its child came back here
+            if self._forked:  # The task has forked, and its child has come back here.
                 os._exit(status)
             if task.was_told:
-                status, answer = STOPPED, _wind_up()
+                answer = _wind_up()
+                status = STOPPED
                 deadline = 0.0
-            elif unfinished:
+            elif unfinished_saves:
                 status, answer = self._finish_saves(status, answer, dumps)
-            if output.needs_mark:
-                output.mark(f"{'the batch from ' if batched else ''}item {id & SETUP}")
+            if self._output.needs_mark:
+                self._output.mark(f"{what} {index}")
             seconds = clock() - start
-            peak = 0
-            if seconds > _INSTANT:
-                self._may_have_moved, peak = True, self._meter.read() if seconds > _MEASURED else 0
-            answer = pack(status, start, seconds, peak, len(answer)) + answer
+            peak = self._meter.read() if seconds > _MEASURED else 0
+            answer = ANSWER.pack(status, start, seconds, peak, len(answer)) + answer
             try:
-                if (written := write(pipe, answer)) < len(answer):
-                    self._send(answer, written)
+                written = os.write(self._pipe, answer)
             except BlockingIOError:
-                self._send(answer)
+                written = 0
+            if written < len(answer):
+                self._send(answer, written)
             # The clock is read after the answer is written. So if the pool has seen no answer by the deadline,
             # the next task does not start here.
-            if (start := clock()) > deadline:
+            start = clock()
+            if start > deadline:
                 break
         self.notify(messages.FINISHED)
 
@@ -160,7 +148,8 @@ class _Worker:
             exit_hooks.run_before_shutdown()
         except Exception as error:
             if status == DONE:
-                status, answer = RAISED, dump_task_error(error, dumps, output=self._output.last())
+                status = RAISED
+                answer = dump_task_error(error, dumps, output=self._output.last())
             else:
                 self._warn(f"a task has failed, and so has its last save: {error}")
         gc.collect()  # a cycle would keep the copy of the state, and the claim on its folder
@@ -178,25 +167,25 @@ class _Worker:
                 raise NodewiseError(f"{problem}. Start from a folder that all nodes share.") from None
             self._warn(f"{problem}, so its tasks start in {os.getcwd()}. Give them absolute paths.")
 
-    def _run_batch(self, fn: Callable[[Any], Any], items: list[Any]) -> list[Any]:
-        count = len(items)  # first, because `fn` may change its list
+    def _run_batch(self, fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes]) -> bytes:
+        """As `_run_item`, for a task that is a list of items' pickles and gives a list of results' pickles."""
+        try:
+            items = list(map(pickle.loads, pickle.loads(data)))
+        except Exception as error:
+            raise cannot_load("item", error) from error
+        count = len(items)  # This comes first, because `fn` may change its list.
         result = fn(items)
-        # Going through a mapping or a data frame gives its keys, which may happen to be as many as the items.
-        listed = hasattr(result, "__len__") and not isinstance(result, str | bytes | Set)
-        listed = listed and not hasattr(result, "keys") and not hasattr(result, "columns")
-        if not listed or len(results := list(result)) != count:
-            got = f"{len(results)} results" if listed else f"a {type(result).__name__}"
-            raise NodewiseError(
-                f"with batch_size, fn must return a list with one result per item, but for {count} "
-                f"item(s) it returned {got}."
-            )
-        if not self._warned and _may_be_columns(result):
-            self._warned = True
+        results = _one_for_each(result, count)
+        if not self._has_warned_of_columns and _may_be_columns(result):
+            self._has_warned_of_columns = True
             self._warn(
                 "with batch_size, fn returned a tuple whose parts are each as long as the batch. They are taken "
                 "for one result per item. If they are columns, return list(zip(*columns)); if not, return a list."
             )
-        return results
+        try:
+            return pickle.dumps(list(map(dumps, results)), PROTOCOL)
+        except Exception as error:
+            raise _cannot_pickle(results[0], error) from None
 
     def _warn(self, message: str) -> None:
         self._send_at_once(NOTICE, message.encode(errors="replace"))
@@ -207,7 +196,8 @@ class _Worker:
 
     def _send(self, data: bytes, written: int = 0) -> None:
         """The rest of an answer that did not fit into the pipe."""
-        rest, poll = memoryview(data)[written:], select.poll()
+        rest = memoryview(data)[written:]
+        poll = select.poll()
         poll.register(self._pipe, select.POLLOUT)
         while rest:
             self.notify(messages.READ_NOW)
@@ -238,6 +228,36 @@ def _load(functions: bytes) -> Callable[[Any], Any]:
         from ..._base.text import error_line
 
         raise NodewiseError(f"setup failed: {error_line(error)}") from error
+
+
+def _run_item(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes]) -> bytes:
+    """The pickle of the result, for the pickle of an item."""
+    try:
+        item = pickle.loads(data)
+    except Exception as error:
+        raise cannot_load("item", error) from error
+    result = fn(item)
+    try:
+        return dumps(result)
+    except Exception as error:
+        raise _cannot_pickle(result, error) from None
+
+
+def _one_for_each(result: Any, count: int) -> list[Any]:
+    """What a batch's function has returned, as a list of `count` results."""
+    # Going through a mapping or a data frame gives its keys, which may happen to be as many as the items.
+    has_keys = hasattr(result, "keys") or hasattr(result, "columns")
+    if has_keys or not hasattr(result, "__len__") or isinstance(result, str | bytes | Set):
+        got = f"a {type(result).__name__}"
+    else:
+        results = list(result)
+        if len(results) == count:
+            return results
+        got = f"{len(results)} results"
+    raise NodewiseError(
+        f"with batch_size, fn must return a list with one result per item, but for {count} "
+        f"item(s) it returned {got}."
+    )
 
 
 def _cannot_pickle(result: object, error: Exception) -> NodewiseError:

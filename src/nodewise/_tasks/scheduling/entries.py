@@ -1,0 +1,92 @@
+"""Turns a map's items into entries: each item with its key, and its pickle or its recorded result."""
+
+import itertools
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from ..._base.errors import NodewiseError
+from ..._base.pickling import TooLarge
+from ..._base.text import error_line, printable, warn
+from ..journal.records import Place
+from ..journal.resume import Journal
+from ..options import Options
+from ..payloads import TOO_LARGE, item_pickler
+from ..statistics import Statistics
+from .item_keys import ItemKeys
+
+Result = tuple[Any, int]  # a result or a failure, and the size of its pickle
+# An item's index, the item, its key, and then its pickle, the reason why it has none, or its recorded result.
+Entry = tuple[int, Any, bytes, bytes | NodewiseError | Result]
+
+
+class Entries:
+    """A list's items are all looked up in the journal before any runs, and a stream's as they come."""
+
+    def __init__(self, options: Options, items: list[Any] | Iterator[Any], statistics: Statistics) -> None:
+        self._items = items
+        self._statistics = statistics
+        self._dumps = item_pickler()
+        self._key_of = ItemKeys(options.key)
+        self._has_warned = False
+        self._journal: Journal | None = None
+        self._keys: list[bytes] = []
+        self._places: list[Place | None] = []  # Where each item of a list has its recorded result.
+        # All keys come first, so that an item without one is refused before any work is done.
+        if options.resume and isinstance(items, list):
+            self._keys = self._key_of.of_all(items)
+
+    def look_up(self, journal: Journal) -> None:
+        """Find a list's recorded results. This raises if some are stale and `on_change` forbids going on."""
+        if not journal.resumed:
+            return
+        if isinstance(self._items, list):
+            self._places = list(map(journal.recorded.find, self._items, self._keys))
+        journal.recorded.changes.decide()
+
+    def use(self, journal: Journal) -> None:
+        """This journal has begun, and is the one that was looked up last."""
+        self._journal = journal
+        for index, place in enumerate(self._places):
+            if place:
+                self._reuse(journal, index, place)
+
+    def __iter__(self) -> Iterator[Entry]:
+        if self._journal and not isinstance(self._items, list):
+            return map(self._streamed, itertools.count(), self._items, itertools.repeat(self._journal))
+        keys = self._keys or itertools.repeat(b"")
+        places = self._places or itertools.repeat(None)
+        return map(self._entry, itertools.count(), self._items, keys, places)
+
+    def _streamed(self, index: int, item: Any, journal: Journal) -> Entry:
+        key = self._key_of(index, item)
+        place = journal.recorded.find_next(item, key) if journal.resumed else None
+        if place:
+            self._reuse(journal, index, place)
+        return self._entry(index, item, key, place)
+
+    def _reuse(self, journal: Journal, index: int, place: Place) -> None:
+        journal.reuse(index, place)
+        self._statistics.skipped += 1
+
+    def _entry(self, index: int, item: Any, key: bytes, place: Place | None) -> Entry:
+        if place and self._journal:
+            try:
+                data = self._journal.recorded.reader.result(place)
+                return index, item, key, (pickle.loads(data), len(data))
+            except Exception as error:
+                self._statistics.skipped -= 1
+                self._warn_of_unloadable(index, error)
+        try:
+            return index, item, key, self._dumps(item)
+        except TooLarge:
+            return index, item, key, NodewiseError(f"it is {TOO_LARGE}")
+        except Exception as error:
+            problem = f"it cannot be pickled ({error_line(error)}). Pass plain data, such as a path."
+            return index, item, key, NodewiseError(problem)
+
+    def _warn_of_unloadable(self, index: int, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            why = printable(error_line(error))
+            warn(f"cannot load the recorded result of item {index} ({why}). Such items run again.")
