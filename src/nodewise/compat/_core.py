@@ -8,11 +8,10 @@ from .._base.variables import number
 from .._collective import session
 from .._collective.alone import is_alone
 from .._collective.identity import live_group, locate
-from .._schedulers.slurm.allocation import allocation
 from .._tasks.failures import Stopped
 from .._training.init import current_job
 
-__all__ = ["BadValue", "Stopped", "allocation", "is_alone", "live_group", "locate", "position"]
+__all__ = ["BadValue", "Stopped", "is_alone", "live_group", "locate", "position"]
 
 
 def position(field: Literal["world_size", "local_rank", "local_world_size", "node_rank", "num_nodes"]) -> int:

@@ -23,6 +23,7 @@ import nodewise as nw
 from .._base.debug import swallow
 from .._base.own_folders import make_own_folder
 from .._base.text import printable
+from .._schedulers import current
 from . import _core
 
 __all__ = ["NodewisePipelineExecutor"]
@@ -220,10 +221,12 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
 
 def _capped(engine: nw.Slurm, workers: int) -> tuple[nw.Slurm, int]:
     """Jobs, and workers on each of their nodes, that come to at most `workers`."""
-    sizes = [
-        int(found[1]) for word in engine.words if (found := re.fullmatch(r"--nodes=(?:\d+-)?(\d+)", word))
-    ]
-    if (nodes := max([1, *sizes])) > workers:
+    nodes = 1
+    for word in engine.words:
+        found = re.fullmatch(r"--nodes=(?:\d+-)?(\d+)", word)  # Of a range, the upper end counts.
+        if found:
+            nodes = max(nodes, int(found[1]))
+    if nodes > workers:
         raise _core.BadValue(
             f"workers={workers} leaves some of a job's {nodes} nodes idle. Ask for fewer nodes."
         )
@@ -240,5 +243,5 @@ def _once(action: Callable[[], T]) -> T:
 def _node_count() -> int:
     if _core.is_alone():
         return 1
-    job = _core.allocation(os.environ)
+    job = current.allocation()
     return len(job.hosts) if job else _core.position("num_nodes")

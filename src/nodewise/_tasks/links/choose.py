@@ -1,6 +1,5 @@
 """Where a map runs: on this machine, over its allocation, or on an engine that the caller gives."""
 
-import os
 from typing import Any
 
 from ..._base.arguments import unusable
@@ -10,7 +9,8 @@ from ..._collective import identity
 from ..._collective.alone import is_alone
 from ..._jobs.slurm import Slurm
 from ..._placement.cpus import usable_cpus
-from ..._schedulers.slurm.allocation import allocation
+from ..._schedulers import current
+from ..._schedulers.protocols import Allocation
 from .. import policy
 from ..messages import Engine, Needs, Work
 from ..options import Options, is_dask_client
@@ -25,10 +25,17 @@ def is_collective() -> bool:
     return not is_alone() and identity.locate().world_size != 1
 
 
+def usable_allocation() -> Allocation | None:
+    """The nodes that a map with no engine spreads over. Inside `nw.alone()` it keeps to this process's share."""
+    if is_alone():
+        return None
+    return current.allocation()
+
+
 def choose_engine(options: Options) -> Start:
     """Decides now, in the caller's thread. Nothing starts until there is a task to run."""
     engine = options.engine
-    job = None if engine is not None or is_alone() else allocation(os.environ)
+    job = usable_allocation() if engine is None else None
     if isinstance(engine, Slurm):
         _check(engine, options.needs)
     elif engine is not None:
@@ -46,7 +53,7 @@ def choose_engine(options: Options) -> Start:
             from .dask_link import DaskLink
 
             return Fleet(DaskLink(engine, with_gpus), work)
-        if job and job.hosts != [os.environ.get("SLURMD_NODENAME")]:
+        if job and job.hosts != [current.node_name()]:
             from .slurm_step import SlurmStep
 
             return Fleet(SlurmStep(job, with_gpus, resumes=bool(options.resume)), work)

@@ -43,8 +43,10 @@ _NEW_SECONDS = 2.0  # a pool that has been here no longer than this has all its 
 
 
 class Link(Protocol):
-    """A link whose pools come and go may have two more methods.
+    """A link whose pools come and go may have three more methods.
 
+    `follow(members)` is given the fleet's own record of each pool by its name, to read and never to change. A pool
+    is in it from the fleet's hearing of its offer until its hearing of its end, unless no task fits that pool.
     `want(tasks)` is told how many tasks are unfinished, and returns how many slots are on their way.
     `set_aside(name)` is told of a broken pool.
     """
@@ -81,6 +83,9 @@ class Fleet:
         self._finishing = False
         self._coming = 0  # how many slots are on their way
         self.demand = 0
+        follow = getattr(link, "follow", None)
+        if follow:
+            follow(self._members)
 
     def wake(self) -> None:
         self._link.wake()

@@ -12,6 +12,7 @@ from ..._base.errors import NodewiseError
 from ..._base.text import label, listed, printable
 from ..._base.waiting import polling
 from ..._placement.detect import detect
+from ..._schedulers import current
 from ..._watch import notes
 from ..messages import SETUP, Report, TaskId
 from ..statistics import Statistics
@@ -85,7 +86,7 @@ class StackRequests:
 
 
 def _speaks_for_its_job() -> bool:
-    in_a_job = "SLURM_JOB_ID" in os.environ
+    in_a_job = current.own_job() is not None
     return in_a_job and "NODEWISE_TASK" not in os.environ and detect(os.environ).world_size == 1
 
 

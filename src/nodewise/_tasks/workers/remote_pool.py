@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from ..._base.sockets import host_name
 from ..._devices.gpus import visible_gpus
+from ..._placement.gpu_binding import gpu_scope
 from ..._placement.memory import memory_limit
 from ..._stopping import signals
 from ..messages import DONE, ID, SECONDS, STATUS, Offer, Order, Report, Slots, Task, TaskId, Work
@@ -16,17 +17,11 @@ from .pool import Pool
 
 _KEEP_SECONDS = 0.05  # tasks that have waited less than this may be about to start
 _SIGNAL_LAG = 0.1  # a stop signal may kill a task just before it reaches this process
-_OWN_GPUS = "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK"
 
 
 def offer(cpus: int, with_gpus: bool) -> Offer:
-    env = os.environ
-    # Slurm may number a job's GPUs, or even a task's, from 0.
-    scope = env.get("SLURM_JOB_ID", "")
-    bindings = [f"{name}={env[name]}".lower() for name in _OWN_GPUS if name in env]
-    if any("gpu" in binding and "none" not in binding for binding in bindings):
-        scope += f".{env.get('SLURM_PROCID')}"
-    return Offer(host_name(), cpus, visible_gpus() if with_gpus else [], scope, memory=memory_limit(env))
+    gpus = visible_gpus() if with_gpus else []
+    return Offer(host_name(), cpus, gpus, gpu_scope(), memory=memory_limit(os.environ))
 
 
 class RemotePool:
