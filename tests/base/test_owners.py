@@ -10,23 +10,23 @@ import pytest
 from harness import wait_for
 
 import nodewise as nw
-from nodewise._checkpoint.storage.claim import InUse, claim_on
 from nodewise._checkpoint.storage.disk import Disk
+from nodewise._checkpoint.storage.lease import InUse, lease_on
+from nodewise._lease import liveness, owner
 from nodewise._once import claims
-from nodewise._schedulers.slurm import owner
 from nodewise._tasks.journal import live_run, records
 
 CONTAINER = ["unshare", "--pid", "--net", "--fork", "--mount-proc", "--kill-child"]
 OWNER = """
 import os, pathlib, signal
 import nodewise as nw
-from nodewise._checkpoint.storage.claim import claim_on
+from nodewise._checkpoint.storage.lease import lease_on
 from nodewise._checkpoint.storage.disk import Disk
 from nodewise._tasks.journal import live_run, records
-from nodewise._schedulers.slurm import owner
+from nodewise._lease import owner
 
-claim = claim_on(Disk(pathlib.Path("run").absolute()))
-claim.hold()
+lease = lease_on(Disk(pathlib.Path("run").absolute()))
+lease.hold()
 header = {"function": "f", "fingerprint": {}, "owner": owner.me(), "began": 0}
 journal = records.JournalWriter(pathlib.Path("journal"), header)
 live_run.begin(journal.path)
@@ -46,7 +46,7 @@ def test_a_stopped_container_keeps_what_it_owns_and_a_crashed_one_does_not(tmp_p
     if sys.platform != "linux" or os.geteuid() != 0:
         pytest.skip("a process table of its own needs Linux and root")
     monkeypatch.setenv("NODEWISE_LOST_AFTER", "0.3")
-    claim, journal = claim_on(Disk(tmp_path / "run")), tmp_path / "journal"
+    lease, journal = lease_on(Disk(tmp_path / "run")), tmp_path / "journal"
     command = [*CONTAINER, sys.executable, "-c", OWNER]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as container:
         try:
@@ -54,7 +54,7 @@ def test_a_stopped_container_keeps_what_it_owns_and_a_crashed_one_does_not(tmp_p
             [process] = psutil.Process(container.pid).children()
             process.suspend()
             with pytest.raises(InUse, match="process 1 on"):
-                claim.hold()
+                lease.hold()
             assert records.glance(journal)[0] and "process 1 on" in live_run.live_owner(journal, 0.3)
 
             def crash_once_it_is_waited_for(*_, **__):
@@ -68,8 +68,8 @@ def test_a_stopped_container_keeps_what_it_owns_and_a_crashed_one_does_not(tmp_p
             wait_for(lambda: container.poll() is not None)
         finally:
             container.kill()
-    claim.hold()
-    claim.release()
+    lease.hold()
+    lease.release()
     assert live_run.live_owner(journal, 0.3) is None
 
 
@@ -77,15 +77,15 @@ def test_a_process_of_our_number_and_host_in_another_table_or_boot_is_not_us():
     ours = json.loads(json.dumps(owner.me()))
     twin = ours | {"table": "another"}
     assert owner.is_me(ours) and not owner.is_me(twin)
-    assert owner.is_alive(ours, None) is True
-    assert owner.is_alive(twin, None) is None
-    assert owner.is_alive(ours | {"born": ours["born"] - 1}, None) is False
+    assert liveness.is_alive(ours, None) is True
+    assert liveness.is_alive(twin, None) is None
+    assert liveness.is_alive(ours | {"born": ours["born"] - 1}, None) is False
 
 
 def test_hidden_and_suspended_owners_are_alive_and_ended_ones_are_not(cluster):
-    imports = "import json, sys, time; from nodewise._schedulers.slurm import owner; "
+    imports = "import json, sys, time; from nodewise._lease import liveness, owner; "
     cluster.write("me.py", imports + "print(json.dumps(owner.me()), flush=True); time.sleep(150)")
-    cluster.write("ask.py", imports + "print(owner.is_alive(json.load(open(sys.argv[1])), None))")
+    cluster.write("ask.py", imports + "print(liveness.is_alive(json.load(open(sys.argv[1])), None))")
     script = """
         chmod 777 .
         become user1 sbatch -Q -w node1 -o first --wrap 'exec python me.py'

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -170,6 +171,14 @@ def test_clearing_removes_only_what_a_dead_reader_had_fetched(tmp_path):
     assert all((tmp_path / file).exists() for file in kept) and len(os.listdir(tmp_path)) == 2
 
 
+def test_clearing_removes_a_folder_that_any_attempt_made_and_never_the_users_own(jobs, tmp_path, memory):
+    (memory / "users").mkdir()
+    for name in "users", "ours":
+        crash_after(jobs, memory / name, tmp_path / name)
+        assert carry_on(jobs, memory / name, tmp_path / name).value == 6
+    assert list(memory.rglob("*")) == [memory / "users"]
+
+
 def test_where_everyone_can_write_folders_are_private(memory):
     memory.chmod(0o1777)
     Toy(memory / "run").save(1)
@@ -192,9 +201,9 @@ def test_where_everyone_can_write_another_users_folder_is_refused_and_a_teams_is
 
 def test_a_job_of_one_node_that_saves_only_to_memory_is_warned(jobs, tmp_path, memory):
     def job(rank):
-        from nodewise._checkpoint import api
+        from nodewise._checkpoint import saver
 
-        api.own_job = lambda env: "7"
+        saver.current = types.SimpleNamespace(own_job=lambda: "7")
         Toy(memory / "alone").save(1, 2)
         Toy(memory / "mirrored", mirror=tmp_path / "mirror").save(1)
         Toy(tmp_path / "lasting").save(1)
@@ -228,14 +237,16 @@ def test_a_task_is_done_when_its_saves_are_committed_and_mirrored(shell, tmp_pat
     shell.write(
         "job.py",
         """
-        import os, pathlib, sys
+        import os, pathlib, sys, time
         import nodewise as nw
+        from nodewise._tasks.workers import process
 
-        memory, kept = pathlib.Path(sys.argv[1]), {}
+        memory = pathlib.Path(sys.argv[1])
 
         def train(name):
             import torch
 
+            kept = vars(torch).setdefault("kept", {})  # A module lasts from task to task.
             if name.startswith("look"):
                 manifests = pathlib.Path().glob("runs/*/*/manifest.json")
                 return sorted(path.parts[1] + path.parts[2][11:13] for path in manifests), os.listdir(memory)
@@ -244,6 +255,8 @@ def test_a_task_is_done_when_its_saves_are_committed_and_mirrored(shell, tmp_pat
                 folder = "file/run" if name == "unsaved" else memory / name
                 kept[name] = nw.Checkpoints(folder, state, mirror=mirror, keep=1), iter(range(1, 9))
             checkpoints, steps = kept[name]
+            if name == "slow":
+                os.fsync = lambda descriptor: time.sleep(0.03)
             checkpoints.save(next(steps))
             if name in ("fine", "raises"):
                 checkpoints.save(next(steps))
@@ -253,6 +266,8 @@ def test_a_task_is_done_when_its_saves_are_committed_and_mirrored(shell, tmp_pat
 
         if __name__ == "__main__":
             pathlib.Path("file").touch()
+            assert process._EXIT_SECONDS
+            process._EXIT_SECONDS = 0.03  # A worker has this long to exit, and the last task's save takes far longer.
             with nw.Executor(workers_per_node=1, retries=0) as pool:
                 def run(name):
                     return pool.submit(train, name)
@@ -265,6 +280,8 @@ def test_a_task_is_done_when_its_saves_are_committed_and_mirrored(shell, tmp_pat
                 assert "Cannot save step 1" in str(run("unsaved").exception())
                 assert "is not in the mirror" in str(run("unmirrored").exception())
                 assert run("look").result()[1] == ["unmirrored"]
+                last = run("slow")
+            assert last.result() == "slow" and list(pathlib.Path("runs/slow").glob("*/manifest.json"))
         """,
     )
     shell.run(f"python job.py {memory}")

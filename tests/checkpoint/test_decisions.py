@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nodewise._checkpoint.protocol import plan, slurm_marker
+from nodewise._checkpoint.protocol import marker, plan
 from nodewise._checkpoint.storage import catalog
 from nodewise._checkpoint.storage.catalog import Found
 from nodewise._checkpoint.storage.manifest import MAIN, FileEntry, Name, data_file, is_replicated
@@ -99,9 +99,9 @@ def test_the_last_whole_saves_and_the_best_are_always_kept(history, keep):
 def test_a_comment_keeps_the_users_text_and_each_folders_last_commit(text, commits):
     comment = text
     for sequence, (folder, step) in enumerate(commits):
-        comment = slurm_marker.with_mark(comment, Path(f"/{folder}"), slurm_marker.Marker(sequence, step))
+        comment = marker.with_mark(comment, Path(f"/{folder}"), marker.Marker(sequence, step))
     latest = {folder: (sequence, step) for sequence, (folder, step) in enumerate(commits)}
     for folder in sorted(latest, key=latest.get)[-16:]:
-        assert slurm_marker.mark_in(comment, Path(f"/{folder}")) == latest[folder]
+        assert marker.mark_in(comment, Path(f"/{folder}")) == latest[folder]
     assert comment.startswith(text) and len(comment) < len(text) + 1000
-    assert slurm_marker.mark_in(comment, Path("/other")) is None
+    assert marker.mark_in(comment, Path("/other")) is None

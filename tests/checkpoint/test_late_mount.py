@@ -11,47 +11,55 @@ from checkpoint.toys import Toy, steps_in
 import nodewise as nw
 
 
-def show_late(root, *, refreshed_by_listing, lag):
-    """Make this process slow to see the files under `root` that it did not make itself.
+class LateView:
+    """What a node has cached of the files under `root` that it did not make itself.
 
     A name that was looked up in vain stays absent until its folder is listed, if `refreshed_by_listing`.
     Otherwise any name is absent for `lag` seconds after it is first asked for, though it is listed.
     """
-    stat, absent_until, own = os.stat, {}, set()
 
-    def look_up(path):
-        if isinstance(path, int) or not (path := os.fsdecode(path)).startswith(f"{root}/"):
+    def __init__(self, root, refreshed_by_listing, lag):
+        self.root, self.refreshed_by_listing, self.lag = root, refreshed_by_listing, lag
+        self.absent_until, self.own = {}, set()
+
+    def look_up(self, path):
+        if isinstance(path, int) or not (path := os.fsdecode(path)).startswith(f"{self.root}/"):
             return
-        look_up(os.path.dirname(path))
-        if path in own:
+        self.look_up(os.path.dirname(path))
+        if path in self.own:
             return
-        if refreshed_by_listing and not os.access(path, os.F_OK):
-            absent_until[path] = float("inf")
-        elif not refreshed_by_listing and os.access(path, os.F_OK):
-            absent_until.setdefault(path, time.monotonic() + lag)
-        if time.monotonic() < absent_until.get(path, 0):
+        if self.refreshed_by_listing and not os.access(path, os.F_OK):
+            self.absent_until[path] = float("inf")
+        elif not self.refreshed_by_listing and os.access(path, os.F_OK):
+            self.absent_until.setdefault(path, time.monotonic() + self.lag)
+        if time.monotonic() < self.absent_until.get(path, 0):
             raise FileNotFoundError(errno.ENOENT, "No such file or directory (cached)", path)
 
-    def make(path):
+    def make(self, path):
         if isinstance(path, int):
             return
-        look_up(os.path.dirname(path))
+        self.look_up(os.path.dirname(path))
         if not os.access(path, os.F_OK):
-            own.add(os.fsdecode(path))
+            self.own.add(os.fsdecode(path))
 
-    def audit(event, arguments):
+    def audit(self, event, arguments):
         if event == "os.mkdir" or (event == "open" and arguments[2] & os.O_CREAT):
-            make(arguments[0])
+            self.make(arguments[0])
         elif event == "os.rename":
-            own.add(os.fsdecode(arguments[1]))
+            self.own.add(os.fsdecode(arguments[1]))
         elif event in ("open", "os.listdir", "os.scandir"):
-            look_up(arguments[0])
-        if event in ("os.listdir", "os.scandir") and refreshed_by_listing:
-            for path in [path for path in absent_until if os.path.dirname(path) == os.fsdecode(arguments[0])]:
-                del absent_until[path]
+            self.look_up(arguments[0])
+        if event in ("os.listdir", "os.scandir") and self.refreshed_by_listing:
+            for path in list(self.absent_until):
+                if os.path.dirname(path) == os.fsdecode(arguments[0]):
+                    del self.absent_until[path]
 
-    sys.addaudithook(audit)
-    os.stat = os.lstat = lambda path, **options: look_up(path) or stat(path, **options)
+
+def show_late(root, *, refreshed_by_listing, lag):
+    """Make this process slow to see what others have made under `root`."""
+    view, stat = LateView(root, refreshed_by_listing, lag), os.stat
+    sys.addaudithook(view.audit)
+    os.stat = os.lstat = lambda path, **options: view.look_up(path) or stat(path, **options)
 
 
 @pytest.mark.parametrize("refreshed_by_listing", [True, False], ids=["until-listed", "for-a-while"])

@@ -88,11 +88,11 @@ def test_a_folder_that_has_stopped_answering_does_not_keep_a_script_from_ending(
         """
         import os, pathlib, sys
         from probe import wait_for
-        from nodewise._checkpoint.storage.claim import claim_on
+        from nodewise._checkpoint.storage.lease import lease_on
         from nodewise._checkpoint.storage.disk import Disk
 
-        claim = claim_on(Disk(pathlib.Path("run").absolute()))
-        claim.hold()
+        lease = lease_on(Disk(pathlib.Path("run").absolute()))
+        lease.hold()
         os.mkfifo("pipe")
         os.replace("pipe", "run/.owner-1")  # whoever opens this waits, as on a dead mount
         wait_for(lambda: any(frame.f_code.co_name == "open_listed" for frame in sys._current_frames().values()))

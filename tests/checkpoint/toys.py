@@ -79,8 +79,9 @@ def same(a, b):
 
 
 def steps_in(folder):
-    """In the order of saving. Anything else in the folder is an error, but an owner's record or a mirror's mark."""
-    names = [name for name in sorted(os.listdir(folder)) if not name.startswith((".owner-", ".mirrored-"))]
+    """In the order of saving. Anything else in the folder is an error, but an owner's record and our marks."""
+    marks = ".owner-", ".mirrored-", ".temporary"
+    names = [name for name in sorted(os.listdir(folder)) if not name.startswith(marks)]
     return [int(name.split("-")[2]) for name in names]
 
 

@@ -19,8 +19,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nodewise as nw
+from nodewise._lease import owner
 from nodewise._reports import map_page, map_text
-from nodewise._schedulers.slurm import owner
 from nodewise._tasks.journal import records
 from nodewise._tasks.journal.keys import encode
 from nodewise._tasks.reporting import history

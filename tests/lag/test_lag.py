@@ -148,6 +148,51 @@ def test_checkpoints_are_written_once_and_resumed_at_once(cluster, lagging):
     assert (saved / "manifest.json").exists()
 
 
+def test_a_stopped_owner_keeps_its_folder_though_it_holds_no_file_open_there(cluster, lagging):
+    write_job(
+        cluster,
+        """
+        import signal, subprocess
+        from nodewise._checkpoint.storage.disk import Disk
+        from nodewise._checkpoint.storage.lease import InUse, lease_on
+        os.environ["NODEWISE_LOST_AFTER"] = "0.2"
+        lease = lease_on(Disk(MOUNT / "run"))
+
+        if sys.argv[1:] == ["own"]:
+            lease.hold()
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif sys.argv[1:]:
+            try:
+                lease.hold()
+                report(seeker=sys.argv[1], owns=True)
+            except InUse:
+                report(seeker=sys.argv[1], owns=False)
+        else:
+            def run(*words, prefix=(), **env):
+                return subprocess.Popen([*prefix, sys.executable, "job.py", *words], env=os.environ | env)
+
+            if rank == 0:
+                owner = run("own")
+                os.waitpid(owner.pid, os.WUNTRACED)
+                container = ["unshare", "--pid", "--fork", "--mount-proc"]
+                run("container", prefix=container, NODEWISE_HOME=os.path.abspath("other-home")).wait()
+            nw.barrier()
+            if rank == 1:
+                run("other node").wait()
+            nw.barrier()
+            if rank == 0:
+                owner.kill()
+                owner.wait()
+            nw.barrier()
+            if rank == 1:
+                run("after its death").wait()
+        """,
+    )
+    lagging("srun -N2 -K python job.py")
+    owns = {row["seeker"]: row["owns"] for row in cluster.reports()}
+    assert owns == {"container": False, "other node": False, "after its death": True}
+
+
 def test_a_journal_goes_from_node_to_node_without_a_task_running_twice(cluster, lagging):
     write_job(
         cluster,

@@ -38,6 +38,7 @@ MOVED = [
     # These are the modules of 0.2.0.
     ("_checkpoint.collective.mirror", "_checkpoint.protocol.mirror", ["MirrorError"]),
     ("_checkpoint.collective.storage_groups", "_checkpoint.protocol.storage_groups", ["StorageError"]),
+    ("_checkpoint.storage.claim", "_checkpoint.storage.lease", ["InUse"]),
     ("_farm.api", _PUBLIC, ["imap", "map"]),
     ("_farm.executor.service", "_tasks.executor.futures", ["Broken", "ShutDown"]),
     ("_farm.failures", "_tasks.failures", ["Failure", "Stopped", "_rebuild"]),

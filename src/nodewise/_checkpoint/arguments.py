@@ -1,6 +1,5 @@
 """Checks what users give to `Checkpoints`."""
 
-import numbers
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,7 +15,8 @@ from .storage.store import Store
 
 
 def folder(value: Any) -> Path:
-    if is_url(value) or not isinstance(store := locate(value, "nw.Checkpoints"), Disk):
+    store = None if is_url(value) else locate(value, "nw.Checkpoints")
+    if not isinstance(store, Disk):
         url = credentials.shown(os.fsdecode(value))
         raise BadValue(
             f"nw.Checkpoints was given the URL {url!r}. Give a folder on a mounted filesystem, and the URL as "
@@ -26,20 +26,14 @@ def folder(value: Any) -> Path:
 
 
 def mirror(value: Any, folder: Path) -> Store | None:
-    store = None if value is None else locate(value, "mirror", was_literal=False)
-    if isinstance(store, Disk) and Path(os.path.realpath(store.folder)).is_relative_to(
-        os.path.realpath(folder)
-    ):
+    if value is None:
+        return None
+    store = locate(value, "mirror", was_literal=False)
+    if isinstance(store, Disk) and Path(store.address()).is_relative_to(os.path.realpath(folder)):
         raise BadValue(
             printable(f"The mirror {store} is in the folder {folder}. Give it a place of its own.")
         )
     return store
-
-
-def seconds(value: Any, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value < 0 or value != value:
-        raise unusable(name, value, "a number of seconds, from 0 up")
-    return float(value) if value < 1e18 else 1e18
 
 
 def step(value: Any) -> int | str | None:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._base.text import printable, table
+from .._base.text import byte_size, printable, table
 from .storage.catalog import Found, recorded_best
 from .storage.disk import Disk
 from .storage.manifest import MANIFEST, Manifest, Name, is_replicated, plain_metrics
@@ -42,14 +42,16 @@ def _row(store: Store, name: Name, found: Found, manifest: Manifest | None) -> d
     }
     if not manifest:
         return row
-    if MANIFEST not in (present := store.sizes(name)):  # a running job has just pruned it
+    present = store.sizes(name)
+    if MANIFEST not in present:  # A running job has just pruned it.
         return {**row, "condition": "unfinished"}
     sizes = {file: present.get(file) for file in manifest.files}
     absent = [file for file, size in sizes.items() if size is None]
     wrong = [file for file, size in sizes.items() if size not in (None, manifest.files[file].size)]
+    lost = [file for file in absent if is_replicated(file)]
     if wrong:
         row.update(condition="damaged", problem=f"{wrong[0]} has the wrong size")
-    elif lost := [file for file in absent if is_replicated(file)]:
+    elif lost:
         row.update(condition="damaged", problem=f"{lost[0]} is missing")
     elif absent:
         problem = f"{len(absent)} of its {len(sizes)} files are not on this disk; other nodes' may have them"
@@ -68,10 +70,12 @@ def _row(store: Store, name: Name, found: Found, manifest: Manifest | None) -> d
 def render(description: dict[str, Any]) -> str:
     """Plain text, with any control character from the files spelled out."""
     rows = description["checkpoints"]
-    latest, best = description["latest"], description["best"]
+    latest = description["latest"]
+    best = description["best"]
     title = f"Checkpoints in {description['folder']}: "
     title += "none is committed" if latest is None else f"the latest is step {latest}"
-    title += "" if best is None else f", the best is step {best}"
+    if best is not None:
+        title += f", the best is step {best}"
     lines = [title, "", *table([_COLUMNS, *map(_cells, rows)])]
     if problems := [f"step {row['step']}: {row['problem']}" for row in rows if row["problem"]]:
         lines += ["", *problems]
@@ -80,6 +84,7 @@ def render(description: dict[str, Any]) -> str:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     metrics = " ".join(f"{name}={float(value):.6g}" for name, value in row.get("metrics", {}).items())
-    size = f"{row['bytes'] / 2**20:,.1f} MiB" if "bytes" in row else ""
-    saved_at, ranks = row.get("saved_at", ""), str(row.get("world_size", ""))
+    size = byte_size(row["bytes"]) if "bytes" in row else ""
+    saved_at = row.get("saved_at", "")
+    ranks = str(row.get("world_size", ""))
     return [str(row["step"]), row["condition"], saved_at, ranks, size, metrics, row["name"]]

@@ -12,7 +12,7 @@ import fsspec
 import nodewise as nw
 
 from .._base.text import warn
-from .._schedulers.slurm import owner
+from .._lease import owner
 from .._schedulers.slurm.controller import own_job
 from .._stopping import signals
 from .._watch import progress

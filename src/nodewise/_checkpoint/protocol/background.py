@@ -5,6 +5,7 @@ several `Checkpoints` are in use.
 """
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -15,19 +16,27 @@ from ..._base.text import warn
 from ..._collective.session import Session
 
 CHANNEL = "checkpoint"
+# Python 3.12.0 to 3.12.2 start no thread once the script has ended, and a script may end right after `save`.
+STARTS_LATE_THREADS = not (3, 12) <= sys.version_info[:3] < (3, 12, 3)
 _LAST_WAIT = 60.0  # seconds that a rank which has raised holds back the news, for a save under way
 
-_pending = per_process(list["Save"]())  # running, or failed with nobody told yet
+_pending = per_process(list["BackgroundSave"]())  # running, or failed with nobody told yet
 _hooked = per_process(set[object]())
 
 
-class Save:
-    """Keep it before you `start` it. Wherever an interrupt strikes, the work then runs once or never."""
+class BackgroundSave:
+    """One save's work, which runs once or never, wherever an interrupt strikes.
+
+    Store the object before you call `start`. Otherwise an interrupt could leave a save that nobody can wait for.
+    """
 
     def __init__(self, session: Session, work: Callable[[], object]) -> None:
-        self._session, self._work, self._earlier = session, [work], _pending[-1:]
+        self._session = session
+        self._work = [work]  # If two threads are started, only the one that pops it runs it.
+        self._earlier = _pending[-1:]
         self._error: Exception | None = None
-        self._is_started, self._done = False, threading.Event()
+        self._is_started = False
+        self._done = threading.Event()
 
     def start(self) -> None:
         before_shutdown(wait_for_all)
@@ -84,8 +93,10 @@ def settle() -> None:
 
 def _finish_first(error: BaseException) -> None:
     """Let a save finish before the other ranks hear that this one has failed, because that news would end it."""
+    if isinstance(error, RankLost):
+        return
     deadline = time.monotonic() + _LAST_WAIT
-    for save in [] if isinstance(error, RankLost) else list(_pending):
+    for save in list(_pending):
         if not save.join(max(0, deadline - time.monotonic())):
             warn(f"This rank has failed, and its save did not end within {_LAST_WAIT:g} s more.")
             return

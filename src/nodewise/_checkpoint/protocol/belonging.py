@@ -53,13 +53,13 @@ def needs_look(storage: StorageGroups, mirror: Store | None) -> bool:
 
 def settle(storage: StorageGroups, local: Catalog, mirrored: Catalog | None) -> Catalog:
     """Collective. Updates what the run knows, and returns its own of `local`."""
-    if not (run := storage.run):
+    run = storage.run
+    if not run:
         return local
     marks = storage.step(_DOING, lambda: storage.disk.marks() if local and storage.is_leader else set())
+    marked = set().union(*marks)
     run.in_memory |= storage.in_memory
-    vars(run).update(
-        vars(storage.decide(_DOING, lambda: run.after_looking(local, set().union(*marks), mirrored)))
-    )
+    run.adopt(storage.decide(_DOING, lambda: run.after_looking(local, marked, mirrored)))
     return run.own(local)
 
 
@@ -73,11 +73,12 @@ def pass_over(storage: StorageGroups, others: Catalog, mirror: Store | None, *, 
         return
     assert storage.run
     name, found = next(iter(others.items()))
+    their_mirror = (found.origin or {}).get("mirror")
     if not mirror:
         whose = "a run that has a mirror, and was started in another folder"
-    elif not (found.origin or {}).get("mirror"):
+    elif not their_mirror:
         whose = "a run that has no mirror, and was started in another folder"
-    elif (found.origin or {}).get("mirror") == storage.run.place.mirror:
+    elif their_mirror == storage.run.place.mirror:
         whose = f"an earlier run, whose mirror {mirror} was deleted or moved"
     else:
         whose = f"another run, whose mirror is not {mirror}"

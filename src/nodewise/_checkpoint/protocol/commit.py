@@ -18,9 +18,9 @@ from ..._base.text import warn
 from ..._collective.protocol.rounds import to_all, to_root
 from ..storage import catalog, disk, mounts
 from ..storage.catalog import Catalog, Found, Lineage, Rules
-from ..storage.claim import InUse, claim_on
+from ..storage.lease import InUse, StoreLease, lease_on
 from ..storage.manifest import GENERATORS, MANIFEST, FileEntry, Manifest, Name
-from . import peer_copy, plan, slurm_marker
+from . import marker, peer_copy, plan
 from .mirror import Mirror
 from .storage_groups import StorageGroups
 
@@ -37,7 +37,7 @@ class Content(Protocol):
 
 
 @dataclass(frozen=True)
-class Request:
+class SaveRequest:
     """One call of `save`."""
 
     step: int
@@ -50,24 +50,27 @@ class Request:
     pack_generators: Callable[[list[Any]], Content]  # makes one file of all ranks'
 
 
-class Writer:
+class Committer:
     """One run's saves to one folder. It owns the folder for as long as it exists. Its methods are collective."""
 
     def __init__(self, storage: StorageGroups, rules: Rules, copies: int, lineage: Lineage) -> None:
-        self._storage, self._rules, self._copies, self._lineage = storage, rules, copies, lineage
-        self._claim = claim_on(storage.disk)
+        self.storage = storage
+        self._rules = rules
+        self._copies = copies
+        self._lineage = lineage
+        self._lease = lease_on(storage.disk)
         self._mirror: Mirror | None = None
-        # Storage that nodes share is not wiped with a node, so Slurm need not hear of it until a requeue.
+        self._mirror_lease: StoreLease | None = None
+        # Storage that nodes share is not wiped with a node, so the scheduler need not hear of it until a requeue.
         is_shared = any(storage.session.nodes) and not storage.is_unshared
         self._is_perishable = storage.is_leader and not (is_shared or mounts.is_networked(storage.folder))
-        self._is_on_own_disk = self._is_perishable and not storage.in_memory
         self._catalog: Catalog = {}  # on rank 0
         self._listing: set[str] | None = None  # as the last save left this leader's disk
         self._spared: set[Name] = set()
         self._has_missed_metrics = False
         self.began_at: int | None = None  # the newest step before the first save
 
-    def claim(self, storage: StorageGroups) -> None:
+    def take_folder(self, storage: StorageGroups) -> None:
         """Raise now if another job saves here. A disk that refuses is left for the save itself to report."""
 
         def hold() -> None:
@@ -84,32 +87,35 @@ class Writer:
         try:
             yield
         except InUse:
-            self._claim.release()
+            self._lease.release()
             raise
 
     def use(self, mirror: Mirror | None) -> None:
         self._mirror = mirror
-        # A claim lasts while something refers to it. This reference keeps it from one copy to the next.
-        self._mirror_claim = mirror and claim_on(mirror.store)
+        # A lease lasts while something refers to it. This reference keeps it from one copy to the next.
+        self._mirror_lease = lease_on(mirror.store) if mirror else None
 
     def _hold(self) -> None:
-        if self._storage.is_leader:
-            self._claim.hold()
+        if self.storage.is_leader:
+            self.storage.disk.make_if_temporary()
+            self._lease.hold()
 
     def forget(self) -> None:
         """Have the next save read every manifest again."""
         self._listing = None
 
-    def save(self, request: Request, staged: Mapping[str, Content] | Exception) -> None:
+    def save(self, request: SaveRequest, staged: Mapping[str, Content] | Exception) -> None:
         """`staged` is an exception on a rank that could not copy its state, which then fails the save for all."""
-        storage, doing = self._storage, f"save step {request.step}"
+        storage = self.storage
+        doing = f"save step {request.step}"
 
         def look() -> tuple[str, bool]:
             if isinstance(staged, Exception):
                 raise staged
             self._refuse_diverged(request.step, staged)
             self._hold()
-            listing, self._listing = self._listing, None
+            listing = self._listing
+            self._listing = None
             return request.token, storage.is_leader and listing != set(storage.disk.names())
 
         try:
@@ -126,9 +132,8 @@ class Writer:
                 f"Cannot {doing}: an interrupt made a rank miss a save. Run the job again to resume."
             )
         assert not isinstance(staged, Exception)
-        name, origin, files = self._prepare(
-            doing, request, staged, any(is_changed for _, is_changed in looks)
-        )
+        is_changed = any(is_changed for _, is_changed in looks)
+        name, origin, files = self._prepare(doing, request, staged, is_changed)
         try:
             manifest = self._write(doing, replace(request, origin=origin), name, files)
         except RankLost:
@@ -141,8 +146,7 @@ class Writer:
         if storage.is_first_on_node and not storage.is_leader:
             await_visible(storage.folder / str(name) / MANIFEST)
         pruned = storage.decide(doing, lambda: self._record(name, manifest))
-        with storage.disk.freeing_later(pruned if self._is_on_own_disk else ()):
-            storage.remove(pruned)
+        storage.remove(pruned)
         if self._mirror:
             self._mirror.offer()
         if storage.is_leader and all(found.condition != "unreadable" for found in self._catalog.values()):
@@ -150,7 +154,7 @@ class Writer:
 
     def _refuse_diverged(self, step: int, staged: Mapping[str, Content]) -> None:
         """What is never written can neither be resumed nor push a good checkpoint out, whoever reads the folder."""
-        storage = self._storage
+        storage = self.storage
         for content in staged.values():
             if problem := content.divergence():
                 raise Diverged(
@@ -161,56 +165,60 @@ class Writer:
                 )
 
     def _prepare(
-        self, doing: str, request: Request, staged: Mapping[str, Content], is_changed: bool
+        self, doing: str, request: SaveRequest, staged: Mapping[str, Content], is_changed: bool
     ) -> tuple[Name, dict[str, Any], Mapping[str, Content]]:
         """Settle on a name and an origin, and make room."""
-        storage, files = self._storage, dict(staged)
+        storage = self.storage
+        files = dict(staged)
 
         def report() -> tuple[Catalog, object]:
-            return storage.disk.survey() if is_changed and storage.is_leader else {}, request.generators
+            seen = storage.disk.survey() if is_changed and storage.is_leader else {}
+            return seen, request.generators
 
         def decide() -> tuple[Name, dict[str, Any], list[Name], int]:
             leftovers = self._take_in(catalog.merge(seen for seen, _ in reports)) if is_changed else []
             files[GENERATORS] = request.pack_generators([generators for _, generators in reports])
             newest = next(iter(self._catalog), Name(0, 0, ""))
-            highest = max(
-                newest.sequence, self._lineage.seen, self._mirror.ledger.highest if self._mirror else 0
-            )
+            highest = max(newest.sequence, self._lineage.seen)
+            if self._mirror:
+                highest = max(highest, self._mirror.ledger.highest)
             step = next((n.step for n, found in self._catalog.items() if found.condition == "committed"), 0)
             return Name(highest + 1, request.step, request.token), self._origin(request), leftovers, step
 
         reports = storage.step(doing, report, to_root)
         name, origin, leftovers, step = storage.decide(doing, decide)
-        self.began_at = step if self.began_at is None else self.began_at
+        if self.began_at is None:
+            self.began_at = step
         if leftovers:  # what killed saves left behind could fill the disk for good
             storage.remove(leftovers)
         if storage.in_memory:
             storage.check_room(doing, lambda: {file: files[file].size() for file in files}, self._copies)
         return name, origin, files
 
-    def _origin(self, request: Request) -> dict[str, Any]:
-        lineage, ledger = self._lineage, self._mirror.ledger if self._mirror else None
+    def _origin(self, request: SaveRequest) -> dict[str, Any]:
+        lineage = self._lineage
         origin = {**request.origin, "from": lineage.went_back_to, "run": lineage.run}
-        if ledger and ledger.has_looked:
+        if self._mirror and self._mirror.ledger.has_looked:
             inherited = (name.sequence for name in self._catalog if name.token not in lineage.saved)
-            origin["seen"] = str(max(lineage.seen, ledger.highest, *inherited))
+            origin["seen"] = str(max([lineage.seen, self._mirror.ledger.highest, *inherited]))
         return origin
 
     def _take_in(self, found: Catalog) -> list[Name]:
         """Returns what never finished."""
-        catalog.refuse_newer(found, self._storage.folder)
+        catalog.refuse_newer(found, self.storage.folder)
         self._catalog = {name: each for name, each in found.items() if each.condition != "unfinished"}
         for name, reason in catalog.spared(found, self._rules.best, self._lineage).items():
             if name not in self._spared:
                 self._spared.add(name)
-                warn(f"Step {name.step} in {self._storage.folder} will not be pruned: {reason}.")
+                warn(f"Step {name.step} in {self.storage.folder} will not be pruned: {reason}.")
         return [name for name in found if name not in self._catalog]
 
     def _write(
-        self, doing: str, request: Request, name: Name, files: Mapping[str, Content]
+        self, doing: str, request: SaveRequest, name: Name, files: Mapping[str, Content]
     ) -> Manifest | None:
         """Returns the manifest on the leaders."""
-        storage, home = self._storage, self._storage.folder / str(name)
+        storage = self.storage
+        home = storage.folder / str(name)
 
         def write() -> dict[str, FileEntry]:
             storage.disk.begin(name)
@@ -225,7 +233,7 @@ class Writer:
         storage.step(doing, lambda: storage.disk.commit(manifest) if manifest else None)
         return manifest
 
-    def _manifest(self, name: Name, request: Request, held: peer_copy.Held) -> Manifest:
+    def _manifest(self, name: Name, request: SaveRequest, held: peer_copy.Held) -> Manifest:
         return Manifest(
             name=name,
             saved_at=datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M:%S UTC"),
@@ -242,16 +250,17 @@ class Writer:
     def _record(self, name: Name, manifest: Manifest | None) -> set[Name]:
         """Returns what to prune."""
         assert manifest
-        mirror, found = self._mirror, {name: Found.of(manifest), **self._catalog}
-        elsewhere = mirror.ledger.tokens() if mirror and self._storage.in_memory else ()
+        mirror = self._mirror
+        found = {name: Found.of(manifest), **self._catalog}
+        elsewhere = mirror.ledger.tokens() if mirror and self.storage.in_memory else ()
         pruned = catalog.pruned(
-            found, self._rules, self._lineage, elsewhere, in_memory=self._storage.in_memory
+            found, self._rules, self._lineage, elsewhere, in_memory=self.storage.in_memory
         )
         self._point_out_missing_metrics(found)
-        self._catalog = {name: found[name] for name in found if name not in pruned} if pruned else found
+        self._catalog = {name: each for name, each in found.items() if name not in pruned}
         if mirror:
             return pruned - mirror.ledger.record(self._catalog, self._rules, self._lineage, pruned)
-        slurm_marker.note(self._storage.folder, name, soon=self._is_perishable)
+        marker.note(self.storage.folder, name, soon=self._is_perishable)
         return pruned
 
     def _point_out_missing_metrics(self, found: Catalog) -> None:
@@ -267,11 +276,13 @@ class Writer:
 
 
 def _report_differences(storage: StorageGroups, written: peer_copy.Held, step: int) -> None:
-    if storage.rank == 0:
-        entries = plan.originals(written)
-        odd = (rank for rank, files in enumerate(written) if any(entries[f] != files[f] for f in files))
-        if (rank := next(odd, None)) is not None:
+    if storage.rank != 0:
+        return
+    entries = plan.originals(written)
+    for rank, files in enumerate(written):
+        if any(entries[file] != entry for file, entry in files.items()):
             warn(
                 f"At step {step}, the state on rank {rank} is not what lower ranks have, and theirs is saved. "
                 "Name what differs between ranks in per_rank."
             )
+            return

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..._base import sockets
 from ..._base.connection import Connection, Forged, Server, Service, authenticate, read_banner
+from ..._base.debug import note_swallowed
 from ..._base.text import warn
 from ..storage import disk
 from ..storage.manifest import Damaged, FileEntry, Name
@@ -31,15 +32,19 @@ def spread(
     rounds = plan.transfers(storage.leaders, held, needed, copies)
     if not rounds:
         return held
-    pulls, entries = [pull for pulls in rounds for pull in pulls], plan.originals(held)
-    session, doing = storage.session, f"copy {checkpoint} between nodes"
+    pulls = [pull for pulls in rounds for pull in pulls]
+    entries = plan.originals(held)
+    session = storage.session
+    doing = f"copy {checkpoint} between nodes"
     home = storage.folder / str(checkpoint)
     with contextlib.ExitStack() as stack:
 
         def listen() -> tuple[str, int, str] | None:
-            name, local = secrets.token_hex(16), sockets.is_loopback(session.address)
-            if not (files := {pull.file for pull in pulls if pull.source == storage.rank}):
+            files = {pull.file for pull in pulls if pull.source == storage.rank}
+            if not files:
                 return None
+            name = secrets.token_hex(16)
+            local = sockets.is_loopback(session.address)
             port = stack.enter_context(serving(home, files, Service(name, session.key), local=local))
             return sockets.LOOPBACK if local else session.address, port, name
 
@@ -74,7 +79,8 @@ def fetch(
         with sockets.reach([place], check) as sock:
             sock.settimeout(_POLL)
             sockets.keep_alive(sock, idle_only=True)  # we send only a request
-            if not (challenge := read_banner(sock, service, check)):
+            challenge = read_banner(sock, service, check)
+            if not challenge:
                 raise Forged
             connection = authenticate(sock, service, challenge, check)
             connection.send(file.encode())
@@ -95,20 +101,22 @@ def serving(home: Path, files: Collection[str], service: Service, *, local: bool
     """Give these files to whoever holds the job's key. Yields the port."""
 
     def send(connection: Connection) -> bool:
-        if (file := connection.receive().decode(errors="replace")) in files:
+        file = connection.receive().decode(errors="replace")
+        if file in files:
             try:
                 with disk.open_listed(home / file) as opened:
                     for piece in pieces_of(opened):
                         connection.send(piece)
                 connection.send(b"")
-            except ConnectionError:
-                pass  # the rank that asked has failed, and says why
+            except ConnectionError as error:
+                note_swallowed(error)  # The rank that asked has failed, and says why.
             except OSError as error:
                 warn(f"Cannot send {home / file} to another node: {error}")
         return False
 
     listener = sockets.listen(local=local)
-    port, server = listener.getsockname()[1], Server(listener, service, send)
+    port = listener.getsockname()[1]
+    server = Server(listener, service, send)
     try:
         yield port
     finally:

@@ -5,7 +5,7 @@
 
 import heapq
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..storage.manifest import FileEntry, is_replicated, writer_of
@@ -125,18 +125,24 @@ def transfers(
     for file in sorted(entries, key=lambda file: (-entries[file].size, file)):
         sources = list(holders[file].values())
         homes = wanted[file] | set(holders[file])
+        count = len(ring) if is_replicated(file) else min(len(ring), copies)
         index = place[leaders[sources[0]]]
-        while len(homes) < min(len(ring), len(ring) if is_replicated(file) else copies):
+        while len(homes) < count:
             index += 1
             homes.add(ring[index % len(ring)])
-        targets = sorted(homes - set(holders[file]))
-        for number in itertools.count():
-            if not targets:
-                break
-            now, targets = targets[: FAN_OUT * len(sources)], targets[FAN_OUT * len(sources) :]
-            pulls = [Pull(next(turns[to]), file, source) for to, source in zip(now, itertools.cycle(sources))]
+        takers = [next(turns[leader]) for leader in sorted(homes - set(holders[file]))]
+        for number, pulls in enumerate(_fan_out(file, sources, takers)):
             if number == len(rounds):
                 rounds.append([])
             rounds[number] += pulls
-            sources += [pull.rank for pull in pulls]
     return rounds
+
+
+def _fan_out(file: str, sources: list[int], takers: list[int]) -> Iterator[list[Pull]]:
+    """The rounds in which these ranks get a file. Each then serves it too."""
+    while takers:
+        room = FAN_OUT * len(sources)
+        served = takers[:room]
+        yield [Pull(rank, file, source) for rank, source in zip(served, itertools.cycle(sources))]
+        sources = sources + served
+        takers = takers[room:]

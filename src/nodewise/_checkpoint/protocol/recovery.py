@@ -15,8 +15,8 @@ from ..._base.text import warn
 from ..._collective.protocol.rounds import to_all
 from ..storage import catalog, scratch
 from ..storage.catalog import Catalog
-from ..storage.claim import claim_on
 from ..storage.disk import Disk
+from ..storage.lease import lease_on
 from ..storage.manifest import Damaged, FileEntry, Manifest, Name, data_file, is_per_rank, is_replicated
 from ..storage.opened import OpenCheckpoint
 from ..storage.remote import Unreachable
@@ -73,8 +73,11 @@ class Search(contextlib.ExitStack):
         has_disks: bool = True,
     ) -> None:
         super().__init__()
-        self.storage, self._mirror, self._own_files = storage, mirror, own_files
-        self.place = " and ".join(str(place) for place in (has_disks and storage.folder, mirror) if place)
+        self.storage = storage
+        self._mirror = mirror
+        self._own_files = own_files
+        places = [storage.folder, mirror] if has_disks else [mirror]
+        self.place = " and ".join(str(place) for place in places if place)
         self.unusable: dict[Name, str] = {}  # with the reason
         self.diverged: dict[Name, str] = {}  # those of them that are whole, but not finite
         self._divergence = divergence
@@ -132,12 +135,14 @@ class Search(contextlib.ExitStack):
             ]
             raise Damaged("\n  ".join(lines) + f"\n{advice}")
         start = f"step {assembly.manifest.name.step}" if assembly else "the beginning"
-        for reason in reasons if self.storage.rank == 0 else ():
-            warn(f"Starting from {start}, and passing over {reason}.")
+        if self.storage.rank == 0:
+            for reason in reasons:
+                warn(f"Starting from {start}, and passing over {reason}.")
         return assembly
 
     def _is_finite(self, assembly: Assembly) -> bool:
-        name, problem = assembly.manifest.name, self._divergence(assembly)
+        name = assembly.manifest.name
+        problem = self._divergence(assembly)
         if problem:
             self.unusable[name] = self.diverged[name] = problem
             assembly.files.close()
@@ -145,21 +150,29 @@ class Search(contextlib.ExitStack):
 
     def assemble(self, name: Name, copies: int, *, keep: bool = True) -> Assembly | None:
         """Check a checkpoint, and mend it on every disk. If it is not whole, say why in `unusable`."""
-        if not (assembly := self._examine(name)):
+        assembly = self._examine(name)
+        if not assembly:
             return None
+        if self._mirror and self.storage.in_memory:
+            self.storage.on_leaders(_DOING, self.storage.disk.make_if_temporary)
         if self._lost(assembly) and self.is_mirrored(name):
             if not keep and name not in self.local:
                 self._move_aside(assembly)
             self._fetch(assembly, copies)
-        storage, manifest, flaws = assembly.storage, assembly.manifest, assembly.flaws
+        storage = assembly.storage
+        manifest = assembly.manifest
+        flaws = assembly.flaws
         if lost := self._lost(assembly):
             reason = dict(flaws).get(lost[0], f"{lost[0]} is on none of this job's disks")
-            self.unusable[name] = reason + (f", and {len(lost) - 1} more files are lost" if lost[1:] else "")
+            if len(lost) > 1:
+                reason += f", and {len(lost) - 1} more files are lost"
+            self.unusable[name] = reason
             assembly.files.close()
             return None
         if flaws and storage.rank == 0:
-            more = f", and {len(flaws) - 1} more are damaged" if flaws[1:] else ""
-            warn(f"Step {name.step} ({name}) loads without a damaged file: {flaws[0][1]}{more}.")
+            _, flaw = flaws[0]
+            more = f", and {len(flaws) - 1} more are damaged" if len(flaws) > 1 else ""
+            warn(f"Step {name.step} ({name}) loads without a damaged file: {flaw}{more}.")
         has_own = self._wants_own(manifest) and manifest.per_rank
         assembly.bring([data_file("rank", storage.rank)] if has_own else [], copies)
         lacks_manifest = storage.is_leader and name not in self._here
@@ -171,10 +184,12 @@ class Search(contextlib.ExitStack):
 
     def is_whole(self, name: Name) -> bool:
         """Writes nothing. At a URL it looks only at the files' sizes, as a check would download them all."""
-        if not (assembly := self._examine(name)):
+        assembly = self._examine(name)
+        if not assembly:
             return False
         assembly.files.close()
-        if not (lost := self._lost(assembly)) or not self.is_mirrored(name):
+        lost = self._lost(assembly)
+        if not lost or not self.is_mirrored(name):
             return not lost
         mirror, manifest = self._mirror, assembly.manifest
         assert mirror
@@ -203,11 +218,7 @@ class Search(contextlib.ExitStack):
             return right, {file: f"{file} on {storage.host} {flaw}" for file, flaw in flaws.items() if flaw}
 
         reader, present = storage.step(_DOING, look, partial(_share_out, storage.leaders))
-        manifest = storage.step(
-            _DOING,
-            lambda: (self._here.get(name) or self._there[name]) if storage.rank == reader else None,
-            to_all(lambda manifests: manifests[reader]),
-        )
+        manifest = storage.decide(_DOING, lambda: self._here.get(name) or self._there[name], rank=reader)
         files = self.enter_context(contextlib.closing(OpenCheckpoint(storage.disk, manifest)))
         assembly = Assembly(storage, files, [{} for _ in storage.leaders], [])
         assembly.add(storage.step(_DOING, verify))
@@ -231,24 +242,26 @@ class Search(contextlib.ExitStack):
         folder = self.storage.folder / self.storage.decide(_DOING, scratch.new_name)
         storage = assembly.storage = dataclasses.replace(self.storage, folder=folder)
         assembly.files.store = storage.disk
-        claim = claim_on(storage.disk)
+        lease = lease_on(storage.disk)
 
         def remove() -> None:
             assembly.files.close()
             with swallow(RankLost):
                 storage.step(_DOING, lambda: None)  # no rank reads it any more
             if storage.is_leader:
-                claim.release()
+                lease.release()
                 with swallow(OSError):
                     storage.disk.remove_all()
 
         self.callback(remove)
         if storage.in_memory:  # another job that clears the folder must leave this alone
-            storage.step(_DOING, lambda: claim.hold() if storage.is_leader else None)
+            storage.on_leaders(_DOING, lease.hold)
 
     def _fetch(self, assembly: Assembly, copies: int) -> None:
         """Each lost file is downloaded once. Peers pass it on from there."""
-        storage, manifest, mirror = assembly.storage, assembly.manifest, self._mirror
+        storage = assembly.storage
+        manifest = assembly.manifest
+        mirror = self._mirror
         sizes = {file: manifest.files[file].size for file in self._lost(assembly)}
         share = {file: sizes[file] for file in plan.carriers(sizes, storage.leaders)[storage.rank]}
 

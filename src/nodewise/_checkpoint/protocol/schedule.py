@@ -25,24 +25,32 @@ class Schedule:
         self.restart()
 
     def restart(self) -> None:
-        self.since, self._compared_at = time.monotonic(), -math.inf
-        self._stride, self._calls, self._every = 1, 0, -1.0
+        self.since = time.monotonic()
+        self._compared_at = -math.inf
+        self._stride = 1  # calls between comparisons
+        self._calls = 0  # since the last
+        self._every: float | None = None  # as it was then
 
     def is_due(self, session: Session, every: float | None, *, in_memory: bool) -> bool:
         self._calls += 1
-        if self._calls < self._stride and (every or 0) == self._every:
+        if self._calls < self._stride and every == self._every:
             return False
         now = time.monotonic()
-        left = self.since + (interval(self.cost, in_memory=in_memory) if every is None else every) - now
+        period = interval(self.cost, in_memory=in_memory) if every is None else every
+        left = self.since + period - now
         if not session.tree:
             return left <= 0
-        mine = left, (now - self._compared_at) / self._calls
+        pace = (now - self._compared_at) / self._calls
         # A time that the user gave has passed when any clock says so. The cost is that of the slowest rank.
         pick = max if every is None else min
-        left, pace = session.exchange(
-            "Checkpoints.due", mine, to_all(lambda got: (pick(a for a, _ in got), max(b for _, b in got)))
-        )
+
+        def compare(clocks: list[tuple[float, float]]) -> tuple[float, float]:
+            return pick(left for left, _ in clocks), max(pace for _, pace in clocks)
+
+        left, pace = session.exchange("Checkpoints.due", (left, pace), to_all(compare))
         is_near = left <= (0 if every is None else _EXACT_WITHIN)
         self._stride = 1 if is_near else next_stride(self._stride, pace)
-        self._calls, self._compared_at, self._every = 0, time.monotonic(), every or 0
+        self._calls = 0
+        self._compared_at = time.monotonic()
+        self._every = every
         return bool(left <= 0)

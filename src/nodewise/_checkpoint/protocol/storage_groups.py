@@ -67,7 +67,7 @@ class StorageGroups:
         """Collective: remove these checkpoints from every disk."""
 
         def remove() -> None:
-            for name in sorted(names) if self.is_leader else ():
+            for name in sorted(names):
                 try:
                     self.disk.remove(name)
                 except OSError as error:
@@ -75,7 +75,7 @@ class StorageGroups:
                         f"Cannot remove {self.folder / str(name)} on {self.host}: {error}. A later save tries again."
                     )
 
-        self.step("remove checkpoints", remove)
+        self.on_leaders("remove checkpoints", remove)
 
     def check_room(self, doing: str, sizes: Callable[[], Mapping[str, int]], copies: int) -> None:
         """Collective: raise unless each folder in memory has room for the files that ranks are about to write.
@@ -85,7 +85,10 @@ class StorageGroups:
         needed = self.step(doing, sizes, lambda written: plan.bytes_on_disks(self.leaders, written, copies))
 
         def check() -> None:
-            if mounts.is_in_memory(self.folder) and needed > (room := mounts.room_in_memory(self.folder)):
+            if not mounts.is_in_memory(self.folder):
+                return
+            room = mounts.room_in_memory(self.folder)
+            if needed > room:
                 raise StorageError(
                     errno.ENOSPC,
                     f"Cannot {doing} in {self.folder} on {self.host}: No space left in memory, for it needs "
@@ -93,11 +96,17 @@ class StorageGroups:
                     "keep or copies, ask for more memory, or use a folder on a disk.",
                 )
 
-        self.step(doing, lambda: check() if self.is_leader else None)
+        self.on_leaders(doing, check)
 
-    def decide(self, doing: str, action: Callable[[], Any]) -> Any:
-        """Rank 0 runs `action`, and every rank gets its result or raises its error."""
-        return self.step(doing, lambda: None if self.rank else action(), to_all(lambda results: results[0]))
+    def on_leaders(self, doing: str, action: Callable[[], None]) -> None:
+        """Collective: one rank of each filesystem runs `action`, and every rank raises the first error."""
+        self.step(doing, lambda: action() if self.is_leader else None)
+
+    def decide(self, doing: str, action: Callable[[], Any], rank: int = 0) -> Any:
+        """One rank runs `action`, and every rank gets its result or raises its error."""
+        return self.step(
+            doing, lambda: action() if self.rank == rank else None, to_all(lambda results: results[rank])
+        )
 
     def step(self, doing: str, action: Callable[[], Any], combine: Combine | None = None) -> Any:
         """`Session.together`, for an action on the disks. `doing` completes the sentence "Cannot ..."."""

@@ -170,7 +170,8 @@ def candidates(catalog: Catalog, step: int | str | None, best: Name | None, plac
                 "Give a step, or none for the newest."
             )
         return [name for name in names if name[1:] == best[1:]]
-    if step is not None and step not in (steps := sorted({name.step for name in names})):
+    steps = sorted({name.step for name in names})
+    if step is not None and step not in steps:
         choices = listed([*map(str, steps)], 100)
         raise NoCheckpoint(f"There is no checkpoint of step {step} in {place}. Give one of [{choices}].")
     return [name for name in names if step in (None, name.step)]
@@ -248,14 +249,19 @@ def unreached(catalog: Catalog) -> set[Name]:
 
 def spared(catalog: Catalog, best: tuple[str, str] | None, lineage: Lineage) -> dict[Name, str]:
     """What earlier runs saved and this one must not prune, each with the reason."""
-    whole, why_spared = usable(catalog, lineage.unusable), {}
+    whole = usable(catalog, lineage.unusable)
+    why_spared = {}
     foreign = {
         n: found for n, found in whole.items() if n.sequence > lineage.seen and n.token not in lineage.saved
     }
     for rule in {found.best for found in whole.values() if found.best}:
-        rivals = foreign if rule == best else {n: found for n, found in whole.items() if found.best == rule}
+        if rule == best:
+            rivals = foreign
+            why = "this run did not resume from that one"
+        else:
+            rivals = {name: found for name, found in whole.items() if found.best == rule}
+            why = f"this run lacks best={rule!r}"
         for winner in contenders(rivals, rule):
-            why = "this run did not resume from that one" if rule == best else f"this run lacks best={rule!r}"
             why_spared[winner] = f"it is an earlier run's best, and {why}"
     if foreign:
         # The highest step too, or the second run that does not resume would prune what the first had spared.

@@ -1,11 +1,8 @@
 """Everything that is done to a checkpoint folder on one filesystem, in an order that survives a crash."""
 
-import contextlib
 import errno
 import os
 import sys
-import threading
-from collections.abc import Collection, Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -19,17 +16,16 @@ from .runs import MARK, Run, mark_of, series_of
 from .store import PIECE, Checksum, Chunks, Store
 
 CHUNK = 4 << 20  # written at a time
-_MOST_HELD = 64
 _PARTIAL = ".partial"
-
-_held: set[int] = set()  # descriptors of removed files whose blocks are not yet given back
+_TEMPORARY = ".temporary"  # a file in a folder that we made, and may remove when it holds nothing else
 
 
 class Disk(Store):
     """With a `run`, a survey leaves out the checkpoints of other runs, which are thus never copied or pruned."""
 
     def __init__(self, folder: Path, run: Run | None = None) -> None:
-        self.folder, self._run = folder, run
+        self.folder = folder
+        self._run = run
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -37,8 +33,8 @@ class Disk(Store):
     def address(self) -> str:
         return os.path.realpath(self.folder)
 
-    def survey(self, manifests: dict[Name, Manifest] | None = None) -> Catalog:
-        found = super().survey(manifests)
+    def survey(self, manifests: dict[Name, Manifest] | None = None, known: Catalog | None = None) -> Catalog:
+        found = super().survey(manifests, known)
         return self._run.own(found) if self._run else found
 
     def marks(self) -> set[str]:
@@ -47,7 +43,8 @@ class Disk(Store):
 
     def mark(self, manifest: Manifest) -> None:
         """In memory, note that the mirror has this one's series. That tells a deleted mirror from one not yet made."""
-        run, series = self._run, series_of(manifest.origin)
+        run = self._run
+        series = series_of(manifest.origin)
         if run and run.in_memory and series and series in run.mirrored:
             os.close(os.open(self.folder / mark_of(series), os.O_RDONLY | os.O_CREAT, 0o666))
 
@@ -55,6 +52,19 @@ class Disk(Store):
         left = {series_of(found.origin) for found in super().survey().values()}
         for series in self.marks() - left:
             self.delete(mark_of(series))
+
+    def make_if_temporary(self) -> None:
+        """Make a missing folder in memory that has a mirror, with the proof that a later attempt may remove it."""
+        run = self._run
+        if run and run.in_memory and run.place.mirror and not os.path.lexists(self.folder):
+            with swallow(FileExistsError):  # Another job was as quick.
+                self.put(_TEMPORARY, b"", new=True)
+
+    def remove_if_ours(self) -> None:
+        """Remove the folder if nothing is left in it, unless it was the user who made it."""
+        if self.names() == [_TEMPORARY]:
+            self.delete(_TEMPORARY)
+            os.rmdir(self.folder)
 
     def remove_all(self) -> None:
         """Remove every checkpoint's own files, and the folder if nothing else is in it."""
@@ -108,7 +118,8 @@ class Disk(Store):
             os.unlink(self.folder / path)
 
     def begin(self, name: Name) -> None:
-        make_own_folder(home := self.folder / str(name))
+        home = self.folder / str(name)
+        make_own_folder(home)
         if not (home / MANIFEST).exists():
             os.close(os.open(home / UNFINISHED_FILE, os.O_WRONLY | os.O_CREAT, 0o666))
 
@@ -123,7 +134,8 @@ class Disk(Store):
         sync(home)
 
     def remove(self, name: Name) -> None:
-        if (home := self.folder / str(name)).is_symlink():
+        home = self.folder / str(name)
+        if home.is_symlink():
             return
         files = self.names(str(name))
         if MANIFEST in files:
@@ -135,48 +147,14 @@ class Disk(Store):
         with swallow(OSError):  # someone may have put a file of their own there
             os.rmdir(home)
 
-    @contextlib.contextmanager
-    def freeing_later(self, names: Collection[Name]) -> Iterator[None]:
-        """Files removed in this block lose their names at once, and give back their blocks in another thread.
-
-        That is the slow part of removing a large file. Not for NFS, which renames a file that is still open.
-        """
-        descriptors = []
-        for name in names if sys.platform == "linux" else ():
-            with swallow(OSError):
-                large = [file for file, size in self.sizes(name).items() if size > CHUNK]
-                for file in large[: _MOST_HELD - len(_held)]:
-                    descriptors.append(os.open(self.folder / str(name) / file, os.O_PATH))
-                    _held.add(descriptors[-1])
-        try:
-            yield
-        finally:
-            if descriptors:
-                _let_go_later(descriptors)
-
-
-def _let_go_later(descriptors: Collection[int]) -> None:
-    try:
-        threading.Thread(target=_let_go, args=[descriptors], name="nodewise-free", daemon=True).start()
-    except RuntimeError:  # Python is exiting
-        _let_go(descriptors)
-
-
-def _let_go(descriptors: Collection[int]) -> None:
-    for descriptor in list(descriptors):
-        _held.discard(descriptor)
-        os.close(descriptor)
-
-
-# A forked child, such as a loader's worker, would otherwise keep the blocks in use.
-os.register_at_fork(after_in_child=lambda: _let_go(_held))
-
 
 def open_listed(path: Path, patience: float = 0) -> FileIO:
     """Open a file that this node may have cached as absent. With `patience`, another node has seen it."""
     with swallow(FileNotFoundError):
         return FileIO(path)
-    any(exists(path) or os.path.islink(path) for _ in polling(patience))
+    for _ in polling(patience):
+        if exists(path) or os.path.islink(path):
+            break
     return FileIO(path)
 
 
@@ -184,7 +162,8 @@ def write(path: Path, chunks: Chunks, expected: FileEntry | None = None) -> File
     """Write and sync a data file. It gets its name only when it is whole, and is what was `expected`."""
     partial = path.with_name(path.name + _PARTIAL)
     try:
-        _write_synced(partial, checksum := Checksum(chunks))
+        checksum = Checksum(chunks)
+        _write_synced(partial, checksum)
         entry = checksum.entry(path.name, expected)
         os.replace(partial, path)
     except Exception as error:

@@ -1,7 +1,7 @@
 """One checkpoint's files in one store, each opened once for both its check and its reading."""
 
+import os
 import resource
-from collections import deque
 from io import RawIOBase
 
 from ..._base.debug import swallow
@@ -13,7 +13,8 @@ class OpenCheckpoint:
     """Close it when done. With `checks`, a file's data is checked before its first use."""
 
     def __init__(self, store: Store, manifest: Manifest, *, checks: bool = False) -> None:
-        self.store, self.manifest = store, manifest
+        self.store = store
+        self.manifest = manifest
         self._unchecked = set(manifest.files if checks else ())
         self._open: dict[str, RawIOBase] = {}
         self._most = max(8, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
@@ -60,10 +61,13 @@ class OpenCheckpoint:
 
     def _compare(self, file: str, opened: RawIOBase) -> str | None:
         entry = self.manifest.files[file]
-        if (size := opened.seek(0, 2)) != entry.size:
+        size = opened.seek(0, os.SEEK_END)
+        if size != entry.size:
             return f"has {size} bytes, not {entry.size}"
         opened.seek(0)
-        deque(checksum := Checksum(pieces_of(opened, self.store.piece)), 0)
+        checksum = Checksum(pieces_of(opened, self.store.piece))
+        for _ in checksum:
+            pass
         return None if checksum.entry() == entry else "has the wrong checksum"
 
     def close(self) -> None:

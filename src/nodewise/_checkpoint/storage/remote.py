@@ -44,11 +44,13 @@ def is_url(location: object) -> bool:
 def locate(location: Any, caller: str, *, was_literal: bool = True) -> Store:
     """The store that a user means by a path or a URL."""
     store: Store
-    if is_url(location) and not (url := os.fsdecode(location)).startswith("file://"):
-        store = Remote(url, caller)
-    else:
-        path = url.removeprefix("file://") if is_url(location) else location
+    if not is_url(location):
+        store = Disk(user_path(location, caller, was_literal=was_literal))
+    elif os.fsdecode(location).startswith("file://"):
+        path = os.fsdecode(location).removeprefix("file://")
         store = Disk(user_path(path, caller, was_literal=was_literal))
+    else:
+        store = Remote(os.fsdecode(location), caller)
     parent, _, last = str(store).rpartition("/")
     if parse_name(last):
         raise BadValue(f"{caller} was given {store}, which is one checkpoint. Give its folder, {parent}.")
@@ -59,7 +61,8 @@ class Remote(Store):
     piece = 16 << 20
 
     def __init__(self, url: str, caller: str) -> None:
-        self._url, self._protocol = url.rstrip("/"), url.partition("://")[0]
+        self._url = url.rstrip("/")
+        self._protocol = url.partition("://")[0]
         self._is_s3 = self._protocol in ("s3", "s3a")
         if self._is_s3:
             if credentials.has_login(url):
@@ -99,9 +102,11 @@ class Remote(Store):
     def _at(self, path: object) -> Iterator[tuple[Any, str]]:
         """The filesystem, and a path in it. What its library raises in this block becomes ours."""
         try:
-            filesystem, root = self._connection = self._connection or self._fsspec.core.url_to_fs(
+            connection = self._connection or self._fsspec.core.url_to_fs(
                 self._url, skip_instance_cache=True, use_listings_cache=False, **self._options
             )
+            self._connection = connection
+            filesystem, root = connection
             yield filesystem, f"{root}/{path}".rstrip("/")
         except NodewiseError:
             raise
@@ -110,9 +115,8 @@ class Remote(Store):
             try:
                 raise ours from None
             finally:
-                ours.__context__ = (
-                    None  # the library's error may quote a secret, and journals store whole chains
-                )
+                # The library's error may quote a secret, and journals store whole chains.
+                ours.__context__ = None
 
     def _translated(self, error: Exception, path: object) -> Exception:
         if _code(error) == "NoSuchBucket":  # s3fs raises the same for it as for a run that has saved nothing
@@ -200,7 +204,8 @@ class Remote(Store):
         with self._at(f"{name}/{file}") as (filesystem, path):
             opened = filesystem.open(path, "wb", block_size=max(_PART, expected.size // _MOST_PARTS))
             try:
-                for chunk in (checksum := Checksum(chunks)):
+                checksum = Checksum(chunks)
+                for chunk in checksum:
                     opened.write(chunk)
                 checksum.entry(file, expected)
                 opened.close()
@@ -238,10 +243,13 @@ class _RangeReader(RawIOBase):
     """Asks for exactly what is read. Unlike fsspec's own files, it raises our errors."""
 
     def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
-        self._size, self._fetch, self._position = size, fetch, 0
+        self._size = size
+        self._fetch = fetch
+        self._position = 0
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any, /) -> int:

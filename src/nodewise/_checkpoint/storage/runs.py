@@ -19,9 +19,8 @@ from .catalog import Catalog, Found
 
 Origin = Mapping[str, str | None] | None
 
-MARK = re.compile(
-    r"\.mirrored-([0-9a-f]{16})"
-)  # a file in a folder in memory: the mirror has had this series
+# A file in a folder in memory, which says that the mirror has had this series.
+MARK = re.compile(r"\.mirrored-([0-9a-f]{16})")
 
 
 def mark_of(series: str) -> str:
@@ -69,7 +68,8 @@ class Run:
 
     def owns(self, found: Found) -> bool:
         """Whether this run may resume, copy and delete a checkpoint in its folder."""
-        series, origin = series_of(found.origin), found.origin or {}
+        series = series_of(found.origin)
+        origin = found.origin or {}
         if series is None or series == self.series or series in self.mirrored:
             return True
         if series in self.abandoned:
@@ -84,11 +84,16 @@ class Run:
     def own(self, local: Catalog) -> Catalog:
         return {name: found for name, found in local.items() if self.owns(found)}
 
+    def adopt(self, other: "Run") -> None:
+        """Become like rank 0's, in place, because the folder's `Disk` objects refer to this one."""
+        vars(self).update(vars(other))
+
     def after_looking(self, local: Catalog, marked: Collection[str], mirror: Catalog | None) -> "Run":
         """`mirror` is None if there is none, or it did not answer. `marked` are the series that have a mark."""
         run = Run(self.place, self.in_memory, has_looked=True)
         if self.has_looked:  # a mirror that is deleted under a live run is filled again
-            run.series, run.mirrored = self.series, set(self.mirrored)
+            run.series = self.series
+            run.mirrored = set(self.mirrored)
         if mirror is not None:
             run.mirrored |= _series_in(mirror, local)
             run.abandoned = _given_up(local, marked, mirror) - run.mirrored
@@ -102,7 +107,7 @@ def _series_in(mirror: Catalog, local: Catalog) -> set[str]:
     """A copy that is unfinished or damaged has no manifest, but its name still has the checkpoint's token."""
     tokens = {name.token for name in mirror}
     known = [*mirror.values(), *(found for name, found in local.items() if name.token in tokens)]
-    return {series for found in known if (series := series_of(found.origin))}
+    return set(filter(None, (series_of(found.origin) for found in known)))
 
 
 def _given_up(local: Catalog, marked: Collection[str], mirror: Catalog) -> set[str]:

@@ -87,12 +87,19 @@ class Store(abc.ABC):
             file.seek(0)
             return file.read(min(size, most)) or b""
 
-    def survey(self, manifests: dict[Name, Manifest] | None = None) -> Catalog:
-        """Every checkpoint, newest first. The manifests that it reads are added to `manifests`."""
-        names = sorted(filter(None, map(parse_name, self.names())), reverse=True)
-        catalog = {name: found for name in names if (found := self._inspect(name, manifests))}
+    def survey(self, manifests: dict[Name, Manifest] | None = None, known: Catalog | None = None) -> Catalog:
+        """Every checkpoint, newest first. The manifests that it reads are added to `manifests`.
+
+        One that is `known` is not read again, and counts as long as its folder is listed.
+        """
+        known = known or {}
+        catalog: Catalog = {}
+        for name in sorted(filter(None, map(parse_name, self.names())), reverse=True):
+            if found := known.get(name) or self._inspect(name, manifests):
+                catalog[name] = found
         # A crash leaves at most one empty folder. Several are what the purge of a scratch filesystem leaves.
-        if len(empty := [name for name, found in catalog.items() if found == _EMPTY]) > 1:
+        empty = [name for name, found in catalog.items() if found is _EMPTY]
+        if len(empty) > 1:
             catalog.update(dict.fromkeys(empty, Found("damaged", _EMPTY.problem)))
         return catalog
 
@@ -162,7 +169,9 @@ class Checksum:
     """Iterate over it for the chunks, and it adds them up."""
 
     def __init__(self, chunks: Chunks) -> None:
-        self._chunks, self._digest, self.size = chunks, xxhash.xxh3_128(), 0
+        self.size = 0
+        self._chunks = chunks
+        self._digest = xxhash.xxh3_128()
 
     def __iter__(self) -> Iterator[bytes | memoryview]:
         for chunk in self._chunks:

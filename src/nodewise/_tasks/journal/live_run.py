@@ -1,54 +1,44 @@
-"""Whether the run that writes a journal is still going.
-
-The kernel, a lock on the journal or Slurm may say. Otherwise it shows in that a live run writes every second.
-A run that was wrongly given up finds its successor's journal and stops, so nothing depends on this being right.
-"""
+"""A journal as the lease on its folder: the header names the owner, and a live run writes every second."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from ..._base.presence import Presence
-from ..._base.waiting import polling
-from ..._schedulers.slurm import owner
+from ..._lease import liveness, owner
+from ..._lease.liveness import Sighting
+from ..._lease.locks import Locks
 from . import records
 
 BEAT_SECONDS = 1.0
 
-_writing: dict[Path, Presence] = {}  # by this process, which may outlive a run that could not record its end
+_writing: dict[Path, Locks] = {}  # by this process, which may outlive a run that could not record its end
 
 
 def begin(path: Path) -> None:
     """This process writes the journal at this resolved path, until `end`."""
     end(path)
-    _writing[path] = Presence(path)
+    _writing[path] = Locks(path)
 
 
 def end(path: Path) -> None:
-    if presence := _writing.pop(path, None):
-        presence.end()
+    if locks := _writing.pop(path, None):
+        locks.end()
 
 
 def live_owner(path: Path, patience: float, waiting: Callable[[str], None] | None = None) -> str | None:
     """Who is writing this journal. One on another machine has `patience` seconds to show itself."""
-    header, ended, size = records.glance(path)
-    if ended:
+    seen = _look(path)
+    if seen is None or (seen.beat and not seen.owner):  # It has ended, or its header is damaged.
         return None
-    if not header or not isinstance(record := header["owner"], dict):
-        # Its maker may be about to write the header.
-        return "another process" if not size and _grows(path, size, min(patience, 1)) else None
-    if owner.is_me(record):
+    if seen.owner and owner.is_me(seen.owner):
         return "this process" if path.resolve() in _writing else None
-    who = owner.name_of(record)
-    if (alive := owner.is_alive(record, path)) is None:
-        if waiting:
-            waiting(who)
-        alive = _grows(path, size, patience)
-    return who if alive else None
+    return liveness.live_owner(seen, partial(_look, path), path, patience, waiting)
 
 
-def _grows(path: Path, size: int, patience: float) -> bool:
-    for _ in polling(patience, 0.1):
-        _, ended, now = records.glance(path)  # opening it makes NFS ask the server
-        if ended or now != size:
-            return not ended
-    return False
+def _look(path: Path) -> Sighting | None:
+    header, has_ended, size = records.glance(path)  # Opening it makes NFS ask the server.
+    if has_ended:
+        return None
+    if header and isinstance(header["owner"], dict):
+        return Sighting(header["owner"], size)
+    return Sighting(None, size)

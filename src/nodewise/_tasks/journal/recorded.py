@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._base.errors import BadValue
 from ..._base.text import label, printable, warn
-from ..._schedulers.slurm import owner
+from ..._lease import owner
 from . import format_1, records
 from .keys import function_name
 from .records import CHANGED, DAMAGE, HEADER, RESULT, TASK, Place

@@ -20,7 +20,7 @@ from ..._base.errors import BadValue, NodewiseError
 from ..._base.own_folders import make_own_folder
 from ..._base.sockets import host_name, lost_after
 from ..._base.text import clip, error_line, label, printable, warn
-from ..._schedulers.slurm import owner
+from ..._lease import owner
 from ..._stopping.requeue import note_progress
 from ..failures import Failure
 from ..statistics import PoolStatistics, Statistics

@@ -1,4 +1,4 @@
-"""What a Slurm job has committed, noted where no disk's loss can erase it: in the job's own comment.
+"""What a job has committed, noted where no disk's loss can erase it: in the job's own comment.
 
 The comment lasts exactly as long as the job, through any number of requeues. The user's own text stays.
 """
@@ -17,7 +17,8 @@ from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.exit_hooks import per_process
 from ..._base.text import warn
-from ..._schedulers.slurm.controller import SlurmError, own_job, read_comment, write_comment
+from ..._schedulers import current
+from ..._schedulers.errors import SchedulerError, SchedulerMissing
 from ..storage.catalog import Catalog
 from ..storage.manifest import Name
 
@@ -32,60 +33,73 @@ class Marker(NamedTuple):
 
 
 @dataclass
-class _Notes:
+class _Commits:
+    """The last one in each folder."""
+
     latest: dict[Path, Name] = field(default_factory=dict)
     recorded: dict[Path, Name] = field(default_factory=dict)
     is_watched: bool = False  # by a thread that records them
-    refused: bool = False
+    failure: SchedulerError | None = None  # the last one
     lock: Any = field(default_factory=threading.Lock)
 
 
-_notes = per_process(_Notes())
+_commits = per_process(_Commits())
 
 
 def note(folder: Path, name: Name, *, soon: bool) -> None:
-    """Have a commit recorded `soon`, or else at `flush`. It never waits for Slurm."""
-    if own_job(os.environ):
-        _notes.latest[folder] = name
-        if soon and not _notes.is_watched:
-            with swallow(RuntimeError):  # Python is exiting, and a requeue calls `flush` itself
-                threading.Thread(target=_record_now_and_then, name="nodewise-marker", daemon=True).start()
-                _notes.is_watched = True
+    """Have a commit recorded `soon`, or else at `flush`. It never waits for the scheduler."""
+    if not current.own_job():
+        return
+    _commits.latest[folder] = name
+    if soon and not _commits.is_watched:
+        with swallow(RuntimeError):  # Python is exiting, and a requeue calls `flush` itself.
+            threading.Thread(target=_record_now_and_then, name="nodewise-marker", daemon=True).start()
+            _commits.is_watched = True
 
 
 def _record_now_and_then() -> None:
-    while not _notes.refused:
-        flush()
+    """A scheduler that is silent or refuses may think better of it, so only one that is not there ends this."""
+    flush()
+    while not isinstance(_commits.failure, SchedulerMissing):
         time.sleep(_PAUSE)
+        flush()
 
 
 def flush() -> None:
-    with _notes.lock:
-        if (latest := _notes.latest.copy()) == _notes.recorded or not (job := own_job(os.environ)):
+    with _commits.lock:
+        latest = _commits.latest.copy()
+        job = current.own_job()
+        if not job or latest == _commits.recorded:
             return
         try:
-            comment = read_comment(job)
-            for folder, name in latest.items():
-                comment = with_mark(comment, folder, Marker(name.sequence, name.step))
-            if write_comment(job, comment):
-                _notes.recorded = latest
-        except SlurmError as error:
-            if not _notes.refused:
+            if _record(job.id, latest):
+                _commits.recorded = latest
+        except SchedulerError as error:
+            if not _commits.failure:
                 warn(
-                    f"Cannot note the last checkpoint in the comment of job {job}, for after a requeue: {error}"
+                    f"Cannot note the last checkpoint in the comment of job {job.id}, for after a requeue: {error}"
                 )
-            _notes.refused = True
+            _commits.failure = error
+
+
+def _record(job: str, commits: dict[Path, Name]) -> bool:
+    queue = current.queue()
+    comment = queue.comment(job)
+    for folder, name in commits.items():
+        comment = with_mark(comment, folder, Marker(name.sequence, name.step))
+    return queue.set_comment(job, comment)
 
 
 def check(folder: Path, resumed: Name | None, catalog: Catalog) -> None:
     """Stop or warn if this is a requeued job, about to start below what it had committed."""
-    job = own_job(os.environ)
-    if not job or os.environ.get("SLURM_RESTART_COUNT", "0") in ("", "0"):
+    own_job = current.own_job()
+    if not own_job or not own_job.restarts:
         return
+    job = own_job.id
     start = f"step {resumed.step}" if resumed else "the beginning"
     try:
-        marker = mark_in(read_comment(job), folder)
-    except SlurmError as error:
+        marker = mark_in(current.queue().comment(job), folder)
+    except SchedulerError as error:
         warn(f"Job {job} was requeued and starts from {start}. It may have got further before: {error}")
         return
     if not marker and not resumed:
