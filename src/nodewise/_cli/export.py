@@ -1,5 +1,7 @@
 """`nodewise export`."""
 
+import re
+
 import click
 
 from .._base.arguments import require, user_path
@@ -26,10 +28,9 @@ def command(folder: str, out: str, item: str, step: str | None) -> None:
       nodewise export runs/gpt gpt/model.safetensors
       nodewise export s3://runs/gpt average.safetensors --item average --step best
     """
-    wanted = arguments.step(
-        int(step) if step and step.isascii() and step.isdecimal() and len(step) < 20 else step
-    )
-    store, path = locate(folder, "FOLDER"), user_path(out, "OUT")
+    wanted = arguments.step(_as_number(step))
+    store = locate(folder, "FOLDER")
+    path = user_path(out, "OUT")
     if is_url(out) or path.is_dir() or parse_name(path.parent.name):
         shown = credentials.shown(out) if is_url(out) else out
         raise BadValue(
@@ -42,3 +43,10 @@ def command(folder: str, out: str, item: str, step: str | None) -> None:
     done = export(store, path, item, wanted)
     size = f"{counted(done.tensors, 'tensor')}, {byte_size(done.size)}"
     click.echo(printable(f"Wrote {item!r} of step {done.step} to {out}: {size}."))
+
+
+def _as_number(step: str | None) -> int | str | None:
+    """Text that is no plain number is left as it is, for the check of a step to take or refuse."""
+    if step and re.fullmatch("[0-9]{1,19}", step):
+        return int(step)
+    return step

@@ -9,16 +9,17 @@ import click
 from .._base.text import warn
 from .._tasks.options import Options
 from .._tasks.shell.command import run_command
-from .._tasks.shell.map_command import Request, map_command
+from .._tasks.shell.map_command import MapRequest, map_command
 
-_COUNT, _NUMBER = click.IntRange(min=1), click.IntRange(min=0)
+_COUNT = click.IntRange(min=1)
+_NUMBER = click.IntRange(min=0)
 
 
 class _Map(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, args)
-        except click.NoSuchOption as error:  # as in `nodewise map gzip -k {}`, which is GNU parallel's way
+        except click.NoSuchOption as error:  # GNU parallel's users type `nodewise map gzip -k {}`.
             advice = "If that option is your command's, put the whole command in quotes, as in 'gzip -k {}'."
             raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
 
@@ -103,8 +104,16 @@ def command(
             f"the command is only {template!r}, and {{}} is taken as an item. Put the whole command in quotes."
         )
 
-    own = [options.pop(name) for name in ("output", "strict", "dry_run")]
-    request = Request(template, items, lists, options.pop("null"), sheet, *own)
+    request = MapRequest(
+        template=template,
+        arguments=items,
+        lists=lists,
+        null=options.pop("null"),
+        sheet=sheet,
+        output=options.pop("output"),
+        strict=options.pop("strict"),
+        dry_run=options.pop("dry_run"),
+    )
     engine = _engine(options.pop("slurm"), options.pop("slurm_jobs"))
     try:
         map_command(request, Options(run_command, engine=engine, **options))

@@ -8,7 +8,7 @@ import inspect
 import random
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -60,14 +60,18 @@ def item_digest(item: object) -> bytes:
 
 
 class _Walk:
+    """Names and digests are stored in journals, so a change to either makes recorded results stale."""
+
     def __init__(self, fn: Callable[..., Any], setup: Callable[..., Any] | None, skim: bool) -> None:
         self.fingerprint = Fingerprint({}, {})
         self.unknown: list[str] = []
         self.settings: list[tuple[str, Any]] = []
-        self._skim, self._hash = skim, Hasher(self._refer, skim)
+        self._skim = skim
+        self._hash = Hasher(self._refer, skim)
         self._read = functools.cache(lambda path: None if skim else source.read(path))
         self._waiting: deque[tuple[str, Any]] = deque()
-        self._names: dict[int, tuple[str, Any]] = {}
+        self._names: dict[int, str] = {}  # It has the name of each piece of code that was met, by id.
+        self._met: list[Any] = []  # It holds that code, so that each id stays its own.
         self._taken: Counter[str] = Counter()
         self._variables: set[tuple[int, tuple[str, ...]]] = set()
         self._imported: set[str] = set()
@@ -81,9 +85,10 @@ class _Walk:
             name, code = self._waiting.popleft()
             if isinstance(code, ModuleType):
                 self._module(vars(code))
+            elif isinstance(code, type):
+                self._class(name, code)
             else:
-                self._docs.append(code.__doc__)
-                (self._class if isinstance(code, type) else self._function)(name, code)
+                self._function(name, code)
         if self._reads_docs:
             self._value("a docstring", self._docs)
         if self._generators:
@@ -97,6 +102,7 @@ class _Walk:
         return name if self._taken[name] == 1 else f"{name} (number {self._taken[name]})"
 
     def _refer(self, code: Any) -> str:
+        """The name of one of the user's modules, classes or functions, which is looked into later."""
         if id(code) not in self._names:
             if isinstance(code, ModuleType):
                 name = code.__name__
@@ -105,37 +111,47 @@ class _Walk:
             else:
                 name = f"the code of {_within(code.__globals__.get('__name__'), code.__code__.co_qualname)}"
             name = self._unique(name)
-            self._names[id(code)] = name, code
+            self._names[id(code)] = name
+            self._met.append(code)
             self._waiting.append((name, code))
-        return self._names[id(code)][0]
+        return self._names[id(code)]
 
     def _value(self, name: str, value: Any) -> list[str]:
         """Returns the part's digests, to which the caller may add."""
-        name, numpy = self._unique(name), sys.modules.get("numpy.random")
-        if type(value) in (random.Random, *([numpy.Generator, numpy.RandomState] if numpy else [])):
+        name = self._unique(name)
+        if _is_random_generator(value):
             self._generators.append(name)
-        own_name = name.partition(" in ")[0].rpartition(".")[2]  # without that of its function or module
+        # As a setting it goes by its own name, without that of its function or module.
+        own_name = name.partition(" in ")[0].rpartition(".")[2]
         self.settings.append((own_name, value))
-        digests = self.fingerprint.parts[name] = [self._hash(value).hex()[:16]]
+        digests = [self._digest(value)]
+        self.fingerprint.parts[name] = digests
         if self._hash.unknown:
             self.unknown.append(f"{name} (it is or holds a {self._hash.unknown[0]})")
             self._hash.unknown.clear()
         return digests
+
+    def _digest(self, value: Any) -> str:
+        return self._hash(value).hex()[:16]
 
     def _callable(self, role: str, fn: Any) -> None:
         """Takes apart what `map` was given, so that each piece is reported by its own name."""
         args: tuple[Any, ...] = ()
         keywords: Namespace = {}
         while type(fn) is functools.partial:
-            fn, args, keywords = fn.func, fn.args + args, fn.keywords | keywords
-        names: list[str] = []
-        with swallow(TypeError, ValueError):
-            names += inspect.signature(fn).parameters if args else ()
-        for place, value in enumerate(args):
-            self._value(f"{role}'s argument {names[place] if names[place:] else place + 1}", value)
+            args = fn.args + args
+            keywords = fn.keywords | keywords
+            fn = fn.func
+        if args:
+            for name, value in zip(_positional_names(fn, len(args)), args, strict=True):
+                self._value(f"{role}'s argument {name}", value)
         for name in sorted(keywords):
             self._value(f"{role}'s argument {name}", keywords[name])
-        owner, method = (fn.__self__, fn.__func__) if isinstance(fn, MethodType) else (fn, None)
+        owner = fn
+        method = None
+        if isinstance(fn, MethodType):
+            owner = fn.__self__
+            method = fn.__func__
         if _is_simple_object(owner):
             for name, value in sorted(vars(owner).items()):
                 self._value(f"{type(owner).__name__}.{name}", value)
@@ -143,21 +159,12 @@ class _Walk:
         self._value(role, fn)
 
     def _function(self, name: str, fn: FunctionType) -> None:
-        code, namespace = fn.__code__, fn.__globals__
-        text = self._read(code.co_filename)
-        syntax = text.function(code) if text else None
-        # Either digest is proof that the code is the same. The first needs the source, which may be gone.
-        self.fingerprint.parts[name] = list(filter(None, [syntax, source.bytecode_digest(code)]))
-        if text and _is_imported(namespace):
-            if "<" not in code.co_qualname:
-                self._on_disk(namespace, code.co_qualname.partition(".")[0])
-            if not syntax:
-                self.fingerprint.files[f"the file of {namespace['__name__']}"] = text.whole()
+        code = fn.__code__
+        namespace = fn.__globals__
+        self._docs.append(fn.__doc__)
+        self._code(name, code, namespace)
         short = name.removeprefix("the code of ")
-        defaults = zip(
-            code.co_varnames[: code.co_argcount][::-1], (fn.__defaults__ or ())[::-1], strict=False
-        )
-        for parameter, value in [*defaults, *(fn.__kwdefaults__ or {}).items()]:
+        for parameter, value in _defaults(fn):
             self._value(f"the default of {parameter} in {short}", value)
         for attribute, value in sorted(vars(fn).items()):
             self._value(f"{short}.{attribute}", value)
@@ -168,11 +175,27 @@ class _Walk:
                 self._global(namespace, path)
             elif path[0] in cells:
                 self._variable(f"{{}} in {short}", cells, path)
-        if "__class__" in cells:  # `super()` reads it without a load
+        if "__class__" in cells:  # `super()` reads it without a load.
             self._refer(cells["__class__"])
 
+    def _code(self, name: str, code: CodeType, namespace: Namespace) -> None:
+        text = self._read(code.co_filename)
+        syntax = text.function(code) if text else None
+        # Either digest is proof that the code is the same. The first needs the source, which may be gone.
+        bytecode = source.bytecode_digest(code)
+        self.fingerprint.parts[name] = [syntax, bytecode] if syntax else [bytecode]
+        if text and _is_imported(namespace):
+            top_level_name = _top_level_name(code.co_qualname)
+            if top_level_name:
+                self._on_disk(namespace, top_level_name)
+            if not syntax:
+                self.fingerprint.files[f"the file of {namespace['__name__']}"] = text.whole()
+
     def _uses(self, code: CodeType) -> Iterator[tuple[bool, tuple[str, ...]]]:
-        """Each variable that the code reads, with the attributes that follow it, and whether it is in a closure."""
+        """Each variable that the code reads: whether it is in a closure, and its name with the attributes that follow.
+
+        On its way it notes the code's imports, and whether it reads docstrings.
+        """
         for inner in source.nested(code):
             steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
             for at, step in enumerate(steps):
@@ -182,13 +205,19 @@ class _Walk:
                         end += 1
                     yield "DEREF" in step.opname, tuple(each.argval for each in steps[at:end])
                 elif step.opname == "IMPORT_NAME" and not self._skim:
-                    statement = step.argval, steps[at - 2].argval, steps[at - 1].argval or ()
-                    for module, text in source.imported_files(*statement, inner.co_filename, self._imported):
-                        self.fingerprint.parts[self._unique(f"the module {module}")] = [text.whole()]
+                    # The two steps before it load the level of the import, and the names that it takes.
+                    level = steps[at - 2].argval
+                    members = steps[at - 1].argval or ()
+                    self._import(step.argval, level, members, inner.co_filename)
             names = set(inner.co_names)
-            self._reads_docs |= bool(names & {"__doc__", "getdoc"})
+            if names & {"__doc__", "getdoc"}:
+                self._reads_docs = True
             if names & {"import_module", "__import__"}:
                 self.unknown.append(f"the module that {code.co_qualname} imports by name")
+
+    def _import(self, name: str, level: int, members: Sequence[str], importer: str) -> None:
+        for module, text in source.imported_files(name, level, members, importer, self._imported):
+            self.fingerprint.parts[self._unique(f"the module {module}")] = [text.whole()]
 
     def _global(self, namespace: Namespace, path: tuple[str, ...]) -> None:
         if path[0] in ("globals", "eval", "exec") and _is_imported(namespace):
@@ -200,24 +229,41 @@ class _Walk:
 
     def _variable(self, pattern: str, holder: Namespace, path: tuple[str, ...]) -> None:
         """Of `args.size` only that attribute counts, and not the rest of `args`."""
-        value, depth = holder[path[0]], 1
+        value = holder[path[0]]
         self._on_disk(holder, path[0])
-        while path[depth:] and path[depth] in (attributes := _own_attributes(value, path[depth])):
-            holder, value, depth = attributes, attributes[path[depth]], depth + 1
-            self._on_disk(holder, path[depth - 1])
-        name = pattern.replace("{}", ".".join(path[:depth]))
+        followed = [path[0]]
+        for attribute in path[1:]:
+            attributes = _own_attributes(value, attribute)
+            if attribute not in attributes:
+                break
+            holder = attributes
+            value = attributes[attribute]
+            followed.append(attribute)
+            self._on_disk(holder, attribute)
+        name = pattern.replace("{}", ".".join(followed))
         if self._taken[name] and (id(holder), (name,)) in self._variables:
             return
         self._variables.add((id(holder), (name,)))
         digests = self._value(name, value)
-        # A dict that was filled from a set is in the hash seed's order. In any other, the order may matter.
-        text = self._read(holder["__file__"]) if type(value) is dict and holder.get("__file__") else None
-        if text and text.uses_sets and (members := unordered(value.items())):
-            digests.append(self._hash((members, text.definition(path[depth - 1]))).hex()[:16])
+        if type(value) is dict and holder.get("__file__"):
+            digests += self._digests_without_order(value, followed[-1], holder["__file__"])
+
+    def _digests_without_order(self, value: dict[Any, Any], name: str, file: str) -> list[str]:
+        """A dict that was filled from a set is in the hash seed's order. In any other, the order may matter."""
+        text = self._read(file)
+        if not text or not text.uses_sets:
+            return []
+        members = unordered(value.items())
+        if not members:
+            return []
+        return [self._digest((members, text.definition(name)))]
 
     def _on_disk(self, namespace: Namespace, name: str) -> None:
         """Workers import a module afresh. Its file may have been edited since the caller imported it."""
-        if _is_imported(namespace) and (text := self._read(namespace["__file__"])):
+        if not _is_imported(namespace):
+            return
+        text = self._read(namespace["__file__"])
+        if text:
             self.fingerprint.files[f"{namespace['__name__']}.{name}"] = text.definition(name)
 
     def _module(self, namespace: Namespace) -> None:
@@ -226,6 +272,7 @@ class _Walk:
                 self._global(namespace, (name,))
 
     def _class(self, name: str, kind: type) -> None:
+        self._docs.append(kind.__doc__)
         members = dict(vars(kind))
         extra: list[Any] = [kind.__bases__, type(kind), members.get("__slots__")]
         if issubclass(kind, enum.Enum):
@@ -240,8 +287,40 @@ class _Walk:
         for key, value in sorted(members.items()):
             if key not in _BOOKKEEPING and (not key.startswith("__") or _is_written_by_user(value)):
                 self._value(f"{name.removeprefix('the class ')}.{key}", value)
-        if module := sys.modules.get(kind.__module__):
-            self._on_disk(vars(module), kind.__qualname__.partition(".")[0] * ("<" not in kind.__qualname__))
+        module = sys.modules.get(kind.__module__)
+        if module:
+            self._on_disk(vars(module), _top_level_name(kind.__qualname__))
+
+
+def _top_level_name(qualified_name: str) -> str:
+    """The name in its module under which it is defined. It is empty for a lambda, and for what a function defines."""
+    if "<" in qualified_name:
+        return ""
+    return qualified_name.partition(".")[0]
+
+
+def _is_random_generator(value: object) -> bool:
+    kinds = [random.Random]
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random:
+        kinds += [numpy_random.Generator, numpy_random.RandomState]
+    return type(value) in kinds
+
+
+def _positional_names(fn: Any, count: int) -> list[str]:
+    """The names of its first parameters. One whose name is not known has its number."""
+    names = []
+    with swallow(TypeError, ValueError):
+        names = list(inspect.signature(fn).parameters)[:count]
+    return names + [str(place + 1) for place in range(len(names), count)]
+
+
+def _defaults(fn: FunctionType) -> list[tuple[str, Any]]:
+    """Each parameter that has a default, with that value."""
+    positional = fn.__code__.co_varnames[: fn.__code__.co_argcount]
+    # The defaults belong to the last parameters, so the two are paired from the end.
+    pairs = list(zip(reversed(positional), reversed(fn.__defaults__ or ()), strict=False))
+    return pairs + list((fn.__kwdefaults__ or {}).items())
 
 
 def _within(module: object, name: str) -> str:

@@ -5,13 +5,14 @@ import __future__
 import ast
 import functools
 import importlib.util
+import inspect
 import linecache
 import os
 import sys
 import tokenize
 import warnings
 from collections.abc import Iterator, Sequence
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType
 from typing import Any
 
@@ -24,14 +25,25 @@ _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _MEANINGLESS = {"annotation", "returns", "kind", "type_comment", "type_ignores", "ctx"}
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag
-_LIBRARIES = os.path.dirname(os.__file__) + os.sep, os.path.abspath(f"{__file__}/../../..") + os.sep
+# These flags of a function's code say whether it has *args or **kwargs, yields, or is async.
+_KIND_FLAGS = (
+    inspect.CO_VARARGS
+    | inspect.CO_VARKEYWORDS
+    | inspect.CO_GENERATOR
+    | inspect.CO_COROUTINE
+    | inspect.CO_ITERABLE_COROUTINE
+    | inspect.CO_ASYNC_GENERATOR
+)
+_PYTHON_FOLDER = os.path.dirname(os.__file__) + os.sep
+_NODEWISE_FOLDER = os.path.abspath(f"{__file__}/../../..") + os.sep
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def is_library_file(path: str) -> bool:
     """Whether it belongs to Python, to an installed package or to nodewise. An editable install is the user's."""
-    return path.startswith(_LIBRARIES) or not {"site-packages", "dist-packages"}.isdisjoint(
-        path.split(os.sep)
-    )
+    if path.startswith((_PYTHON_FOLDER, _NODEWISE_FOLDER)):
+        return True
+    return not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -49,7 +61,7 @@ def bytecode_digest(code: CodeType) -> str:
         if not isinstance(part, CodeType):
             return repr(part)
         names = part.co_names, part.co_varnames, part.co_freevars, part.co_cellvars
-        signature = part.co_argcount, part.co_kwonlyargcount, part.co_flags & 0x3AC  # stars, yield and async
+        signature = part.co_argcount, part.co_kwonlyargcount, part.co_flags & _KIND_FLAGS
         return part.co_code, part.co_exceptiontable, part.co_consts, names, signature
 
     return xxh3_64_hexdigest(encode(code, fields))
@@ -57,7 +69,8 @@ def bytecode_digest(code: CodeType) -> str:
 
 def _tree_digest(tree: Any) -> str:
     """Unlike `ast.dump`, it leaves out empty fields, which newer releases of Python add."""
-    words, stack = [], [tree]
+    words = []
+    stack = [tree]
     while stack:
         node = stack.pop()
         if isinstance(node, list):
@@ -88,41 +101,43 @@ class Source:
             tree = ast.parse(text)
         self._all = tree.body
         # A module that is imported never runs its `__main__` block.
-        self._imported = [
-            node
-            for node in tree.body
-            if not (isinstance(node, ast.If) and "'__main__'" in ast.dump(node.test))
-        ]
+        self._imported = [node for node in tree.body if not _is_main_block(node)]
         self._compiled: dict[tuple[int, int, int], list[CodeType]] = {}
 
     def function(self, code: CodeType) -> str | None:
         """The digest of a function's syntax, or None if this text does not compile to that code any more."""
-        wanted, flags = bytecode_digest(code), code.co_flags & _LAZY_ANNOTATIONS
+        wanted = bytecode_digest(code)
+        flags = code.co_flags & _LAZY_ANNOTATIONS
+        whole = 0, len(self._all)
         # A notebook compiles each statement alone, which can give other bytecode.
-        for start, stop in [(0, len(self._all)), *((at, at + 1) for at in range(len(self._all)))]:
+        single_statements = [(at, at + 1) for at in range(len(self._all))]
+        for start, stop in [whole, *single_statements]:
             for candidate in self._compile(start, stop, flags):
                 if candidate.co_name == code.co_name and bytecode_digest(candidate) == wanted:
                     return self._syntax(candidate)
         return None
 
     def _compile(self, start: int, stop: int, flags: int) -> list[CodeType]:
-        if (start, stop, flags) not in self._compiled:
-            codes = self._compiled[start, stop, flags] = []
+        """All the code that these statements give. There is none if they do not compile."""
+        key = start, stop, flags
+        if key not in self._compiled:
+            self._compiled[key] = []
+            module = ast.Module(self._all[start:stop], [])
             with warnings.catch_warnings(action="ignore"), swallow(SyntaxError, RecursionError):
-                module = ast.Module(self._all[start:stop], [])
-                codes += nested(compile(module, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, True))
-        return self._compiled[start, stop, flags]
+                code = compile(module, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+                self._compiled[key] = list(nested(code))
+        return self._compiled[key]
 
     def _syntax(self, code: CodeType) -> str | None:
-        line, found = code.co_firstlineno, []
-        statement = [node for node in self._all if (node.end_lineno or 0) >= line >= _first_line(node)]
-        for node in ast.walk(ast.Module(statement, [])):
-            if isinstance(node, _FUNCTIONS) and (_first_line(node), getattr(node, "name", "<lambda>")) == (
-                line,
-                code.co_name,
-            ):
+        line = code.co_firstlineno
+        statements = [node for node in self._all if _first_line(node) <= line <= (node.end_lineno or 0)]
+        found = []
+        for node in ast.walk(ast.Module(statements, [])):
+            if not isinstance(node, _FUNCTIONS):
+                continue
+            if _first_line(node) == line and getattr(node, "name", "<lambda>") == code.co_name:
                 found.append([type(node).__name__, node.args, node.body])
-        if len(found) > 1:  # lambdas that share a line
+        if len(found) > 1:  # Lambdas that share a line are told apart by their bytecode.
             found.append([bytecode_digest(code)])
         return _tree_digest(found) if found else None
 
@@ -162,6 +177,10 @@ class Source:
         )
 
 
+def _is_main_block(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "'__main__'" in ast.dump(node.test)
+
+
 def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
 
@@ -171,7 +190,7 @@ def read(path: str) -> Source | None:
         with tokenize.open(path) as file:
             return _parsed(file.read())
     except (OSError, SyntaxError, ValueError):
-        return _parsed("".join(linecache.getlines(path)))  # where a notebook keeps its cells
+        return _parsed("".join(linecache.getlines(path)))  # A notebook keeps its cells there.
 
 
 @functools.lru_cache(64)
@@ -191,19 +210,35 @@ def imported_files(
     `roots` are the folders that a script has on its path, and we do not.
     """
     folder = os.path.normpath(os.path.join(importer, *[".."] * max(1, level)))
+    folders = [folder] if level else [*roots, folder]
+    # Each imported name may be a module too.
     for member in ["", *members]:
-        parts, where = list(filter(None, [*name.split("."), member])), [folder] if level else [*roots, folder]
-        for depth, part in enumerate(parts):
-            spec = None
-            with swallow(ImportError, ValueError):
-                if not depth and not level and part not in sys.stdlib_module_names:
-                    spec = importlib.util.find_spec(part)
-                spec = spec or PathFinder.find_spec(part, where)
-            if not spec or (spec.origin and is_library_file(spec.origin)):
-                break
-            if (path := spec.origin) and path not in seen and (source := read(path)):
+        parts = [part for part in [*name.split("."), member] if part]
+        for module, path in _users_files(parts, folders, is_relative=bool(level)):
+            source = None if path in seen else read(path)
+            if source:
                 seen.add(path)
-                yield ".".join(parts[: depth + 1]), source
+                yield module, source
                 for statement in source.imports():
                     yield from imported_files(*statement, path, seen, roots)
-            where = list(spec.submodule_search_locations or ())
+
+
+def _users_files(parts: list[str], folders: list[str], is_relative: bool) -> Iterator[tuple[str, str]]:
+    """The name and the file of each package along a dotted name, and of its module, as far as they are the user's."""
+    for depth, part in enumerate(parts):
+        spec = _find_spec(part, folders, is_top_level=depth == 0 and not is_relative)
+        if not spec or (spec.origin and is_library_file(spec.origin)):
+            return
+        if spec.origin:
+            yield ".".join(parts[: depth + 1]), spec.origin
+        folders = list(spec.submodule_search_locations or ())
+
+
+def _find_spec(name: str, folders: list[str], is_top_level: bool) -> ModuleSpec | None:
+    with swallow(ImportError, ValueError):
+        if is_top_level and name not in sys.stdlib_module_names:
+            spec = importlib.util.find_spec(name)
+            if spec:
+                return spec
+        return PathFinder.find_spec(name, folders)
+    return None

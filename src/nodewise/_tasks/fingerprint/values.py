@@ -16,15 +16,17 @@ from typing import Any
 
 from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_intdigest
 
-from ..._base.debug import swallow
+from ..._base.debug import note_swallowed, swallow
 from .source import is_library_file
 
 _ATOMS = {type(None), bool, int, float, complex, str}
 _PLAIN = _ATOMS | {list, tuple, dict}
 _CACHES = weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet
 _VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
-_STABLE = 2  # the last format of `marshal` that does not record which parts are one object
-_CHUNK, _LONG_TEXT = 1024, 1 << 18
+_STABLE = 2  # This is the last format of `marshal` that does not record which parts are one object.
+_CHUNK = 1024
+_LONG_TEXT = 1 << 18
+_DEEPEST_PLAIN = 6
 
 
 def is_users(namespace: dict[str, Any]) -> bool:
@@ -32,7 +34,10 @@ def is_users(namespace: dict[str, Any]) -> bool:
     name = str(namespace.get("__name__"))
     if name == "__main__":
         return True
-    if path := namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), None):
+    path = namespace.get("__file__")
+    if not path:
+        path = next(iter(namespace.get("__path__") or ()), None)  # A namespace package has only folders.
+    if path:
         return not is_library_file(str(path))
     # Code that `exec` made is the user's, unless it sits in a module of a library.
     package = sys.modules.get(name.partition(".")[0])
@@ -55,24 +60,29 @@ def is_users_code(value: object) -> bool:
 
 def cell_values(fn: Any) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with swallow(ValueError):  # the variable has no value yet
+        with swallow(ValueError):  # The variable has no value yet.
             yield name, cell.cell_contents
 
 
 def _public_name(value: Any) -> str:
     """Without the private modules, which move between a library's releases."""
     package, *modules = str(getattr(value, "__module__", None)).split(".")
-    public = [] if package == "nodewise" else [name for name in modules if not name.startswith("_")]
-    return ".".join([package.lstrip("_"), *public, getattr(value, "__qualname__", None) or value.__name__])
+    public = [name for name in modules if not name.startswith("_")]
+    if package == "nodewise":
+        public = []  # Any of our modules may move.
+    name = getattr(value, "__qualname__", None) or value.__name__
+    return ".".join([package.lstrip("_"), *public, name])
 
 
 def _is_plain(values: Iterable[Any]) -> bool:
     """Whether they hold only numbers, text, lists, tuples and dicts. It looks at a whole level at once."""
     level = list(values)
-    for _ in range(6):
+    for _ in range(_DEEPEST_PLAIN):
         kinds = set(map(type, level))
-        if kinds <= _ATOMS or not kinds <= _PLAIN:
-            return kinds <= _ATOMS
+        if kinds <= _ATOMS:
+            return True
+        if not kinds <= _PLAIN:
+            return False
         level = gc.get_referents(*level)
     return False
 
@@ -92,18 +102,22 @@ class Hasher:
     """
 
     def __init__(self, refer: Callable[[Any], str], skim: bool = False) -> None:
-        self._refer, self._skim = refer, skim
-        self._open: dict[int, int] = {}
-        self._done: dict[int, tuple[Any, bytes]] = {}  # holds the value, so that its id stays its own
+        self._refer = refer
+        self._skim = skim
+        self._open: dict[int, int] = {}  # It has the depth of each value that is being hashed, by id.
+        self._done: dict[
+            int, tuple[Any, bytes]
+        ] = {}  # It holds each value too, so that its id stays its own.
         self._singletons: dict[str, dict[int, str]] = {}
-        self.unknown: list[str] = []  # the types of the parts that could not be read
+        self.unknown: list[str] = []  # These are the types of the parts that could not be read.
 
     def __call__(self, value: Any) -> bytes:
         if type(value) in _ATOMS and not (type(value) is str and len(value) > _LONG_TEXT):
             return xxh3_128_digest(marshal.dumps(value, _STABLE))
-        if (known := self._done.get(id(value))) is not None:
-            return known[1]
-        if id(value) in self._open:
+        if id(value) in self._done:
+            _, known = self._done[id(value)]
+            return known
+        if id(value) in self._open:  # It holds itself.
             return b"%d levels up" % (len(self._open) - self._open[id(value)])
         self._open[id(value)] = len(self._open)
         digest = xxh3_128()
@@ -112,7 +126,8 @@ class Hasher:
                 digest.update(piece)
         except Exception as error:
             if isinstance(error, RecursionError) and len(self._open) > 1:
-                raise
+                raise  # The outermost value answers for it, since the depth at which it comes may vary.
+            note_swallowed(error)
             self.unknown.append(type(value).__qualname__)
             digest = xxh3_128(type(value).__qualname__.encode())
         finally:
@@ -123,7 +138,8 @@ class Hasher:
     def _pieces(self, value: Any) -> Iterator[Any]:
         kind = type(value)
         yield kind.__name__.encode() if kind.__module__ == "builtins" else b"other"
-        numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+        numpy = sys.modules.get("numpy")
+        torch = sys.modules.get("torch")
         is_array = numpy and issubclass(kind, numpy.ndarray) and kind.__reduce__ is numpy.ndarray.__reduce__
         is_tensor = torch and issubclass(kind, torch.Tensor)
         is_data = kind in (str, bytes, bytearray, memoryview, mmap.mmap) or is_array or is_tensor
@@ -140,9 +156,13 @@ class Hasher:
         elif is_data:
             yield value
         elif kind in (set, frozenset):
-            yield b"%x" % (unordered(value) or sum(map(xxh3_128_intdigest, map(self, value))))
+            # A sum does not depend on the order of its terms.
+            total = unordered(value) or sum(map(xxh3_128_intdigest, map(self, value)))
+            yield b"%x" % total
+        elif kind is dict:
+            yield from self._sequence(chain(value.keys(), value.values()))
         elif is_container:
-            yield from self._sequence(chain(value, value.values()) if kind is dict else iter(value))
+            yield from self._sequence(iter(value))
         else:
             yield from map(self, self._stand_in(value))
 
@@ -153,14 +173,15 @@ class Hasher:
     def _array(self, array: Any, numpy: Any) -> Iterator[Any]:
         yield self((array.dtype.descr, array.shape))
         if getattr(array, "filename", None) and isinstance(array.base, mmap.mmap):
-            about = os.stat(array.filename)  # a mapped file may be far larger than memory
+            about = os.stat(array.filename)  # A mapped file may be far larger than memory.
             yield self((array.offset, about.st_size, about.st_mtime_ns))
         elif array.dtype.hasobject:
             yield self(array.tolist())
         else:
-            by_column = array.flags.f_contiguous and not array.flags.c_contiguous
-            yield b"F" * by_column
-            yield numpy.ascontiguousarray(array.T if by_column else array).reshape(-1).view("u1")
+            if array.flags.f_contiguous and not array.flags.c_contiguous:
+                yield b"F"
+                array = array.T  # Its transpose can be read without a copy.
+            yield numpy.ascontiguousarray(array).reshape(-1).view("u1")
 
     def _tensor(self, tensor: Any, torch: Any) -> Iterator[Any]:
         yield self((str(tensor.dtype), tuple(tensor.shape)))
@@ -173,52 +194,92 @@ class Hasher:
 
     def _stand_in(self, value: Any) -> Iterable[Any]:
         """Simpler values that say all that matters about this one."""
-        kind = type(value)
         if is_users_code(value):
             return [self._refer(value)]
-        if issubclass(kind, ModuleType):
-            return [value.__name__]
-        if issubclass(kind, type):
-            return [_public_name(value)]
-        if kind is FunctionType:  # a library's, which may be its wrapper around the user's
-            made = "<locals>" in value.__code__.co_qualname and not _is_exported(value)
-            return [_public_name(value), *([dict(cell_values(value)), value.__defaults__] if made else [])]
-        if kind in (MethodType, BuiltinFunctionType):
-            return [getattr(value, "__func__", value.__name__), value.__self__]
-        if issubclass(kind, property):
-            return [value.fget, value.fset, value.fdel]
-        if kind in (staticmethod, classmethod, functools.cached_property):
-            return [getattr(value, "__func__", None) or value.func]
-        if issubclass(kind, enum.Enum):
-            return [kind, value.name, value.value]
-        if kind is MappingProxyType or kind in _VIEWS:
-            return [dict(value) if kind is MappingProxyType else list(value)]
-        if not is_users_code(kind):
-            if name := self._singleton(value):
-                return [name]
-            if issubclass(kind, _CACHES):
-                return []
-            if issubclass(kind, os.PathLike):
-                return ["path", os.fspath(value)]
-            if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # `cache`, `jit`
-                return [kind, value.__wrapped__]
-        if issubclass(kind, set | frozenset):  # their pickles list the members in the hash seed's order
-            return [kind, set(value), getattr(value, "__dict__", None)]
-        reduce = copyreg.dispatch_table.get(kind)
-        state = reduce(value) if reduce else value.__reduce_ex__(4)
-        if isinstance(state, str):
-            return [kind, state]
-        return [*state[:3], *(part and list(part) for part in state[3:5])]
+        parts = _parts_of_code(value)
+        if parts is None:
+            parts = _parts_of_enum_or_view(value)
+        if parts is None and not is_users_code(type(value)):
+            parts = self._parts_of_library_object(value)
+        if parts is None:
+            parts = _parts_of_pickle(value)
+        return parts
+
+    def _parts_of_library_object(self, value: Any) -> list[Any] | None:
+        kind = type(value)
+        name = self._singleton(value)
+        if name:
+            return [name]
+        if issubclass(kind, _CACHES):
+            return []
+        if issubclass(kind, os.PathLike):
+            return ["path", os.fspath(value)]
+        if callable(value) and "__wrapped__" in getattr(
+            value, "__dict__", ()
+        ):  # `cache` and `jit` make these.
+            return [kind, value.__wrapped__]
+        return None
 
     def _singleton(self, value: object) -> str | None:
         """The name of an object such as `os.environ` or `random`'s own generator, which is part of its library."""
         home = str(type(value).__module__)
         if home not in self._singletons:
-            modules = filter(None, map(sys.modules.get, [home, home.partition(".")[0], "sys"]))
-            names = [pair for module in modules for pair in list(vars(module).items())]
-            # `builtins._` is the last value at an interactive prompt.
-            self._singletons[home] = {id(each): f"{home}.{name}" for name, each in names if name != "_"}
+            names = {}
+            for module_name in home, home.partition(".")[0], "sys":
+                namespace = getattr(sys.modules.get(module_name), "__dict__", {})
+                for name, each in list(namespace.items()):
+                    if name != "_":  # `builtins._` is the last value at an interactive prompt.
+                        names[id(each)] = f"{home}.{name}"
+            self._singletons[home] = names
         return self._singletons[home].get(id(value))
+
+
+def _parts_of_code(value: Any) -> list[Any] | None:
+    """Those of a library's module, class or function, and of what binds a function to an object or a class."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        return [value.__name__]
+    if issubclass(kind, type):
+        return [_public_name(value)]
+    if kind is FunctionType:
+        # A function that a library has made on request may be its wrapper around one of the user's.
+        if "<locals>" in value.__code__.co_qualname and not _is_exported(value):
+            return [_public_name(value), dict(cell_values(value)), value.__defaults__]
+        return [_public_name(value)]
+    if kind in (MethodType, BuiltinFunctionType):
+        return [getattr(value, "__func__", value.__name__), value.__self__]
+    if issubclass(kind, property):
+        return [value.fget, value.fset, value.fdel]
+    if kind in (staticmethod, classmethod, functools.cached_property):
+        return [getattr(value, "__func__", None) or value.func]
+    return None
+
+
+def _parts_of_enum_or_view(value: Any) -> list[Any] | None:
+    kind = type(value)
+    if issubclass(kind, enum.Enum):
+        return [kind, value.name, value.value]
+    if kind is MappingProxyType:
+        return [dict(value)]
+    if kind in _VIEWS:
+        return [list(value)]
+    return None
+
+
+def _parts_of_pickle(value: Any) -> list[Any]:
+    """What pickle would store of it."""
+    kind = type(value)
+    if issubclass(kind, set | frozenset):  # Its pickle would list the members in the hash seed's order.
+        return [kind, set(value), getattr(value, "__dict__", None)]
+    reduce = copyreg.dispatch_table.get(kind)
+    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return [kind, reduced]
+    # A maker, its arguments and a state come first. Iterators over a list's and a dict's items may follow.
+    parts = list(reduced[:3])
+    for items in reduced[3:5]:
+        parts.append(list(items) if items else items)
+    return parts
 
 
 def _is_exported(fn: FunctionType) -> bool:

@@ -26,7 +26,10 @@ def identify(fn: Callable[..., Any], setup: Callable[..., Any] | None) -> dict[s
 
     inner, args, keywords = unwrap(fn)
     arguments = xxh3_64_hexdigest(encode((args, keywords), stand_in))
-    source = xxh3_64_hexdigest(b"".join(_behaviour(one) for one in (fn, setup) if one))
+    behaviour = _behaviour(fn)
+    if setup:
+        behaviour += _behaviour(setup)
+    source = xxh3_64_hexdigest(behaviour)
     return {
         "name": qualified_name(inner),
         "arguments": arguments,
@@ -45,7 +48,9 @@ def _behaviour(fn: Any) -> bytes:
     cells = getattr(fn, "__closure__", None) or ()
     carried += [cell.cell_contents for cell in cells if cell != types.CellType()]
     plain = [value for value in carried if isinstance(value, int | float | str | os.PathLike)]
-    return encode((_source(fn if owner is not fn else type(fn).__call__), plain))
+    if owner is fn:  # It is an object that can be called.
+        fn = type(fn).__call__
+    return encode((_source(fn), plain))
 
 
 def _source(fn: Any) -> Any:

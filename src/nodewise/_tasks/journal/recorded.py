@@ -12,20 +12,22 @@ from ..._base.text import label, printable, warn
 from ..._lease import owner
 from . import format_1, records
 from .keys import function_name
-from .records import CHANGED, DAMAGE, HEADER, RESULT, TASK, Place
-from .staleness import Cause, Changes, Doubt, Finding, Fingerprint, differences
+from .records import CHANGED, DAMAGE, HEADER, KEY, KEY_SIZE, RESULT, TASK, Place
+from .staleness import Change, Changes, Doubt, Finding, Fingerprint, differences
 from .tracking import PATHLESS, Stamps, Tracker, stamps
 
 
 @dataclass
-class _Run:
+class _EarlierRun:
     header: dict[str, Any] = field(default_factory=dict)
     rewritten: list[str] = field(default_factory=list)
     results: int = 0
-    is_plain: bool = True  # none of its results has an alias, or names a file
-    finding: Finding | None = None  # about its code
-    is_own: bool = False  # it is an earlier attempt of this job
-    overtaken_by: int = 0  # the number of the latest run after it that had other code, if any
+    is_plain: bool = True  # None of its results has an alias, or names a file.
+    finding: Finding | None = None  # This is what stands against its code.
+    is_own: bool = False  # It is an earlier attempt of this job.
+    overtaken_by: int = (
+        0  # This is the number of the latest run after it that had other code, if there is one.
+    )
 
     @property
     def fingerprint(self) -> Fingerprint | None:
@@ -36,30 +38,36 @@ class _Run:
 
     @property
     def is_stale(self) -> bool:
-        return bool(self.finding and self.finding[0] is Cause.CODE)
+        return bool(self.finding and self.finding.kind is Change.CODE)
 
 
 class Recorded:
     def __init__(self, folder: Path, paths: list[Path], tracker: Tracker, on_change: str | None) -> None:
-        self.places: dict[bytes, Place] = {}  # of each key's newest result
+        self.places: dict[bytes, Place] = {}  # Each key's newest result lies there.
         self.changes = Changes(folder, on_change, tracker.spelling)
         self.reader = records.JournalReader(folder)
-        self._folder, self._tracker, self._on_change = folder, tracker, on_change
+        self._folder = folder
+        self._tracker = tracker
+        self._on_change = on_change
         self._older: dict[bytes, list[Place]] = {}
         self._aliases: dict[bytes, Place] = {}
         self._runs = {records.number(path): self._scan(path) for path in paths}
         self._compare()
 
-    def _scan(self, path: Path) -> _Run:
-        run, number, damage = _Run(), records.number(path), []
+    def _scan(self, path: Path) -> _EarlierRun:
+        run = _EarlierRun()
+        number = records.number(path)
+        damage = []
         places: dict[bytes, Place] = {}
         aliases: dict[bytes, Place] = {}
         for kind, offset, body in records.read(path):
             if kind in (TASK, RESULT):
-                places[body[1:17]] = place = records.place(number, offset)
+                place = records.place(number, offset)
+                places[body[KEY]] = place
                 if records.has_extras(body):
                     run.is_plain = False
-                    if alias := records.alias(body):
+                    alias = records.alias(body)
+                    if alias:
                         aliases[alias] = place
             elif kind == HEADER:
                 run.header = records.facts(body)
@@ -82,47 +90,57 @@ class Recorded:
         run.results = len(places)
         for key in places.keys() & self.places.keys():
             self._older.setdefault(key, []).insert(0, self.places[key])
-        self.places = self.places | places if self.places else places
+        if self.places:
+            self.places |= places
+        else:
+            self.places = places  # A copy of millions of places would double the memory.
         self._aliases |= aliases
         return run
 
     def _compare(self) -> None:
         """Judge each run's code, newest first."""
-        ours, name, me = self._tracker.fingerprint, function_name(self._tracker.fn), owner.attempt()
+        name = function_name(self._tracker.fn)
+        me = owner.attempt()
         for run in self._runs.values():
             run.is_own = owner.was_requeued(run.header.get("owner") or {}, me)
         attempts = [run.fingerprint for run in self._runs.values() if run.is_own and run.fingerprint]
-        following, other = None, 0
+        fingerprint = None
+        overtaken_by = 0
         for number, run in reversed(self._runs.items()):
-            if run.results and (theirs := run.header["function"].get("name")) != name:
-                raise self._refusal(f"{theirs}, not of {name}")
+            if run.results and run.header["function"].get("name") != name:
+                raise self._refusal(f"{run.header['function'].get('name')}, not of {name}")
             # Format 1 has no fingerprint. Its results count as those of the first run that reused them.
-            following = run.fingerprint or following
-            changed = differences(following, ours) if following else []
-            if changed and following:
-                excused = any(not differences(following, attempt) for attempt in attempts)
-                run.finding = Doubt.ATTEMPT if excused else Cause.CODE, changed
-            elif run.results and not run.fingerprint:
+            fingerprint = run.fingerprint or fingerprint
+            if fingerprint:
+                run.finding = self._compare_fingerprint(fingerprint, attempts)
+            if not run.finding and run.results and not run.fingerprint:
                 run.finding = self._compare_format_1(run.header["function"])
-            run.overtaken_by = other
-            if run.is_stale:
-                other = other or number
+            run.overtaken_by = overtaken_by
+            if run.is_stale and not overtaken_by:
+                overtaken_by = number
+
+    def _compare_fingerprint(self, theirs: Fingerprint, attempts: list[Fingerprint]) -> Finding | None:
+        """`attempts` has the fingerprints of this job's earlier attempts, whose code is excused."""
+        changed = differences(theirs, self._tracker.fingerprint)
+        if not changed:
+            return None
+        is_excused = any(not differences(theirs, attempt) for attempt in attempts)
+        return Finding(Doubt.ATTEMPT if is_excused else Change.CODE, changed)
 
     def _compare_format_1(self, theirs: dict[str, Any]) -> Finding | None:
         ours = format_1.identify(self._tracker.fn, self._tracker.setup)
+        name = ours["name"]
         if theirs.get("arguments") != ours["arguments"]:
             if not self._on_change:
-                raise self._refusal(f"{ours['name']} with other arguments")
-            return Cause.CODE, [f"the arguments of {ours['name']}"]
+                raise self._refusal(f"{name} with other arguments")
+            return Finding(Change.CODE, [f"the arguments of {name}"])
         if theirs.get("source") != ours["source"]:
             if self._on_change in ("rerun", "error"):
-                return Cause.CODE, [f"the source of {ours['name']}"]
-            return Doubt.RELEASED, [ours["name"]]
-        return (
-            (Doubt.OPAQUE, [f"{kind} given to {ours['name']}" for kind in ours["opaque"]])
-            if ours["opaque"]
-            else None
-        )
+                return Finding(Change.CODE, [f"the source of {name}"])
+            return Finding(Doubt.RELEASED, [name])
+        if ours["opaque"]:
+            return Finding(Doubt.OPAQUE, [f"{kind} given to {name}" for kind in ours["opaque"]])
+        return None
 
     def _refusal(self, whose: str) -> BadValue:
         return BadValue(
@@ -136,29 +154,37 @@ class Recorded:
 
         After its own 16 bytes, `key` may have an alias: the key that `key=` alone gives.
         """
-        key, alias = key[:16], key[16:]
-        if (newest := self.places.get(key)) is None:
-            newest = self._aliases.get(alias) or self.places.get(alias)
-            if newest is None:
-                return None
-        else:
-            alias, run = b"", self._runs[records.run_of(newest)]
+        alias = key[KEY_SIZE:]
+        key = key[:KEY_SIZE]
+        newest = self.places.get(key)
+        if newest is not None:
+            run = self._runs[records.run_of(newest)]
             if run.is_plain and not run.finding and type(item) in PATHLESS:
-                return newest  # with no look at the disk, since there may be millions
-        first: tuple[Finding, float] | None = None
-        for place in (newest, *self._older.get(key, ())):
-            finding, seconds = self._judge(item, place, place == newest, bool(alias))
+                return newest  # The disk is not looked at, since there may be millions.
+            return self._choose(item, [newest, *self._older.get(key, ())], by_alias=False)
+        newest = self._aliases.get(alias) or self.places.get(alias)
+        if newest is None:
+            return None
+        return self._choose(item, [newest], by_alias=True)
+
+    def _choose(self, item: Any, places: list[Place], by_alias: bool) -> Place | None:
+        """The newest of these results that is not stale. If all are, `on_change` decides about the newest."""
+        newest = places[0]
+        stale = []
+        for place in places:
+            seconds, details = self.reader.details(place)
+            finding = self._judge(item, self._runs[records.run_of(place)], details, place == newest, by_alias)
             if not finding:
                 return place
-            if isinstance(finding[0], Doubt):
+            if isinstance(finding.kind, Doubt):
                 self.changes.add(finding, seconds)
                 return place
-            first = first or (finding, seconds)
-        assert first
-        if first[0][0] is Cause.OUTPUT and self._tracker.remakes_outputs:
-            self.changes.add((Doubt.REMADE, first[0][1]), 0)
+            stale.append((finding, seconds))
+        finding, seconds = stale[0]
+        if finding.kind is Change.OUTPUT and self._tracker.remakes_outputs:
+            self.changes.add(Finding(Doubt.REMADE, finding.names), 0)
             return None
-        self.changes.add(*first)
+        self.changes.add(finding, seconds)
         return newest if self.changes.keeps else None
 
     def find_next(self, item: Any, key: bytes) -> Place | None:
@@ -166,62 +192,67 @@ class Recorded:
         found = self.changes.found
         place = self.find(item, key)
         if self.changes.found > found:
-            self.changes.decide(
-                so_far=True, ahead=self._stale_by_code if self.changes.has(Cause.CODE) else (0, 0)
-            )
+            ahead = self._stale_by_code if self.changes.has(Change.CODE) else (0, 0.0)
+            self.changes.decide(so_far=True, ahead=ahead)
         return place
 
     def _judge(
-        self, item: Any, place: Place, is_newest: bool, by_alias: bool
-    ) -> tuple[Finding | None, float]:
-        run = self._runs[records.run_of(place)]
-        seconds, details = self.reader.details(place)
-        finding = run.finding
-        if details is None:  # format 1
-            return finding, seconds
-        before: Stamps = {}
+        self, item: Any, run: _EarlierRun, details: bytes | None, is_newest: bool, by_alias: bool
+    ) -> Finding | None:
+        """What stands against one result of this run, which has these details about its files."""
+        if details is None:  # Format 1 knows nothing of files.
+            return run.finding
+        read: Stamps = {}
         made: Stamps = {}
         if details:
-            before, made = json.loads(details)
-        overtaken = run.overtaken_by or not is_newest
-        if made:
-            present = stamps(made, folders=True)
-            # Otherwise only its absence counts, because a later stage may change an output in place.
-            lost = [
-                path for path in made if path not in present or (overtaken and present[path] != made[path])
-            ]
-            if lost and (not run.is_stale or (self._tracker.remakes_outputs and self.changes.keeps)):
-                return (Cause.OUTPUT, lost), seconds
+            read, made = json.loads(details)
+        lost = _lost_outputs(made, is_overtaken=bool(run.overtaken_by) or not is_newest)
+        if lost and (not run.is_stale or (self._tracker.remakes_outputs and self.changes.keeps)):
+            return Finding(Change.OUTPUT, lost)
         if run.is_stale:
-            return finding, seconds
+            return run.finding
         now = {} if type(item) in PATHLESS else self._tracker.inputs(item)
-        if by_alias and _has_moved(item, before, now):
-            return finding, seconds
         if by_alias:
-            return (Doubt.ATTEMPT if run.is_own else Cause.ITEM, [label(item)]), seconds
-        if changed := [path for path in now if now[path] != before.get(path)]:
-            return (Cause.INPUT, changed), seconds
-        if not finding and (gone := [path for path in before if path not in now and path not in made]):
-            finding = Doubt.NO_INPUT, gone
-        if not finding and not is_newest and not made and run.overtaken_by:
-            finding = Doubt.REVERTED, [f"run {run.overtaken_by}"]
-        return finding, seconds
+            if _has_moved(item, read, now):
+                return run.finding
+            return Finding(Doubt.ATTEMPT if run.is_own else Change.ITEM, [label(item)])
+        changed = [path for path in now if now[path] != read.get(path)]
+        if changed:
+            return Finding(Change.INPUT, changed)
+        if run.finding:
+            return run.finding
+        gone = [path for path in read if path not in now and path not in made]
+        if gone:
+            return Finding(Doubt.NO_INPUT, gone)
+        if not is_newest and not made and run.overtaken_by:
+            return Finding(Doubt.REVERTED, [f"run {run.overtaken_by}"])
+        return None
 
     @functools.cached_property
     def _stale_by_code(self) -> tuple[int, float]:
         """How many keys have only results of other code, and the seconds that those took."""
-        stale = {number for number, run in self._runs.items() if run.is_stale}
-        places = [
-            place
-            for key, place in (self.places.items() if stale else ())
-            if stale.issuperset(map(records.run_of, [place, *self._older.get(key, ())]))
-        ]
-        return len(places), sum(self.reader.details(place)[0] for place in places)
+        stale_runs = {number for number, run in self._runs.items() if run.is_stale}
+        count = 0
+        total_seconds = 0.0
+        for key, newest in self.places.items():
+            places = [newest, *self._older.get(key, ())]
+            if stale_runs.issuperset(map(records.run_of, places)):
+                seconds, _ = self.reader.details(newest)
+                count += 1
+                total_seconds += seconds
+        return count, total_seconds
+
+
+def _lost_outputs(made: Stamps, is_overtaken: bool) -> list[str]:
+    """A later stage may change an output in place, so a change counts only if another run may have made it."""
+    present = stamps(made, folders=True)
+    return [path for path in made if path not in present or (is_overtaken and present[path] != made[path])]
 
 
 def _has_moved(item: Any, before: Stamps, now: Stamps) -> bool:
     """Whether the item is the recorded file under another path."""
-    is_same = (
-        isinstance(item, str | os.PathLike) and bool(now) and list(now.values()) == list(before.values())
-    )
-    return is_same and all(not os.path.exists(old) or os.path.samefile(old, item) for old in before)
+    if not isinstance(item, str | os.PathLike) or not now:
+        return False
+    if list(now.values()) != list(before.values()):
+        return False
+    return all(not os.path.exists(old) or os.path.samefile(old, item) for old in before)

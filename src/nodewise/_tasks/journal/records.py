@@ -38,6 +38,7 @@ RESULT_FIELDS = struct.Struct("<B16sdfII")
 TASK_FIELDS = struct.Struct("<B16sdfIIQQBI")
 # An entry of REUSED has the index of an item, and the run and the offset of its result.
 REUSED_FIELDS = struct.Struct("<QIQ")
+_INDEX = slice(RESULT_FIELDS.size, RESULT_FIELDS.size + 8)
 _EXTRA_SIZES = slice(TASK_FIELDS.size - 5, TASK_FIELDS.size)
 _NO_EXTRAS = bytes(5)
 _HEAD_SIZES = {RESULT: RESULT_FIELDS.size, TASK: TASK_FIELDS.size}
@@ -87,6 +88,11 @@ def run_of(place: Place) -> int:
 
 def offset_of(place: Place) -> int:
     return place >> _RUN_BITS
+
+
+def index_of(body: bytes) -> int:
+    """The index of a result's item, in a record of the kind TASK."""
+    return int.from_bytes(body[_INDEX], "little")
 
 
 def has_extras(body: bytes) -> bool:

@@ -4,7 +4,6 @@ import os
 import pickle
 from array import array
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..._base.arguments import user_path
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.text import counted, error_line, printable, warn
 from . import records
-from .records import DAMAGE, PROGRESS, RESULT, RESULT_FIELDS, REUSED, REUSED_FIELDS, TASK, TASK_FIELDS, Place
+from .records import DAMAGE, PROGRESS, RESULT, REUSED, REUSED_FIELDS, TASK, Place
 
 
 def results(folder: str | os.PathLike[str]) -> Iterator[Any]:
@@ -30,8 +29,10 @@ def results(folder: str | os.PathLike[str]) -> Iterator[Any]:
         ) from None
     if not paths:
         raise BadValue(printable(f"{path} holds no journal. Give the folder that was passed to resume=."))
-    header = records.glance(paths[-1])[0]
-    return _load(path, _format_1_order(paths) if header and header["version"] == 1 else _order(paths[-1]))
+    header, _, _ = records.glance(paths[-1])
+    if header and header["version"] == 1:
+        return _load(path, _format_1_order(paths))
+    return _load(path, _order(paths[-1]))
 
 
 def _load(folder: Path, places: Iterator[Place]) -> Iterator[Any]:
@@ -50,39 +51,64 @@ def _load(folder: Path, places: Iterator[Place]) -> Iterator[Any]:
         reader.close()
 
 
-def _order(path: Path) -> Iterator[Place]:
-    runs, offsets, total, damaged = array("I"), array("Q"), 0, False
+class _PlacesByIndex:
+    """Where each item's result lies. There may be millions, so most are kept in arrays."""
 
-    distant: dict[int, Place] = {}  # so that no index, however large, sizes the arrays
-    longest = path.stat().st_size // REUSED_FIELDS.size
+    def __init__(self, most_in_arrays: int) -> None:
+        self._most_in_arrays = most_in_arrays
+        self._runs = array("I")
+        self._offsets = array("Q")  # An item that has no result has 0.
+        self._distant: dict[int, Place] = {}  # No index, however large, may size the arrays.
 
-    def put(index: int, run: int, offset: int) -> None:
-        if index > longest:
-            distant[index] = records.place(run, offset)
+    def put(self, index: int, run: int, offset: int) -> None:
+        if index > self._most_in_arrays:
+            self._distant[index] = records.place(run, offset)
             return
-        if index >= len(runs):
-            for column in runs, offsets:
-                column.extend(bytes(index + 1 - len(column)))
-        runs[index], offsets[index] = run, offset
+        if index >= len(self._runs):
+            zeros = bytes(index + 1 - len(self._runs))
+            self._runs.extend(zeros)
+            self._offsets.extend(zeros)
+        self._runs[index] = run
+        self._offsets[index] = offset
 
+    def count(self) -> int:
+        return len(self._offsets) - self._offsets.count(0) + len(self._distant)
+
+    def highest_index(self) -> int:
+        return max(self._distant, default=len(self._offsets) - 1)
+
+    def __iter__(self) -> Iterator[Place]:
+        for run, offset in zip(self._runs, self._offsets, strict=True):
+            if offset:
+                yield records.place(run, offset)
+        for index in sorted(self._distant):
+            yield self._distant[index]
+
+
+def _order(path: Path) -> Iterator[Place]:
+    # The file cannot list more items than it has room for the smallest kind of entry.
+    places = _PlacesByIndex(path.stat().st_size // REUSED_FIELDS.size)
     number = records.number(path)
+    total = 0
+    is_damaged = False
     for kind, offset, body in records.read(path):
         if kind == TASK:
-            put(TASK_FIELDS.unpack_from(body)[6], number, offset)
+            places.put(records.index_of(body), number, offset)
         elif kind == REUSED and len(body) % REUSED_FIELDS.size == 1:
-            for index, run, at in REUSED_FIELDS.iter_unpack(body[1:]):
-                put(index, run, at)
+            for index, run, their_offset in REUSED_FIELDS.iter_unpack(body[1:]):
+                places.put(index, run, their_offset)
         elif kind == PROGRESS:
             total = records.facts(body)["total"] or 0
-        damaged |= kind == DAMAGE
-    total = max(total, len(offsets), max(distant, default=-1) + 1)
-    if missing := total - len(offsets) + offsets.count(0) - len(distant):
-        why = (
-            "failed, have not finished or lie in a damaged part" if damaged else "failed or have not finished"
-        )
+        elif kind == DAMAGE:
+            is_damaged = True
+    total = max(total, places.highest_index() + 1)
+    missing = total - places.count()
+    if missing:
+        why = "failed or have not finished"
+        if is_damaged:
+            why = "failed, have not finished or lie in a damaged part"
         warn(printable(f"{missing:,} of {counted(total, 'item')} in {path.parent} {why}, and are left out."))
-    near = (records.place(run, offset) for run, offset in zip(runs, offsets, strict=True) if offset)
-    return chain(near, (distant[index] for index in sorted(distant)))
+    return iter(places)
 
 
 def _format_1_order(paths: list[Path]) -> Iterator[Place]:
@@ -91,10 +117,10 @@ def _format_1_order(paths: list[Path]) -> Iterator[Place]:
         + "All its results come in the order in which their tasks started. For the items' order, run the map "
         "once more: it repeats nothing."
     )
-    found = {
-        body[1:17]: (records.number(path), RESULT_FIELDS.unpack_from(body)[2], offset)
-        for path in paths
-        for kind, offset, body in records.read(path)
-        if kind == RESULT
-    }
-    return (records.place(run, offset) for run, _, offset in sorted(found.values()))
+    newest = {}
+    for path in paths:
+        for kind, offset, body in records.read(path):
+            if kind == RESULT:
+                head = records.head_of(body)
+                newest[head.key] = records.number(path), head.start, offset
+    return (records.place(run, offset) for run, _, offset in sorted(newest.values()))

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from ..._base.errors import NodewiseError
 from ..._base.text import counted, duration, listed, printable, warn
 
-RERUN_SECONDS = 600  # of recorded task time, which is repeated without asking
+RERUN_SECONDS = 600  # This much recorded task time is repeated without asking.
 _MOST_NAMES = 1000
 
 
 class Fingerprint(NamedTuple):
     """Both are keyed by names for the user to read."""
 
-    parts: dict[str, list[str]]  # a part is unchanged if any one of its digests is
-    files: dict[str, str]  # one of these counts only if both runs have it
+    parts: dict[str, list[str]]  # A part is unchanged if any one of its digests is.
+    files: dict[str, str]  # One of these counts only if both runs have it.
 
 
 def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
@@ -31,7 +31,7 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
     return names + [name for name in edited if not any(name in part for part in names)]
 
 
-class Cause(enum.Enum):
+class Change(enum.Enum):
     """Why a recorded result is stale."""
 
     CODE = "{names} changed"
@@ -60,7 +60,9 @@ class Doubt(enum.Enum):
     )
 
 
-Finding = tuple[Cause | Doubt, Iterable[str]]
+class Finding(NamedTuple):
+    kind: Change | Doubt
+    names: Iterable[str]
 
 
 class Changes:
@@ -68,22 +70,25 @@ class Changes:
 
     def __init__(self, folder: Path, on_change: str | None, spelling: str) -> None:
         self.keeps = on_change == "keep"
-        self._folder, self._on_change, self._spelling = folder, on_change, spelling
-        self._names: dict[Cause | Doubt, dict[str, None]] = defaultdict(dict)
-        self._counts: Counter[Cause | Doubt] = Counter()
+        self._folder = folder
+        self._on_change = on_change
+        self._spelling = spelling
+        self._names: dict[Change | Doubt, dict[str, None]] = defaultdict(dict)
+        self._counts: Counter[Change | Doubt] = Counter()
         self._seconds = 0.0
         self.found = 0
-        self._told: Counter[Cause | Doubt] = Counter()
+        self._told: Counter[Change | Doubt] = Counter()
 
     def add(self, finding: Finding, seconds: float) -> None:
         kind, names = finding
         self.found += 1
         self._counts[kind] += 1
-        self._seconds += seconds if isinstance(kind, Cause) else 0
+        if isinstance(kind, Change):
+            self._seconds += seconds
         if len(self._names[kind]) < _MOST_NAMES:
             self._names[kind].update(dict.fromkeys(names))
 
-    def has(self, kind: Cause) -> bool:
+    def has(self, kind: Change) -> bool:
         return self._counts[kind] > 0
 
     def decide(self, so_far: bool = False, ahead: tuple[int, float] = (0, 0.0)) -> None:
@@ -93,7 +98,7 @@ class Changes:
         seconds of the results that are known to be stale, whether or not their items come.
         """
         seconds = max(self._seconds, ahead[1])
-        causes = [kind for kind in Cause if self._counts[kind]]
+        causes = [kind for kind in Change if self._counts[kind]]
         stops = self._on_change == "error" or (not self._on_change and seconds > RERUN_SECONDS)
         if causes and stops:
             rerun, keep = self._spelling.format("rerun"), self._spelling.format("keep")
@@ -107,20 +112,20 @@ class Changes:
             for kind, count in self._counts.items()
             if count > self._told[kind] and not (so_far and self._told[kind])
         ]
-        if any(isinstance(kind, Cause) for kind in news):
+        if any(isinstance(kind, Change) for kind in news):
             outcome = "They are reused, as asked" if self.keeps else "They run again"
             warn(f"in {self._summary(causes, so_far, ahead)}. {outcome}.")
         for kind in news:
-            self._told[kind] = max(self._counts[kind], ahead[0] if kind is Cause.CODE else 0)
+            self._told[kind] = max(self._counts[kind], ahead[0] if kind is Change.CODE else 0)
             if isinstance(kind, Doubt):
                 results = "some results" if so_far else counted(self._counts[kind], "result")
                 warn(printable(f"in {self._folder}, {self._words(kind, results)}"))
 
-    def _words(self, kind: Cause | Doubt, results: str = "") -> str:
+    def _words(self, kind: Change | Doubt, results: str = "") -> str:
         names = list(self._names[kind])
-        return str(kind.value).format(names=listed(names, 8 if kind is Cause.CODE else 3), results=results)
+        return str(kind.value).format(names=listed(names, 8 if kind is Change.CODE else 3), results=results)
 
-    def _summary(self, causes: list[Cause], so_far: bool, ahead: tuple[int, float]) -> str:
+    def _summary(self, causes: list[Change], so_far: bool, ahead: tuple[int, float]) -> str:
         count, seconds = sum(self._counts[kind] for kind in causes), self._seconds
         bound = "at least " if so_far else ""
         if ahead[0] >= count:

@@ -20,24 +20,28 @@ PATHLESS = {int, float, bool, bytes, type(None)}
 
 _LONGEST_PATH = 4096
 # A value may hold millions of parts. After this many that name no file, the rest is taken for data.
-_MOST_MISSES, _MOST_PARTS = 64, 2000
+_MOST_MISSES = 64
+_MOST_PARTS = 2000
 
-Stamps = dict[str, list[int]]  # each file's size and time of modification
+Stamps = dict[str, list[int]]  # It has each file's size and its time of modification.
 
 
 class Tracker:
     """Tracks a Python function. `nodewise map` has a subclass for shell commands."""
 
     spelling = 'on_change="{}"'
-    remakes_outputs = False  # whether a missing output is made again whatever `on_change` says
+    remakes_outputs = False  # If true, a missing output is made again whatever `on_change` says.
 
     def __init__(
         self, fn: Callable[..., Any], setup: Callable[..., Any] | None, fingerprint: Fingerprint
     ) -> None:
-        self.fn, self.setup, self.fingerprint = fn, setup, fingerprint
-        # By name. Their values are never stored, and serve only to be taken out of what is.
-        self.settings: list[tuple[str, Any]] = [("", unwrap(fn)[1:])]
-        self.hidden: set[str] = set()  # text that is taken out whatever it looks like
+        self.fn = fn
+        self.setup = setup
+        self.fingerprint = fingerprint
+        _, args, keywords = unwrap(fn)
+        # Each setting has a name and a value. The values are never stored, and serve to be taken out of what is.
+        self.settings: list[tuple[str, Any]] = [("", (args, keywords))]
+        self.hidden: set[str] = set()  # This text is taken out whatever it looks like.
 
     def describe(self) -> dict[str, Any]:
         return {"name": function_name(self.fn), "given": argument_names(self.fn)}
@@ -58,7 +62,7 @@ class Tracker:
     def _secrets(self) -> set[str]:
         found = set(self.hidden)
         for name, value in self.settings:
-            with swallow(Exception):  # a user's object may refuse to be looked into
+            with swallow(Exception):  # A user's object may refuse to be looked into.
                 found |= secrets_in(name, value) | values_in(value)
         return found
 
@@ -94,30 +98,42 @@ def stamps(paths: Iterable[str], folders: bool = False) -> Stamps:
 
 def paths_in(value: Any, from_afar: bool = False) -> Iterator[str]:
     """The paths in a value, in its containers and dataclasses too. Text counts if a file has that name."""
-    waiting, misses, parts = [value], 0, 0
-    while waiting and parts < _MOST_PARTS:
+    waiting = [value]
+    misses = 0  # This many pieces of text have named no file.
+    other_parts = 0  # This many parts have been no path.
+    while waiting and other_parts < _MOST_PARTS:
         part = waiting.pop()
-        parts += 1
         if isinstance(part, str):
             # A bare word is often a label. It counts only if it is the whole value, and never as a folder.
             is_bare = "/" not in part and "." not in part
-            if misses < _MOST_MISSES and (part is value or not is_bare):
-                if _exists(part) and not (is_bare and os.path.isdir(part)):
-                    parts -= 1
-                    yield part
-                else:
-                    misses += 1
+            if misses >= _MOST_MISSES or (is_bare and part is not value):
+                other_parts += 1
+            elif _exists(part) and not (is_bare and os.path.isdir(part)):
+                yield part
+            else:
+                other_parts += 1
+                misses += 1
         elif isinstance(part, os.PathLike):
-            parts -= 1
             path = os.fsdecode(part)
             if _exists(path) or (from_afar and "\0" not in path and files.exists(Path(path).absolute())):
                 yield path
-        elif isinstance(part, tuple | list | set | frozenset | Mapping):
-            members = _values(part) if isinstance(part, Mapping) else part
-            if not set(map(type, members)) <= PATHLESS:
-                waiting += sorted(members, key=str) if isinstance(part, set | frozenset) else [*members][::-1]
-        elif dataclasses.is_dataclass(type(part)):
-            waiting += [getattr(part, field.name, None) for field in dataclasses.fields(part)]
+        else:
+            other_parts += 1
+            waiting += _members(part)
+
+
+def _members(value: Any) -> list[Any]:
+    """Those of a container or a dataclass, unless none can hold a path. The last is looked at first."""
+    if not isinstance(value, tuple | list | set | frozenset | Mapping):
+        if dataclasses.is_dataclass(type(value)):
+            return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+        return []
+    members = _values(value) if isinstance(value, Mapping) else value
+    if set(map(type, members)) <= PATHLESS:
+        return []
+    if isinstance(value, set | frozenset):
+        return sorted(members, key=str)
+    return list(members)[::-1]
 
 
 def _values(mapping: Mapping[Any, Any]) -> Any:

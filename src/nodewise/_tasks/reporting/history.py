@@ -338,7 +338,7 @@ def _signature(history: History) -> str:
 
 def _notable(history: History, which: str, measure: str, other_measure: str) -> list[Facts]:
     """The tasks of all runs that are highest by this measure."""
-    rows = []
+    rows: list[list[Any]] = []
     for run in history.runs:
         rows += run.notable.get(which) or []
     rows.sort(reverse=True)

@@ -19,8 +19,9 @@ from .failing import guarded
 from .spill import Capture, Printed, Spill
 from .template import OUT, Item, Names, Template, checked, filled, parse_command, script
 
-_KEPT_ERRORS, _SHOWN_ERRORS = 4000, 1000
-_LONGEST_ECHO = 1 << 18  # twice the longest command, so that an echo is never cut and then overlooked
+_KEPT_ERRORS = 4000
+_SHOWN_ERRORS = 1000
+_LONGEST_ECHO = 1 << 18  # That is twice the longest command, so an echo is never cut and then overlooked.
 _NO_BASH = b"/bin/sh"
 # Bash repeats the command's text after a syntax error, and when a signal has ended a part of it.
 _ECHO = re.compile(
@@ -29,9 +30,11 @@ _ECHO = re.compile(
 
 
 class CommandFailed(NodewiseError):
-    returncode = 0  # negative for a signal
+    returncode = 0  # It is negative for a signal.
     output: Printed = b""
-    last_output = errors = b""  # the ends of both streams, for the journal
+    # The journal keeps the ends of both streams.
+    last_output = b""
+    errors = b""
 
 
 class Command:
@@ -50,11 +53,15 @@ class Command:
     ) -> None:
         code, self._slots = script(template)
         if strict:
-            self._code = self._code_for_sh = as_bytes(f"set -euo pipefail; {code}")
+            self._code = as_bytes(f"set -euo pipefail; {code}")
+            self._code_for_sh = self._code
         else:
             text = "".join(part for part in template if isinstance(part, str))
-            self._code, self._code_for_sh = as_bytes(guarded(code, text)), as_bytes(f"set -e; {code}")
-        self._output, self._spill, self._recorded = output, spill, recorded or {}
+            self._code = as_bytes(guarded(code, text))
+            self._code_for_sh = as_bytes(f"set -e; {code}")
+        self._output = output
+        self._spill = spill
+        self._recorded = recorded or {}
 
     def __call__(self, item: Item) -> Printed:
         if not self._output:
@@ -68,25 +75,33 @@ class Command:
             publishing.clear(_as_path(filled(self._output, item)))
 
     def _run(self, item: Item, out: str) -> Printed:
-        values = [
-            as_bytes(checked(slot, out if slot.source == OUT else slot.value(item))) for slot in self._slots
-        ]
-        code = self._code_for_sh if _shell()[0] == _NO_BASH else self._code
+        values = []
+        for slot in self._slots:
+            value = out if slot.source == OUT else slot.value(item)
+            values.append(as_bytes(checked(slot, value)))
+        code = self._code_for_sh if _shell() == _NO_BASH else self._code
         with contextlib.closing(Capture(self._spill)) as capture:
             status, errors = _execute([b"-c", code, b"nodewise map", *values], capture)
-            if not status and (not out or os.path.lexists(out)):
-                return capture.keep()
-            said = without_echoes(errors.decode(errors="replace"))[-_KEPT_ERRORS:]
-            if status:
-                reason = said[-_SHOWN_ERRORS:].strip()
-                error = CommandFailed(
-                    f"the command {how_it_ended(status)}" + (f": {reason}" if reason else ".")
-                )
-            else:
-                error = CommandFailed("the command succeeded, but wrote nothing to {out}.")
-            error.returncode, error.errors = status, said.encode()
-            error.output, error.last_output = capture.lend(), capture.end
-            raise error
+            lacks_output = out and not os.path.lexists(out)
+            if status or lacks_output:
+                raise _failure(status, errors, capture)
+            return capture.keep()
+
+
+def _failure(status: int, errors: bytes, capture: Capture) -> CommandFailed:
+    said = without_echoes(errors.decode(errors="replace"))[-_KEPT_ERRORS:]
+    reason = said[-_SHOWN_ERRORS:].strip()
+    if not status:
+        error = CommandFailed("the command succeeded, but wrote nothing to {out}.")
+    elif reason:
+        error = CommandFailed(f"the command {how_it_ended(status)}: {reason}")
+    else:
+        error = CommandFailed(f"the command {how_it_ended(status)}.")
+    error.returncode = status
+    error.errors = said.encode()
+    error.output = capture.lend()
+    error.last_output = capture.end
+    return error
 
 
 def without_echoes(errors: str) -> str:
@@ -104,23 +119,29 @@ def run_command(template: str, item: str) -> Printed:
 
 
 @functools.cache
-def _shell() -> tuple[bytes, dict[bytes, bytes]]:
-    return os.fsencode(shutil.which("bash") or _NO_BASH), dict(os.environb)
+def _shell() -> bytes:
+    return os.fsencode(shutil.which("bash") or _NO_BASH)
+
+
+@functools.cache
+def _environment() -> dict[bytes, bytes]:
+    return dict(os.environb)
 
 
 def _execute(arguments: list[bytes], capture: Capture) -> tuple[int, bytes]:
     """The status, and the end of the standard error. `subprocess` costs a fifth more."""
-    shell, environment = _shell()
-    # Pipes, not files: a program that opens /dev/stdout would empty a file.
-    (output_pipe, their_output), (error_pipe, their_errors) = os.pipe(), os.pipe()
+    shell = _shell()
+    # These are pipes, because a program that opens /dev/stdout would empty a file.
+    output_pipe, their_output = os.pipe()
+    error_pipe, their_errors = os.pipe()
     try:
         try:
             pid = os.posix_spawn(
                 shell,
                 [shell, *arguments],
-                environment,
+                _environment(),
                 file_actions=[(os.POSIX_SPAWN_DUP2, their_output, 1), (os.POSIX_SPAWN_DUP2, their_errors, 2)],
-                setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # which Python ignores
+                setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # Python ignores these, and the command must not.
             )
         finally:
             os.close(their_output)
@@ -133,11 +154,14 @@ def _execute(arguments: list[bytes], capture: Capture) -> tuple[int, bytes]:
     finally:
         os.close(output_pipe)
         os.close(error_pipe)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), errors
+    _, wait_status = os.waitpid(pid, 0)
+    return os.waitstatus_to_exitcode(wait_status), errors
 
 
 def _drain(output_pipe: int, error_pipe: int, capture: Capture) -> bytes:
-    errors, poll, still_open = b"", select.poll(), 2
+    errors = b""
+    still_open = 2
+    poll = select.poll()
     poll.register(output_pipe, select.POLLIN)
     poll.register(error_pipe, select.POLLIN)
     while still_open:

@@ -9,6 +9,7 @@ code, around the parts in question. Nothing of the user's is removed or moved, a
 import os
 import re
 from itertools import zip_longest
+from typing import NamedTuple
 
 from . import syntax
 from .syntax import Block, Pipeline, Stage, Statement
@@ -47,7 +48,7 @@ _WATCH = ' nodewise_watch "$_" && : "$_"; '
 _GREP = re.compile(r"(?:z|bz|xz|lz|zstd|pcre2?|u)?[ef]?grep|rg")
 # With status 1, these programs answer "no".
 _QUESTIONS = {"[", "[[", "((", "test", "let", "expr", "cmp", "diff", "read", "pgrep", "type", "which", "hash"}
-_STATUS_READERS = {"", "local", "[", "[[", "((", "test", "case", "exit", "return"}  # "" is an assignment
+_STATUS_READERS = {"", "local", "[", "[[", "((", "test", "case", "exit", "return"}  # "" is an assignment.
 _SETUP = {"source", ".", "conda", "mamba", "micromamba", "module", "ml", "spack"}
 _WRAPPERS = {"env", "command", "exec", "nice", "nohup", "stdbuf", "time", "timeout", "git"}
 _ASSIGNMENT = re.compile(r"\w+(?:\[.*\])?\+?=")
@@ -60,29 +61,35 @@ def guarded(code: str, text: str) -> str:
         return code
     try:
         tree = syntax.parse(code)
-    except syntax.Unreadable:  # bash says what is wrong with it, or else runs it with no excuses
+    except syntax.UnknownSyntax:  # Bash says what is wrong with it, or else runs it with no excuses.
         return _SETTINGS + code
     # A job whose id the command uses must keep that id. Such a command also sees to the job's status itself.
-    only_waits = bool(re.search(r"\bwait\b", code)) and not re.search(
-        r"\$\{?!|\b(?:p?kill|killall|jobs)\b", code
-    )
-    guard = _Guard(code, only_waits)
+    waits = re.search(r"\bwait\b", code)
+    uses_job_ids = re.search(r"\$\{?!|\b(?:p?kill|killall|jobs)\b", code)
+    guard = _Guard(code, watches_jobs=bool(waits and not uses_job_ids))
     guard.block(tree, feeds_pipe=False)
-    pieces, done = [], 0
-    for place, addition in sorted(guard.additions, key=lambda pair: pair[0]):
-        pieces += [code[done:place], addition]
-        done = place
-    added = "".join(pieces[1::2])
+    pieces = []
+    done = 0
+    for addition in sorted(guard.additions, key=lambda addition: addition.place):
+        pieces += [code[done : addition.place], addition.text]
+        done = addition.place
+    added = "".join(addition.text for addition in guard.additions)
     helpers = "".join(f"{helper}; " for name, helper in _HELPERS.items() if name in added)
     return _SETTINGS + helpers + "".join(pieces) + code[done:]
+
+
+class _Addition(NamedTuple):
+    place: int
+    text: str
 
 
 class _Guard:
     """Collects what to add, and where. Additions at one place are made in the order in which they are noted."""
 
     def __init__(self, code: str, watches_jobs: bool) -> None:
-        self.additions: list[tuple[int, str]] = []
-        self._code, self._watches_jobs = code, watches_jobs
+        self.additions: list[_Addition] = []
+        self._code = code
+        self._watches_jobs = watches_jobs
 
     def block(self, block: Block, feeds_pipe: bool, is_asked: bool = False) -> None:
         """With `is_asked`, the code may act on the status of the last statement, which must then stay as it is."""
@@ -161,16 +168,18 @@ class _Guard:
 
     def _excused(self, stage: Stage, may_be_cut: bool) -> None:
         # The inner subshell takes the SIGPIPE of a builtin, and the outer one gives the verdict.
-        opening, closing = "( ", " )"
+        opening = "( "
+        closing = " )"
         if may_be_cut:
-            opening, closing = "{ ( ", " ) 2>&1 >&219 219>&- | nodewise_listen; } 219>&1"
+            opening = "{ ( "
+            closing = " ) 2>&1 >&219 219>&- | nodewise_listen; } 219>&1"
         excused = 1 if _may_find_nothing(stage) else 141
         self._add(stage.start, f' ( nodewise_excuse {excused} "$_" && : "$_"; {opening}')
         self._inside(stage, feeds_pipe=True, is_asked=False)
         self._add(stage.end, f"{closing} ) ")
 
     def _inside(self, stage: Stage, feeds_pipe: bool, is_asked: bool) -> None:
-        is_function = stage.words == ["function"]  # its callers may ask
+        is_function = stage.words == ["function"]  # Its callers may ask for its status.
         for block in stage.conditions:
             self.block(block, feeds_pipe=False, is_asked=True)
         for block in stage.bodies:
@@ -182,7 +191,7 @@ class _Guard:
             self.block(block, feeds_pipe=is_watched or not is_asked, is_asked=is_asked and not is_watched)
 
     def _add(self, place: int, text: str) -> None:
-        self.additions.append((place, text))
+        self.additions.append(_Addition(place, text))
 
 
 def _program(stage: Stage) -> str:
@@ -223,7 +232,7 @@ def _asks(stage: Stage) -> bool:
     if words in (["{"], ["("]) or (not _program(stage) and stage.substitutions):
         statements = [*stage.bodies, *stage.substitutions][0].statements
         return bool(statements) and any(map(_is_question, statements[-1]))
-    is_flag = len(words) == 1 and bool(_VARIABLE.fullmatch(words[0]))  # it holds `true` or `false`
+    is_flag = len(words) == 1 and bool(_VARIABLE.fullmatch(words[0]))  # It holds `true` or `false`.
     is_probe = words[:2] in (["command", "-v"], ["kill", "-0"])
     return is_flag or is_probe or _is_grep(stage) or _program(stage) in _QUESTIONS
 
@@ -239,7 +248,7 @@ def _loses_its_status(substitution: Block, stage: Stage) -> bool:
     if not substitution.statements:
         return False
     last = substitution.statements[-1][-1].stages[-1]
-    if not last.words or (_asks(last) and not _is_grep(last)):  # bash reads `$(< file)` by itself
+    if not last.words or (_asks(last) and not _is_grep(last)):  # Bash reads `$(< file)` by itself.
         return False
     if substitution.opener in ("<(", ">("):
         return True

@@ -40,7 +40,7 @@ from .template import (
 
 
 @dataclass
-class Request:
+class MapRequest:
     """What the command line says, apart from the options that `nw.map` has too."""
 
     template: str
@@ -53,14 +53,14 @@ class Request:
     dry_run: bool
 
 
-class _Plan(NamedTuple):
+class _MapPlan(NamedTuple):
     template: Template
     output: Template | None
     items: Sequence[Item]
-    recorded: dict[str, int]  # the output folders that the journal knows
+    recorded: dict[str, int]  # These are the output folders that the journal knows.
 
 
-def map_command(request: Request, options: Options) -> None:
+def map_command(request: MapRequest, options: Options) -> None:
     if not request.dry_run:
         with contextlib.ExitStack() as cleanup:
             _run(request, options, cleanup)
@@ -71,7 +71,7 @@ def map_command(request: Request, options: Options) -> None:
             _write(as_bytes(f"{line}\n"))
 
 
-def _run(request: Request, options: Options, cleanup: contextlib.ExitStack) -> None:
+def _run(request: MapRequest, options: Options, cleanup: contextlib.ExitStack) -> None:
     def items_of_rank_0() -> Iterator[Item]:
         """Only that rank reads them, and the command depends on a sheet's columns. Its errors reach every rank."""
         template, output, items, recorded = _plan(request, options)
@@ -88,13 +88,13 @@ def _run(request: Request, options: Options, cleanup: contextlib.ExitStack) -> N
     try:
         if collective:
             results = api.collect(options, items_of_rank_0())
-            _print(results if is_main() else ())
-        elif items := list(items_of_rank_0()):
-            with contextlib.closing(api.stream(options, items)) as stream:
-                _print(stream)
+            if is_main():
+                _print(results)
+        else:
+            _stream(options, list(items_of_rank_0()))
     except TasksFailed as failed:
         if collective and not is_main():
-            sys.exit(0)  # rank 0 reports it; an error here might get that rank killed before it has
+            sys.exit(0)  # Rank 0 reports it. An error here might get that rank killed before it has.
         assert isinstance(options.fn, Command)
         for failure in failed.failures:
             options.fn.clear_partial_output(failure.item)
@@ -102,7 +102,13 @@ def _run(request: Request, options: Options, cleanup: contextlib.ExitStack) -> N
         raise
 
 
-def _plan(request: Request, options: Options) -> _Plan:
+def _stream(options: Options, items: list[Item]) -> None:
+    if items:
+        with contextlib.closing(api.stream(options, items)) as results:
+            _print(results)
+
+
+def _plan(request: MapRequest, options: Options) -> _MapPlan:
     """Whatever can be refused is refused here, before anything runs."""
     try:
         template, output, items = _read(request)
@@ -114,24 +120,19 @@ def _plan(request: Request, options: Options) -> _Plan:
     if not items:
         _say_there_is_nothing(request)
     recorded = outputs.check(template, output, items, options) if output else {}
-    return _Plan(template, output, items, recorded)
+    return _MapPlan(template, output, items, recorded)
 
 
-def _read(request: Request) -> tuple[Template, Template | None, Sequence[Item]]:
+def _read(request: MapRequest) -> tuple[Template, Template | None, Sequence[Item]]:
     """The command, its output and the items."""
-    names, sheet, groups = Names(), None, _groups(request)
-    if request.sheet:
-        wanted = column_keys_in(f"{request.template}\n{request.output or ''}")
-        sheet = sheets.parse(item_lists.read(request.sheet), request.sheet.name, wanted)
+    groups = _groups(request)
+    sheet = _read_sheet(request)
+    if sheet:
         names = Names(list(map(column_key, sheet.columns)), sheet.columns)
-        if wanted.isdisjoint(names.sources):
-            warn(
-                printable(
-                    f"taking line {sheet.header[0]} of {sheet.source} for its header: {listed(sheet.columns)}."
-                )
-            )
     elif groups:
         names = Names([str(number + 1) for number in range(len(groups))])
+    else:
+        names = Names()
     output = None if request.output is None else parse_path(request.output, names)
     template = parse_command(request.template, names._replace(has_output=output is not None))
     used = {part.source for part in [*template, *(output or [])] if isinstance(part, Slot)}
@@ -143,19 +144,47 @@ def _read(request: Request) -> tuple[Template, Template | None, Sequence[Item]]:
         items = sheet.items([key for key in dict.fromkeys(names.sources) if key in used])
     elif len(groups) > 1:
         items = [dict(zip(names.sources, values, strict=True)) for values in itertools.product(*groups)]
+    elif groups:
+        items = groups[0]
     else:
-        read = (item_lists.parse(item_lists.read(file), file.name, request.null) for file in request.lists)
-        items = groups[0] if groups else [*request.arguments, *itertools.chain.from_iterable(read)]
-    if NUMBER in used:  # it is part of the item, so that a result is not reused under another number
-        values = ({names.sources[0]: item} if isinstance(item, str) else item for item in items)
-        items = [{**each, NUMBER: str(number)} for number, each in enumerate(values, 1)]
+        items = _listed_items(request)
+    if NUMBER in used:
+        items = _numbered(items, names)
     return template, output, items
 
 
-def _groups(request: Request) -> list[list[str]]:
+def _read_sheet(request: MapRequest) -> sheets.Sheet | None:
+    if not request.sheet:
+        return None
+    wanted = column_keys_in(f"{request.template}\n{request.output or ''}")
+    sheet = sheets.parse(item_lists.read(request.sheet), request.sheet.name, wanted)
+    if wanted.isdisjoint(map(column_key, sheet.columns)):
+        columns = listed(sheet.columns)
+        warn(printable(f"taking line {sheet.header.line} of {sheet.source} for its header: {columns}."))
+    return sheet
+
+
+def _listed_items(request: MapRequest) -> list[str]:
+    items = list(request.arguments)
+    for file in request.lists:
+        items += item_lists.parse(item_lists.read(file), file.name, request.null)
+    return items
+
+
+def _numbered(items: Sequence[Item], names: Names) -> list[Item]:
+    """The number is made part of each item, so that a result is not reused under another number."""
+    numbered: list[Item] = []
+    for number, item in enumerate(items, 1):
+        values = {names.sources[0]: item} if isinstance(item, str) else item
+        numbered.append({**values, NUMBER: str(number)})
+    return numbered
+
+
+def _groups(request: MapRequest) -> list[list[str]]:
     """The lists that follow each `:::`."""
     arguments = request.arguments
-    if unknown := {"::::", ":::+", "::::+"}.intersection(arguments):
+    unknown = {"::::", ":::+", "::::+"}.intersection(arguments)
+    if unknown:
         raise BadValue(
             f"{min(unknown)} is not supported. Give --from FILE for a list, or --csv FILE for pairs."
         )
@@ -169,17 +198,23 @@ def _groups(request: Request) -> list[list[str]]:
         raise BadValue(
             "With :::, every item must follow a :::. Put the whole command in quotes, and drop --from."
         )
-    groups = [list(group) for is_mark, group in itertools.groupby(arguments, ":::".__eq__) if not is_mark]
-    if len(groups) < arguments.count(":::"):
+    groups: list[list[str]] = []
+    for argument in arguments:
+        if argument == ":::":
+            groups.append([])
+        else:
+            groups[-1].append(argument)
+    if not all(groups):
         raise BadValue("A ::: has no items after it. Add some, or remove it.")
-    if (count := math.prod(map(len, groups))) > item_lists.MOST_ITEMS:
+    count = math.prod(map(len, groups))
+    if count > item_lists.MOST_ITEMS:
         raise BadValue(
             f"The ::: lists make {count:,} items, and the most is {item_lists.MOST_ITEMS:,}. Give fewer."
         )
     return groups
 
 
-def _say_there_is_nothing(request: Request) -> None:
+def _say_there_is_nothing(request: MapRequest) -> None:
     file = request.sheet or request.lists[0]
     if os.environ.get("SLURM_JOB_ID") and file.fileno() == 0 and stat.S_ISCHR(os.fstat(0).st_mode):
         raise BadValue(
@@ -204,10 +239,10 @@ def _write(output: bytes) -> None:
     try:
         sys.stdout.buffer.write(output)
         sys.stdout.buffer.flush()
-    except BrokenPipeError:  # as after `| head`, which needs no message
+    except BrokenPipeError:  # This follows a `| head`, and needs no message.
         raise
     except OSError as error:
-        with swallow(OSError):  # or Python would try again as it exits
+        with swallow(OSError):  # Python would otherwise try again as it exits.
             sys.stdout.close()
         raise NodewiseError(
             f"Cannot write to standard output: {error.strerror}. Make room or send it elsewhere, and run it "

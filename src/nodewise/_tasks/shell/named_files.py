@@ -21,7 +21,7 @@ from ..journal.keys import encode, function_name
 from ..journal.staleness import Fingerprint
 from ..journal.tracking import Stamps, Tracker, stamps
 from .command import run_command, without_echoes
-from .template import OUT, Slot, Template, filled
+from .template import OUT, Slot, Template, filled, values_of
 
 _OF_THE_SYSTEM = (
     "/proc/",
@@ -67,8 +67,7 @@ class CommandTracker(Tracker):
         return {"name": function_name(self.fn), "title": f"the command #{digest[:8]}"}
 
     def inputs(self, item: Any) -> Stamps:
-        values = [item] if isinstance(item, str) else item.values()
-        return stamps(dict.fromkeys([*values, *(filled(word, item) for word in self._per_item)]))
+        return stamps(dict.fromkeys([*values_of(item), *(filled(word, item) for word in self._per_item)]))
 
     def outputs(self, item: Any, result: Any, from_afar: bool) -> Stamps:
         paths = [filled(self._output, item)] if self._output else []
@@ -83,7 +82,7 @@ class CommandTracker(Tracker):
 
     def rewritten(self, last: bool = False) -> list[str]:
         for path in self._stamps if last else ():
-            files.exists(Path(path).absolute())  # which renews what this node has cached
+            files.exists(Path(path).absolute())  # This renews what this node has cached.
         now = stamps(self._stamps)
         changed = [path for path, stamp in self._stamps.items() if now.get(path) != stamp]
         for path in changed:

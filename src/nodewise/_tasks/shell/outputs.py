@@ -22,16 +22,16 @@ def check(template: Template, output: Template, items: Sequence[Item], options: 
     for item in items:
         _check_values(output, item)
         path = filled(output, item)
+        real_path = real(path)
         if os.path.basename(path.rstrip("/")) in ("", ".", ".."):
             raise _refusal(output, item, f". {_NEW_NAME}")
-        if real(path) in owners:
+        if real_path in owners:
+            both = f"{label(owners[real_path])} and {label(item)}"
             raise BadValue(
-                printable(
-                    f"Two items, {label(owners[real(path)])} and {label(item)}, have the same output, {path}. "
-                )
+                printable(f"Two items, {both}, have the same output, {path}. ")
                 + "Put more of the item, or {#}, into --output."
             )
-        owners[real(path)] = item
+        owners[real_path] = item
     _check_nesting(output, owners, options)
 
     existing = {path: item for path, item in owners.items() if os.path.lexists(path)}
@@ -83,7 +83,9 @@ def _check_nesting(output: Template, owners: dict[str, Item], options: Options) 
         for path in [*_upwards(os.path.realpath(folder)), *_upwards(os.path.abspath(folder))]:
             if path in owners:
                 raise _refusal(output, owners[path], f", which is or holds {name}. {_NEW_NAME}")
-    for folder, item in {os.path.dirname(path): item for path, item in owners.items()}.items():
+    # Many outputs share a folder, so one item stands for each folder.
+    folders = {os.path.dirname(path): item for path, item in owners.items()}
+    for folder, item in folders.items():
         for path in _upwards(folder):
             if path in owners:
                 outer = f"{filled(output, owners[path])!r}, the output of {label(owners[path])}"
@@ -100,19 +102,25 @@ def _check_inputs(
     for word in _named_paths(template, items):
         if not word or not os.path.lexists(word):
             continue
-        places = [real(word), os.path.realpath(word)] if os.path.islink(word) else [real(word)]
+        places = [real(word)]
+        if os.path.islink(word):
+            places.append(os.path.realpath(word))
         for place in places:
             # A bare name of a folder that a map made is a label, as with --output '{sample}'.
             if "/" not in word and place in outputs and ownership.mark_of(Path(place)):
                 continue
-            for path in filter(outputs.__contains__, _upwards(place)):
-                raise _refusal(output, outputs[path], f", which would replace the input {word}. {_NEW_NAME}")
+            for path in _upwards(place):
+                if path in outputs:
+                    raise _refusal(
+                        output, outputs[path], f", which would replace the input {word}. {_NEW_NAME}"
+                    )
 
 
 def _named_paths(template: Template, items: Sequence[Item]) -> Iterator[str]:
     for word in dict.fromkeys(map(tuple, words_of(template))):
         is_per_item = any(isinstance(part, Slot) for part in word)
-        for item in items if is_per_item else items[:1]:
+        differing_items = items if is_per_item else items[:1]
+        for item in differing_items:
             yield filled(list(word), item)
 
 
@@ -125,9 +133,9 @@ def _real(resolved: Callable[[str], str], path: str) -> str:
 def _upwards(path: str) -> Iterator[str]:
     """An absolute path, and each folder that holds it."""
     yield path
-    while (folder := os.path.dirname(path)) != path:
-        yield folder
-        path = folder
+    while os.path.dirname(path) != path:
+        path = os.path.dirname(path)
+        yield path
 
 
 def _refusal(output: Template, item: Item, problem: str) -> BadValue:

@@ -16,11 +16,12 @@ from xxhash import xxh3_64_digest, xxh32_digest
 from ..._base.debug import swallow
 
 _ATTRIBUTE = "user.nodewise.output"
-MARK_FILE = ".nodewise-output"  # in the folder, on a filesystem that has no extended attributes
-_MOST_NAMES = (
-    800  # ext4 has under 4 KiB for attributes. A larger folder's mark has one digest of all its names.
-)
-_WHOLE, _EACH = 8, 4  # the sizes of the two kinds of digest
+MARK_FILE = ".nodewise-output"  # A folder holds it where the filesystem has no extended attributes.
+# ext4 has under 4 KiB for attributes, so the mark of a larger folder has only one digest of all its names.
+_MOST_NAMES = 800
+# A mark begins with the digest of all names, and goes on with that of each. These are their sizes.
+_WHOLE = 8
+_EACH = 4
 
 
 def mark(path: Path) -> None:
@@ -34,7 +35,7 @@ def mark(path: Path) -> None:
     if len(names) <= _MOST_NAMES:
         proof += b"".join(map(xxh32_digest, names))
     if not _set_attribute(path, proof):
-        (path / MARK_FILE).unlink(missing_ok=True)  # it may be a link into another map's folder
+        (path / MARK_FILE).unlink(missing_ok=True)  # It may be a link into another map's folder.
         (path / MARK_FILE).write_bytes(proof)
 
 
@@ -74,13 +75,15 @@ def recorded_outputs(resume: Path | None) -> dict[str, int]:
         return found
     with contextlib.closing(records.JournalReader(resume)) as reader:
         for journal in records.paths(resume):
-            written, run = journal.stat().st_mtime_ns, records.number(journal)
+            written = journal.stat().st_mtime_ns
+            run = records.number(journal)
             for kind, offset, body in records.read(journal):
                 if kind != records.TASK or not records.has_extras(body):
                     continue
-                details = reader.details(records.place(run, offset))[1]
+                _, details = reader.details(records.place(run, offset))
                 if details:
-                    found |= dict.fromkeys(json.loads(details)[1], written)
+                    _, outputs = json.loads(details)
+                    found |= dict.fromkeys(outputs, written)
     return found
 
 

@@ -15,7 +15,8 @@ from ..._base.text import printable
 from . import ownership
 from .spill import Printed
 
-_OLD = "old"  # in the hidden folder: the earlier output, between the two steps of replacing a folder
+# Between the two steps of replacing a folder, the earlier one has this name in the hidden folder.
+_OLD = "old"
 
 
 def make(target: Path, recorded_at: int | None, run: Callable[[str], Printed]) -> Printed:
@@ -115,7 +116,7 @@ def _is_named_after(name: str, target: Path) -> bool:
 def _move(source: Path, place: Path) -> None:
     try:
         source.replace(place)
-    except OSError:  # a merged folder may be a link to another filesystem
+    except OSError:  # A merged folder may be a link to another filesystem.
         shutil.move(source, place)
 
 

@@ -16,14 +16,18 @@ from ..._base.text import byte_size, printable
 
 Printed = bytes | Path
 
-IN_MEMORY, MOST = 8 << 20, 2 << 30
-MOST_UNSHARED = 256 << 20  # on a node that cannot see the caller's folder, from which it travels as a message
+IN_MEMORY = 8 << 20
+MOST = 2 << 30
+# From a node that cannot see the caller's folder, the output travels as a message, and so must be smaller.
+MOST_UNSHARED = 256 << 20
 _END = 4000
-_FOR_THIS_RUN = ".partial"  # the ending of a file that no journal names
+_FOR_THIS_RUN = ".partial"  # A file that no journal names has this ending.
 _RUN = r"(?P<table>[0-9a-f]{12})-(?P<pid>[0-9]{1,7})-[0-9a-f]{12}"
 _OWN_FOLDER = re.compile(rf"\.nodewise-{_RUN}-\w+")
 _OWN_FILE = re.compile(rf"{_RUN}-[0-9a-f]{{12}}\.partial")
-_ABANDONED = 30 * 86400  # seconds with no change, after which a run that we cannot see is taken to be over
+_ABANDONED = (
+    30 * 86400
+)  # After this many seconds with no change, a run that we cannot see is taken to be over.
 _ADVICE = "Have it write to a file instead, as with --output and > {out}."
 
 
@@ -31,8 +35,8 @@ class Spill(NamedTuple):
     """Where one run's large outputs go. The caller makes `top`, so a worker that sees it shares it."""
 
     top: Path
-    is_recorded: bool  # `top` is the resume folder
-    run: str  # the beginning of this run's names
+    is_recorded: bool  # If true, `top` is the resume folder.
+    run: str  # This run's names begin with it.
 
     @classmethod
     def make(cls, resume: Path | None, on_many_nodes: bool) -> "Spill":
@@ -48,7 +52,9 @@ class Spill(NamedTuple):
         parent = os.getcwd() if on_many_nodes and os.access(".", os.W_OK) else None
         try:
             top = Path(tempfile.mkdtemp(prefix=f".nodewise-{run}-", dir=parent))
-        except OSError:  # no worker will find this folder, so a run that prints little needs no disk
+        except (
+            OSError
+        ):  # A run that prints little needs no disk, so it gets a folder that no worker will find.
             return cls(Path(os.devnull, run), False, run)
         for folder in _left_behind(top.parent, _OWN_FOLDER):
             if folder != top:
@@ -103,7 +109,9 @@ class Capture:
 
     def __init__(self, spill: Spill | None) -> None:
         self.end = b""
-        self._spill, self._held, self._size = spill, bytearray(), 0
+        self._spill = spill
+        self._held = bytearray()
+        self._size = 0
         self._file: IO[bytes] | None = None
         self._most = MOST
 
@@ -143,7 +151,8 @@ class Capture:
             self._file.close()
         except OSError as error:
             raise self._cannot_write(error) from None
-        path, self._file = Path(self._file.name), None
+        path = Path(self._file.name)
+        self._file = None
         return path
 
     def close(self) -> None:
@@ -171,7 +180,7 @@ class Capture:
 
 def read_back(path: Path) -> Iterator[bytes]:
     """The file's contents, in pieces. It is then removed, unless it is a recorded result."""
-    files.exists(path)  # another node may have just made it
+    files.exists(path)  # Another node may have just made it.
     try:
         with path.open("rb") as file:
             while chunk := file.read(1 << 20):

@@ -13,7 +13,7 @@ _NO_PARAMETERS = re.compile(r"\([ \t]*\)")
 _CLOSERS = {"then", "elif", "else", "fi", "do", "done", "esac", "}"}
 
 
-class Unreadable(Exception):
+class UnknownSyntax(Exception):
     """The code is wrong, or has a form that is not known here."""
 
 
@@ -34,34 +34,36 @@ class Pipeline:
     start: int
     stages: list[Stage]
     is_negated: bool
-    operator: str = ""  # what follows it: `&&`, `||`, `&` or nothing
+    operator: str = ""  # It is followed by `&&`, `||`, `&` or nothing.
 
 
-Statement = list[Pipeline]  # joined by `&&` and `||`
+Statement = list[Pipeline]  # They are joined by `&&` and `||`.
 
 
 @dataclass
 class Block:
     start: int
     statements: list[Statement]
-    opener: str = ""  # of a substitution
+    opener: str = ""  # Only a substitution has one.
 
 
 def parse(code: str) -> Block:
-    reader = _Reader(code)
+    parser = _Parser(code)
     try:
-        block = reader.block()
+        block = parser.block()
     except RecursionError:
-        raise Unreadable from None
-    if reader.at < len(code):
-        raise Unreadable
+        raise UnknownSyntax from None
+    if parser.at < len(code):
+        raise UnknownSyntax
     return block
 
 
-class _Reader:
+class _Parser:
     def __init__(self, code: str) -> None:
-        self.code, self.at = code, 0
-        self._here_documents: list[str] = []  # the last lines of those whose text begins on the next line
+        self.code = code
+        self.at = 0
+        # These are the closing words of the here-documents whose text begins on the next line.
+        self._here_documents: list[str] = []
         self._in_backticks = False
 
     def block(self, opener: str = "") -> Block:
@@ -85,10 +87,11 @@ class _Reader:
         return pipelines
 
     def _pipeline(self) -> Pipeline:
-        start, is_negated = self.at, False
-        while (keyword := self._keyword()) in ("!", "time"):
-            is_negated |= keyword == "!"
-            self._take(keyword)
+        start = self.at
+        is_negated = False
+        while self._keyword() in ("!", "time"):
+            if self._take("!", "time") == "!":
+                is_negated = True
             self._take("-p ")
         stages = [self._stage()]
         while not self._sees("||") and self._take("|&", "|"):
@@ -108,11 +111,14 @@ class _Reader:
             if len(stage.words) == 1 and self._match(_NO_PARAMETERS):
                 self._function_body(stage)
                 return stage
-            if is_compound or not (word := self._word(stage)):
+            if is_compound:
+                break
+            word = self._word(stage)
+            if not word:
                 break
             stage.words.append(word)
         if stage.end == stage.start:
-            raise Unreadable
+            raise UnknownSyntax
         return stage
 
     def _compound(self, stage: Stage, keyword: str) -> bool:
@@ -137,7 +143,7 @@ class _Reader:
             stage.bodies.append(self.block())
             self._expect("}" if keyword else ")")
         elif keyword == "coproc":
-            raise Unreadable
+            raise UnknownSyntax
         return bool(stage.words)
 
     def _if(self, stage: Stage) -> None:
@@ -180,7 +186,7 @@ class _Reader:
             self._take("(")
             while not self._take(")"):
                 if not self._take("|") and not self._word(stage):
-                    raise Unreadable
+                    raise UnknownSyntax
             stage.bodies.append(self.block())
             self._match(_END_OF_CASE)
             self._skip_lines()
@@ -196,8 +202,10 @@ class _Reader:
     def _function_body(self, stage: Stage) -> None:
         self._skip_lines()
         body = self._stage()
-        stage.words, stage.end = ["function"], body.end
-        stage.conditions, stage.bodies = body.conditions, body.bodies
+        stage.words = ["function"]
+        stage.end = body.end
+        stage.conditions = body.conditions
+        stage.bodies = body.bodies
 
     def _test(self, stage: Stage) -> None:
         while self._keyword() != "]]":
@@ -282,13 +290,13 @@ class _Reader:
             for last_line in self._here_documents:
                 end = re.compile(rf"^\t*{re.escape(last_line)}$\n?", re.MULTILINE).search(self.code, self.at)
                 if not end:
-                    raise Unreadable
+                    raise UnknownSyntax
                 self.at = end.end()
             self._here_documents.clear()
 
     def _skip_character(self) -> None:
         if self.at >= len(self.code):
-            raise Unreadable
+            raise UnknownSyntax
         self.at += 1
 
     def _is_at_end(self) -> bool:
@@ -313,7 +321,7 @@ class _Reader:
     def _expect(self, *tokens: str) -> str:
         token = self._take(*tokens)
         if not token:
-            raise Unreadable
+            raise UnknownSyntax
         return token
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:

@@ -9,9 +9,11 @@ from ..._base.errors import BadValue
 from ..._base.processes import quote
 from ..._base.text import clip, listed, printable, warn
 
-# One value, or the values by their names: a column's, a `:::` list's number, ONLY, and NUMBER.
+# An item is one value, or its values by their sources. A source is a column, a `:::` list's number, ONLY or NUMBER.
 Item = str | dict[str, str]
-ONLY, NUMBER, OUT = "", "#", "{out}"
+ONLY = ""
+NUMBER = "#"
+OUT = "{out}"
 
 _BRACES = re.compile(r"\{([^{}\n]*)\}")
 _MODIFIERS: dict[str, Callable[[str], str]] = {
@@ -23,14 +25,15 @@ _MODIFIERS: dict[str, Callable[[str], str]] = {
 }
 _CLOSER = {"'": "'", "$'": "'", '"': '"', "`": "`", "$(": ")", "(": ")", "((": ")", "#": "\n"}
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*['"\\]?(\w+)""")
-_MOST_SLOTS = 1000  # with a few times as many, the script would be longer than an argument may be
+_MOST_SLOTS = 1000  # With a few times as many, the script would be longer than an argument may be.
 _LIKE_A_COLUMN = re.compile(r"(?!printf? )[^\W\d](?:[\w -]|\.(?!\.))*(?<! )(?:/\.|//|/)?")
 _OUT_AS_A_VARIABLE = re.compile(r"(?<![-\w])out\s*=(?!['\"]*\{out\})|\b(?:as|for) out\b")
 _COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
 _INNER_SHELL = re.compile(r"(?:\b(?:ba|da|k|z)?sh\s+(?:-\w+\s+(?:pipefail\s+)?)*-\w*c|\beval)\s+\Z")
 # Where the shell would read a value as code, only these values are let through.
 _WHOLE_NUMBER = r"\s*[-+]?[0-9]\w*\s*"
-_PLAIN_WORD, _PLAIN_TEXT = r"[^\s`$;&|<>(){}*?\['\"\\#]*", r"[^`$'\"\\]*"
+_PLAIN_WORD = r"[^\s`$;&|<>(){}*?\['\"\\#]*"
+_PLAIN_TEXT = r"[^`$'\"\\]*"
 
 
 class Slot(NamedTuple):
@@ -38,8 +41,8 @@ class Slot(NamedTuple):
 
     source: str
     modifier: str = ""
-    quote: str = ""  # in which it stands
-    pattern: str = ""  # that its value must match
+    quote: str = ""  # It stands inside this kind of quotation.
+    pattern: str = ""  # Its value must match this.
 
     def value(self, item: Item) -> str:
         return _MODIFIERS[self.modifier](item if isinstance(item, str) else item[self.source])
@@ -63,6 +66,7 @@ def column_keys_in(template: str) -> set[str]:
 
 
 def _readings(text: str) -> list[tuple[str, str]]:
+    """Each way to part the contents of braces into a name and a modifier."""
     return [(text.removesuffix(modifier), modifier) for modifier in _MODIFIERS if text.endswith(modifier)]
 
 
@@ -70,18 +74,21 @@ class Names(NamedTuple):
     """What may stand in braces."""
 
     sources: Sequence[str] = (ONLY,)
-    columns: Sequence[str] = ()  # as a sheet spells them
+    columns: Sequence[str] = ()  # They are spelled as in the sheet.
     has_output: bool = False
 
     def slots(self, text: str) -> list[Slot]:
         """For these contents of braces. `{}` gives each of an item's values."""
-        if text == NUMBER or (text == "out" and self.has_output):
-            return [Slot(NUMBER if text == NUMBER else OUT)]
+        if text == NUMBER:
+            return [Slot(NUMBER)]
+        if text == "out" and self.has_output:
+            return [Slot(OUT)]
         for name, modifier in _readings(text):
             if not name:
                 return [Slot(source, modifier) for source in self.sources]
             # `{ name }` is the shell's or jq's.
-            if name == name.strip() and (key := column_key(name)) and key in self.sources:
+            key = column_key(name)
+            if name == name.strip() and key and key in self.sources:
                 return [Slot(key, modifier)]
         return []
 
@@ -108,46 +115,104 @@ def _refuse_out(command: str, quote: str) -> None:
 
 def parse_command(text: str, names: Names) -> Template:
     """With no braces that stand for anything, the item goes at the end."""
-    if not (text := text.rstrip()):
+    text = text.rstrip()
+    if not text:
         raise BadValue("The command is empty. Give one such as 'gzip -k {}'.")
-    here, here_begins = _here_document(text)
-    parts: Template = [""]
-    used = 0
-    opened, at = [("", 0)], 0  # each open quotation or nested command, and where its text begins
-    while at < len(text):
-        inside, before = opened[-1][0], parts[-1]
-        braces = _BRACES.match(text, at) if inside != "#" and before != "$" else None
-        slots = names.slots(braces[1]) if braces else []
-        token = braces[0] if braces and slots else "$(" if text.startswith("$(", at) else text[at]
-        is_ours = slots or (braces and (braces[0] == OUT or (names.columns and inside == '"')))
-        if before == "\\" and is_ours:
-            parts[-1] = token
-        elif before == "\\" and inside not in ("'", "#"):
-            parts[-1] = f"\\{token}"
-        elif slots:
-            used += 1
-            _check_slot(token, used, here if at >= here_begins else "")
-            pattern = _pattern(text, at, at + len(token), opened)
-            parts += _spaced([slot._replace(quote=inside, pattern=pattern) for slot in slots])
+    return _CommandScanner(text, names).scan()
+
+
+class _Opening(NamedTuple):
+    """A quotation, a nested command, arithmetic or a comment that has begun and not yet ended."""
+
+    kind: str
+    begins: int  # Its text begins here.
+
+
+class _CommandScanner:
+    """Goes through a command a token at a time. A token is one character, `$(`, or braces that stand for a value."""
+
+    def __init__(self, text: str, names: Names) -> None:
+        self._text = text
+        self._names = names
+        self._here_word, self._here_begins = _here_document(text)
+        self._parts: Template = [""]
+        self._opened = [_Opening("", 0)]
+        self._at = 0
+        self._braces_used = 0
+
+    @property
+    def _inside(self) -> str:
+        return self._opened[-1].kind
+
+    def scan(self) -> Template:
+        while self._at < len(self._text):
+            token = self._read_token()
+            self._at += len(token)
+        if not any(isinstance(part, Slot) for part in self._parts):
+            self._add_item_at_end()
+        return self._parts
+
+    def _read_token(self) -> str:
+        before = self._parts[-1]
+        braces = ""
+        if self._inside != "#" and before != "$":
+            found = _BRACES.match(self._text, self._at)
+            braces = found[0] if found else ""
+        slots = self._names.slots(braces[1:-1]) if braces else []
+        if slots:
+            token = braces
+        elif self._text.startswith("$(", self._at):
+            token = "$("
         else:
-            if braces and at < here_begins:
-                if braces[0] == OUT:
-                    _refuse_out(text, inside)
-                names.check_unknown(braces[1], inside)
-            if token == _CLOSER.get(inside):
-                opened.pop()
-            elif kind := _opens(token, inside, before):
-                opened.append((kind, at + len(token)))
-            parts.append(token)
-        at += len(token)
-    if not any(isinstance(part, Slot) for part in parts):
-        if here or opened[-1][0] == "#" or parts[-1] in (";", "&", "|"):
+            token = self._text[self._at]
+
+        if before == "\\" and (slots or self._would_be_refused(braces)):
+            self._parts[-1] = token  # The backslash is meant for us, so the shell does not get it.
+        elif before == "\\" and self._inside not in ("'", "#"):
+            self._parts[-1] = f"\\{token}"
+        elif slots:
+            self._add_slots(braces, slots)
+        else:
+            self._check_unknown(braces)
+            self._add_text(token)
+        return token
+
+    def _would_be_refused(self, braces: str) -> bool:
+        """Whether braces that stand for no value need a backslash here, which the shell would not take away."""
+        if not braces:
+            return False
+        return braces == OUT or (bool(self._names.columns) and self._inside == '"')
+
+    def _add_slots(self, braces: str, slots: list[Slot]) -> None:
+        self._braces_used += 1
+        here_word = self._here_word if self._at >= self._here_begins else ""
+        _check_slot(braces, self._braces_used, here_word)
+        pattern = _pattern(self._text, self._at, self._at + len(braces), self._opened)
+        self._parts += _spaced([slot._replace(quote=self._inside, pattern=pattern) for slot in slots])
+
+    def _check_unknown(self, braces: str) -> None:
+        if not braces or self._at >= self._here_begins:
+            return
+        if braces == OUT:
+            _refuse_out(self._text, self._inside)
+        self._names.check_unknown(braces[1:-1], self._inside)
+
+    def _add_text(self, token: str) -> None:
+        if token == _CLOSER.get(self._inside):
+            self._opened.pop()
+        else:
+            kind = _opens(token, self._inside, self._parts[-1])
+            if kind:
+                self._opened.append(_Opening(kind, self._at + len(token)))
+        self._parts.append(token)
+
+    def _add_item_at_end(self) -> None:
+        if self._here_word or self._inside == "#" or self._parts[-1] in (";", "&", "|"):
             raise BadValue(
-                f"The command {text!r} has no {{}}, and an item at its end would not be an argument. Put {{}} "
+                f"The command {self._text!r} has no {{}}, and an item at its end would not be an argument. Put {{}} "
                 "where the item belongs."
             )
-        parts += [" ", *_spaced(names.slots(""))]
-    return parts
+        self._parts += [" ", *_spaced(self._names.slots(""))]
 
 
 def _check_slot(braces: str, number: int, here_document: str) -> None:
@@ -175,18 +240,26 @@ def _here_document(text: str) -> tuple[str, int]:
 def parse_path(text: str, names: Names) -> Template:
     """A template that no shell reads."""
     parts: Template = []
-    for place, piece in enumerate(re.split(r"(\\?\{[^{}\n]*\})", os.path.expanduser(text))):
-        slots = names.slots(piece.lstrip("\\")[1:-1]) if place % 2 else []
-        if place % 2 and not slots and piece[0] != "\\":
-            if piece == OUT:
-                raise BadValue(
-                    "--output cannot hold {out}, which stands for it. Give one such as 'results/{/}'."
-                )
-            names.check_unknown(piece[1:-1], "")
-        parts += (
-            _spaced(slots) if slots and piece[0] != "\\" else [piece.lstrip("\\") if place % 2 else piece]
-        )
+    # Plain text and braces alternate. Braces come with the backslash before them, if there is one.
+    pieces = re.split(r"(\\?\{[^{}\n]*\})", os.path.expanduser(text))
+    for place, piece in enumerate(pieces):
+        if place % 2 == 0:
+            parts.append(piece)
+        else:
+            parts += _braces_in_path(piece, names)
     return parts
+
+
+def _braces_in_path(braces: str, names: Names) -> Template:
+    if braces.startswith("\\"):
+        return [braces[1:]]
+    slots = names.slots(braces[1:-1])
+    if slots:
+        return _spaced(slots)
+    if braces == OUT:
+        raise BadValue("--output cannot hold {out}, which stands for it. Give one such as 'results/{/}'.")
+    names.check_unknown(braces[1:-1], "")
+    return [braces]
 
 
 def _spaced(slots: list[Slot]) -> Template:
@@ -202,27 +275,33 @@ def _opens(token: str, inside: str, before: object) -> str:
         return ""
     if token == "#":
         return token if inside != "`" and before in ("", " ", "\t", "\n", ";", "&", "|") else ""
-    if (before, token) in (("$", "'"), ("(", "("), ("$(", "(")):
-        return "$'" if token == "'" else "(("
+    if before == "$" and token == "'":
+        return "$'"
+    if before in ("(", "$(") and token == "(":
+        return "(("
     return token if token in _CLOSER else ""
 
 
-def _pattern(text: str, start: int, end: int, opened: list[tuple[str, int]]) -> str:
+def _pattern(text: str, start: int, end: int, opened: list[_Opening]) -> str:
     """What a value must look like to be harmless here, if the shell reads this place a second time."""
-    kinds = [kind for kind, _ in opened if kind not in ("(", '"')]
-    compared = re.search(rf"{_COMPARISON}\s+\"?\Z", text[:start]) or re.match(
-        rf"\"?\s+{_COMPARISON}\s", text[end:]
-    )
-    if kinds[-1] == "((" or (
-        compared and kinds[-1] != "'" and text.rfind("[[", 0, start) > text.rfind("]]", 0, start)
-    ):
+    # Double quotes and subshells do not change how what lies within them is read.
+    context = next(each.kind for each in reversed(opened) if each.kind not in ("(", '"'))
+    if context == "((" or (context != "'" and _is_compared_as_number(text, start, end)):
         return _WHOLE_NUMBER
     quote, begins = opened[-1]
-    is_all = begins == start and text[end : end + 1] == quote  # the items are commands, on purpose
+    is_all = begins == start and text[end : end + 1] == quote  # The items are then commands, on purpose.
     if quote in ("'", '"') and not is_all and _INNER_SHELL.search(text[: begins - 1]):
         is_quoted = any(text.count(mark, begins, start) % 2 for mark in "'\"")
         return _PLAIN_TEXT if is_quoted else _PLAIN_WORD
     return ""
+
+
+def _is_compared_as_number(text: str, start: int, end: int) -> bool:
+    """As in `[[ {} -gt 1 ]]`, where bash takes the value for arithmetic."""
+    is_in_test = text.rfind("[[", 0, start) > text.rfind("]]", 0, start)
+    follows_operator = re.search(rf"{_COMPARISON}\s+\"?\Z", text[:start])
+    precedes_operator = re.match(rf"\"?\s+{_COMPARISON}\s", text[end:])
+    return is_in_test and bool(follows_operator or precedes_operator)
 
 
 def checked(slot: Slot, value: str) -> str:
@@ -238,18 +317,21 @@ def checked(slot: Slot, value: str) -> str:
 
 def script(template: Template) -> tuple[str, list[Slot]]:
     """Shell code, and the values that it takes as arguments. They stay in variables, and so are never code."""
-    slots, body = [part for part in template if isinstance(part, Slot)], []
-    names = [f"nodewise_{number}" for number in range(len(slots))]
-    waiting = iter(names)
+    slots: list[Slot] = []
+    assignments = []
+    body = []
     for part in template:
-        if isinstance(part, Slot):
-            name = next(waiting)
-            word = f'${{{name}+"${name}"}}'  # one word, whether or not it stands inside double quotes
-            body.append(f"'{word}{part.quote}" if part.quote in ("'", "$'") else word)
-        else:
+        if isinstance(part, str):
             body.append(part)
-    assignments = " ".join(f"{name}=${{{number}}}" for number, name in enumerate(names, 1))
-    return f"{assignments}; set --; {''.join(body)}", slots
+            continue
+        name = f"nodewise_{len(slots)}"
+        slots.append(part)
+        assignments.append(f"{name}=${{{len(slots)}}}")
+        word = f'${{{name}+"${name}"}}'  # It is one word, whether or not it stands inside double quotes.
+        if part.quote in ("'", "$'"):
+            word = f"'{word}{part.quote}"  # The quotation is closed before it, and opened again after it.
+        body.append(word)
+    return f"{' '.join(assignments)}; set --; {''.join(body)}", slots
 
 
 def filled(template: Template, item: Item) -> str:
@@ -261,8 +343,10 @@ def spelled_out(template: Template, item: Item, others: Mapping[str, str]) -> st
 
     def word(slot: Slot) -> str:
         value = checked(slot, others.get(slot.source) or slot.value(item))
-        if (quoted := quote(value)) == value:
-            return value
-        return f"{slot.quote[-1]}{quoted}{slot.quote}" if slot.quote in ("'", "$'", '"') else quoted
+        quoted = quote(value)
+        if quoted != value and slot.quote in ("'", "$'", '"'):
+            closing = slot.quote[-1]
+            return f"{closing}{quoted}{slot.quote}"
+        return quoted
 
     return "".join(part if isinstance(part, str) else word(part) for part in template)
