@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 import nodewise as nw
-from nodewise._tasks.links import daemons, own_cluster, tls
+from nodewise._tasks.links import daemons, dask_private, own_cluster, tls
 from nodewise._tasks.messages import DONE, INDEX, Offer, Report
 from nodewise._tasks.workers import remote_pool
 
@@ -74,7 +74,7 @@ async def nodes(credentials):
     remote_pool.RemotePool = PretendPool
     remote_pool.offer = lambda *_: Offer(f"node{next(names)}", SLOTS, [])
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NODES))
-    worker = daemons._without_http(daemons._load_dask().Worker)
+    worker = dask_private.without_http(daemons._load_dask().Worker)
     options = {
         "host": "127.0.0.1",
         "protocol": "tls",

@@ -217,7 +217,7 @@ def test_a_node_goes_off_a_frozen_one_is_kept_and_no_port_admits_a_stranger_or_s
         # but the process that has the job requeued once Slurm, too, has lost that node.
         wait_for test -e again-node2
         node off node1
-        only_the_watch() { ! node run node2 pgrep -a python | grep -qv outlive_caller; }
+        only_the_watch() { ! node run node2 pgrep -a python | grep -qv _recovery.sentinel; }
         wait_for only_the_watch
         cat log
     """

@@ -16,9 +16,9 @@ from nodewise._base.home import home
 from nodewise._jobs import logs, receipts, record, sending, submission
 from nodewise._jobs.record import Attempt, Event, Save, Split
 from nodewise._jobs.reporting import report
+from nodewise._recovery import notes
 from nodewise._reports import job_page, job_text
 from nodewise._schedulers.slurm import submit
-from nodewise._watch import notes
 from nodewise._watch.watcher import Watcher
 
 ROW = {"id": "7", "name": "x", "state": "COMPLETED", "step": 9, "tasks_done": None, "reason": None}

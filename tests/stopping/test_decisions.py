@@ -1,4 +1,4 @@
-"""The stride of should_stop, and whether to ask Slurm for another attempt."""
+"""The stride of should_stop, and what is read of a job before it is requeued."""
 
 import pytest
 from hypothesis import given
@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from nodewise import NodewiseError
 from nodewise._schedulers.slurm.controller import JobRecord, max_requeues, own_job, parse_records
-from nodewise._schedulers.slurm.requeueing import why_not
 from nodewise._stopping.signals import next_stride
 
 
@@ -19,28 +18,6 @@ def test_a_stride_is_short_in_calls_and_in_time(stride, pace):
 
 def test_a_quick_loop_reaches_the_longest_stride():
     assert [next_stride(stride, 1e-5) for stride in (1, 2, 4, 8, 16)] == [2, 4, 8, 16, 16]
-
-
-@pytest.mark.parametrize(
-    ("job", "progressed", "reason"),
-    [
-        (JobRecord(state="RUNNING"), True, None),
-        (JobRecord(state="COMPLETING", reason="TimeLimit"), True, None),
-        (JobRecord(state="TIMEOUT"), True, None),
-        (JobRecord(state="SIGNALING"), True, None),
-        (JobRecord(state="RUNNING", restarts=2), True, None),
-        (JobRecord(state="RUNNING", restarts=3), True, "NODEWISE_MAX_REQUEUES"),
-        (JobRecord(state="RUNNING"), False, "no progress"),
-        (JobRecord(state="COMPLETING"), True, "cancelled"),
-        (JobRecord(state="CANCELLED"), True, "cancelled"),
-        (JobRecord(state="PENDING"), True, "already"),
-        (JobRecord(state="RUNNING", is_batch=False), True, "only batch jobs"),
-        (JobRecord(state="RUNNING", may_requeue=False), True, "--requeue"),
-    ],
-)
-def test_only_a_live_or_timed_out_job_that_made_progress_is_requeued(job, progressed, reason):
-    answer = why_not(job, progressed, limit=3)
-    assert answer is None if reason is None else reason in answer
 
 
 def test_the_last_element_of_an_array_does_not_name_the_whole_array():

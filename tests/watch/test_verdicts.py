@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from nodewise import NodewiseError
 from nodewise._jobs import record
-from nodewise._launch.spares import rearrange
+from nodewise._recovery.spares import rearrange
 from nodewise._watch.progress import OTHERS, Sample
 from nodewise._watch.stalls import StallClock, behind
 from nodewise._watch.stragglers import Stragglers

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from faults import Harm
 from launch import Launch
-from plan import IN_A_RANK, LOSSES, NODES, PASSING, SAMPLES
+from plan import IN_A_RANK, LOSSES, NODES, PASSING, SAMPLES, Plan
 
 from nodewise._jobs import record
 
@@ -106,13 +106,10 @@ def causes(launch: Launch, harms: list[Harm]) -> Iterator[str]:
     truths = [harm for harm in harms if harm.name not in IN_A_RANK or harm.rank is not None]
     truths += [Harm(event["fault"], event["host"], event["rank"]) for event in launch.events("obeyed")]
 
-    def explains(harm: Harm, rank: int | None, host: str | None) -> bool:
-        return harm.host == host and (harm.rank is None or harm.rank == rank)
-
     # Here a node that is cut off can still write, and it takes the others for the lost ones.
     may_be_wrong = bool(plan.nodes_with("long-cut", "first-cut"))
     blamed = [(int(rank) if rank else None, host) for rank, host in _BLAME.findall(log)]
-    is_true = [any(explains(harm, *each) for harm in truths) for each in blamed]
+    is_true = [any(_explains(harm, *each) for harm in truths) for each in blamed]
     if not all(is_true) and not may_be_wrong:
         yield f"wrong cause: the log blames {blamed}"
     if plan.launcher == "slurm" or (not launch.has_ranks and not plan.is_requeued):
@@ -121,20 +118,36 @@ def causes(launch: Launch, harms: list[Harm]) -> Iterator[str]:
             yield f"no cause: the log has no warning about {harms[0].host} {said}"
         return
 
-    unused, named = list(truths), False
+    yield from _recorded_causes(launch, truths)
+    if _must_name_cause(plan) and not any(is_true):
+        yield f"no cause: the log blames {blamed or 'nobody'}"
+
+
+def _recorded_causes(launch: Launch, truths: list[Harm]) -> Iterator[str]:
+    plan = launch.plan
+    unused = list(truths)
+    is_named = False
     for cause in filter(None, (attempt.cause for attempt in record.read(launch.record_folder))):
-        fits = [
-            h for h in unused if h.name in _KINDS.get(cause.kind, ()) and explains(h, cause.rank, cause.host)
-        ]
-        named |= bool(fits)
-        if not fits and (plan.is_left_alone or NODES[0] not in plan.lost):
+        of_its_kind = [harm for harm in unused if harm.name in _KINDS.get(cause.kind, ())]
+        fits = [harm for harm in of_its_kind if _explains(harm, cause.rank, cause.host)]
+        if fits:
+            is_named = True
+            if fits[0].name != "bad-node":  # Only a bad node causes more than one failure.
+                unused.remove(fits[0])
+        elif plan.is_left_alone or NODES[0] not in plan.lost:
             yield f"wrong cause: the record has {cause.kind}, rank {cause.rank} on {cause.host}: {cause.text[:200]!r}"
-        elif fits and fits[0].name != "bad-node":
-            unused.remove(fits[0])
-    must_fail = plan.label not in ("spare-off", "mirror-down") and NODES[0] not in plan.lost
-    if (plan.is_left_alone and plan.label != "spare-off") or (must_fail and plan.launcher == "run"):
-        if not any(is_true):
-            yield f"no cause: the log blames {blamed or 'nobody'}"
-        # Under srun it is rank 0 that writes the record.
-        if not named and not (plan.launcher == "srun" and any(harm.rank == 0 for harm in truths)):
-            yield "no cause: the record has none"
+    # Under srun it is rank 0 that writes the record.
+    has_lost_writer = plan.launcher == "srun" and any(harm.rank == 0 for harm in truths)
+    if _must_name_cause(plan) and not is_named and not has_lost_writer:
+        yield "no cause: the record has none"
+
+
+def _must_name_cause(plan: Plan) -> bool:
+    if plan.label == "spare-off":
+        return False
+    must_fail = plan.label != "mirror-down" and NODES[0] not in plan.lost
+    return plan.is_left_alone or (must_fail and plan.launcher == "run")
+
+
+def _explains(harm: Harm, rank: int | None, host: str | None) -> bool:
+    return harm.host == host and (harm.rank is None or harm.rank == rank)

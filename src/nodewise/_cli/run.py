@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from .._base.arguments import user_path
+from .._base.arguments import optional_seconds, user_path
 from .._launch.launcher import run
-from .._launch.options import Launch, stall_seconds
+from .._launch.options import Launch
 
 _COUNT = click.IntRange(min=1)
 
@@ -48,5 +48,5 @@ def command(module: bool, script: str, args: tuple[str, ...], **options: Any) ->
     """
     options["preload"] = [name for names in options["preload"] for name in names.split(",") if name]
     options["log_dir"] = options["log_dir"] and user_path(options["log_dir"], "--log-dir")
-    stall_seconds(options["stall_after"], "--stall-after")
+    options["stall_after"] = optional_seconds(options["stall_after"], "--stall-after", positive=True)
     sys.exit(run(Launch([*(["-m"] if module else []), script, *args], **options)))

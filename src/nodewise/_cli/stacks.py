@@ -6,7 +6,7 @@ from .._base.errors import NodewiseError
 from .._base.text import printable
 from .._jobs import record
 from .._jobs.reporting import report
-from .._watch.notes import ask_for_stacks
+from .._watch.stack_requests import ask_for_stacks
 
 
 @click.command("stacks")

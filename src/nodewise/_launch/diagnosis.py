@@ -23,21 +23,28 @@ class Death:
     rank: int | None = None
     code: int | None = None  # negative for a signal; None if it has not exited
     trace: str = ""
-    is_victim: bool = False
+    is_victim: bool = False  # Its error only follows from another rank's.
     error: str | None = None  # the exception, for nw.spawn
     is_stall: bool = False
-    node: str = ""  # as Slurm names it
+    node: str = ""  # as the allocation names it
 
     @property
     def status(self) -> int:
-        return 1 if not self.code else self.code if self.code > 0 else 128 - self.code
+        """The exit status that a shell would give for it."""
+        if not self.code:
+            return 1
+        if self.code < 0:
+            return 128 - self.code
+        return self.code
 
 
 def first_cause(deaths: Sequence[Death]) -> Death:
     causes = [death for death in deaths if not death.is_victim] or deaths
-    # A wait for a lost node can time out before the node counts as lost.
-    waited_in_vain = causes[0].is_stall or is_timeout(causes[0])
-    return next((death for death in causes if waited_in_vain and death.rank is None), causes[0])
+    first = causes[0]
+    if first.is_stall or is_timeout(first):
+        # A wait for a lost node can time out before the node counts as lost.
+        return next((death for death in causes if death.rank is None), first)
+    return first
 
 
 def is_timeout(death: Death) -> bool:
@@ -61,4 +68,6 @@ def _describe(cause: Death, last_words: str) -> str:
     how = how_it_ended(cause.code) if cause.code else "exited with an error"
     if cause.code == -signal.SIGKILL:
         how += ", as happens when memory runs out"
-    return f"{who} {how}." + (f" Its last words:\n{indent(last_words, '    ')}" if last_words else "")
+    if last_words:
+        return f"{who} {how}. Its last words:\n{indent(last_words, '    ')}"
+    return f"{who} {how}."

@@ -1,6 +1,7 @@
 """The launcher's agents, one on each node: starts them, carries messages both ways, and notices when one is gone."""
 
 import contextlib
+import enum
 import os
 import select
 import signal
@@ -9,142 +10,129 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import IO, Literal
 
 from .._base import sockets
-from .._base.debug import swallow
-from .._base.processes import end_tree, signal_group
+from .._base.debug import debug, swallow
+from .._base.processes import end_tree
 from .._base.waiting import AwakeClock
-from .._schedulers.slurm.allocation import Allocation
-from .._schedulers.slurm.controller import SlurmError, show_job
-from .._schedulers.slurm.srun import per_node_step
-from .._watch import lost_node
+from .._recovery.background import in_background
+from .._recovery.step import NodeStep
+from .._schedulers import current
+from .._schedulers.protocols import Allocation
 from .agent import main, protocol
+from .channel import AgentChannel
 from .options import Launch
-from .output import Output
+from .output import RankOutput
+from .result import Fate, Fates
 
 TICK = 0.1
 _OUT_OF_TOUCH = 2.0  # seconds without an agent's heartbeat
-# srun kills the agents at once, but then waits KillWait for those that it could not start.
-_SRUN_ABORTS_WITHIN = 60.0
+# A step that cannot be started on every node kills its agents at once, but may take this long to end itself.
+_STEP_ABORTS_WITHIN = 60.0
+_LONGEST_EXIT = 15.0  # for agents that have been dismissed to end their ranks, and all that those started
 
-# A node is lost, or it answers but its agent has died, or its agent has said why it cannot go on, or we let it go,
-# or srun has ended its agent because it could not start another node's.
-Fate = Literal["lost", "died", "failed", "dismissed", "aborted"]
+
+class Lifeline(enum.Enum):
+    """The state of the idle connection to an agent. Its node's kernel answers that, whatever the agent does."""
+
+    OPEN = enum.auto()  # or not yet made
+    CLOSED = enum.auto()  # The agent has ended.
+    LOST = enum.auto()
 
 
 @dataclass(eq=False)
 class Node:
     number: int  # its agent's, in messages
     name: str
-    process: subprocess.Popen[bytes]  # its agent, or srun
+    channel: AgentChannel
     heard_at: float
     has_spoken: bool = False
     facts: protocol.Ready | None = None
-    lifeline: Literal["open", "closed", "lost"] = "open"
-    fate: Fate | None = None
+    lifeline: Lifeline = Lifeline.OPEN
+    fate: Fate = Fate.LIVING
+
+
+Heard = tuple[Node, protocol.FromAgent]
 
 
 class Nodes(contextlib.ExitStack):
-    def __init__(self, launch: Launch, job: Allocation | None, setup: protocol.Setup, output: Output) -> None:
+    """In an allocation, one step holds all agents. Otherwise each is a child of ours, on a real or a pretend node."""
+
+    def __init__(
+        self, launch: Launch, allocation: Allocation | None, setup: protocol.Setup, output: RankOutput
+    ) -> None:
         super().__init__()
-        self.named: dict[str, Node] = {}  # each node's latest agent
-        self._launch, self._job, self._setup, self._output = launch, job, setup, output
+        self.named: dict[str, Node] = {}  # in the order of the agents' numbers
+        self._launch = launch
+        self._allocation = allocation
+        self._setup = setup
+        self._output = output
         self._numbered: list[Node] = []
-        self._streams: dict[int, tuple[subprocess.Popen[bytes], protocol.Decoder]] = {}
-        self._orders: dict[subprocess.Popen[bytes], SimpleQueue[bytes | None]] = {}
-        self._clock, self._checked_at = AwakeClock(TICK), 0.0
-        self._place: sockets.Endpoint | None = None
+        self._channels: list[AgentChannel] = []
+        self._step: NodeStep | None = None
+        self._clock = AwakeClock(TICK)
+        self._checked_at = 0.0
+        # These two answers take seconds or a minute, so threads find them while the loop goes on.
+        self._step_lost: Future[set[str]] | None = None  # the nodes for which the step has ended early
+        self._is_paused: Future[bool] | None = None
+        self._place: sockets.Endpoint | None = None  # where the nodes' sentinels reach us
         self._reached: dict[str, tuple[str, int]] = {}  # where each node's latest lifeline led
-        self._root = ""  # of the pretend nodes' disks
-        if job:
+        self._pretend_disks = ""  # the folder that holds them
+        if allocation:
             # Nothing is accepted here. The nodes connect only so that our kernel answers their probes.
-            port = self.enter_context(sockets.listen(local=False)).getsockname()[1]
-            self._place = sockets.Endpoint(sockets.whereabouts(), port, "")
-        elif (launch.simulated or 1) > 1:
-            self._root = self.enter_context(
-                tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True)
-            )
+            listener = self.enter_context(sockets.listen(local=False))
+            self._place = sockets.Endpoint(sockets.whereabouts(), listener.getsockname()[1], "")
+        elif launch.pretend_nodes > 1:
+            folder = tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True)
+            self._pretend_disks = self.enter_context(folder)
         self.callback(self._end)
 
     def start(self, names: list[str]) -> None:
-        """Start an agent on each of these, in place of all earlier ones. Slurm may not let two steps overlap."""
+        """Start an agent on each of these, in place of all earlier ones, since two steps may not always overlap."""
         self._end()
-        if self._job:
-            self._start([name for name in self._job.hosts if name in names], *per_node_step(self._job, names))
-            return
-        for name in names:
-            own = {"NODEWISE_HOST": name, "TMPDIR": os.path.join(self._root, name)} if self._root else {}
-            if own:
-                os.makedirs(own["TMPDIR"], exist_ok=True)
-            self._start([name], [], {**os.environ, **own})
+        if self._allocation:
+            self._start_step(self._allocation, names)
+        else:
+            for name in names:
+                self._start_here(name)
 
-    def _start(self, names: list[str], prefix: list[str], env: dict[str, str]) -> None:
-        launch, stdin = self._launch, None
-        if not self._job and not launch.call:  # rank 0 may read ours
-            with swallow(OSError):
-                self.callback(os.close, stdin := os.dup(0))
-        pretend = (int(names[0].removeprefix("sim")), launch.simulated or 1) if self._root else (0, 1)
-        options = protocol.AgentOptions(
-            len(self._numbered),
-            self._place,
-            stdin,
-            list(launch.preload),
-            launch.per_node,
-            *pretend,
-            may_restart=bool(launch.restarts or launch.spares),
-        )
-        process = subprocess.Popen(
-            # The rest of the command is not on srun's command line, where `:` has a meaning.
-            [*prefix, sys.executable, "-P", "-m", main.__name__, launch.command[0]],
-            env={"PYTHONUNBUFFERED": "1", **env, "NODEWISE_AGENT": protocol.dumps(options).decode()},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=[] if stdin is None else [stdin],
-            start_new_session=True,  # a terminal's signals are for us to interpret
-        )
-        assert process.stdin and process.stdout
-        self._streams[process.stdout.fileno()] = process, protocol.Decoder()
-        self._orders[process] = _writer(process.stdin)
-        self._orders[process].put(protocol.dumps(self._setup) + b"\n")
-        for name in names:
-            self.named[name] = Node(len(self._numbered), name, process, self._clock())
-            self._numbered.append(node := self.named[name])
-            if place := self._reached.get(name):
-                threading.Thread(target=self._watch_start, args=(node, place), daemon=True).start()
+    def fates(self) -> Fates:
+        return {name: node.fate for name, node in self.named.items()}
+
+    def can_go_on(self) -> bool:
+        """Whether the agents that live can serve another attempt."""
+        return bool(self.named) and not self.unreached()
 
     def order(self, order: protocol.ToAgent) -> None:
-        """Every agent gets every order, because srun gives all its tasks the same input."""
-        line = protocol.dumps(order) + b"\n"
-        for process, orders in self._orders.items():
-            orders.put(line)
-            if not self._job and isinstance(order, protocol.Signal):
-                process.send_signal(signal.SIGCONT)  # a stopped agent would not pass it on
+        """Every agent gets every order, because all copies of a step get the same input."""
+        for channel in self._channels:
+            if channel.is_open:
+                channel.send(order)
+                if not self._step and isinstance(order, protocol.Signal | protocol.WantStacks):
+                    channel.process.send_signal(signal.SIGCONT)  # A stopped agent would not pass it on.
 
-    def dismiss(self, node: Node, fate: Fate = "dismissed") -> None:
+    def dismiss(self, node: Node, fate: Fate = Fate.DISMISSED) -> None:
         node.fate = fate
         self.order(protocol.Dismiss(node.number))
-        if fate == "lost" and not self._job:
-            node.process.kill()
+        if fate is Fate.LOST and not self._step:
+            node.channel.process.kill()
 
     def unreached(self) -> list[str]:
-        """Nodes that were lost before their agents spoke. srun ends a step that it cannot start on every node."""
-        lost = [node.name for node in self._numbered if node.fate == "lost" and not node.has_spoken]
-        return lost if self._job else []
+        """Nodes that were lost before their agents spoke. A step ends if it cannot be started on every node."""
+        if not self._step:
+            return []
+        return [node.name for node in self._numbered if node.fate is Fate.LOST and not node.has_spoken]
 
     def abandon(self) -> None:
-        """End the agents that can be reached, and srun without a last word to Slurm.
-
-        If the job has been requeued when srun's node comes back, that word would end the new step of the same number.
-        """
+        """End the agents that can be reached, and their step without a last word to the scheduler."""
         self.order(protocol.Dismiss(None))
-        for process in self._orders:
+        if self._step and self._channels[0].is_open:
             with swallow(subprocess.TimeoutExpired):
-                process.wait(0.5)
-            signal_group(process.pid, signal.SIGKILL)  # with the child that would speak for it
+                self._step.process.wait(0.5)
+            self._step.abandon()
         self._end()
 
     def silence(self, node: Node) -> float:
@@ -152,155 +140,267 @@ class Nodes(contextlib.ExitStack):
         silence = self._clock() - node.heard_at
         return silence if silence > _OUT_OF_TOUCH else 0
 
-    def listen(self, *, in_a_hurry: bool = False) -> Iterator[tuple[Node, protocol.FromAgent]]:
+    def listen(self, *, in_a_hurry: bool = False) -> Iterator[Heard]:
         """What the agents say within a tick. A node that is gone says `Done`, as its last word."""
+        channels = {channel.output.fileno(): channel for channel in self._channels if channel.is_open}
         poll = select.poll()
-        for fd in self._streams:
+        for fd in channels:
             poll.register(fd, select.POLLIN)
-        if not (ready := poll.poll(1000 * TICK)):
+        ready = poll.poll(1000 * TICK)
+        if not ready:
             self._output.show_prompt()
         for fd, _ in ready:
-            yield from self._read(fd)
-        if self._clock() - self._checked_at >= TICK / 2:
-            self._checked_at = self._clock()
-            for node in self.named.values():
-                if not node.fate and (problem := self._check(node, in_a_hurry)):
-                    yield node, protocol.Done(problem)
+            yield from self._read(channels[fd])
+        if self._step_lost is None:
+            yield from self._check_all(in_a_hurry)
+        elif self._step_lost.done():
+            lost = self._step_lost.result()
+            self._step_lost = None
+            yield from self._ended(self._channels[0], self._blamed_for_step(lost))
 
-    def _read(self, fd: int) -> Iterator[tuple[Node, protocol.FromAgent]]:
-        process, decoder = self._streams[fd]
-        if not (data := os.read(fd, 1 << 20)):
-            del self._streams[fd]
-            self._orders.pop(process).put(None)
-            yield from self._ended(process)
-        for message in decoder.feed(data):
-            if isinstance(message, bytes):
-                self._output.show("out", message)
-            elif not (node := self._numbered[message[0]]).fate:
-                node.heard_at, node.has_spoken = self._clock(), True
-                match message[1]:
-                    case protocol.Hello(lifeline=place) if place:
-                        threading.Thread(target=self._watch, args=(node, place), daemon=True).start()
-                    case protocol.Ready() as facts:
-                        node.facts = facts
-                    case protocol.Done():
-                        node.fate = "failed"
-                yield node, message[1]
+    def _start_step(self, allocation: Allocation, names: list[str]) -> None:
+        variables = self._variables(pretend_node=0, stdin=None)
+        self._step = NodeStep(allocation, self._command(), names, variables=variables, stdout=subprocess.PIPE)
+        self._add(self._step.hosts, self._step.process)
 
-    def _ended(self, process: subprocess.Popen[bytes]) -> Iterator[tuple[Node, protocol.Done]]:
-        nodes = [node for node in self._numbered if node.process is process and not node.fate]
-        if silent := self._yet_to_speak():
-            # The others among them may only be slow to start. If all answer, srun has had another reason to fail.
-            lost = silent & lost_node.unreachable(list(self.named))
-            are_to_blame = not self.unreached() and any(node.has_spoken for node in self._numbered)
-            for name in lost or (silent if are_to_blame else ()):
-                self.named[name].fate = "lost"
-        what = "srun" if self._job else "the process that watched its ranks"
+    def _start_here(self, name: str) -> None:
+        env = dict(os.environ)
+        pretend_node = 0
+        if self._pretend_disks:
+            pretend_node = int(name.removeprefix("sim"))
+            env |= {"NODEWISE_HOST": name, "TMPDIR": os.path.join(self._pretend_disks, name)}
+            os.makedirs(env["TMPDIR"], exist_ok=True)
+        stdin = None
+        if not self._launch.call:  # Rank 0 may read our input.
+            with swallow(OSError):
+                stdin = os.dup(0)
+                self.callback(os.close, stdin)
+        process = subprocess.Popen(
+            self._command(),
+            env=env | self._variables(pretend_node, stdin),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[] if stdin is None else [stdin],
+            start_new_session=True,  # A terminal's signals are for us to interpret.
+        )
+        self._add([name], process)
+
+    def _command(self) -> list[str]:
+        # The script's arguments come later, in `Setup`, because not every word may be in a step's command.
+        return [sys.executable, "-P", "-m", main.__name__, self._launch.command[0]]
+
+    def _variables(self, pretend_node: int, stdin: int | None) -> dict[str, str]:
+        launch = self._launch
+        options = protocol.AgentOptions(
+            first=len(self._numbered),
+            launcher=self._place,
+            stdin=stdin,
+            preload=list(launch.preload),
+            per_node=launch.per_node,
+            pretend_node=pretend_node,
+            simulated=launch.pretend_nodes,
+            may_restart=bool(launch.restarts or launch.spares),
+        )
+        return {
+            "PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1"),
+            "NODEWISE_AGENT": protocol.dumps(options).decode(),
+        }
+
+    def _add(self, names: list[str], process: subprocess.Popen[bytes]) -> None:
+        channel = AgentChannel(process)
+        channel.send(self._setup)
+        self._channels.append(channel)
+        for name in names:
+            node = Node(len(self._numbered), name, channel, self._clock())
+            self.named[name] = node
+            self._numbered.append(node)
+            if name in self._reached:
+                _start_lifeline_thread(self._watch_start, node, self._reached[name])
+
+    def _read(self, channel: AgentChannel) -> Iterator[Heard]:
+        for said in channel.read():
+            if isinstance(said, bytes):
+                self._output.show("out", said)
+                continue
+            node = self._numbered[said.agent]
+            if node.fate is Fate.LIVING:
+                self._note(node, said.message)
+                yield node, said.message
+        if channel.is_open:
+            return
+        step = self._step
+        silent = self._yet_to_speak()
+        if step and silent:
+            self._step_lost = in_background("nodewise-probe", lambda: step.unreached(silent))
+        else:
+            yield from self._ended(channel, set())
+
+    def _note(self, node: Node, message: protocol.FromAgent) -> None:
+        node.heard_at = self._clock()
+        node.has_spoken = True
+        match message:
+            case protocol.Hello(lifeline=place) if place:
+                _start_lifeline_thread(self._watch, node, place)
+            case protocol.Ready():
+                node.facts = message
+            case protocol.Done():
+                node.fate = Fate.FAILED
+
+    def _blamed_for_step(self, lost: set[str]) -> set[str]:
+        """The step has ended before all agents had spoken, and `lost` are those of their nodes that do not answer."""
+        if not lost and not self.unreached() and any(node.has_spoken for node in self._numbered):
+            return self._yet_to_speak()  # The step did start elsewhere, and nothing else explains its end.
+        return lost
+
+    def _ended(self, channel: AgentChannel, lost: set[str]) -> Iterator[Heard]:
+        """The channel's process has ended, and so have all the agents behind it."""
+        nodes = [node for node in self._numbered if node.channel is channel and node.fate is Fate.LIVING]
+        for name in lost:
+            self.named[name].fate = Fate.LOST
+        what = self._step.starter if self._step else "the process that watched its ranks"
         is_aborted = bool(self.unreached())
         for node in nodes:
             if is_aborted:
-                node.fate = node.fate or "aborted"
-                yield node, protocol.Done("srun could not reach this node.")
+                node.fate = Fate.LOST if node.name in lost else Fate.ABORTED
+                yield node, protocol.Done(f"{what} could not reach this node.")
             else:
-                node.fate = "lost" if self._can_lose_pretend_nodes() else "died"
-                yield node, protocol.Done(f"{what} ended early, with status {process.wait()}.")
+                node.fate = Fate.LOST if self._can_lose_pretend_nodes() else Fate.DIED
+                yield node, protocol.Done(f"{what} ended early, with status {channel.process.wait()}.")
 
     def _yet_to_speak(self) -> set[str]:
-        return {node.name for node in self._numbered if self._job and not node.fate and not node.has_spoken}
+        if not self._step:
+            return set()
+        return {node.name for node in self._numbered if node.fate is Fate.LIVING and not node.has_spoken}
 
     def _can_lose_pretend_nodes(self) -> bool:
         """Otherwise a pretend node whose agent has died gets a new one, as a real node does."""
-        return bool(self._root and (self._launch.spares or self._launch.min_nodes))
+        return bool(self._pretend_disks and (self._launch.spares or self._launch.min_nodes))
 
     def _watch(self, node: Node, place: sockets.Endpoint) -> None:
-        with swallow(OSError):  # behind a firewall, only its agent's silence can tell
-            lifeline = sockets.reach([(host, place.port) for host in sockets.routes(place.names)])
+        with swallow(OSError):  # Behind a firewall, only its agent's silence can tell.
+            lifeline = sockets.reach(place.places())
             self._reached[node.name] = lifeline.getpeername()[:2]
-            node.lifeline = "lost" if sockets.is_lost_with(self.enter_context(lifeline)) else "closed"
+            is_lost = sockets.is_lost_with(self.enter_context(lifeline))
+            node.lifeline = Lifeline.LOST if is_lost else Lifeline.CLOSED
 
     def _watch_start(self, node: Node, place: tuple[str, int]) -> None:
         """Until a node's new agent is reached, its kernel shows that it lives by refusing the last agent's port."""
-        while self.named.get(node.name) is node and not node.fate and self._reached[node.name] == place:
-            try:
-                sockets.reach([place]).close()
-            except ConnectionRefusedError:
-                pass
-            except OSError:
-                if self._reached[node.name] == place and not node.facts:
-                    node.lifeline = "lost"
+        limit = sockets.lost_after() + sockets.RECOVERY
+        silent_since = time.monotonic()
+        while (
+            self.named.get(node.name) is node
+            and node.fate is Fate.LIVING
+            and self._reached[node.name] == place
+        ):
+            if time.monotonic() - silent_since > limit:
+                if not node.facts:
+                    node.lifeline = Lifeline.LOST
                 return
-            time.sleep(1)
+            if sockets.probe(*place) is sockets.Answer.SILENT:
+                time.sleep(0.2)
+            else:
+                time.sleep(1)
+                silent_since = time.monotonic()
+
+    def _check_all(self, in_a_hurry: bool) -> Iterator[Heard]:
+        if self._clock() - self._checked_at < TICK / 2:
+            return
+        self._checked_at = self._clock()
+        has_answer = self._is_paused is not None and self._is_paused.done()
+        for node in self._numbered:
+            if node.fate is Fate.LIVING:
+                problem = self._check(node, in_a_hurry)
+                if problem:
+                    debug(f"{node.name} is {node.fate.name}: {problem}")
+                    yield node, protocol.Done(problem)
+        if has_answer:
+            self._is_paused = None  # It held for this pass alone.
 
     def _check(self, node: Node, in_a_hurry: bool) -> str | None:
         """If the node is gone, give it its fate and say why."""
-        silence, lost_after = self.silence(node), sockets.lost_after()
-        if node.lifeline == "closed" and silence:  # by now its last words would have come
-            if silence < _SRUN_ABORTS_WITHIN and self._yet_to_speak():
+        silence = self.silence(node)
+        if node.lifeline is Lifeline.CLOSED and silence:  # By now its last words would have come.
+            if silence < _STEP_ABORTS_WITHIN and self._yet_to_speak():
                 return None
-            node.fate = "died"
+            node.fate = Fate.DIED
             return "the process that watched its ranks ended early."
-        if not self._job and not self._can_lose_pretend_nodes():
+        if not self._step and not self._can_lose_pretend_nodes():
             if silence:
-                node.process.send_signal(signal.SIGCONT)
+                node.channel.process.send_signal(signal.SIGCONT)
             return None
-        # An agent can also be silent on a node that answers. After a short cut that is no fault: TCP's retries
-        # double their interval, so its messages can take as long again to flow.
-        allowed, limit = (lost_after + 1) * (1 if in_a_hurry else 2), "NODEWISE_LOST_AFTER"
-        if not node.facts and not in_a_hurry and node.lifeline != "lost":
-            allowed, limit = sockets.connect_timeout(), "NODEWISE_CONNECT_TIMEOUT"
-        if node.lifeline != "lost" and (silence <= allowed or self._is_suspended()):
+        if node.lifeline is Lifeline.LOST:
+            self.dismiss(node, Fate.LOST)
+            return f"this node has not answered for {sockets.lost_after():g} s (NODEWISE_LOST_AFTER)."
+        allowed, setting = _allowed_silence(node, in_a_hurry)
+        if silence <= allowed or self._may_be_paused():
             return None
-        self.dismiss(node, "lost")
-        seconds = lost_after if node.lifeline == "lost" else round(silence)
-        return f"this node has not answered for {seconds:g} s ({limit})."
+        self.dismiss(node, Fate.LOST)
+        return f"this node has not answered for {round(silence):g} s ({setting})."
 
-    def _is_suspended(self) -> bool:
-        """Slurm stops a suspended job's agents, but not a launcher on the login node."""
-        if self._job and os.environ.get("SLURMD_NODENAME") in self._job.hosts:
-            return False  # we would be stopped too. And if this node is cut off, asking takes half a minute.
-        with swallow(SlurmError):
-            if self._job and any(job.state == "SUSPENDED" for job in show_job(self._job.job_id)):
-                for node in self._numbered:
-                    node.heard_at = self._clock()
-                return True
-        return False
+    def _may_be_paused(self) -> bool:
+        """Suspending a job stops its agents, but not a launcher on the login node. True until we know otherwise."""
+        if not self._allocation or current.node_name() in self._allocation.hosts:
+            return False  # We would be stopped too. And if this node is cut off, no answer would come.
+        if self._is_paused is None:
+            self._is_paused = in_background("nodewise-scheduler", self._allocation.is_paused)
+        if not self._is_paused.done():
+            return True
+        if not self._is_paused.result():
+            return False
+        for node in self._numbered:
+            node.heard_at = self._clock()
+        return True
 
     def _end(self) -> None:
         self.order(protocol.Dismiss(None))
-        for orders in self._orders.values():
-            orders.put(None)
-        for process in dict.fromkeys(node.process for node in self._numbered):
-            process.send_signal(signal.SIGCONT)
-            nodes = [node for node in self._numbered if node.process is process]
-            has_lost_one = any(node.fate == "lost" for node in nodes)
-            with swallow(subprocess.TimeoutExpired):
-                process.wait(0.5 if has_lost_one else _OUT_OF_TOUCH)
-            # srun would wait until Slurm gives a lost node up. An agent that has not left by now may be on a node
-            # that went off too recently to count as lost.
-            if has_lost_one or (self._job and process.poll() is None and _may_have_lost(nodes)):
-                process.kill()
-            end_tree(process, grace=15)
-            assert process.stdout
-            process.stdout.close()
-        for known in self.named, self._numbered, self._streams, self._orders:
-            known.clear()
+        for channel in self._channels:
+            channel.hang_up()
+        for channel in self._channels:
+            self._wait_for_end(channel)
+        self.named.clear()
+        self._numbered.clear()
+        self._channels.clear()
+        self._step = None
+        self._step_lost = None
+        self._is_paused = None
+
+    def _wait_for_end(self, channel: AgentChannel) -> None:
+        """A step would wait until the scheduler gives a lost node up, so one that may have lost any is killed."""
+        process = channel.process
+        process.send_signal(signal.SIGCONT)
+        has_lost_one = any(node.fate is Fate.LOST for node in self._numbered if node.channel is channel)
+        with swallow(subprocess.TimeoutExpired):
+            process.wait(0.5 if has_lost_one else _OUT_OF_TOUCH)
+        if has_lost_one or (process.poll() is None and self._may_have_lost_one()):
+            process.kill()
+        if self._step:
+            self._step.end(_LONGEST_EXIT)
+        else:
+            end_tree(process, _LONGEST_EXIT)
+        channel.output.close()
+
+    def _may_have_lost_one(self) -> bool:
+        """An agent that has not left by now may be on a node that went off too recently to count as lost.
+
+        A node can also go off after its agent has left, and before it has told the step so.
+        """
+        if not self._step:
+            return False
+        if any(node.lifeline is not Lifeline.CLOSED for node in self._numbered):
+            return True
+        return self._step.may_wait_for_lost_node()
 
 
-def _may_have_lost(nodes: list[Node]) -> bool:
-    """A node can also go off after its agent has left, and before it has told srun so."""
-    names = [node.name for node in nodes]
-    return any(node.lifeline != "closed" for node in nodes) or bool(lost_node.unreachable(names))
+def _allowed_silence(node: Node, in_a_hurry: bool) -> tuple[float, str]:
+    """For an agent whose node may still answer: the seconds, and the variable that sets them."""
+    if in_a_hurry:
+        return sockets.lost_after() + 1, "NODEWISE_LOST_AFTER"
+    if not node.facts:
+        return sockets.connect_timeout(), "NODEWISE_CONNECT_TIMEOUT"
+    # After a short cut, silence is no fault. TCP's retries double their interval, so the agent's messages can take
+    # as long again to flow.
+    return 2 * (sockets.lost_after() + 1), "NODEWISE_LOST_AFTER"
 
 
-def _writer(pipe: IO[bytes]) -> SimpleQueue[bytes | None]:
-    """A queue whose lines a thread writes, so that a node which does not read cannot block the launcher."""
-    queue: SimpleQueue[bytes | None] = SimpleQueue()
-
-    def write() -> None:
-        with swallow(OSError), pipe:
-            for line in iter(queue.get, None):
-                pipe.write(line)
-                pipe.flush()
-
-    threading.Thread(target=write, name="nodewise-orders", daemon=True).start()
-    return queue
+def _start_lifeline_thread(watch: Callable[..., None], *args: object) -> None:
+    threading.Thread(target=watch, args=args, name="nodewise-lifeline", daemon=True).start()

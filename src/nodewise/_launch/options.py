@@ -2,24 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 
 from .._base import sockets
-from .._base.arguments import unusable
 from .._base.errors import BadValue
 from .._base.text import counted
-from .._watch.among_ranks import stall_limit
+from .._watch.watcher import stall_limit
 
 MOST_RANKS = 1024  # on one machine
-
-
-def stall_seconds(value: object, name: str) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e9:
-        raise unusable(name, value, "a positive number of seconds")
-    return float(value)
 
 
 @dataclass(frozen=True)
@@ -35,9 +25,15 @@ class Launch:
     log_dir: Path | None = None
     call: str | None = None  # for nw.spawn
 
+    @property
+    def pretend_nodes(self) -> int:
+        """1 if this machine is not divided into any."""
+        return self.simulated or 1
+
     def check(self, nodes: int) -> None:
         """Refuse bad values before anything starts."""
-        if (ranks := (self.per_node or 1) * (self.simulated or 1)) > MOST_RANKS:
+        ranks = (self.per_node or 1) * self.pretend_nodes
+        if ranks > MOST_RANKS:
             raise BadValue(
                 f"That is {ranks} ranks on one machine, and the limit is {MOST_RANKS}. Ask for fewer."
             )
@@ -52,7 +48,10 @@ class Launch:
                 f"{self._spelled('min_nodes', self.min_nodes)} is more than the "
                 f"{counted(nodes - self.spares, 'node')} that will hold ranks. Lower it, {more}."
             )
-        sockets.lost_after(), sockets.connect_timeout(), stall_limit(self.stall_after)
+        # Each of these raises if its variable has a bad value.
+        sockets.lost_after()
+        sockets.connect_timeout()
+        stall_limit(self.stall_after)
 
     def _spelled(self, name: str, value: object) -> str:
         return f"{name}={value}" if self.call else f"--{name.replace('_', '-')} {value}"

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from io import FileIO
 from pathlib import Path
 
-from .._base.debug import swallow
+from .._base.debug import note_swallowed, swallow
 from .._base.errors import BadValue
 from .._base.text import printable, warn
 
@@ -30,19 +30,32 @@ class Lines:
         end = 1 + max(self._rest.rfind(b"\n", searched), self._rest.rfind(b"\r", searched, -1))
         lines = _LINE.findall(bytes(self._rest[:end]))
         del self._rest[:end]
-        return lines + self.finish() if len(self._rest) > _LONGEST_LINE else lines
+        if len(self._rest) > _LONGEST_LINE:
+            lines += self.finish()
+        return lines
 
     def take_prompt(self) -> bytes:
-        return self.finish()[0][:-1] if self._rest.endswith(b" ") else b""
+        """An unfinished line that ends in a space, as a question to the user does."""
+        if self._rest.endswith(b" "):
+            return self._take_rest()
+        return b""
 
     def finish(self) -> list[bytes]:
-        rest, self._rest = bytes(self._rest), bytearray()
-        return [rest + b"\n"] if rest else []
+        if self._rest:
+            return [self._take_rest() + b"\n"]
+        return []
+
+    def _take_rest(self) -> bytes:
+        rest = bytes(self._rest)
+        self._rest.clear()
+        return rest
 
 
-class Output:
+class RankOutput:
     def __init__(self, log_dir: Path | None, signals: deque[int]) -> None:
-        self._log_dir, self._signals, self._is_stalled = log_dir, signals, False
+        self._log_dir = log_dir
+        self._signals = signals  # that the launcher has yet to obey
+        self._is_stalled = False  # The reader has held up a signal, and has taken nothing since.
         self._lines: dict[tuple[int, str], Lines] = defaultdict(Lines)
         self._tails: dict[int, deque[bytes]] = defaultdict(lambda: deque(maxlen=10))
         self._logs: dict[int, FileIO] = {}
@@ -71,8 +84,9 @@ class Output:
 
     def close(self) -> None:
         while self._logs:
+            _, log = self._logs.popitem()
             with swallow(OSError):
-                self._logs.popitem()[1].close()
+                log.close()
 
     def say(self, message: str) -> None:
         text = printable(message, keep="\n\t")
@@ -94,20 +108,27 @@ class Output:
             else:  # a notebook's
                 file.write(data.decode(errors="replace"))
                 file.flush()
-        except OSError as error:  # a full disk is no reason to end the job
-            self.reader_gone |= isinstance(error, BrokenPipeError)
+        except BrokenPipeError:
+            self.reader_gone = True
+        except OSError as error:  # A full disk is no reason to end the job.
+            note_swallowed(error)
 
     def show_prompt(self) -> None:
         """At a terminal, rank 0 may have asked a question, which ends in no newline."""
-        for stream in ("out", "err") if os.isatty(0) else ():
-            if prompt := self._lines[0, stream].take_prompt():
+        if not os.isatty(0):
+            return
+        for stream in "out", "err":
+            prompt = self._lines[0, stream].take_prompt()
+            if prompt:
                 self._emit(0, stream, [prompt])
 
     def _write(self, fd: int, data: memoryview) -> None:
         """Waits for a slow reader. Once that has held up a signal, it drops what the reader will not take."""
         while data:
-            if select.select([], [fd], [], 0 if self._is_stalled else 2)[1]:
-                data = data[os.write(fd, data[: select.PIPE_BUF]) :]
+            _, writable, _ = select.select([], [fd], [], 0 if self._is_stalled else 2)
+            if writable:
+                written = os.write(fd, data[: select.PIPE_BUF])
+                data = data[written:]
                 self._is_stalled = False
             elif self.in_a_hurry or self._signals or self._is_stalled:
                 self._is_stalled = True
@@ -119,17 +140,23 @@ class Output:
         self.show(stream, b"".join(b"[rank %d] %s" % (rank, line) for line in lines))
         if stream == "err":
             self._tails[rank].extend(line[-500:] for line in lines[-10:])
-        if self._log_dir:
-            try:
-                if rank not in self._logs:
-                    self._logs[rank] = open(self._log_dir / f"rank{rank}.log", "ab", buffering=0)  # noqa: SIM115
-                    if len(self._logs) > _MOST_OPEN_LOGS:
-                        self._logs.pop(next(iter(self._logs))).close()
-                data = memoryview(b"".join(lines))
-                while data:
-                    data = data[self._logs[rank].write(data) :]
-            except OSError as error:
-                if not self._has_warned:
-                    self._has_warned = True
-                    missing = f"the logs in {self._log_dir} are missing lines"
-                    warn(f"{missing} ({error.strerror}). The job goes on.")
+        if not self._log_dir:
+            return
+        try:
+            log = self._log_of(rank, self._log_dir)
+            data = memoryview(b"".join(lines))
+            while data:
+                written = log.write(data)
+                data = data[written:]
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"the logs in {self._log_dir} are missing lines ({error.strerror}). The job goes on.")
+
+    def _log_of(self, rank: int, folder: Path) -> FileIO:
+        if rank not in self._logs:
+            self._logs[rank] = FileIO(folder / f"rank{rank}.log", "ab")
+            if len(self._logs) > _MOST_OPEN_LOGS:
+                oldest = next(iter(self._logs))
+                self._logs.pop(oldest).close()
+        return self._logs[rank]

@@ -1,24 +1,24 @@
 """`spawn`: runs a function on every rank, and makes the ranks if no launcher has."""
 
-import os
 import signal
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._base.arguments import whole_number
+from .._base.arguments import optional_seconds, whole_number
 from .._base.errors import BadValue, NodewiseError, RankLost
 from .._base.exit_hooks import UNFINISHED
 from .._base.processes import STOP_SIGNALS
 from .._base.text import warn
 from .._collective import identity, session
 from .._collective.alone import is_alone
-from .._schedulers.slurm.allocation import allocation
+from .._schedulers import current
 from .._watch.progress import paused
 from .agent import spawned
 from .agent.bootstrap import SPAWNED
 from .launcher import Launcher, caught
-from .options import Launch, stall_seconds
+from .options import Launch
+from .result import AttemptResult
 
 T = TypeVar("T")
 
@@ -43,9 +43,10 @@ def spawn(
     """
     per_node = None if per_node is None else whole_number(per_node, "per_node", 1)
     simulate_nodes = whole_number(simulate_nodes, "simulate_nodes", 1)
-    restarts, spares = whole_number(restarts, "restarts", 0), whole_number(spares, "spares", 0)
+    restarts = whole_number(restarts, "restarts", 0)
+    spares = whole_number(spares, "spares", 0)
     min_nodes = None if min_nodes is None else whole_number(min_nodes, "min_nodes", 1)
-    stall_after = stall_seconds(stall_after, "stall_after")
+    stall_after = optional_seconds(stall_after, "stall_after", positive=True)
     if not callable(fn):
         raise BadValue(
             f"nw.spawn was given {fn!r}, which is not a function. Write nw.spawn(fn, *args, per_node=N)."
@@ -68,28 +69,37 @@ def spawn(
         stall_after,
         call=spawned.dump_call(fn, args),
     )
-    job = allocation(os.environ) if simulate_nodes == 1 and not is_alone() else None
+    allocation = current.allocation() if simulate_nodes == 1 and not is_alone() else None
     with caught([*STOP_SIGNALS, signal.SIGINT]) as signals, paused:
-        attempt = (launcher := Launcher(launch, job, signals)).run()
-        if attempt.deaths and not attempt.interrupted_by and launcher.requeue(attempt):
-            warn(f"the first cause: {attempt.why()}")
+        launcher = Launcher(launch, allocation, signals)
+        result = launcher.run()
+        if launcher.requeue():
+            warn(f"the first cause: {result.why}")
             sys.exit(UNFINISHED)
-    if attempt.interrupted_by:
-        raise KeyboardInterrupt if attempt.interrupted_by == signal.SIGINT else BrokenPipeError
-    if attempt.deaths:
-        cause = attempt.cause
-        if attempt.stopped_by and cause.code == -attempt.stopped_by:
+    return _values(result)
+
+
+def _values(result: AttemptResult) -> list[Any]:
+    """What the ranks returned. If they did not, this raises or exits as the function itself would have."""
+    if result.interrupted_by == signal.SIGINT:
+        raise KeyboardInterrupt
+    if result.interrupted_by:
+        raise BrokenPipeError
+    if result.deaths:
+        cause = result.cause
+        if result.was_ended_by_stop_signal:
             sys.exit(cause.status)
         if cause.error:
             raise spawned.load(cause.error).rebuild(cause.host)
-        message = attempt.why()
-        raise RankLost(message, cause.rank, cause.host) if attempt.hosts else NodewiseError(message)
-    if attempt.unfinished or not attempt.hosts:
-        sys.exit(attempt.unfinished or UNFINISHED)
-    for rank, host in enumerate(attempt.hosts):
-        if rank not in attempt.results:
+        if result.hosts:
+            raise RankLost(result.why, cause.rank, cause.host)
+        raise NodewiseError(result.why)
+    if result.unfinished or not result.hosts:
+        sys.exit(result.unfinished or UNFINISHED)
+    for rank, host in enumerate(result.hosts):
+        if rank not in result.values:
             raise RankLost(f"rank {rank} on {host} exited before the function returned.", rank, host)
-    return [spawned.load(attempt.results[rank]) for rank in range(len(attempt.hosts))]
+    return [spawned.load(result.values[rank]) for rank in range(len(result.hosts))]
 
 
 def _on_existing_ranks(work: Callable[[], T], per_node: int | None) -> list[T]:

@@ -1,4 +1,4 @@
-"""Ends an unfinished attempt, and asks Slurm for another where that is right."""
+"""Ends an unfinished attempt, and asks for another where that is right."""
 
 import math
 import os
@@ -9,29 +9,28 @@ from typing import Any, NoReturn, SupportsFloat
 
 from .._base.arguments import unusable
 from .._base.debug import swallow
-from .._base.errors import BadValue, NodewiseError, RankLost
-from .._base.exit_hooks import REQUEUE_WANTED, UNFINISHED, per_process
-from .._base.text import warn
+from .._base.errors import NodewiseError, RankLost
+from .._base.exit_hooks import UNFINISHED, per_process
 from .._base.variables import text
 from .._collective import session
 from .._collective.alone import inside_once
 from .._jobs.record import requeues
-from .._schedulers.slurm.controller import SlurmError, own_job
-from .._schedulers.slurm.requeueing import ask_for_requeue, seconds_left
-from .._watch import notes
+from .._recovery import notes
+from .._recovery.decision import Cause
+from .._recovery.requeue import RequeueOutcome, request, seconds_left
 from .._watch import progress as counters
 from . import signals, task
 
 
 @dataclass
-class _Attempt:
+class _ThisAttempt:
     progressed: bool = False
-    # Dicts, as sets with an order.
+    # These dicts serve as sets that keep their order.
     before: dict[Callable[[], object], None] = field(default_factory=dict)
     after: dict[Callable[[], object], None] = field(default_factory=dict)
 
 
-_attempt = per_process(_Attempt())
+_attempt = per_process(_ThisAttempt())
 
 
 def note_progress() -> None:
@@ -47,13 +46,13 @@ def before_requeue(fn: Callable[[], object]) -> None:
 
 
 def after_requeue(fn: Callable[[], object]) -> None:
-    """Have `requeue` call `fn` on rank 0 once Slurm has agreed. By then Slurm is ending this attempt."""
+    """Have `requeue` call `fn` on rank 0 once the scheduler has agreed. By then that is ending this attempt."""
     _attempt.after[fn] = None
 
 
 def seconds_to_time_limit() -> float | None:
     """Just after a stop signal: the time that is left, if that signal can have been the time limit's warning."""
-    return seconds_left(own_job(os.environ))
+    return seconds_left()
 
 
 def requeue(*, progress: SupportsFloat | None = None) -> NoReturn:
@@ -80,17 +79,17 @@ def requeue(*, progress: SupportsFloat | None = None) -> NoReturn:
         if number is not None:
             note_progress()
         sys.exit(UNFINISHED)
-    # Slurm answers a requeue by ending the job, so from here on any rank may be killed at any moment.
+    # A requeue ends the job, so from here on any rank may be killed at any moment.
     signals.ignore()
     for stream in sys.stdout, sys.stderr:
         with swallow(AttributeError, OSError, ValueError):
             stream.flush()
-    ranks, status = session.current(), UNFINISHED
+    ranks = session.current()
     votes = ranks.exchange("requeue", (_attempt.progressed, number))
     counters.finish("unfinished")
+    status = UNFINISHED
     if ranks.rank == 0:
-        numbers = [number for _, number in votes if number is not None]
-        status = _ask(bool(numbers and _has_grown(max(numbers))) or any(saved for saved, _ in votes))
+        status = _ask(_has_progressed(votes))
     # Launchers end all ranks when one exits with an error, so none leaves before rank 0 has asked.
     with swallow(RankLost):
         status = ranks.exchange("requeued", status)[0]
@@ -106,29 +105,29 @@ def _finite(progress: Any) -> float:
     )
 
 
+def _has_progressed(votes: list[tuple[bool, float | None]]) -> bool:
+    """Each rank's vote says whether it has saved, and gives its `progress` argument."""
+    numbers = [number for _, number in votes if number is not None]
+    if numbers and _has_grown(max(numbers)):
+        return True
+    return any(has_saved for has_saved, _ in votes)
+
+
 def _has_grown(number: float) -> bool:
-    """Whether it is above what earlier attempts gave. Where that is unknown, above zero will do."""
+    """Whether it is above what earlier attempts gave, and note it for later ones. Without a note, zero is the mark."""
     best = 0.0
-    with swallow(ValueError):
-        best = float(notes.find(notes.PROGRESS) or 0) if requeues() else 0
+    if requeues():
+        with swallow(ValueError):
+            best = float(notes.find(notes.PROGRESS) or 0)
     notes.leave(notes.PROGRESS, repr(max(best, number)))
     return number > best
 
 
 def _ask(progressed: bool) -> int:
     """Returns the status to exit with."""
-    if (job := own_job(os.environ)) is None:
-        warn("Stopping unfinished, and not requeueing: this is not a Slurm job. Run it again to carry on.")
-        return UNFINISHED
-    try:
-        for action in _attempt.after if ask_for_requeue(job, progressed) else ():
-            action()
-    except (SlurmError, BadValue) as error:
-        if progressed and os.environ.get("NODEWISE_RUN_BATCH") == os.environ.get("SLURM_JOB_ID"):
-            # The note is for launchers that hide a status, and the status for containers that hide the folder.
-            warn(f"Stopping unfinished. The batch script will ask for the requeue, because {error}")
-            notes.leave(notes.REQUEUE)
-            return REQUEUE_WANTED
-        why = error if progressed else "this attempt made no progress."
-        warn(f"Stopping unfinished, and not requeueing: {why}")
-    return UNFINISHED
+    outcome = request(Cause.UNFINISHED, progressed=progressed)
+    if outcome is RequeueOutcome.REQUEUED:
+        with swallow(NodewiseError):  # The requeue stands, whatever becomes of these.
+            for action in _attempt.after:
+                action()
+    return outcome.status

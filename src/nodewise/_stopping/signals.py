@@ -25,18 +25,18 @@ _previous: dict[signal.Signals, Any] = {}  # for each signal that we handle, the
 
 
 @dataclass
-class _State:
+class _Agreement:
     """`stop`, `stride` and `calls` are the same on all ranks, so all exchange at the same call."""
 
-    signalled: bool = False
-    for_good: bool = False
-    stop: bool = False
-    stride: int = 1
-    calls: int = 0
-    since: float = float("-inf")
+    signalled: bool = False  # A stop signal has reached this process.
+    for_good: bool = False  # Our handlers stay when a `listening` block ends.
+    stop: bool = False  # The ranks have agreed to stop.
+    stride: int = 1  # how many calls there are to an exchange
+    calls: int = 0  # since the last exchange
+    since: float = float("-inf")  # when that was
 
 
-_state = per_process(_State())
+_state = per_process(_Agreement())
 
 
 def should_stop() -> bool:
@@ -54,7 +54,10 @@ def should_stop() -> bool:
 
 
 def _agree() -> bool:
-    if is_alone() or (ranks := session.current()).world_size == 1:
+    if is_alone():
+        return _state.signalled
+    ranks = session.current()
+    if ranks.world_size == 1:
         return _state.signalled
     _state.calls += 1
     if not _state.stop and _state.calls >= _state.stride:
@@ -139,7 +142,7 @@ def _note(number: int, frame: FrameType | None) -> None:
     _state.signalled = True
     progress.put(is_warned=True)
     previous = _previous.get(signal.Signals(number))
-    if callable(previous) and number not in _chaining:  # it may itself chain to us
+    if callable(previous) and number not in _chaining:  # That handler may itself call ours.
         _chaining.add(number)
         try:
             previous(number, frame)

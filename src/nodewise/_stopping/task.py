@@ -3,8 +3,8 @@
 Every worker imports this as it starts, so it imports nothing itself.
 """
 
-asked_to_stop = False  # set by the worker, and makes `should_stop` true
-was_told = False  # set by `should_stop` when it says so. That task is then unfinished, whatever it returns.
+asked_to_stop = False  # The worker sets it, and `should_stop` is then true.
+was_told = False  # `should_stop` has said so. That task is then unfinished, whatever it returns.
 
 
 def note_progress() -> None:

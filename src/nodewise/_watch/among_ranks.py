@@ -22,7 +22,10 @@ from .._base.variables import seconds, text
 from .._base.waiting import AwakeClock
 from .._jobs import record
 from .._placement.placement import Placement
-from . import notes, progress, sampler, stacks
+from .._recovery import notes
+from .._recovery.decision import Cause
+from .._recovery.requeue import request
+from . import progress, sampler, stack_requests, stacks
 from .progress import Sample
 
 if TYPE_CHECKING:
@@ -155,7 +158,7 @@ class _Rank:
             self._watcher = Watcher(self._limit, writer, max(0, restart), warn, self._tick)
             self._watcher.begin(self._hosts, self._began)
             if folder:
-                self._closing.enter_context(notes.answering(self._answer))
+                self._closing.enter_context(stack_requests.answering(self._answer))
         own = progress.up_to_date(progress.own())
         for rank in range(1 if self._rank else len(self._hosts)):
             sample = self._heard.get(rank, (0, Sample()))[1]
@@ -190,7 +193,6 @@ class _Rank:
 
     def _act(self, stall: "Stall") -> None:
         from .._schedulers.slurm import controller, requeueing
-        from .watcher import requeue_after_stall
 
         assert self._watcher
         self._ask_for_stacks()
@@ -202,7 +204,8 @@ class _Rank:
         status, job = exit_hooks.UNFINISHED if stall.wants_requeue else 1, controller.own_job(os.environ)
         with self._lock:  # so that the main thread cannot end this process first
             self._close(("stall", stall.message, stall.ranks[0]))
-            requeue_after_stall(stall)
+            if stall.wants_requeue:
+                request(Cause.HUNG_AT_WARNING)
             if self._rank == 0:
                 self._send("end", status)
             _fall_silent()
@@ -218,13 +221,11 @@ class _Rank:
         if not (failure and failure.is_node_lost):
             self._close(("error", failure.message if failure else error_line(error), culprit))
             return
-        from .lost_node import requeue_after_loss
-
         self._close(("lost", failure.message, culprit))
         survivors = [host for host in dict.fromkeys(self._hosts) if host != failure.host]
         here, is_elastic = self._hosts[self._rank], os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
         if here in survivors and self._hosts.index(here) == self._rank and not is_elastic:
-            requeue_after_loss([failure.host], turn=survivors.index(here))
+            request(Cause.NODE_LOST, lost=[failure.host], turn=survivors.index(here))
 
     def _close(self, cause: tuple[str, str, int] | None) -> None:
         """Finish the record. Only the first call counts."""

@@ -5,20 +5,17 @@ It runs inside its owner's loop, so it never waits, neither for the scheduler no
 
 import enum
 import math
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._base import variables
 from .._base.debug import debug
-from .._base.errors import NodewiseError
-from .._base.text import duration, name_ranks, warn
+from .._base.text import duration, name_ranks
 from .._base.waiting import AwakeClock
 from .._jobs import record
-from .._schedulers.slurm.controller import own_job
-from .._schedulers.slurm.requeueing import ask_for_requeue, seconds_left
-from . import notes, stacks, stalls, stragglers
+from .._recovery.requeue import seconds_left
+from . import stacks, stalls, stragglers
 from .progress import Sample
 from .recorder import Recorder
 
@@ -63,17 +60,6 @@ def stall_limit(given: float | None = None) -> float:
     return variables.seconds("NODEWISE_STALL_AFTER", math.inf)
 
 
-def requeue_after_stall(stall: Stall) -> bool:
-    """Have the job run again if it hung at its time limit. Returns whether Slurm has agreed."""
-    if stall.wants_requeue and (job := own_job(os.environ)):
-        try:
-            return ask_for_requeue(job, True)
-        except NodewiseError as error:
-            warn(f"leaving the requeue of job {job} to its batch script: {error}")
-            notes.leave(notes.REQUEUE)
-    return False
-
-
 class _Patience:
     """How long a job that was warned may stand still. A thread asks the scheduler, which can take a minute."""
 
@@ -82,7 +68,7 @@ class _Patience:
         threading.Thread(target=self._ask, name="nodewise-time-left", daemon=True).start()
 
     def _ask(self) -> None:
-        left = seconds_left(own_job(os.environ))
+        left = seconds_left()
         self.seconds = _PATIENCE_WITH_NO_DEADLINE if left is None else min(_LONGEST_PATIENCE, left / 2)
 
 

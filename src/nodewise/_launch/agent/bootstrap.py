@@ -4,11 +4,9 @@ import builtins
 import faulthandler
 import importlib.util
 import io
-import json
 import os
 import signal
 import sys
-import threading
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
@@ -17,52 +15,54 @@ from ..._base import exit_hooks
 from ..._base.debug import swallow
 from ..._base.errors import RankLost
 from ..._collective import identity
-from ..._watch import progress, sampler
+from ..._watch import board, progress
+from .rank_messages import Joining, Milestone, Raised, Returned, send
 
-STACKS = signal.SIGQUIT
+STACKS = signal.SIGQUIT  # It asks the launcher for the ranks' stacks.
 SPAWNED = "--spawned"  # in place of a script
-
-_reporting = threading.RLock()  # a save is reported from a background thread
 
 
 def search_folder(command: list[str]) -> str:
     """What Python would put first on `sys.path`."""
-    return os.getcwd() if command[0] in ("-m", SPAWNED) else os.path.dirname(os.path.realpath(command[0]))
+    if command[0] in ("-m", SPAWNED):
+        return os.getcwd()
+    return os.path.dirname(os.path.realpath(command[0]))
 
 
 def is_runnable(script: str) -> bool:
     """A job's snapshot may stand in for a script that has been deleted, and it does so in `io.open_code`."""
-    if script in ("-m", SPAWNED) or os.path.exists(script):
-        return script in ("-m", SPAWNED) or os.path.isfile(script)
+    if script in ("-m", SPAWNED):
+        return True
+    if os.path.exists(script):
+        return os.path.isfile(script)
     with swallow(OSError, ValueError), io.open_code(os.path.abspath(script)):
         return True
     return False
 
 
 def main(command: list[str]) -> None:
-    channel, stacks, counters, *call_file = map(int, os.environ.pop("NODEWISE_RUN_REPORT").split())
-    for fd in channel, stacks:
-        os.set_inheritable(fd, False)
-    progress.share(counters, int(os.environ["LOCAL_RANK"]))
+    channel, own_board, *call_file = map(int, os.environ.pop("NODEWISE_RUN_REPORT").split())
+    os.set_inheritable(channel, False)
+    board.adopt(own_board)
     if os.environ["RANK"] == "0":
-        progress.listen(lambda *news: report(channel, {"news": news}))
-    sampler.start()
+        progress.listen(lambda what, step: send(channel, Milestone(what, step)))
     identity.claim(identity.locate())
-    identity.before_joining.append(lambda: report(channel, {"joining": True}))
+    identity.before_joining.append(lambda: send(channel, Joining()))
     faulthandler.enable()
-    faulthandler.register(STACKS, stacks)
+    # The signal may be sent to all of a job's processes. Unlike ignoring it, a handler is not inherited by programs.
+    signal.signal(STACKS, lambda *_: None)
     exit_hooks.on_failure(lambda error: _report_error(channel, error))
-    sys.modules["nodewise launcher"] = sys.modules["__main__"]  # its functions are still running
+    sys.modules["nodewise launcher"] = sys.modules["__main__"]  # That module's functions are still running.
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module)["__builtins__"] = builtins
     if search_folder(command) not in sys.path[:1]:
         sys.path.insert(0, search_folder(command))
-    rank = os.getpid()
+    own_pid = os.getpid()
     try:
         if command[0] == SPAWNED:
             from .spawned import call
 
-            report(channel, {"result": call(*call_file)})
+            send(channel, Returned(call(*call_file)))
         else:
             exec(_load(command, module), vars(module))
     except SystemExit as error:
@@ -73,8 +73,8 @@ def main(command: list[str]) -> None:
         while trace and trace.tb_frame.f_code.co_filename == __file__:
             trace = trace.tb_next
         sys.excepthook(type(error), error.with_traceback(trace), trace)
-        if os.getpid() == rank:
-            exit_hooks.note_failure(error)  # in case a library has replaced the hook
+        if os.getpid() == own_pid:
+            exit_hooks.note_failure(error)  # A library may have replaced the hook.
         raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
     finally:
         progress.put(has_finished=True)
@@ -115,19 +115,14 @@ def _report_error(channel: int, error: BaseException) -> None:
     rank = int(os.environ.get("RANK", 0))
     chain = error, error.__cause__, error.__context__
     follows = any(isinstance(link, RankLost) or is_peer_gone(link) for link in chain)
-    facts: dict[str, Any] = {"is_victim": follows or origin(error) not in (None, rank)}
+    is_victim = follows or origin(error) not in (None, rank)
     if isinstance(error, SystemExit):
         message = "" if isinstance(error.code, int) else str(error.code)
-        facts["trace"] = printable(clip(message, 20_000), keep="\n\t")
+        raised = Raised(printable(clip(message, 20_000), keep="\n\t"), is_victim)
     else:
-        facts |= {"trace": trace_of(error), "error": dump_error(error, rank)}
+        raised = Raised(trace_of(error), is_victim, dump_error(error, rank))
     with swallow(OSError):
-        report(channel, facts)
-
-
-def report(channel: int, facts: dict[str, Any]) -> None:
-    with _reporting, open(channel, "wb", closefd=False) as file:
-        file.write(b"\n" + json.dumps(facts).encode() + b"\n")
+        send(channel, raised)
 
 
 if __name__ == "__main__":

@@ -7,42 +7,62 @@ import os
 import select
 import signal
 import sys
-import time
 import traceback
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.processes import STOP_SIGNALS, Reaper, adopt_orphans, end_descendants, handles, signal_group
-from . import bootstrap, node, protocol, sentinel
+from ..._recovery import sentinel
+from ..._schedulers import current
+from ..._watch import board
+from ..._watch.node_monitor import NodeMonitor
+from . import bootstrap, node, protocol
+
+_STREAMS: tuple[protocol.Stream, ...] = "out", "err", "report"
+_WHILE_WARNINGS_WAIT = 0.1  # seconds between looks at the handlers of ranks that are starting
 
 
 class _Forked(BaseException):
     """Unwinds a new rank out of the agent's code, so that it ends like any program, exit handlers and all."""
 
 
+class _Pipe(NamedTuple):
+    read: int
+    write: int
+
+
+class _Source(NamedTuple):
+    """Whose pipe a file descriptor reads."""
+
+    rank: int
+    stream: protocol.Stream
+
+
 class Agent:
     def __init__(self, options: protocol.AgentOptions, command: list[str]) -> None:
-        self._options, self.command = options, command
-        self._number = options.first + (int(os.environ["SLURM_NODEID"]) if options.launcher else 0)
+        self._options = options
+        self.command = command
+        self._number = options.first
         if options.launcher:
-            sentinel.start(options.launcher, self._number)
+            self._number += current.node_number()
+            sentinel.start(options.launcher.places(), current.node_number())
         else:
             node.continue_when_orphaned()
-        self._orders, self._channel = os.dup(0), os.dup(1)
+        self._orders = os.dup(0)
+        self._channel = os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)  # what a preloaded module prints is no message
+        os.dup2(2, 1)  # What a preloaded module prints is no message.
         self._woken, self._wake = os.pipe()
         self._inbox = bytearray()
         self._ranks: dict[int, int] = {}  # by pid
-        self._pipes: dict[int, tuple[int, str]] = {}  # a rank and a stream, by file descriptor
+        self._pipes: dict[int, _Source] = {}  # by file descriptor
         self._poll = select.poll()
         # Warnings that are held back until a pid has a handler. None stands for the ranks that have yet to start.
         self._held: set[tuple[int | None, int]] = set()
         self._setup = protocol.Setup(command, {}, None)
         self._reaper = Reaper()
-        self._counters = node.Counters(0, 0)
-        self._heartbeat = 0.25
+        self._monitor = NodeMonitor(0)  # Its reports are the agent's heartbeat, even when there are no ranks.
 
     def run(self) -> None:
         os.set_blocking(self._wake, False)
@@ -54,9 +74,11 @@ class Agent:
         self._send(node.prepare(self._options, self.command))
         self._poll.register(self._orders, select.POLLIN)
         self._poll.register(self._woken, select.POLLIN)
-        beat = 0.0
         while True:
-            for fd, _ in self._poll.poll(1000 * (0.1 if self._held else self._heartbeat / 2)):
+            pause = self._monitor.pause
+            if self._held:
+                pause = min(pause, _WHILE_WARNINGS_WAIT)
+            for fd, _ in self._poll.poll(1000 * pause):
                 if fd == self._orders:
                     self._read_orders()
                 elif fd == self._woken:
@@ -64,9 +86,9 @@ class Agent:
                 elif fd in self._pipes:
                     self._relay(fd)
             self._deliver_warnings()
-            if time.monotonic() - beat >= self._heartbeat:
-                beat = time.monotonic()
-                self._send(protocol.Alive([self._counters.read(*pair) for pair in self._ranks.items()]))
+            report = self._monitor.report()
+            if report is not None:
+                self._send(protocol.Alive(report))
 
     def finish(self, problem: str | None, *, orphaned: bool = False) -> NoReturn:
         try:
@@ -76,7 +98,7 @@ class Agent:
             self._drain(None)
             self._send(protocol.Done(problem))
         finally:
-            os._exit(0)  # the exit handlers of preloaded modules are the ranks' to run
+            os._exit(0)  # The exit handlers of preloaded modules are the ranks' to run.
 
     def _end_ranks(self) -> None:
         for pid in self._ranks:
@@ -91,34 +113,42 @@ class Agent:
         self._drain(None)
         for fd in list(self._pipes):
             self._close(fd)
-        self._counters.close()
+        self._monitor.close()
         self._send(protocol.Idle())
         self._reaper = Reaper()
 
     def _send(self, message: protocol.FromAgent) -> None:
         data = memoryview(protocol.encode(self._number, message))
         while data:
-            data = data[os.write(self._channel, data) :]
+            written = os.write(self._channel, data)
+            data = data[written:]
 
     def _read_orders(self) -> None:
-        if not (data := os.read(self._orders, 1 << 20)):
+        data = os.read(self._orders, 1 << 20)
+        if not data:
             raise BrokenPipeError
         self._inbox += data
         if b"\n" in data:
             *lines, self._inbox = self._inbox.split(b"\n")
             for line in lines:
-                match protocol.loads(line, protocol.ToAgent):
-                    case protocol.Setup() as setup:
-                        self._setup, self.command = setup, setup.command
-                    case protocol.FindPort(self._number):
-                        self._send(protocol.Port(node.free_port()))
-                    case protocol.Start() as plan if self._number in plan.agents:
-                        self._start(plan)
-                    # Between attempts, SIGTERM is what was left of ending the last one.
-                    case protocol.Signal(number, ranks) if self._ranks or number != signal.SIGTERM:
-                        self._signal(number, ranks)
-                    case protocol.Dismiss(None | self._number):
-                        self.finish(None)
+                self._obey(protocol.loads(line, protocol.ToAgent))
+
+    def _obey(self, order: protocol.ToAgent) -> None:
+        match order:
+            case protocol.Setup():
+                self._setup = order
+                self.command = order.command
+            case protocol.FindPort(self._number):
+                self._send(protocol.Port(node.free_port()))
+            case protocol.Start() if self._number in order.agents:
+                self._start(order)
+            # Between attempts, SIGTERM is what was left of ending the last one.
+            case protocol.Signal(number, ranks) if self._ranks or number != signal.SIGTERM:
+                self._signal(number, ranks)
+            case protocol.WantStacks():
+                self._monitor.ask_for_stacks()
+            case protocol.Dismiss(None | self._number):
+                self.finish(None)
 
     def _woke(self, numbers: bytes) -> None:
         for number in set(numbers) & set(STOP_SIGNALS):
@@ -126,48 +156,60 @@ class Agent:
             self._signal(number)
         had_ranks = bool(self._ranks)
         with swallow(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if (rank := self._ranks.pop(ended[0], None)) is not None:
-                    signal_group(ended[0], signal.SIGTERM)  # its loader workers
-                    self._reaper.forget(ended[0])
-                    self._drain(rank)
-                    self._send(protocol.Alive([self._counters.read(None, rank)]))
-                    self._send(protocol.Exited(rank, os.waitstatus_to_exitcode(ended[1])))
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid in self._ranks:  # Any other is an orphan that we have adopted.
+                    self._rank_ended(pid, status)
         if had_ranks and not self._ranks:
             self._clear_up()
 
+    def _rank_ended(self, pid: int, status: int) -> None:
+        rank = self._ranks.pop(pid)
+        signal_group(pid, signal.SIGTERM)  # This ends its loader workers.
+        self._reaper.forget(pid)
+        self._drain(rank)
+        self._send(protocol.Alive(self._monitor.remove(rank)))
+        self._send(protocol.Exited(rank, os.waitstatus_to_exitcode(status)))
+
     def _signal(self, number: int, ranks: list[int] | None = None) -> None:
-        if number in STOP_SIGNALS and (number != signal.SIGTERM or not self._ranks):
-            self._held |= {(pid, number) for pid in self._ranks or [None]}
+        if number in STOP_SIGNALS and not self._ranks:
+            self._held.add((None, number))
             return
         for pid, rank in self._ranks.items():
-            if number in (signal.SIGTERM, bootstrap.STACKS):
+            if number == signal.SIGTERM:
                 os.kill(pid, number)
+            elif number in STOP_SIGNALS:
+                self._held.add((pid, number))
             elif ranks is None or rank in ranks:
                 signal_group(pid, number)
             if number in (signal.SIGTERM, signal.SIGINT):
-                os.kill(pid, signal.SIGCONT)  # a stopped rank would not act on it
+                os.kill(pid, signal.SIGCONT)  # A stopped rank would not act on it.
 
     def _deliver_warnings(self) -> None:
         """A warning would kill a rank that is still starting, so it waits until the rank handles it."""
         for pid, number in list(self._held):
-            if pid is not None and (
-                pid not in self._ranks or number == signal.SIGTERM or handles(pid, number)
-            ):
+            if pid is None:
+                continue
+            if pid not in self._ranks:
                 self._held.remove((pid, number))
-                if pid in self._ranks:
-                    os.kill(pid, number)
+            elif number == signal.SIGTERM or handles(pid, number):
+                self._held.remove((pid, number))
+                os.kill(pid, number)
 
     def _relay(self, fd: int) -> bool:
+        """Pass on what one read of a rank's pipe gives. False if that was nothing."""
         try:
             data = os.read(fd, 65536)
         except BlockingIOError:
             return False
-        if data:
-            self._send(protocol.Wrote(*self._pipes[fd], data))
-        else:
+        if not data:
             self._close(fd)
-        return bool(data)
+            return False
+        source = self._pipes[fd]
+        self._send(protocol.Wrote(source.rank, source.stream, data))
+        return True
 
     def _close(self, fd: int) -> None:
         self._poll.unregister(fd)
@@ -175,73 +217,83 @@ class Agent:
         os.close(fd)
 
     def _drain(self, rank: int | None) -> None:
-        for fd in [fd for fd, (owner, _) in self._pipes.items() if rank in (None, owner)]:
-            for _ in range(32):  # bounded, because a child of the rank may write for ever
-                if not self._relay(fd):
-                    break
+        """Pass on what is left in one rank's pipes, or with None in those of all."""
+        for fd, source in list(self._pipes.items()):
+            if rank in (None, source.rank):
+                for _ in range(32):  # There is a bound, because a child of the rank may write for ever.
+                    if not self._relay(fd):
+                        break
 
     def _start(self, plan: protocol.Start) -> None:
         index = plan.agents.index(self._number)
-        self._counters = node.Counters(sum(plan.counts[:index]), plan.counts[index])
-        self._heartbeat = 0.25 if sum(plan.counts) <= 128 else 1.0
+        self._monitor = NodeMonitor(sum(plan.counts))
         for rank, env in node.rank_environments({**self._setup.env, **plan.env}, plan.counts, index):
-            pipes = {stream: os.pipe() for stream in ("out", "err", "report", "stacks")}
-            call = node.call_file(self._setup.call) if self._setup.call else None
-            # Until the child has dropped our handlers, a signal for it would be swallowed.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            if (pid := os.fork()) == 0:
-                self._become_rank(rank, env, pipes, call, mask)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            self._ranks[pid] = rank
-            self._reaper.watch(pid)
-            if call is not None:
-                os.close(call)
-            for stream, (read, write) in pipes.items():
-                os.close(write)
-                os.set_blocking(read, False)
-                self._pipes[read] = rank, stream
-                self._poll.register(read, select.POLLIN)
+            self._fork_rank(rank, env)
         self._held = {(pid, number) for _, number in self._held for pid in self._ranks}
 
-    def _become_rank(
-        self, rank: int, env: dict[str, str], pipes: dict[str, tuple[int, int]], call: int | None, mask: Any
-    ) -> None:
-        try:
-            os.setsid()
-            signal.set_wakeup_fd(-1)
-            for number in (*STOP_SIGNALS, signal.SIGCHLD):
-                signal.signal(number, signal.SIG_DFL)
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            signal.signal(bootstrap.STACKS, signal.SIG_IGN)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            os.dup2(pipes["out"][1], 1)
-            os.dup2(pipes["err"][1], 2)
-            unwanted = [self._orders, self._channel, self._wake, self._woken, *self._pipes]
-            if (stdin := self._options.stdin) is not None:
-                unwanted.append(stdin)
-                if rank == 0:
-                    os.dup2(stdin, 0)
-            for fd in [*unwanted, *pipes["out"], *pipes["err"], pipes["report"][0], pipes["stacks"][0]]:
-                os.close(fd)
-            passed = [
-                pipes["report"][1],
-                pipes["stacks"][1],
-                self._counters.fd,
-                *([] if call is None else [call]),
-            ]
-            for fd in passed:
-                os.set_inheritable(fd, True)
-            env["NODEWISE_RUN_REPORT"] = " ".join(map(str, passed))
-            if not self._options.preload:
-                argv = [sys.executable, "-P", "-m", bootstrap.__name__, *self.command]
-                os.execve(sys.executable, argv, env)
-            os.environ.clear()
-            os.environ.update(env)
-            node.reseed()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        raise _Forked
+    def _fork_rank(self, rank: int, env: dict[str, str]) -> None:
+        pipes = {stream: _Pipe(*os.pipe()) for stream in _STREAMS}
+        its_board = board.create()
+        call = node.call_file(self._setup.call) if self._setup.call else None
+        passed = [pipes["report"].write, its_board]  # in the order that `bootstrap` reads them
+        if call is not None:
+            passed.append(call)
+        # Until the child has dropped our handlers, a signal for it would be swallowed.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        pid = os.fork()
+        if pid == 0:
+            try:
+                self._leave_agent(rank, pipes, mask)
+                self._enter_rank(env, passed)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            raise _Forked
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._ranks[pid] = rank
+        self._reaper.watch(pid)
+        self._monitor.add(rank, pid, its_board)
+        if call is not None:
+            os.close(call)
+        for stream, pipe in pipes.items():
+            os.close(pipe.write)
+            os.set_blocking(pipe.read, False)
+            self._pipes[pipe.read] = _Source(rank, stream)
+            self._poll.register(pipe.read, select.POLLIN)
+
+    def _leave_agent(self, rank: int, pipes: dict[protocol.Stream, _Pipe], mask: Any) -> None:
+        """In a new child: give up the agent's session, handlers and files, and take the rank's own streams."""
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in (*STOP_SIGNALS, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(bootstrap.STACKS, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        os.dup2(pipes["out"].write, 1)
+        os.dup2(pipes["err"].write, 2)
+        unwanted = [self._orders, self._channel, self._wake, self._woken, *self._pipes]
+        unwanted += [*pipes["out"], *pipes["err"], pipes["report"].read]
+        stdin = self._options.stdin
+        if stdin is not None:
+            unwanted.append(stdin)
+            if rank == 0:
+                os.dup2(stdin, 0)
+        for fd in unwanted:
+            os.close(fd)
+        self._monitor.close()  # It holds the boards of the earlier ranks.
+
+    def _enter_rank(self, env: dict[str, str], passed: list[int]) -> None:
+        """Run a new Python, or with preloaded modules return, to carry on in this one."""
+        for fd in passed:
+            os.set_inheritable(fd, True)
+        env["NODEWISE_RUN_REPORT"] = " ".join(map(str, passed))
+        if not self._options.preload:
+            argv = [sys.executable, "-P", "-m", bootstrap.__name__, *self.command]
+            os.execve(sys.executable, argv, env)
+        os.environ.clear()
+        os.environ.update(env)
+        node.reseed()
 
 
 def main() -> None:

@@ -21,8 +21,7 @@ from ..._devices.gpus import gpu_variables, slice_variables, visible_gpus
 from ..._placement.cpus import usable_cpus
 from ..._placement.detect import without_launcher
 from ..._placement.launchers.slurm import step_name
-from ..._schedulers.slurm.controller import node_address
-from ..._watch import progress
+from ..._schedulers import current
 from .bootstrap import is_runnable, search_folder
 from .protocol import AgentOptions, Ready
 
@@ -51,22 +50,27 @@ def prepare(options: AgentOptions, command: list[str]) -> Ready:
     os.environ.setdefault("OMP_NUM_THREADS", cpus)
     if simulated > 1:
         os.environ["NODEWISE_CPUS"] = cpus
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 4 * count + 64:
-        with swallow(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (4 * count + 64, hard))
+    _allow_open_files(4 * count + 64)  # For each rank there are three pipes and its board.
     _preload(options.preload, command)
     if options.may_restart and options.preload:
         _warm_up()
     if not options.launcher:
         return Ready(host, count, 0, sockets.LOOPBACK)
-    return Ready(host, count, len(gpus), node_address(os.environ.get("SLURMD_NODENAME", host)))
+    return Ready(host, count, len(gpus), current.address(current.node_name() or host))
 
 
 def open_lifeline() -> sockets.Endpoint:
     """Nothing is ever accepted or read here. The launcher connects only so that our kernel answers its probes."""
-    _listeners.append(sockets.listen(local=False))
-    return sockets.Endpoint(sockets.whereabouts(), _listeners[-1].getsockname()[1], "")
+    listener = sockets.listen(local=False)
+    _listeners.append(listener)
+    return sockets.Endpoint(sockets.whereabouts(), listener.getsockname()[1], "")
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with swallow(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
 
 
 def _preload(modules: list[str], command: list[str]) -> None:
@@ -88,12 +92,11 @@ def _preload(modules: list[str], command: list[str]) -> None:
 def _warm_up() -> None:
     """Import what each attempt's ranks would import on first use. For an optimizer, that takes seconds."""
     package = sys.modules[__name__.partition(".")[0]]
+    names = ["barrier", "should_stop"]
+    if "torch" in sys.modules:
+        names += ["init", "prepare", "Checkpoints"]
     with swallow(Exception):
-        for name in (
-            "barrier",
-            "should_stop",
-            *(("init", "prepare", "Checkpoints") if "torch" in sys.modules else ()),
-        ):
+        for name in names:
             getattr(package, name)
         if "torch" in sys.modules:
             for module in torch_private.SLOW_IMPORTS:
@@ -101,12 +104,15 @@ def _warm_up() -> None:
 
 
 def free_port() -> int:
-    # Below the ephemeral range, so that no outgoing connection takes it before rank 0 does.
-    for port in [master_port(os.environ), *random.sample(range(10000, 20000), 100)]:
-        with swallow(OSError), socket.socket() as probe:
-            if port:
-                probe.bind(("", port))
-                return port
+    # These are below the ephemeral range, so that no outgoing connection takes one before rank 0 does.
+    ports = random.sample(range(10000, 20000), 100)
+    wanted = master_port(os.environ)
+    if wanted:
+        ports.insert(0, wanted)
+    for port in ports:
+        with swallow(OSError), socket.socket() as trial:
+            trial.bind(("", port))
+            return port
     raise BadValue("No port from 10000 to 19999 is free. Set MASTER_PORT to one that is.")
 
 
@@ -125,38 +131,8 @@ def rank_environments(
             "NODEWISE_RUN_NODES": len(counts),
             "NODEWISE_RUN_STEP": step_name(os.environ),
         }
-        yield (
-            rank,
-            {
-                **common,
-                **slice_variables(_gpus, local),
-                **{name: str(value) for name, value in numbers.items()},
-            },
-        )
-
-
-class Counters:
-    """The memory in which this node's ranks keep their counters."""
-
-    def __init__(self, first_rank: int, count: int) -> None:
-        self._first_rank = first_rank
-        if count:
-            self.fd = os.memfd_create("nodewise") if hasattr(os, "memfd_create") else call_file("")
-            os.ftruncate(self.fd, count * progress.SIZE)
-
-    def read(self, pid: int | None, rank: int) -> tuple[int, list[float]]:
-        data = os.pread(self.fd, progress.SIZE, (rank - self._first_rank) * progress.SIZE)
-        sample = progress.up_to_date(memoryview(data).cast("d").tolist())
-        if pid and sample.is_silent:
-            import psutil
-
-            with swallow(psutil.Error):
-                stopped = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
-                sample = sample._replace(is_stopped=float(psutil.Process(pid).status() in stopped))
-        return rank, [round(value, 3) for value in sample]
-
-    def close(self) -> None:
-        os.close(self.fd)
+        place = {name: str(value) for name, value in numbers.items()}
+        yield rank, {**common, **slice_variables(_gpus, local), **place}
 
 
 def continue_when_orphaned() -> None:
@@ -185,5 +161,5 @@ def reseed() -> None:
 def remove_pretend_disk() -> None:
     """Only for an agent of a pretend node, whose launcher made that folder."""
     shutil.rmtree(_GIVEN_TMPDIR, ignore_errors=True)
-    with swallow(OSError):  # the last node's agent succeeds
+    with swallow(OSError):  # Only the last node's agent succeeds.
         os.rmdir(os.path.dirname(_GIVEN_TMPDIR))

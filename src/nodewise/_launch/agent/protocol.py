@@ -1,19 +1,23 @@
 """What the launcher and an agent say to each other, over the agent's standard input and output.
 
-They need no port for that. An agent's messages are cut into lines that survive srun's merging of many tasks'
-output into one stream.
+They need no port for that. An agent's messages are cut into lines that survive a step's merging of many
+agents' output into one stream.
 """
 
 import json
 from collections import defaultdict
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from ..._base.debug import swallow
 from ..._base.sockets import Endpoint
+from ..._watch.node_monitor import NodeReport
 
 _MARK = b"\x1enodewise "
-_PIECE = 900  # srun keeps a line whole only up to 1,024 bytes
+_PIECE = 900  # Slurm keeps a line whole only up to 1,024 bytes.
+
+Stream = Literal["out", "err", "report"]  # The last carries a rank's own messages.
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -21,7 +25,7 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 
 
 class AgentOptions(_Message):
-    first: int  # this agent's number; under srun, that of the step's first node
+    first: int  # this agent's number; in a step, that of its first node
     launcher: Endpoint | None  # None on the launcher's own machine
     stdin: int | None  # a file descriptor, for rank 0
     preload: list[str]
@@ -32,7 +36,7 @@ class AgentOptions(_Message):
 
 
 class Setup(_Message):
-    """The first order. It may be large, and later ones must not be: srun keeps them for a node that is lost."""
+    """The first order. It may be large, and later ones must not be: a step keeps them for a lost node."""
 
     command: list[str]
     env: dict[str, str]
@@ -56,12 +60,16 @@ class Signal(_Message):
     ranks: list[int] | None = None
 
 
+class WantStacks(_Message):
+    """The ranks' stacks are to come with the next reports."""
+
+
 class Dismiss(_Message):
     agent: int | None  # None for all
 
 
 class Alive(_Message):
-    samples: list[tuple[int, list[float]]] = []  # each rank's counters
+    report: NodeReport
 
 
 class Hello(_Message):
@@ -73,7 +81,7 @@ class Hello(_Message):
 class Ready(_Message):
     host: str
     count: int  # of ranks
-    gpus: int  # that Slurm has given it
+    gpus: int  # that the job has there
     address: str
 
 
@@ -83,7 +91,7 @@ class Port(_Message):
 
 class Wrote(_Message):
     rank: int
-    stream: str  # out, err, report or stacks
+    stream: Stream
     data: bytes
 
 
@@ -100,8 +108,13 @@ class Done(_Message):
     problem: str | None
 
 
-ToAgent = Setup | FindPort | Start | Signal | Dismiss
+ToAgent = Setup | FindPort | Start | Signal | WantStacks | Dismiss
 FromAgent = Hello | Alive | Ready | Port | Wrote | Exited | Signal | Idle | Done
+
+
+class Said(NamedTuple):
+    agent: int
+    message: FromAgent
 
 
 # msgspec's own JSON would refuse the lone surrogates that stand for odd bytes in paths and variables.
@@ -113,12 +126,14 @@ def loads(data: str | bytes | bytearray, kind: Any) -> Any:
     return msgspec.convert(json.loads(data), kind)
 
 
-def encode(node: int, message: FromAgent) -> bytes:
+def encode(agent: int, message: FromAgent) -> bytes:
+    """Each line has the mark, the agent's number, 1 if it ends the message or else 0, and a piece of that."""
     text = dumps(message)
-    return b"".join(
-        b"%s%d %d %s\n" % (_MARK, node, start + _PIECE >= len(text), text[start : start + _PIECE])
-        for start in range(0, len(text), _PIECE)
-    )
+    lines = []
+    for start in range(0, len(text), _PIECE):
+        end = start + _PIECE
+        lines.append(b"%s%d %d %s\n" % (_MARK, agent, end >= len(text), text[start:end]))
+    return b"".join(lines)
 
 
 class Decoder:
@@ -126,22 +141,23 @@ class Decoder:
         self._rest = b""
         self._pieces: dict[int, list[bytes]] = defaultdict(list)
 
-    def feed(self, data: bytes) -> list[tuple[int, FromAgent] | bytes]:
+    def feed(self, data: bytes) -> list[Said | bytes]:
         """The messages that are now whole. What a site's prolog prints comes as bytes."""
         *lines, self._rest = (self._rest + data).split(b"\n")
-        messages: list[tuple[int, FromAgent] | bytes] = []
+        messages: list[Said | bytes] = []
         for line in lines:
             stray, mark, ours = line.partition(_MARK)
             if stray:
                 messages.append(stray + b"\n")
             if not mark:
                 continue
-            try:
-                number, last, piece = ours.split(b" ", 2)
-                node = int(number)
-                self._pieces[node].append(piece)
-                if last == b"1":
-                    messages.append((node, loads(b"".join(self._pieces.pop(node)), FromAgent)))
-            except (ValueError, msgspec.ValidationError):  # the agent was killed while it wrote
-                continue
+            with swallow(
+                ValueError, msgspec.ValidationError
+            ):  # The agent may have been killed while it wrote.
+                number, is_last, piece = ours.split(b" ", 2)
+                agent = int(number)
+                self._pieces[agent].append(piece)
+                if is_last == b"1":
+                    text = b"".join(self._pieces.pop(agent))
+                    messages.append(Said(agent, loads(text, FromAgent)))
         return messages

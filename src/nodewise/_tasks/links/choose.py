@@ -54,9 +54,9 @@ def choose_engine(options: Options) -> Start:
 
             return Fleet(DaskLink(engine, with_gpus), work)
         if job and job.hosts != [current.node_name()]:
-            from .slurm_step import SlurmStep
+            from .step_link import StepLink
 
-            return Fleet(SlurmStep(job, with_gpus, resumes=bool(options.resume)), work)
+            return Fleet(StepLink(job, with_gpus, resumes=bool(options.resume)), work)
         offer = remote_pool.offer(job.cpus[0] if job else usable_cpus(), with_gpus)
         slots = policy.divide(offer, needs)
         if not slots.size:

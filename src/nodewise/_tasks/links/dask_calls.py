@@ -5,20 +5,20 @@ direct calls, not tasks: they cost the scheduler little, and Dask never keeps or
 """
 
 import asyncio
-import os
 import pickle
 import time
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._base.pickling import PROTOCOL
-from ..._schedulers.slurm.controller import own_job
+from ..._schedulers import current
 from ..messages import Order
 from ..workers import remote_pool
+from . import dask_private
 
 
 class Origin(NamedTuple):
-    """Slurm's names for a Dask worker's job and node. They are empty outside Slurm."""
+    """The scheduler's names for a Dask worker's job and node. They are empty outside a job."""
 
     job: str
     node: str
@@ -31,13 +31,10 @@ _pools: dict[str, Future[remote_pool.RemotePool]] = {}
 def serve(key: str) -> None:
     import distributed
 
-    tasks = distributed.get_worker().state.tasks
-    distributed.secede()  # the worker's threads stay free for other work
-
-    def is_abandoned() -> bool:
-        return getattr(tasks.get(key), "state", None) not in ("executing", "long-running")
-
-    pool = _pools[key] = Future()
+    is_abandoned = dask_private.abandonment_check(distributed.get_worker(), key)
+    distributed.secede()  # The worker's threads stay free for other work.
+    pool: Future[remote_pool.RemotePool] = Future()
+    _pools[key] = pool
     while not pool.done() and not is_abandoned():
         wait([pool], 0.2)
     if pool.done():
@@ -50,14 +47,14 @@ def ping() -> None:
     """To call this, a worker must import nodewise. That fails more clearly in a call than in a task."""
 
 
-async def offer(key: str, with_gpus: bool, dask_worker: Any) -> bytes | None:
+async def offer(key: str, cpus: int, with_gpus: bool) -> bytes | None:
     """An `Offer` and its `Origin`, or None while the worker is busy with other people's tasks."""
     for _ in range(100):
         if key in _pools:
-            share = await asyncio.to_thread(remote_pool.offer, dask_worker.state.nthreads, with_gpus)
-            return pickle.dumps(
-                (share, Origin(own_job(os.environ) or "", os.environ.get("SLURMD_NODENAME", "")))
-            )
+            share = await asyncio.to_thread(remote_pool.offer, cpus, with_gpus)
+            job = current.own_job()
+            origin = Origin(job.id if job else "", current.node_name() or "")
+            return pickle.dumps((share, origin))
         await asyncio.sleep(0.01)
     return None
 
@@ -66,7 +63,8 @@ async def exchange(key: str, data: bytes) -> bytes:
     order: Order = pickle.loads(data)
     if order.start:
         _pools[key].set_result(remote_pool.RemotePool(*order.start))
-    pool, began = _pools[key].result(0), time.monotonic()
+    pool = _pools[key].result(0)
+    began = time.monotonic()
     pool.take(order)
     if order.wait and not pool.news.is_set():
         await asyncio.to_thread(pool.news.wait, order.wait)

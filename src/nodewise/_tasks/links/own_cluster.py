@@ -4,7 +4,7 @@ import contextlib
 import json
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -22,47 +22,58 @@ def require_dask(needed_by: str) -> None:
             require(module, "dask", needed_by)
 
 
-def start_daemon(
-    stack: contextlib.ExitStack,
-    name: str,
-    *,
-    prefix: Sequence[str] = (),
-    if_killed: int = signal.SIGHUP,
-    grace: Callable[[], float] = lambda: 1,
-    **options: Any,
-) -> Any:
-    """Start a program of `daemons`. It ends with `stack`, and gets the signal `if_killed` if we are."""
+def command(name: str) -> list[str]:
+    """What runs a program of `daemons`."""
+    return python_running("_tasks.links.daemons", name)
 
-    def end() -> None:
+
+def look_after(
+    stack: contextlib.ExitStack,
+    process: subprocess.Popen[bytes],
+    *,
+    end: Callable[[], object],
+    if_killed: int,
+) -> None:
+    """Have a process that leads a session end with `stack`: its pipes close, and then `end` is called.
+
+    If we are killed, it gets the signal `if_killed`.
+    """
+
+    def close() -> None:
         for pipe in process.stdin, process.stdout:
-            with swallow(OSError):
-                pipe and pipe.close()
-        end_tree(process, grace())
+            if pipe:
+                with swallow(OSError):
+                    pipe.close()
+        end()
         reaper.forget(process.pid)
 
     reaper = stack.enter_context(Reaper())
-    argv = [*prefix, *python_running("_tasks.links.daemons", name)]
-    process = subprocess.Popen(argv, stdin=subprocess.PIPE, start_new_session=True, **options)
     reaper.watch(process.pid, if_killed)
-    stack.callback(end)
-    return process
+    stack.callback(close)
 
 
 def start_scheduler(stack: contextlib.ExitStack, hand_over: Callable[[dict[str, Any]], object]) -> Any:
-    """Returns a client. Long before that, `hand_over` gets the credentials with which workers join."""
-    scheduler = start_daemon(stack, "scheduler", stdout=subprocess.PIPE)
-    if line := scheduler.stdout.readline():
-        hand_over(credentials := json.loads(line))
-    import distributed  # while the scheduler does, and the workers start
+    """Returns a client. Before that connects, `hand_over` gets the credentials with which workers join."""
+    scheduler = subprocess.Popen(
+        command("scheduler"), stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    )
+    look_after(stack, scheduler, end=lambda: end_tree(scheduler, grace=1), if_killed=signal.SIGHUP)
+    import distributed  # This takes as long as the scheduler's own start, so the two overlap.
 
-    if not scheduler.stdout.readline():
+    assert scheduler.stdout
+    line = scheduler.stdout.readline()
+    if not line:
         raise NodewiseError("Dask's scheduler did not start. Its own message is above.")
+    credentials = json.loads(line)
+    hand_over(credentials)
 
     def close() -> None:
         with swallow(Exception):
             client.close(timeout=2)
 
-    address = "tls://{}:{}".format(*credentials["places"][0])
-    client = distributed.Client(address, security=tls.security(credentials), set_as_default=False)
+    host, port = credentials["places"][0]
+    client = distributed.Client(
+        f"tls://{host}:{port}", security=tls.security(credentials), set_as_default=False
+    )
     stack.callback(close)
     return client

@@ -13,7 +13,7 @@ from ..._base.text import label, listed, printable
 from ..._base.waiting import polling
 from ..._placement.detect import detect
 from ..._schedulers import current
-from ..._watch import notes
+from ..._watch import stack_requests
 from ..messages import SETUP, Report, TaskId
 from ..statistics import Statistics
 
@@ -41,7 +41,7 @@ class StackRequests:
                 if _speaks_for_its_job():
                     _answering.add(self)
                     cleanup.callback(_answering.discard, self)
-                    cleanup.enter_context(notes.answering(_ask_all))
+                    cleanup.enter_context(stack_requests.answering(_ask_all))
             yield
 
     def ask(self) -> str:

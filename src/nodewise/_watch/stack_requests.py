@@ -1,6 +1,6 @@
-"""Small files in a job's folder, by which its attempts, its batch script and `nodewise stacks` tell each other things.
+"""Files in a job's folder by which `nodewise stacks` asks a running job for its stacks, and gets them.
 
-A signal would kill a command that does not expect it, and neither leaves a container nor outlasts a requeue.
+A signal would kill a command that does not expect it, and would not reach into a container.
 """
 
 import contextlib
@@ -10,31 +10,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._base.debug import swallow
-from .._base.files import exists, names_in, read_start, replace
+from .._base.files import names_in, read_start, replace
 from .._base.waiting import polling
 from .._jobs import contents, record
 
-WARNED, REQUEUE, PROGRESS = "warned", "requeue", "progress"  # the batch script removes the first two
-
 _QUESTION, _ANSWER = "stacks-wanted-", "stacks-"
 _PAUSE, _ANSWER_WITHIN = 1.0, 20.0  # seconds
-_LARGEST = 64 << 20  # bytes of a note or an answer
-
-
-def leave(name: str, text: str = "") -> None:
-    with swallow(OSError):
-        if folder := record.own_folder():
-            contents.make(folder)
-            replace(folder / name, text.encode())
-
-
-def find(name: str) -> str | None:
-    with swallow(OSError):
-        if folder := record.own_folder():
-            contents.leave_earlier_job(folder)
-            if exists(folder / name):
-                return read_start(folder / name, _LARGEST).decode(errors="replace")
-    return None
+_LARGEST = 64 << 20  # bytes of an answer
 
 
 def ask_for_stacks(folder: Path) -> str | None:

@@ -1,0 +1,64 @@
+"""What a rank tells the launcher. Each message is a line on a pipe, which its agent passes on unread."""
+
+import json
+import threading
+
+import msgspec
+
+from ..._base.debug import swallow
+
+_sending = threading.RLock()  # A save is reported from a background thread.
+
+
+class _RankMessage(msgspec.Struct, tag=True):
+    pass
+
+
+class Joining(_RankMessage):
+    """It is making its first collective call."""
+
+
+class Milestone(_RankMessage):
+    """From rank 0: what `progress.listen` has heard, such as a save."""
+
+    what: str
+    step: int
+
+
+class Returned(_RankMessage):
+    value: str  # of the function of nw.spawn
+
+
+class Raised(_RankMessage):
+    """It is ending with an exception, or with `sys.exit` and an error."""
+
+    trace: str
+    is_victim: bool  # The error only follows from another rank's.
+    error: str | None = None  # the exception, for nw.spawn
+
+
+FromRank = Joining | Milestone | Returned | Raised
+
+
+def send(pipe: int, message: FromRank) -> None:
+    # msgspec's own JSON would refuse the lone surrogates that stand for odd bytes in a traceback.
+    line = json.dumps(msgspec.to_builtins(message)).encode()
+    with _sending, open(pipe, "wb", closefd=False) as file:
+        file.write(b"\n" + line + b"\n")  # The first newline ends a message that was cut short.
+
+
+class MessageReader:
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def feed(self, data: bytes) -> list[FromRank]:
+        """The messages that are now whole."""
+        self._rest += data
+        if b"\n" not in data:  # Do not search a large result again for each piece of it.
+            return []
+        *lines, self._rest = self._rest.split(b"\n")
+        messages: list[FromRank] = []
+        for line in filter(None, lines):
+            with swallow(ValueError, msgspec.ValidationError):
+                messages.append(msgspec.convert(json.loads(line), FromRank))
+        return messages

@@ -1,0 +1,203 @@
+"""Requeues, the sentinel and the memory of losses, on the fake scheduler."""
+
+import contextlib
+import signal
+import socket
+import sys
+import threading
+
+import pytest
+from fake_scheduler import FakeScheduler
+from harness import wait_for
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from nodewise._base import sockets
+from nodewise._base.sockets import Answer
+from nodewise._jobs import record
+from nodewise._recovery import hosts, notes, sentinel
+from nodewise._recovery.decision import Cause
+from nodewise._recovery.requeue import RequeueOutcome, request
+from nodewise._schedulers import current
+from nodewise._stopping import batch
+
+pytestmark = pytest.mark.timeout(60)  # A wait that never ends would spin on the driven clock.
+
+
+@contextlib.contextmanager
+def fake_site(home):
+    """A scheduler whose clock sleeping moves, and whose lost hosts do not answer. Its first job is number 1."""
+    with pytest.MonkeyPatch.context() as patch:
+        fake = FakeScheduler()
+        fake.install(patch)
+        fake.drive_time(patch)
+        patch.setenv("NODEWISE_HOME", str(home))
+        patch.setenv("SLURM_JOB_ID", "1")
+        patch.setenv("NODEWISE_RUN_BATCH", "1")
+        patch.setenv("NODEWISE_MAX_REQUEUES", "3")
+        patch.setattr(
+            hosts, "answer_of", lambda host: Answer.SILENT if fake.is_lost(host) else Answer.ACCEPTED
+        )
+        patch.setattr(hosts, "_seen_lost", set())
+        yield fake
+
+
+@pytest.fixture
+def site(tmp_path):
+    with fake_site(tmp_path / "home") as fake:
+        yield fake
+
+
+def run_batch_script(monkeypatch, status):
+    monkeypatch.setattr(sys, "argv", ["after-failure", str(status)])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    batch.after_failure()
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    causes=st.lists(st.sampled_from(Cause), min_size=1, max_size=4),
+    progressed=st.booleans(),
+    state=st.sampled_from(["RUNNING", "RUNNING", "RUNNING", "TIMEOUT", "CANCELLED", "PREEMPTED"]),
+    restarts=st.integers(0, 4),
+    may_requeue=st.booleans(),
+    is_exclusive=st.booleans(),
+)
+def test_whoever_asks_a_job_is_requeued_at_most_once_and_only_if_it_may_be(
+    tmp_path, causes, progressed, state, restarts, may_requeue, is_exclusive
+):
+    losses = {Cause.NODE_LOST: ["b"], Cause.FIRST_NODE_LOST: ["a"]}
+    with fake_site(tmp_path / "home") as site:
+        job = site.enter(
+            hosts=["a", "b", "c"],
+            node="c",
+            restarts=restarts,
+            may_requeue=may_requeue,
+            is_exclusive=is_exclusive,
+        )
+        job.state = state
+        for turn, cause in enumerate(causes):
+            for host in losses.get(cause, []):
+                site.lose(host)
+            request(cause, progressed=progressed, lost=losses.get(cause, []), turn=turn)
+    has_loss = state == "RUNNING" and any(cause in losses for cause in causes)
+    has_stopped = state in ("RUNNING", "TIMEOUT") and bool(
+        {Cause.UNFINISHED, Cause.HUNG_AT_WARNING} & set(causes)
+    )
+    if may_requeue and restarts < 3 and (has_loss or (has_stopped and progressed)):
+        assert site.requests == [("requeue", "1")]
+    elif state == "RUNNING" and Cause.FIRST_NODE_LOST in causes:
+        assert site.requests == [("cancel", "1")]
+    else:
+        assert site.requests == []
+
+
+def test_an_ordinary_failure_asks_the_scheduler_nothing(site):
+    site.enter()
+    assert request(Cause.RANK_FAILED) is RequeueOutcome.REFUSED and site.calls == []
+
+
+def test_a_survivor_of_the_last_run_leaves_the_next_one_alone(site):
+    job = site.enter(hosts=["a", "b"])
+    job.restarts = 1
+    assert request(Cause.NODE_LOST, lost=["b"]) is RequeueOutcome.REFUSED
+    assert site.requests == [] and record.read(record.own_folder()) == []
+
+
+def test_an_exclusive_job_is_requeued_only_once_its_lost_node_is_given_up(site):
+    site.enter(hosts=["a", "b"], is_exclusive=True)
+    site.lose("b")
+    assert request(Cause.NODE_LOST, lost=["b"]) is RequeueOutcome.REQUEUED
+    assert site.patience <= site.now < site.patience + 10
+
+
+@pytest.mark.parametrize(
+    ("cause", "lost"), [(Cause.UNFINISHED, []), (Cause.HUNG_AT_WARNING, []), (Cause.NODE_LOST, ["b"])]
+)
+def test_the_batch_script_asks_for_a_command_that_cannot(site, monkeypatch, cause, lost):
+    site.enter(hosts=["a", "b"])
+    site.is_installed = False
+    assert request(cause, lost=lost) is RequeueOutcome.LEFT_TO_SCRIPT
+    site.is_installed = True
+    run_batch_script(monkeypatch, status=1)  # as from a launcher that hides its ranks' status
+    assert site.requests == [("requeue", "1")]
+    assert [attempt.cause.host for attempt in record.read(record.own_folder())] == lost
+
+
+def test_no_request_is_left_by_a_node_that_may_be_cut_off_or_for_no_progress(site):
+    site.enter(hosts=["a", "b"])
+    site.be_busy()
+    assert request(Cause.NODE_LOST, lost=["b"]) is RequeueOutcome.UNANSWERED
+    assert request(Cause.UNFINISHED, progressed=False) is RequeueOutcome.REFUSED
+    assert notes.find(notes.REQUEUE) is None
+
+
+def test_the_batch_script_requeues_a_failed_job_only_if_it_has_lost_a_node(site, monkeypatch):
+    site.enter(hosts=["a", "b"])
+    run_batch_script(monkeypatch, status=1)
+    assert site.requests == []
+    site.lose("b")
+    site.advance(site.patience)
+    run_batch_script(monkeypatch, status=1)
+    assert site.requests == [("requeue", "1")]
+
+
+def test_a_sentinel_waits_for_the_scheduler_to_lose_the_first_node_and_says_so_in_the_log(site, tmp_path):
+    site.enter(hosts=["a", "b"], node="b", stdout=str(tmp_path / "log"))
+    site.lose("a")
+    sentinel.see_to_job(1, is_back=lambda: False)
+    assert site.requests == [("requeue", "1")] and site.now >= site.patience
+    assert "Job 1 has lost a, so asking" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("turn", [1, 9])
+@pytest.mark.parametrize(
+    "trouble", ["it comes back", "we are cut off", "we were given up", "only we miss it"]
+)
+def test_a_sentinel_does_not_end_a_job_that_may_be_healthy(site, trouble, turn):
+    job = site.enter(hosts=["a", "b"], node="b")
+    if trouble != "only we miss it":
+        site.lose("a")
+    if trouble == "we are cut off":
+        site.be_busy()
+    if trouble == "we were given up":
+        job.hosts = ["a"]
+    sentinel.see_to_job(turn, is_back=lambda: trouble == "it comes back" and site.now > 20)
+    assert site.requests == []
+
+
+def test_a_lifeline_that_is_closed_is_made_again_until_the_listener_ends():
+    verdicts = []
+    with sockets.listen(local=True) as listener:
+        place = listener.getsockname()
+        thread = threading.Thread(target=lambda: verdicts.append(sentinel.watch([place], 0)), daemon=True)
+        thread.start()
+        listener.accept()[0].close()
+        second, _ = listener.accept()
+        assert verdicts == []
+    second.close()
+    assert wait_for(lambda: verdicts) == [False]
+
+
+def test_a_probe_tells_its_three_answers_apart(monkeypatch):
+    with sockets.listen(local=True) as listener:
+        place = listener.getsockname()
+        assert sockets.probe(*place) is Answer.ACCEPTED
+    assert sockets.probe(*place) is Answer.REFUSED
+
+    def time_out(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(socket, "create_connection", time_out)
+    assert sockets.probe(*place) is Answer.SILENT
+
+
+def test_a_loss_is_known_to_later_processes_until_the_node_answers_again(site):
+    site.enter(hosts=["a", "b", "c"])
+    site.lose("b")
+    assert hosts.living_hosts(current.allocation()) == ["a", "b", "c"]
+    hosts.remember_lost(["b"])
+    hosts._seen_lost.clear()  # as in another process of the job
+    assert hosts.living_hosts(current.allocation()) == ["a", "c"]
+    site.restore("b")
+    assert hosts.living_hosts(current.allocation()) == ["a", "b", "c"]
