@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nodewise as nw
-from nodewise._schedulers.slurm.sbatch_options import parse
+from nodewise._schedulers.slurm.sbatch_options import job_cpus, parse
 from nodewise._tasks.links.worker_jobs.job_policy import (
     Standing,
     drain,
@@ -76,7 +76,7 @@ def test_jobs_are_wanted_only_for_tasks_without_a_place():
     ],
 )
 def test_the_guess_of_a_jobs_size(words, needs, slots):
-    assert likely_slots(parse(words.split()), needs) == slots
+    assert likely_slots(job_cpus(parse(words.split())).least, needs) == slots
 
 
 def test_which_jobs_have_gpus():

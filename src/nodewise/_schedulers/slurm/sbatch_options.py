@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -58,29 +59,10 @@ NEXT_COMPONENT = Option((":",), ":")  # of a heterogeneous job
 
 def parse(words: Sequence[str]) -> list[Option]:
     """Pair options with their values. A stray word is refused: sbatch would take it for the script."""
-    options, rest = [], list(words)
+    options = []
+    rest = deque(words)
     while rest:
-        word = rest.pop(0)
-        if word == ":":
-            options.append(NEXT_COMPONENT)
-            continue
-        if not word.startswith("-") or word == "-":
-            raise BadValue(
-                f"{names_only(word)!r} is not an option of sbatch. The command goes after `--`, as in: "
-                "nodewise submit -N2 --time=1:00:00 -- nodewise run train.py"
-            )
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            wants_value = not equals and name not in _LONG_FLAGS.split()
-        else:
-            tail = word[1:].lstrip(_SHORT_FLAGS.replace("k", "")) or word[-1]  # flags may be run together
-            name, value = _LONG_NAMES.get(tail[0], tail[0]), tail[1:]
-            wants_value = not value and tail[0] not in _SHORT_FLAGS
-        spelled: tuple[str, ...] = (word,)
-        if wants_value and rest and rest[0] != ":" and not rest[0].startswith("-"):
-            value = rest.pop(0)
-            spelled = (f"{word}={value}",) if word.startswith("--") else (word, value)
-        options.append(Option(spelled, name, value))
+        options.append(_take_option(rest))
     for option in options:
         if option.name == "wrap":
             raise BadValue(
@@ -91,6 +73,33 @@ def parse(words: Sequence[str]) -> list[Option]:
                 f"{names_only(' '.join(option.words))!r} has a line break, which a script cannot hold. Remove it."
             )
     return options
+
+
+def _take_option(rest: deque[str]) -> Option:
+    """Takes the first word, and the next one too if that is its value."""
+    word = rest.popleft()
+    if word == ":":
+        return NEXT_COMPONENT
+    if not word.startswith("-") or word == "-":
+        raise BadValue(
+            f"{names_only(word)!r} is not an option of sbatch. The command goes after `--`, as in: "
+            "nodewise submit -N2 --time=1:00:00 -- nodewise run train.py"
+        )
+    is_long = word.startswith("--")
+    if is_long:
+        name, equals, value = word[2:].partition("=")
+        wants_value = not equals and name not in _LONG_FLAGS.split()
+    else:
+        # Flags may be run together before the letter that counts, as in -vp. What follows -k is its value.
+        tail = word[1:].lstrip(_SHORT_FLAGS.replace("k", "")) or word[-1]
+        letter = tail[0]
+        name = _LONG_NAMES.get(letter, letter)
+        value = tail[1:]
+        wants_value = not value and letter not in _SHORT_FLAGS
+    if not wants_value or not rest or rest[0] == ":" or rest[0].startswith("-"):
+        return Option((word,), name, value)
+    value = rest.popleft()
+    return Option((f"{word}={value}",) if is_long else (word, value), name, value)
 
 
 def names_only(word: str) -> str:
@@ -149,18 +158,26 @@ def time_limit(options: Sequence[Option], env: Mapping[str, str]) -> int | None:
 
 def parse_time(text: str) -> int | None:
     """The seconds in one of Slurm's lengths of time, such as 90, 1:30:00 or 2-12."""
-    if not (found := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}(?::\d{1,9}){0,2})", text)):
+    found = re.fullmatch(r"(?:(?P<days>\d{1,9})-)?(?P<rest>\d{1,9}(?::\d{1,9}){0,2})", text)
+    if not found:
         return None
-    parts = [int(part) for part in found[2].split(":")]
-    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return 86400 * int(found[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+    parts = [int(part) for part in found["rest"].split(":")]
+    begins_with_hours = found["days"] or len(parts) == 3
+    units = (3600, 60, 1) if begins_with_hours else (60, 1)
+    seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
+    return 86400 * int(found["days"] or 0) + seconds
 
 
-def own_warning(options: Sequence[Option], env: Mapping[str, str]) -> tuple[str, int] | None:
-    """The signal that the user asked for, and its lead in seconds."""
+class TimeWarning(NamedTuple):
+    signal: str  # its name without SIG, or its number
+    lead: int  # seconds before the time limit
+
+
+def own_warning(options: Sequence[Option], env: Mapping[str, str]) -> TimeWarning | None:
+    """The warning that the user asked for."""
     text = given(options, "signal") or env.get("SBATCH_SIGNAL", "")
-    found = re.fullmatch(r"(?:[BR]{1,2}:)?(?:SIG)?([A-Z0-9]+)(?:@(\d{1,9}))?", text.upper())
-    return (found[1], int(found[2] or 60)) if found else None
+    found = re.fullmatch(r"(?:[BR]{1,2}:)?(?:SIG)?(?P<signal>[A-Z0-9]+)(?:@(?P<lead>\d{1,9}))?", text.upper())
+    return TimeWarning(found["signal"], int(found["lead"] or 60)) if found else None
 
 
 def defaults(options: Sequence[Option], env: Mapping[str, str], job_name: str) -> list[Option]:
@@ -168,14 +185,12 @@ def defaults(options: Sequence[Option], env: Mapping[str, str], job_name: str) -
     # A warning that is due at once would end every attempt before it had done anything.
     lead = min(_LONGEST_LEAD, (time_limit(options, env) or 4 * _LONGEST_LEAD) // 4)
     wanted = [
-        ("job-name", job_name, ["job-name"]),
-        ("requeue", "", ["requeue", "no-requeue"]),
-        ("no-kill", "", ["no-kill"]),
-        ("open-mode", "append", ["open-mode"]),
-        ("signal", f"B:USR1@{lead}", ["signal"]),
+        f"--job-name={job_name}",
+        "--requeue",
+        "--no-kill",
+        "--open-mode=append",
+        f"--signal=B:USR1@{lead}",
     ]
-    return [
-        Option((f"--{name}={value}" if value else f"--{name}",), name, value)
-        for name, value, rivals in wanted
-        if not any(is_chosen(options, rival, env) for rival in rivals)
-    ]
+    if is_chosen(options, "no-requeue", env):
+        wanted.remove("--requeue")
+    return [option for option in parse(wanted) if not is_chosen(options, option.name, env)]

@@ -1,4 +1,4 @@
-"""A process that cancels a run's jobs when the caller ends, also if it is killed or Slurm does not answer then."""
+"""A process that cancels a run's jobs when the caller ends, also if it is killed or the queue is silent then."""
 
 import json
 import signal
@@ -8,15 +8,15 @@ import sys
 from ...._base.debug import swallow
 from ...._base.processes import STOP_SIGNALS, Reaper, python_running
 from ...._base.waiting import polling
-from ...._schedulers.slurm import queue
-from ...._schedulers.slurm.controller import SlurmError
+from ...._schedulers import current
+from ...._schedulers.errors import SchedulerError
 
 _PATIENCE = 900.0  # for a controller that is down. After that, the jobs still exit as soon as they start.
 
 
 class Janitor:
     def __init__(self) -> None:
-        self._told: list[list[str]] = []
+        self._told: tuple[list[str], str | None] = [], None
         self._process = subprocess.Popen(
             python_running("_tasks.links.worker_jobs.janitor", "main"),
             stdin=subprocess.PIPE,
@@ -27,12 +27,12 @@ class Janitor:
         self._reaper = Reaper()  # a child that the caller has forked would keep our own pipe open
         self._reaper.watch(self._process.pid, signal.SIGHUP)
 
-    def tell(self, calls: list[list[str]]) -> None:
-        """The arguments of each `scancel` that would be due if the caller ended now."""
-        if calls != self._told and self._process.stdin:
-            self._told = calls
+    def tell(self, jobs: list[str], name: str | None) -> None:
+        """What to cancel if the caller ended now: these jobs, and any with this name that has not started."""
+        if (jobs, name) != self._told and self._process.stdin:
+            self._told = jobs, name
             with swallow(OSError, ValueError):
-                self._process.stdin.write(json.dumps(calls).encode() + b"\n")
+                self._process.stdin.write(json.dumps(self._told).encode() + b"\n")
                 self._process.stdin.flush()
 
     def finish(self, patience: float) -> bool:
@@ -54,15 +54,19 @@ def main() -> None:
     # The reaper's signal may overtake the last line, so it only sets a limit to the wait for one.
     signal.signal(signal.SIGHUP, lambda *_: signal.alarm(1))
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    calls = []
+    jobs: list[str] = []
+    name = None
     with swallow(KeyboardInterrupt, ValueError):
         while line := sys.stdin.readline().strip():
-            calls = json.loads(line)
+            jobs, name = json.loads(line)
     signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    queue = current.queue()
     for _ in polling(_PATIENCE, 2, longest=60):
-        with swallow(SlurmError):
-            while calls:
-                queue.cancel(*calls[0])
-                del calls[0]
+        with swallow(SchedulerError):
+            if jobs:
+                queue.cancel(*jobs)
+                jobs = []
+            if name:
+                queue.cancel_waiting(name)
             return
     sys.exit(1)

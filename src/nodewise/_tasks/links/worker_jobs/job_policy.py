@@ -1,14 +1,14 @@
 """The decisions about worker jobs, as pure functions: how many to have, and when one is to leave."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
-from ...._schedulers.slurm.sbatch_options import Option, given
 from ...messages import Drain, Needs
 
 # An idle job stays for as long as it waited in the queue, which is what another would cost, within these limits.
-IDLE_LEAST, IDLE_MOST = 20.0, 300.0
+IDLE_LEAST = 20.0
+IDLE_MOST = 300.0
 _LONGEST_LEAD = 120.0  # as for the warning that Slurm is asked for
 _EARLY = 65.0  # Slurm may give that warning a minute early
 _SHORT_GRACE = 2.0
@@ -28,15 +28,15 @@ class Standing(NamedTuple):
 
 def drain(job: Standing, typical: float, grace: float | None) -> Drain | None:
     """How a job is to leave, or None while it may take tasks. A task may well take `typical` seconds."""
-    left, lead = job.limit - job.used, min(_LONGEST_LEAD, job.limit / 4)
+    left = job.limit - job.used
+    lead = min(_LONGEST_LEAD, job.limit / 4)
     usable = max(0.0, left - min(10.0, 1 + left / 10))  # the last results need time to arrive
     if job.signalled or left < lead:
         expires = left < lead or (job.is_spared and left < max(lead, job.lead) + _EARLY)
         if grace is None:
             grace = usable if left < math.inf else _SHORT_GRACE
-        return Drain(
-            "reached its time limit" if expires else "was told to stop", min(grace, usable), True, expires
-        )
+        reason = "reached its time limit" if expires else "was told to stop"
+        return Drain(reason, min(grace, usable), warn=True, expires=expires)
     # However long tasks take, a new job gets some: no other would have more time.
     if usable < typical and job.used > job.limit / 10:
         return Drain("reached its time limit", usable, expires=True)
@@ -55,15 +55,13 @@ def jobs_wanted(waiting: int, joined: int, slots_each: int, most: int) -> int:
     return min(most, joined + math.ceil(max(0, waiting) / slots_each))
 
 
-def likely_slots(options: Sequence[Option], needs: Needs) -> int:
-    """How many tasks a job will run at once. Too low a guess only queues jobs that are then cancelled."""
+def likely_slots(cpus: int, needs: Needs) -> int:
+    """How many tasks a job with that many CPUs will run at once.
 
-    def count(*names: str) -> int:
-        return (
-            max(int(text) if (text := given(options, name) or "").isdecimal() else 1 for name in names) or 1
-        )
-
-    cpus = count("cpus-per-task", "c") * count("ntasks", "n", "ntasks-per-node", "nodes", "N")
-    return needs.workers_per_node or (
-        1 if needs.gpus_per_task else max(1, cpus // (needs.cpus_per_task or 1))
-    )
+    Too low a guess only queues jobs that are then cancelled.
+    """
+    if needs.workers_per_node:
+        return needs.workers_per_node
+    if needs.gpus_per_task:
+        return 1
+    return max(1, cpus // (needs.cpus_per_task or 1))

@@ -1,247 +1,366 @@
-"""Keeps the wanted number of worker jobs in Slurm's queue.
+"""Keeps the wanted number of worker jobs in the scheduler's queue.
 
-Slurm's commands may take a minute, so they all run in one thread here. The link only sets what it wants, and reads
+The queue's calls may take a minute, so they all run in one thread here. The link only sets what it wants, and reads
 what was last seen.
 """
 
+import enum
 import math
-import re
 import threading
 import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
+from ...._base.debug import debug
 from ...._base.errors import NodewiseError
 from ...._base.sockets import connect_timeout
 from ...._base.text import counted, printable, warn
-from ...._base.waiting import Notices, polling
-from ...._schedulers.slurm import queue, requeueing, sbatch_options
-from ...._schedulers.slurm.controller import SlurmError
+from ...._base.waiting import BackOff, Notices, polling
+from ...._schedulers.errors import SchedulerError, SchedulerSilent
+from ...._schedulers.jobs import JobPhase, QueuedJob, phase_of
+from ...._schedulers.protocols import Queue
 from . import job_policy
 from .janitor import Janitor
-from .job_script import JobScript
 
-_LONGEST_PAUSE = 30.0  # between two queries
+_LONGEST_PAUSE = 30.0  # between two questions
+_FIRST_BACK_OFF = 2.0
 _LONGEST_BACK_OFF = 300.0
 _BENEFIT_OF_DOUBT = 10.0  # after the first job has died, for others that are starting
-# After these, unlike after a refusal, sbatch's job may exist.
-_NO_ANSWER = re.compile(
-    r"timed out|unable to contact|connection (refused|reset)|temporarily|zero bytes|backup controller|gave no job id",
-    re.IGNORECASE,
-)
+
+
+class JobSource(Protocol):
+    """Where worker jobs come from. It alone knows the scheduler's options."""
+
+    limit: float  # each job's time limit, in seconds
+    own_name: str | None  # a name that only this run's jobs have, unless the user has chosen another
+
+    def submit(self, count: int, avoid: Collection[str]) -> list[str]:
+        """Queue that many jobs, which are to keep off those nodes, and return their ids."""
+
+    def last_words(self, job: str) -> str:
+        """The end of a job's log, as the end of a message."""
 
 
 @dataclass
-class Job:
+class WorkerJob:
+    """Times are those of `time.monotonic`."""
+
     id: str
     limit: float
     submitted: float = field(default_factory=time.monotonic)
-    state: str = "PENDING"
+    state: str = "PENDING"  # as in `QueuedJob`
     reason: str = "None"
-    seen: float = -math.inf  # when Slurm was asked for those
+    seen: float = -math.inf  # when the queue was asked for those two
     started: float | None = None
     joined: bool = False
     is_leaving: bool = False  # by itself, in good order
     cancel_at: float = math.inf
 
     @property
+    def phase(self) -> JobPhase:
+        return phase_of(self.state)
+
+    @property
     def is_live(self) -> bool:
-        return self.state != "COMPLETING" and not queue.has_ended(self.state)
+        return self.phase not in (JobPhase.ENDING, JobPhase.ENDED)
+
+    def update(self, seen: QueuedJob | None, now: float) -> None:
+        """`seen` is None if the queue has forgotten the job."""
+        self.seen = now
+        if seen is None:
+            self.state = "COMPLETED"
+            return
+        self.reason = seen.reason
+        self.limit = seen.limit
+        if seen.phase is JobPhase.RUNNING:
+            self.state = "RUNNING"
+            self.started = now - seen.used
+        else:
+            self.state = seen.state
+
+
+class _Demand(NamedTuple):
+    waiting: int = 0  # tasks that have no place
+    slots_each: int = 1
+    working: Sequence[WorkerJob] = ()
+
+
+class _FirstDeath(NamedTuple):
+    """A job ended before any had joined. Unless one joins soon, the others are taken to be as broken."""
+
+    at: float
+    message: str
+
+
+class _RunPhase(enum.Enum):
+    STARTING = enum.auto()  # No job has joined yet, so a refusal or a death ends the run.
+    WORKING = enum.auto()  # One has, so those only delay the next job.
+    CLOSED = enum.auto()
+
+
+class _Pace:
+    """When to ask the queue: soon after an event or the start of an outage, and then ever more rarely."""
+
+    def __init__(self) -> None:
+        self.asked_at = time.monotonic()
+        self.event_at = self.asked_at
+        self.silent_since: float | None = None
+        self._notices = Notices(0)
+
+    def is_due(self, now: float) -> bool:
+        if self.silent_since is None:
+            pause = max(1, self.asked_at - self.event_at)
+        else:
+            pause = 1 + (self.asked_at - self.silent_since) / 2
+        return now >= self.asked_at + min(pause, _LONGEST_PAUSE)
+
+    def note_failure(self) -> bool:
+        """Returns whether the user should be told."""
+        self.asked_at = time.monotonic()
+        if self.silent_since is None:
+            self.silent_since = self.asked_at
+            self._notices = Notices(0)
+        # The head start makes the second notice come after 15 s, and not at once.
+        return self._notices.is_due(self.asked_at - self.silent_since + 15)
 
 
 class JobQueue:
-    def __init__(self, script: JobScript, most: int) -> None:
-        self.jobs: dict[str, Job] = {}  # until they have ended
-        self.avoid: set[str] = set()  # nodes
+    def __init__(self, queue: Queue, source: JobSource, most: int, janitor: Janitor) -> None:
+        self._queue = queue
+        self._source = source
+        self._most = most
+        self._janitor = janitor
+        self._woken = threading.Event()
+        self._thread = threading.Thread(target=self._main, name="nodewise-worker-jobs", daemon=True)
+
+        # The link reads these.
+        self.jobs: dict[str, WorkerJob] = {}  # until they have ended
         self.error: BaseException | None = None
-        self._script, self._most = script, most
-        self._demand: tuple[int, int, list[Job]] = 0, 1, []
-        self._limit = sbatch_options.time_limit(script.options, {}) or math.inf
-        self._anyone_joined = self._closed = self._unsure = False
-        self._array_most, self._failures, self._submit_at = most, 0, 0.0
-        self._event = self._asked = self._needed = time.monotonic()
-        self._outage: tuple[float, Notices] | None = None
-        self._first_death: tuple[float, str] | None = None
-        self._woken, self._janitor = threading.Event(), Janitor()
-        self._thread = threading.Thread(target=self._main, name="nodewise-slurm", daemon=True)
+
+        # The link sets these.
+        self.avoid: set[str] = set()  # nodes
+        self._phase = _RunPhase.STARTING
+        self._demand = _Demand()
+
+        # These are the thread's own.
+        self._pace = _Pace()
+        self._back_off = BackOff(_FIRST_BACK_OFF, _LONGEST_BACK_OFF)
+        self._largest_array = most
+        self._all_needed_at = time.monotonic()  # when there were last no more jobs than were wanted
+        self._may_have_strays = False  # jobs that the scheduler took without giving us their ids
+        self._first_death: _FirstDeath | None = None
 
     def start(self) -> None:
         self._thread.start()
 
-    def want(self, waiting: int, slots_each: int, joined: list[Job]) -> None:
-        before, self._demand = self._wanted, (waiting, slots_each, joined)
+    def want(self, waiting: int, slots_each: int, working: Sequence[WorkerJob]) -> None:
+        before = self._wanted
+        self._demand = _Demand(waiting, slots_each, working)
         if self._wanted > before:
             self._woken.set()
 
     @property
     def _wanted(self) -> int:
-        # A job that Slurm has ended may still be handing back its tasks. It must not be replaced twice.
-        waiting, slots_each, joined = self._demand
-        return job_policy.jobs_wanted(waiting, sum(job.is_live for job in joined), slots_each, self._most)
+        demand = self._demand
+        # A job that the scheduler has ended may still be handing back its tasks. It must not be replaced twice.
+        working = sum(job.is_live for job in demand.working)
+        return job_policy.jobs_wanted(demand.waiting, working, demand.slots_each, self._most)
+
+    def live_jobs(self) -> list[WorkerJob]:
+        return [job for job in list(self.jobs.values()) if job.is_live]
 
     def wind_down(self) -> None:
         """Queued jobs would only start in the place of those that now end."""
-        self._demand, self._needed = (0, 1, []), -math.inf
+        self._demand = _Demand()
+        self._all_needed_at = -math.inf
         self._woken.set()
 
-    def join(self, name: str) -> Job:
-        """A job may be new to us: Slurm can take one without saying so."""
-        job = self.jobs.setdefault(name, Job(name, self._limit))
-        job.joined, job.state, job.started = True, "RUNNING", job.started or time.monotonic()
-        self._anyone_joined, self._failures = True, 0
+    def join(self, name: str) -> WorkerJob:
+        """Note that a job's worker has reached us. The job may be a stray, and so be new to us."""
+        job = self._add(name)
+        job.joined = True
+        job.state = "RUNNING"
+        job.started = job.started or time.monotonic()
+        job.is_leaving = False
+        job.cancel_at = math.inf
+        if self._phase is _RunPhase.STARTING:
+            self._phase = _RunPhase.WORKING
+        self._back_off.reset()
         self.look_soon()
         return job
 
     def look_soon(self) -> None:
-        """Queries follow an event closely, and then ever more rarely."""
-        self._event = time.monotonic()
+        self._pace.event_at = time.monotonic()
         self._woken.set()
 
     def close(self) -> None:
-        self._closed = True
+        self._phase = _RunPhase.CLOSED
         self._woken.set()
         if self._thread.is_alive():
-            self._thread.join(3)  # it may be about to learn a new job's id
+            self._thread.join(3)  # It may be about to learn a new job's id.
         self._brief_janitor()
         if not self._janitor.finish(10):
             warn(
-                "Slurm does not answer. The run's jobs will be cancelled when it does, or exit as they start."
+                f"{self._queue.name} does not answer. The run's jobs will be cancelled when it does, or exit as "
+                "they start."
             )
 
     def _main(self) -> None:
         try:
-            while not self._closed:
-                try:
-                    self._step(time.monotonic())
-                except SlurmError as error:
-                    self._note_outage(error)
-                self._brief_janitor()
+            while not self._has_closed():
+                self.tend()
                 self._woken.wait(0.25)
                 self._woken.clear()
         except Exception as error:
             self.error = error
 
-    def _step(self, now: float) -> None:
-        if self._outage:  # a request would only wait in the controller's backlog, and take effect much later
-            if now < self._asked + min(_LONGEST_PAUSE, 1 + (self._asked - self._outage[0]) / 2):
-                return
-            self._look()
-        elif (self.jobs or self._unsure) and now > self._asked + min(
-            max(1, self._asked - self._event), _LONGEST_PAUSE
-        ):
-            self._look()
-        live = [job for job in list(self.jobs.values()) if job.is_live]
-        self._judge_first_death(now, any(job.started for job in live))
-        if len(live) <= self._wanted:
-            self._needed = now
-        # A queued job has a place in the queue to lose, so it outlasts a short lull.
-        keep = self._wanted if now > self._needed + job_policy.IDLE_LEAST else self._most
-        surplus = sorted(live, key=lambda job: not job.started)[keep:]
-        if due := [job for job in live if now >= job.cancel_at] + [job for job in surplus if not job.started]:
-            queue.cancel(*(job.id for job in due))
-            for job in due:
-                self.jobs.pop(job.id, None)
-        elif len(live) >= self._wanted:
-            self._array_most = self._most
-        elif now >= self._submit_at and not self._first_death:
-            self._submit(len(live))
+    def tend(self) -> None:
+        """One round of the thread: look if that is due, and then cancel or submit. Raises if the run cannot go on."""
+        now = time.monotonic()
+        try:
+            has_reason_to_look = self.jobs or self._may_have_strays or self._pace.silent_since is not None
+            if has_reason_to_look and self._pace.is_due(now):
+                self._look()
+            # In an outage, a request would only wait in the controller's backlog, and take effect much later.
+            if self._pace.silent_since is None:
+                self._adjust(now)
+        except SchedulerError as error:
+            if self._pace.note_failure():
+                news = f"{self._queue.name} does not answer, and will be asked again. Running tasks go on."
+                warn(printable(f"{news} {error}"))
+        self._brief_janitor()
+
+    def _add(self, name: str) -> WorkerJob:
+        return self.jobs.setdefault(name, WorkerJob(name, self._source.limit))
 
     def _look(self) -> None:
-        self._asked = now = time.monotonic()
-        found = queue.own_jobs()
-        self._outage = None
-        if self._unsure:
+        now = self._pace.asked_at = time.monotonic()
+        found = self._queue.jobs()
+        self._pace.silent_since = None
+        if self._may_have_strays:
             for each in found.values():
-                if each.name == self._script.own_name and each.state == "PENDING":
-                    self.jobs.setdefault(each.id, Job(each.id, self._limit))
-        dead = []
+                if each.name == self._source.own_name and each.state == "PENDING":
+                    self._add(each.id)
+        deaths = {}
         for job in list(self.jobs.values()):
-            if job.started and job.started > now:  # it has joined since we asked
-                continue
-            seen = found.get(job.id)
-            job.state, job.seen = seen.state if seen else "COMPLETED", now
-            if job.state in requeueing.RUNNING:
-                job.state = "RUNNING"
-            if seen:
-                job.reason, job.limit = seen.reason, seen.limit
-                job.started = now - seen.used if job.state == "RUNNING" else job.started
-            if job.state == "PENDING" and job.started:  # requeued, so it will join anew
-                self.jobs[job.id] = Job(job.id, job.limit)
-            elif queue.has_ended(job.state):
-                del self.jobs[job.id]
-                if not job.joined and job.state != "PREEMPTED":
-                    how = f" as {seen.state}, with status {seen.status}," if seen else ""
-                    dead.append((job, f"ended{how} before it joined the run"))
-            elif job.state == "RUNNING" and seen and not job.joined and seen.used > connect_timeout():
-                job.cancel_at = now
-                dead.append(
-                    (job, f"did not join the run within {connect_timeout():g} s (NODEWISE_CONNECT_TIMEOUT)")
-                )
-        if dead:
-            (job, what), others = dead[0], len(dead) - 1
-            also = f", as did {counted(others, 'other')}" if others else ""
-            message = f"Worker job {job.id} {what}{also}. {self._script.last_words(job.id)}"
-            if self._anyone_joined:
-                self._back_off(message)
-            else:
-                self._first_death = self._first_death or (now, message)
+            has_joined_since = job.started and job.started > now
+            if not has_joined_since:
+                how = self._take_news(job, found.get(job.id), now)
+                if how:
+                    deaths[job.id] = how
+        if deaths:
+            self._note_deaths(deaths, now)
+
+    def _take_news(self, job: WorkerJob, seen: QueuedJob | None, now: float) -> str | None:
+        """Returns what became of the job, if it has come to nothing."""
+        job.update(seen, now)
+        if job.state == "PENDING" and job.started:  # It was requeued, so it will join anew.
+            self.jobs[job.id] = WorkerJob(job.id, job.limit)
+        elif job.phase is JobPhase.ENDED:
+            del self.jobs[job.id]
+            if not job.joined and job.state != "PREEMPTED":
+                how = f" as {seen.state}, with status {seen.status}," if seen else ""
+                return f"ended{how} before it joined the run"
+        elif job.phase is JobPhase.RUNNING and not job.joined and seen and seen.used > connect_timeout():
+            job.cancel_at = now
+            return f"did not join the run within {connect_timeout():g} s (NODEWISE_CONNECT_TIMEOUT)"
+        return None
+
+    def _note_deaths(self, deaths: dict[str, str], now: float) -> None:
+        first, *others = deaths
+        also = f", as did {counted(len(others), 'other')}" if others else ""
+        message = f"Worker job {first} {deaths[first]}{also}. {self._source.last_words(first)}"
+        if self._phase is not _RunPhase.STARTING:
+            self._pause_submitting(message)
+        elif not self._first_death:
+            self._first_death = _FirstDeath(now, message)
+
+    def _adjust(self, now: float) -> None:
+        live = self.live_jobs()
+        self._judge_first_death(now, others_are_starting=any(job.started for job in live))
+        unwanted = self._unwanted(live, now)
+        if unwanted:
+            debug(f"cancelling worker jobs that are not wanted: {', '.join(unwanted)}")
+            self._queue.cancel(*unwanted)
+            for name in unwanted:
+                self.jobs.pop(name, None)
+        elif len(live) >= self._wanted:
+            self._largest_array = self._most
+        elif self._back_off.is_due() and not self._first_death:
+            self._submit(len(live))
 
     def _judge_first_death(self, now: float, others_are_starting: bool) -> None:
-        if self._first_death:
-            when, message = self._first_death
-            if self._anyone_joined:
-                self._first_death = None
-                self._back_off(message)
-            elif not others_are_starting or now > when + _BENEFIT_OF_DOUBT:
-                raise NodewiseError(message)
+        death = self._first_death
+        if not death:
+            return
+        if self._phase is not _RunPhase.STARTING:
+            self._first_death = None
+            self._pause_submitting(death.message)
+        elif not others_are_starting or now > death.at + _BENEFIT_OF_DOUBT:
+            raise NodewiseError(death.message)
+
+    def _unwanted(self, live: list[WorkerJob], now: float) -> list[str]:
+        """The jobs whose time to be cancelled has come, and the queued ones that are too many."""
+        if len(live) <= self._wanted:
+            self._all_needed_at = now
+        # A queued job has a place in the queue to lose, so it outlasts a short lull.
+        is_long_lull = now > self._all_needed_at + job_policy.IDLE_LEAST
+        keep = self._wanted if is_long_lull else self._most
+        started_first = sorted(live, key=lambda job: not job.started)
+        overdue = [job.id for job in live if now >= job.cancel_at]
+        return overdue + [job.id for job in started_first[keep:] if not job.started]
 
     def _submit(self, live: int) -> None:
-        before = None
-        for _ in polling(1):  # the caller is still reading items, and one array is better than several
-            if self._wanted in (before, self._most):
-                break
-            before = self._wanted
-        if self._closed or (count := min(self._wanted - live, self._array_most)) < 1:
+        self._let_demand_settle()
+        count = min(self._wanted - live, self._largest_array)
+        if count < 1 or self._has_closed():
             return
-        was_unsure, self._unsure = self._unsure, True
+        had_strays = self._may_have_strays
+        self._may_have_strays = True  # The caller may be killed before the ids are known.
         self._brief_janitor()
         try:
-            names = self._script.submit(count, sorted(self.avoid))
-        except SlurmError as error:
+            names = self._source.submit(count, sorted(self.avoid))
+        except SchedulerError as error:
             # A limit on the queue or on arrays refuses the whole array, and may allow a smaller one.
-            self._array_most = max(1, count // 2)
-            if _NO_ANSWER.search(str(error)):
+            self._largest_array = max(1, count // 2)
+            if isinstance(error, SchedulerSilent):
                 raise
-            self._unsure = was_unsure
+            self._may_have_strays = had_strays
             if count == 1:
                 self._note_refusal(printable(str(error), keep="\n"), live)
         else:
-            if self._closed:  # meanwhile, so the janitor may have finished already
-                queue.cancel(*names)
+            if self._has_closed():  # Then the janitor may have finished already.
+                self._queue.cancel(*names)
             for name in names:
-                self.jobs.setdefault(name, Job(name, self._limit))
-            self._unsure, self._asked = was_unsure, time.monotonic()
+                self._add(name)
+            self._may_have_strays = had_strays
+            self._pace.asked_at = time.monotonic()
             self.look_soon()
         self._woken.set()
 
+    def _has_closed(self) -> bool:
+        return self._phase is _RunPhase.CLOSED
+
+    def _let_demand_settle(self) -> None:
+        """The caller may still be reading items, and one array is better than several."""
+        before = None
+        for _ in polling(1):
+            if self._wanted in (before, self._most):
+                return
+            before = self._wanted
+
     def _note_refusal(self, said: str, live: int) -> None:
-        if not live and not self._anyone_joined:
-            raise NodewiseError(f"Slurm refused the worker jobs:\n{said}")
-        self.avoid = set()  # they may have been all that fit
-        self._back_off(f"Slurm refuses another worker job, beside the {live} that the run has:\n{said}")
+        if not live and self._phase is _RunPhase.STARTING:
+            raise NodewiseError(f"{self._queue.name} refused the worker jobs:\n{said}")
+        self.avoid = set()  # Those nodes may have been all that fit.
+        self._pause_submitting(
+            f"{self._queue.name} refuses another worker job, beside the {live} that the run has:\n{said}"
+        )
 
-    def _back_off(self, message: str) -> None:
-        self._failures += 1
-        pause = min(2.0 ** min(self._failures, 10), _LONGEST_BACK_OFF)
-        self._submit_at = time.monotonic() + pause
-        warn(f"{message}\nThe run goes on, and submits no job for {pause:g} s.")
-
-    def _note_outage(self, error: SlurmError) -> None:
-        self._asked = now = time.monotonic()
-        since, notices = self._outage = self._outage or (now, Notices(0))
-        if notices.is_due(now - since + 15):
-            warn(printable(f"Slurm does not answer, and will be asked again. Running tasks go on. {error}"))
+    def _pause_submitting(self, why: str) -> None:
+        warn(f"{why}\nThe run goes on, and submits no job for {self._back_off.fail():g} s.")
 
     def _brief_janitor(self) -> None:
-        names = [job.id for job in list(self.jobs.values()) if job.is_live and not job.is_leaving]
-        by_name = ["--me", "--state=PENDING", f"--name={self._script.own_name}"]
-        self._janitor.tell([names] * bool(names) + [by_name] * bool(self._unsure and self._script.own_name))
+        jobs = [job.id for job in self.live_jobs() if not job.is_leaving]
+        self._janitor.tell(jobs, self._source.own_name if self._may_have_strays else None)

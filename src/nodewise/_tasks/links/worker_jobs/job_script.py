@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 import secrets
@@ -18,86 +19,95 @@ from ...._base.processes import entry_command
 from ...._base.text import printable
 from ...._jobs import logs, sending, snapshot
 from ...._jobs.slurm import Slurm
+from ...._schedulers.errors import SchedulerMissing
 from ...._schedulers.slurm import sbatch_options
-from ...._schedulers.slurm.controller import SlurmError
-from ...._schedulers.slurm.sbatch_options import given, is_chosen
+from ...._schedulers.slurm.sbatch_options import Option, given, is_chosen
 
 _LOGS = "nodewise-logs"
 _UNFIT = {
-    ("array", "a"): "Give the number of jobs as jobs=.",
-    ("wait", "W", "test-only"): "Leave it out.",
-    ("clusters", "M"): "Set SLURM_CLUSTERS instead, which reaches all of Slurm's commands.",
-    (":",): "A worker job has one component.",
+    "array": "Give the number of jobs as jobs=.",
+    "wait": "Leave it out.",
+    "test-only": "Leave it out.",
+    "clusters": "Set SLURM_CLUSTERS instead, which reaches all of Slurm's commands.",
+    ":": "A worker job has one component.",
 }
 
 
 def asks_for_gpus(slurm: Slurm) -> bool:
-    return any(
-        option.name.startswith(("gpus", "G"))
-        or (option.name in ("gres", "tres-per-task") and "gpu" in option.value)
-        for option in sbatch_options.parse(slurm.words)
-        if not re.search(r"(^|[:=])0$", option.value)
-    )
+    return any(map(_is_for_gpus, sbatch_options.parse(slurm.words)))
+
+
+def _is_for_gpus(option: Option) -> bool:
+    if re.search(r"(^|[:=])0$", option.value):  # It asks for none.
+        return False
+    is_generic = option.name in ("gres", "tres-per-task")
+    return option.name.startswith("gpus") or (is_generic and "gpu" in option.value)
 
 
 def check(slurm: Slurm) -> None:
     options = sbatch_options.parse(slurm.words)
-    for names, advice in _UNFIT.items():
-        for name in names:
-            if given(options, name) is not None:
-                raise BadValue(f"sbatch's option {name!r} cannot be used for the jobs of a map. {advice}")
+    for name, advice in _UNFIT.items():
+        if given(options, name) is not None:
+            raise BadValue(f"sbatch's option {name!r} cannot be used for the jobs of a map. {advice}")
     if not shutil.which("sbatch"):
-        raise SlurmError(
+        raise SchedulerMissing(
             "engine=nw.Slurm(...) needs sbatch, which is not on PATH. Run this on a login node, or leave out "
             "engine= to use this machine."
         )
 
 
 class JobScript:
-    """`folder` is where the caller was, and `log_dir` the map's own option."""
+    """A `JobSource`. `folder` is where the caller was, and `log_dir` the map's own option."""
 
     def __init__(self, slurm: Slurm, folder: str, log_dir: str | None) -> None:
-        self.options = sbatch_options.parse(slurm.words)
+        options = self._options = sbatch_options.parse(slurm.words)
         self.credentials: dict[str, Any] = {}
+        self.limit: float = sbatch_options.time_limit(options, {}) or math.inf
+        self.lead = _lead(options)
+
         tag = f"nodewise-map-{secrets.token_hex(4)}"
-        # Only a name of our own tells the run's jobs from all others.
-        self.own_name = None if is_chosen(self.options, "job-name", os.environ) else tag
+        self.own_name = None if is_chosen(options, "job-name", os.environ) else tag
         usual = Path(folder, _LOGS)
         self._made_parent = not log_dir and not os.path.lexists(usual)
-        self._logs = (
-            None if is_chosen(self.options, "output", os.environ) else _log_folder(log_dir or usual, tag)
-        )
-        self._words = [*slurm.words, f"--chdir={Path(folder, given(self.options, 'chdir') or '')}"]
-        self._words += [f"--job-name={tag}"] * bool(self.own_name)
-        # A new job starts sooner than a requeued one, which Slurm holds back for two minutes.
-        self._words += ["--no-requeue"] * (given(self.options, "requeue") is None)
+        self._logs = None if is_chosen(options, "output", os.environ) else _log_folder(log_dir or usual, tag)
+
+        self._words = [*slurm.words, f"--chdir={Path(folder, given(options, 'chdir') or '')}"]
+        if self.own_name:
+            self._words.append(f"--job-name={tag}")
+        if given(options, "requeue") is None:
+            # A new job starts sooner than a requeued one, which Slurm holds back for two minutes.
+            self._words.append("--no-requeue")
         self._variables = snapshot.take([], Path(folder)) if slurm.snapshot else {}
 
     def submit(self, count: int, avoid: Collection[str]) -> list[str]:
-        """Several jobs go as one array. `avoid` names nodes."""
-        words = [*self._words, *[f"--array=0-{count - 1}"] * (count > 1)]
+        """Several jobs go as one array."""
+        words = list(self._words)
+        if count > 1:
+            words.append(f"--array=0-{count - 1}")
         if avoid:
-            words.append(f"--exclude={','.join(filter(None, [given(self.options, 'exclude'), *avoid]))}")
+            excluded = filter(None, [given(self._options, "exclude"), *avoid])
+            words.append(f"--exclude={','.join(excluded)}")
         if self._logs:
-            words.append(
-                f"--output={str(self._logs).replace('%', '%%')}/{'%A_%a' if count > 1 else '%j'}.log"
-            )
+            log = "%A_%a.log" if count > 1 else "%j.log"
+            words.append(f"--output={str(self._logs).replace('%', '%%')}/{log}")
         command = entry_command("worker-job")
         job, receipt = sending.prepare(words, command, frozen=False, variables=self._variables)
         # Slurm keeps a script from other users, and brings it to nodes that share no disk with us.
         keys = f"exec <<'CREDENTIALS'\n{json.dumps(self.credentials)}\nCREDENTIALS\n"
+        # The keys go before the first line that is no comment, since sbatch reads options only up to there.
         script = re.sub(r"^(?!#)", lambda _: keys, job.script, count=1, flags=re.MULTILINE)
         number = sending.send(dataclasses.replace(job, script=script), receipt)
         return [f"{number}_{index}" for index in range(count)] if count > 1 else [number]
 
     def last_words(self, job: str) -> str:
-        """The end of a job's log, as the end of a message."""
-        if not (paths := logs.find(job)):
+        paths = list(logs.find(job))
+        if not paths:
             where = self._logs or "the folder of its output="
             return f"It left no log. Can its node write to {where}?"
-        if not (tail := logs.tail(job, 20).strip()):
-            return f"Its log, {next(iter(paths))}, is empty."
-        return f"Its log, {next(iter(paths))}, ends:\n" + printable(tail, keep="\n\t")
+        tail = logs.tail(job, 20).strip()
+        if not tail:
+            return f"Its log, {paths[0]}, is empty."
+        return f"Its log, {paths[0]}, ends:\n" + printable(tail, keep="\n\t")
 
     def remove_empty_logs(self) -> None:
         with swallow(OSError):
@@ -110,8 +120,17 @@ class JobScript:
                     self._logs.parent.rmdir()
 
 
+def _lead(options: list[Option]) -> int:
+    """How many seconds before its time limit a job is to be warned."""
+    with_ours = [*sbatch_options.defaults(options, os.environ, ""), *options]
+    warning = sbatch_options.own_warning(with_ours, os.environ)
+    return warning.lead if warning else 0
+
+
 def _log_folder(usual: str | Path, name: str) -> Path:
-    for parent in filter(None, [usual, (root := home()) and root / _LOGS]):
+    root = home()
+    parents = [usual, root / _LOGS] if root else [usual]
+    for parent in parents:
         # Where another user has the folder, as they may if both start in /tmp, the home takes its place.
         with swallow(OSError, ForeignFolder):
             folder = Path(parent, name)

@@ -2,48 +2,59 @@
 
 import contextlib
 import math
-import os
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...._base.debug import debug
 from ...._base.text import counted, duration, listed, printable, warn
 from ...._base.waiting import Notices
-from ...._jobs.slurm import Slurm
-from ...._schedulers.slurm import sbatch_options
-from ...messages import DONE, Drain, Needs, Offer, Order, Report, Work
+from ...._jobs.slurm import Slurm, job_cpus
+from ...._schedulers import current
+from ...._schedulers.jobs import JobPhase
+from ...messages import DONE, SECONDS, STATUS, Drain, Needs, Offer, Order, Report, Work
 from ...scheduling.fleet import Event
+from ...scheduling.member import Member
 from .. import own_cluster
 from ..dask_link import DaskLink
 from . import job_policy
-from .job_queue import Job, JobQueue
+from .janitor import Janitor
+from .job_queue import JobQueue, WorkerJob
 from .job_script import JobScript
 
 _TICK = 0.1
 _FIRST_NOTICE = 10.0
 _EXIT_SECONDS = 10.0  # for a job to end by itself once its pools have
 _VERDICT_SECONDS = 3.0  # for Slurm to say why a worker was signalled, or has vanished
-_SLURMS_DOING = "CANCELLED", "PREEMPTED", "TIMEOUT", "SUSPENDED", "PENDING", "REQUEUED"
+_SCHEDULERS_DOING = "CANCELLED", "PREEMPTED", "TIMEOUT", "SUSPENDED", "PENDING", "REQUEUED"
+
+
+class _Told(NamedTuple):
+    """How a pool was told to leave."""
+
+    drain: Drain
+    ends_at: float  # its grace
 
 
 @dataclass
-class _Pool:
-    member: "_Member"
+class _JobNode:
+    """One node of a job that has joined, where a pool runs."""
+
+    joined: "_JoinedJob"
     node: str
-    slots: int = 0  # none until its first order
-    held: int = 0
-    told: tuple[Drain, float] | None = None  # and when that grace ends
+    told: _Told | None = None
 
 
 @dataclass
-class _Member:
+class _JoinedJob:
     """A job that has joined, with a pool for each of its nodes."""
 
-    job: Job
-    pools: dict[str, _Pool] = field(default_factory=dict)
+    job: WorkerJob
+    pools: dict[str, _JobNode] = field(default_factory=dict)
     busy: float = field(default_factory=time.monotonic)  # when it last had a task
     signalled: float | None = None
     is_set_aside: bool = False
@@ -53,7 +64,7 @@ class _Member:
 
     def has_verdict(self, now: float) -> bool:
         """Slurm may not know yet that a job has ended, and says why only once it has."""
-        is_known = bool(self.signalled) or self.job.state not in ("RUNNING", "COMPLETING")
+        is_known = bool(self.signalled) or self.job.phase not in (JobPhase.RUNNING, JobPhase.ENDING)
         return (self.job.seen > self.asked and is_known) or now > self.asked + _VERDICT_SECONDS
 
 
@@ -61,16 +72,19 @@ class SlurmJobs:
     """The `Link` to those jobs."""
 
     def __init__(self, slurm: Slurm, work: Work, needs: Needs) -> None:
-        self._most, self._grace = slurm.jobs, work.grace
-        self._members: dict[str, _Member] = {}
-        self._pools: dict[str, _Pool] = {}
+        self._most = slurm.jobs
+        self._grace = work.grace
+        self._joined: dict[str, _JoinedJob] = {}
+        self._pools: dict[str, _JobNode] = {}
+        self._members: Mapping[str, Member] = {}  # the fleet's record of those pools
         self._recent: deque[float] = deque(maxlen=200)  # how long tasks took
-        self._tasks, self._reviewed, self._biggest = 0, 0.0, 0
+        self._tasks = 0  # that are unfinished
+        self._reviewed = 0.0
+        self._biggest = 0  # the most slots that a job has had
         self._waiting: tuple[float, Notices] | None = None
         script = JobScript(slurm, work.folder, work.log_dir)
-        self._guess = job_policy.likely_slots(script.options, needs)
-        options = [*sbatch_options.defaults(script.options, os.environ, ""), *script.options]
-        self._lead = (sbatch_options.own_warning(options, os.environ) or ("", 0))[1]
+        self._guess = job_policy.likely_slots(job_cpus(slurm).least, needs)
+        self._lead = script.lead
 
         def submit(credentials: dict[str, Any]) -> None:
             script.credentials = credentials
@@ -86,7 +100,7 @@ class SlurmJobs:
 
         with contextlib.ExitStack() as stack:
             stack.callback(script.remove_empty_logs)
-            self._queue = JobQueue(script, slurm.jobs)
+            self._queue = JobQueue(current.queue(), script, slurm.jobs, Janitor())
             stack.callback(self._queue.close)
             self._stack = stack.pop_all()
         # Dask takes a second to start. Meanwhile we learn how many jobs are wanted, and submit them.
@@ -103,23 +117,38 @@ class SlurmJobs:
         jobs = list(self._queue.jobs.values())
         return bool(self._pools) and all(job.joined or not job.started for job in jobs)
 
+    def follow(self, members: Mapping[str, Member]) -> None:
+        self._members = members
+
     def want(self, tasks: int) -> int:
         self._tasks = tasks
-        each = self._biggest or self._guess
-        placed = sum(pool.held if pool.told else pool.slots for pool in self._pools.values())
+        slots_each = self._biggest or self._guess
+        # A pool that was told to leave takes no more tasks than it holds.
+        placed = sum(
+            self._held(name) if pool.told else self._slots(name) for name, pool in self._pools.items()
+        )
         # A job that has had no order yet is still to take its share of the tasks, as a queued one is.
-        working = [m.job for m in self._members.values() if any(pool.slots for pool in m.pools.values())]
-        self._queue.want(tasks - placed, each, working)
-        return max(0, self._most - len(self._members)) * each
+        working = [joined.job for joined in self._joined.values() if any(map(self._slots, joined.pools))]
+        self._queue.want(tasks - placed, slots_each, working)
+        return max(0, self._most - len(self._joined)) * slots_each
+
+    def _held(self, name: str) -> int:
+        member = self._members.get(name)
+        return len(member.held) if member else 0
+
+    def _slots(self, name: str) -> int:
+        """A pool has none until its first order, which it never gets if no task fits it."""
+        member = self._members.get(name)
+        return member.slots.size if member and member.sent is not None else 0
 
     def send(self, name: str, order: Order) -> None:
-        if pool := self._pools.get(name):
-            pool.held += len(order.tasks)
-            if order.grace is not None and not pool.told:  # the run is ending
-                self._queue.wind_down()
-            if order.start:
-                pool.slots = order.start[1].size
-                self._biggest = max(self._biggest, sum(each.slots for each in pool.member.pools.values()))
+        pool = self._pools.get(name)
+        if pool and order.grace is not None and not pool.told:  # The run is ending.
+            self._queue.wind_down()
+        if pool and order.start:
+            _, slots = order.start
+            others = sum(self._slots(other) for other in pool.joined.pools if other != name)
+            self._biggest = max(self._biggest, slots.size + others)
         self._link.send(name, order)
 
     def wake(self) -> None:
@@ -127,9 +156,10 @@ class SlurmJobs:
             self._link.wake()
 
     def set_aside(self, name: str) -> None:
-        if pool := self._pools.get(name):
+        pool = self._pools.get(name)
+        if pool:
             self._queue.avoid = self._queue.avoid | {pool.node}
-            pool.member.is_set_aside = len(pool.member.pools) == 1
+            pool.joined.is_set_aside = len(pool.joined.pools) == 1
 
     def receive(self, timeout: float) -> list[Event]:
         events: list[Event] = []
@@ -139,15 +169,17 @@ class SlurmJobs:
         for name, event in self._link.receive(timeout):
             if isinstance(event, Offer):
                 events.append((name, self._admit(name, event)))
-            elif pool := self._pools.get(name):
-                events += self._hear(pool.member, name, event)
+            elif name in self._pools:
+                events += self._hear(self._pools[name].joined, name, event)
         if not events and self._queue.error:
             raise self._queue.error
-        if (now := time.monotonic()) > self._reviewed + _TICK:
-            self._reviewed, typical = now, job_policy.typical_seconds(self._recent)
-            for member in list(self._members.values()):
-                if not member.withheld or member.has_verdict(now):
-                    events += self._review(member, now, typical) + self._release(member, now)
+        now = time.monotonic()
+        if now > self._reviewed + _TICK:
+            self._reviewed = now
+            typical = job_policy.typical_seconds(self._recent)
+            for joined in list(self._joined.values()):
+                if not joined.withheld or joined.has_verdict(now):
+                    events += self._review(joined, now, typical) + self._release(joined, now)
             self._say_what_is_awaited(now)
         return events
 
@@ -159,36 +191,39 @@ class SlurmJobs:
     def _admit(self, name: str, offer: Offer) -> Offer:
         origin = self._link.origins.pop(name)
         job = self._queue.join(origin.job)
-        job.cancel_at, job.is_leaving = math.inf, False
-        member = self._members.setdefault(job.id, _Member(job))
-        member.pools[name] = self._pools[name] = _Pool(member, origin.node)
-        member.busy = time.monotonic()
+        joined = self._joined.setdefault(job.id, _JoinedJob(job))
+        joined.pools[name] = self._pools[name] = _JobNode(joined, origin.node)
+        joined.busy = time.monotonic()
         return offer._replace(job=job.id)
 
-    def _hear(self, member: _Member, name: str, event: Report | Drain | str) -> list[Event]:
+    def _hear(self, joined: _JoinedJob, name: str, event: Report | Drain | str) -> list[Event]:
         """What a signal or a loss costs the tasks depends on its cause, so the news waits for Slurm's word."""
-        if isinstance(event, Report) and not member.withheld and (member.signalled or not event.stopping):
+        if isinstance(event, Report) and not joined.withheld and (joined.signalled or not event.stopping):
             return [self._pass_on(name, event)]
-        if not member.withheld:
-            member.asked = time.monotonic()
+        if not joined.withheld:
+            joined.asked = time.monotonic()
             self._queue.look_soon()
         if isinstance(event, Report) and event.stopping:
-            member.signalled = member.signalled or member.asked
-        member.withheld.append((name, event))
+            joined.signalled = joined.signalled or joined.asked
+        joined.withheld.append((name, event))
         return []
 
-    def _release(self, member: _Member, now: float) -> list[Event]:
+    def _release(self, joined: _JoinedJob, now: float) -> list[Event]:
         events: list[Event] = []
-        job, withheld, member.withheld = member.job, member.withheld, []
+        job = joined.job
+        withheld = joined.withheld
+        joined.withheld = []
         for name, event in withheld:
-            if not (pool := member.pools.get(name)):
+            pool = joined.pools.get(name)
+            if not pool:
                 continue
             if isinstance(event, Report):
                 events.append(self._pass_on(name, event))
                 continue
-            if job.state in _SLURMS_DOING and not pool.told:  # it was killed outright, with no warning
-                pool.told = Drain(f"is {job.state}", 0.0, True, job.state == "TIMEOUT"), now
-                events.append((name, pool.told[0]))
+            if job.state in _SCHEDULERS_DOING and not pool.told:  # it was killed outright, with no warning
+                drain = Drain(f"is {job.state}", 0.0, warn=True, expires=job.state == "TIMEOUT")
+                pool.told = _Told(drain, now)
+                events.append((name, drain))
             events.append((name, f"{event}, in job {job.id}"))
             self._remove(name, is_clean=False)
         return events
@@ -196,71 +231,87 @@ class SlurmJobs:
     def _pass_on(self, name: str, report: Report) -> Event:
         pool = self._pools[name]
         if report.outcomes:
-            pool.member.busy = time.monotonic()
-            self._recent.extend(outcome[4] for outcome in report.outcomes[-10:] if outcome[1] == DONE)
-        pool.held -= len(report.outcomes) + len(report.returned)
+            pool.joined.busy = time.monotonic()
+            self._recent.extend(
+                outcome[SECONDS] for outcome in report.outcomes[-10:] if outcome[STATUS] == DONE
+            )
         if report.ended:
             self._remove(name, is_clean=True)
         return name, report._replace(stopping=False)  # one job's signal does not stop the run
 
-    def _review(self, member: _Member, now: float, typical: float) -> list[Event]:
+    def _review(self, joined: _JoinedJob, now: float, typical: float) -> list[Event]:
         """Tell the fleet if this job is to leave, or to leave sooner than it was told."""
-        job, pools = member.job, member.pools
-        if self._tasks and any(pool.held for pool in pools.values()):
-            member.busy = now
-        started, is_spared = job.started or now, job.state == "RUNNING" or job.reason == "TimeLimit"
+        job = joined.job
+        pools = joined.pools
+        if self._tasks and any(map(self._held, pools)):
+            joined.busy = now
+        started = job.started or now
+        is_spared = job.phase is JobPhase.RUNNING or job.reason == "TimeLimit"
         standing = job_policy.Standing(
             used=now - started,
             limit=job.limit,
-            idle=math.inf if member.is_set_aside and member.busy < now else now - member.busy,
+            idle=math.inf if joined.is_set_aside and joined.busy < now else now - joined.busy,
             queued=started - job.submitted,
-            signalled=bool(member.signalled),
-            is_spared=is_spared and job.seen > (member.signalled or now),
+            signalled=bool(joined.signalled),
+            is_spared=is_spared and job.seen > (joined.signalled or now),
             lead=self._lead,
         )
-        if not (drain := job_policy.drain(standing, typical, self._grace)):
+        drain = job_policy.drain(standing, typical, self._grace)
+        if not drain:
             return []
         events: list[Event] = []
         for name, pool in list(pools.items()):
-            before, ends = pool.told or (None, math.inf)
-            is_graver = not before or drain.warn > before.warn or drain.expires > before.expires
-            if not pool.slots and now > member.busy + job_policy.IDLE_LEAST:
-                self._remove(name, is_clean=False)  # no task fits it, so the fleet has never used it
-            elif is_graver or now + drain.grace < ends - 3:
-                pool.told = drain, min(ends, now + drain.grace)
-                events.append((name, drain._replace(grace=max(0.0, pool.told[1] - now))))
+            if not self._slots(name) and now > joined.busy + job_policy.IDLE_LEAST:
+                self._remove(name, is_clean=False)  # No task fits it, so the fleet has never used it.
+            elif _is_news(drain, pool.told, now):
+                ends_at = min(now + drain.grace, pool.told.ends_at if pool.told else math.inf)
+                pool.told = _Told(drain, ends_at)
+                debug(f"worker job {job.id} on {pool.node} {drain.reason}, and is to leave")
+                events.append((name, drain._replace(grace=max(0.0, ends_at - now))))
         return events
 
     def _remove(self, name: str, is_clean: bool) -> None:
         pool = self._pools.pop(name)
-        member, job = pool.member, pool.member.job
-        del member.pools[name]
-        member.is_clean &= is_clean
-        if member.pools:
+        joined = pool.joined
+        del joined.pools[name]
+        joined.is_clean &= is_clean
+        if joined.pools:
             return
-        del self._members[job.id]
-        job.is_leaving, job.cancel_at = member.is_clean, time.monotonic() + _EXIT_SECONDS * member.is_clean
+        job = joined.job
+        del self._joined[job.id]
+        job.is_leaving = joined.is_clean
+        job.cancel_at = time.monotonic() + (_EXIT_SECONDS if joined.is_clean else 0)
         self._queue.look_soon()
-        if pool.told and pool.told[0].warn:
-            warn(
-                f"worker job {job.id} on {pool.node} {pool.told[0].reason}. What it left unfinished runs again."
-            )
+        if pool.told and pool.told.drain.warn:
+            reason = pool.told.drain.reason
+            warn(f"worker job {job.id} on {pool.node} {reason}. What it left unfinished runs again.")
 
     def _say_what_is_awaited(self, now: float) -> None:
-        if not self._tasks or any(pool.held for pool in self._pools.values()):
+        if not self._tasks or any(map(self._held, self._pools)):
             self._waiting = None
             return
-        since, notices = self._waiting = self._waiting or (now, Notices(_FIRST_NOTICE))
+        if not self._waiting:
+            self._waiting = now, Notices(_FIRST_NOTICE)
+        since, notices = self._waiting
         if notices.is_due(now - since):
-            jobs = [job for job in list(self._queue.jobs.values()) if job.is_live]
-            states = Counter(
-                "running, but not yet joined"
-                if job.started and not job.joined
-                else f"{job.state} ({job.reason})"
-                for job in jobs
-            )
+            jobs = self._queue.live_jobs()
+            states = Counter(map(_why_awaited, jobs))
             how = ", ".join(f"{count} {state}" for state, count in states.items()) or "none is queued yet"
             which = listed([job.id for job in jobs], 3) or counted(self._most, "job")
             warn(
                 printable(f"after {duration(now - since)}, still waiting for a worker job ({which}): {how}.")
             )
+
+
+def _is_news(drain: Drain, told: _Told | None, now: float) -> bool:
+    """Whether this is graver than what a pool was told, or leaves it clearly less time."""
+    if not told:
+        return True
+    is_graver = (drain.warn and not told.drain.warn) or (drain.expires and not told.drain.expires)
+    return is_graver or now + drain.grace < told.ends_at - 3
+
+
+def _why_awaited(job: WorkerJob) -> str:
+    if job.started and not job.joined:
+        return "running, but not yet joined"
+    return f"{job.state} ({job.reason})"

@@ -1,0 +1,111 @@
+"""Which worker jobs are submitted and cancelled, and when, on the fake scheduler and its clock."""
+
+import math
+
+import pytest
+
+import nodewise as nw
+from nodewise._schedulers import current
+from nodewise._tasks.links.worker_jobs.job_queue import JobQueue
+
+
+class Source:
+    limit = math.inf
+    own_name = "ours"
+
+    def submit(self, count, avoid):
+        return [current.queue().submit("", ["--job-name=ours"], {}).id for _ in range(count)]
+
+    def last_words(self, job):
+        return "It left no log."
+
+
+class Janitor:
+    def tell(self, jobs, name):
+        self.told = jobs, name
+
+
+@pytest.fixture
+def janitor():
+    return Janitor()
+
+
+@pytest.fixture
+def jobs(scheduler, janitor, monkeypatch):
+    scheduler.drive_time(monkeypatch)
+    return JobQueue(current.queue(), Source(), 2, janitor)
+
+
+@pytest.fixture
+def run_for(scheduler, jobs):
+    def run(seconds):
+        for _ in range(int(4 * seconds)):
+            jobs.tend()
+            scheduler.advance(0.25)
+
+    return run
+
+
+def states(scheduler):
+    return [job.state for job in scheduler.jobs.values()]
+
+
+def test_queued_jobs_outlast_a_short_lull_but_not_a_long_one(scheduler, jobs, janitor, run_for):
+    jobs.want(100, 1, [])
+    run_for(1)
+    jobs.want(0, 1, [])
+    run_for(15)
+    assert states(scheduler) == ["PENDING"] * 2 and janitor.told == (["1", "2"], None)
+    run_for(10)
+    assert states(scheduler) == ["CANCELLED"] * 2 and janitor.told == ([], None)
+
+
+def test_the_queue_is_asked_ever_more_rarely(scheduler, jobs, run_for):
+    jobs.want(100, 1, [])
+    run_for(600)
+    assert 20 <= scheduler.calls.count("jobs") <= 26
+
+
+def test_a_job_that_was_taken_without_an_answer_is_found_and_not_doubled(scheduler, jobs, janitor, run_for):
+    scheduler.be_busy(60, acts=True)
+    jobs.want(1, 1, [])
+    run_for(59)
+    assert scheduler.calls.count("submit") == 1 and janitor.told == ([], "ours")
+    run_for(40)
+    assert states(scheduler) == ["PENDING"] and janitor.told == (["1"], "ours")
+
+
+def test_a_refusal_ends_a_run_that_has_no_job(scheduler, jobs, run_for):
+    scheduler.refusal = "no such partition"
+    jobs.want(100, 1, [])
+    with pytest.raises(nw.NodewiseError, match="refused the worker jobs:\nno such partition"):
+        run_for(1)
+
+
+def test_a_later_refusal_is_tried_again_after_longer_and_longer_pauses(scheduler, jobs, run_for, caplog):
+    jobs.want(1, 1, [])
+    run_for(1)
+    scheduler.start(scheduler.jobs["1"])
+    scheduler.refusal = "too many jobs"
+    jobs.want(1, 1, [jobs.join("1")])
+    run_for(10)
+    assert [message.split()[-2] for message in caplog.messages] == ["2", "4", "8"]
+    scheduler.refusal = None
+    run_for(10)
+    assert states(scheduler) == ["RUNNING", "PENDING"]
+
+
+@pytest.mark.parametrize("another_joins", [False, True])
+def test_a_first_death_ends_the_run_unless_another_job_joins(scheduler, jobs, run_for, another_joins):
+    jobs.want(100, 1, [])
+    run_for(1)
+    scheduler.end(scheduler.jobs["1"], "FAILED", exit_code=3)
+    scheduler.start(scheduler.jobs["2"])
+    run_for(5)
+    if another_joins:
+        jobs.join("2")
+        run_for(20)
+        assert states(scheduler) == ["FAILED", "RUNNING", "PENDING"]
+    else:
+        with pytest.raises(nw.NodewiseError, match="job 1 ended as FAILED, with status 3, before it joined"):
+            run_for(20)
