@@ -22,7 +22,7 @@ from dataclasses import dataclass, field, fields
 from nodewise._schedulers import current
 from nodewise._schedulers.errors import SchedulerError, SchedulerMissing, SchedulerSilent
 from nodewise._schedulers.jobs import JobPhase, OwnJob, QueuedJob, phase_of
-from nodewise._schedulers.protocols import StepCommand, Submitted
+from nodewise._schedulers.protocols import Holdings, StepCommand, Submitted
 
 
 @dataclass
@@ -197,6 +197,12 @@ class FakeScheduler:
     def unused_tasks(self, env):
         return None
 
+    def holdings(self, env):
+        return Holdings(dict.fromkeys(self.hosts or [], 1), [], False)
+
+    def held_gpus(self, env):
+        return {}
+
 
 class FakeAllocation:
     """An `Allocation`. The copies of a step are real processes on this machine."""
@@ -350,7 +356,9 @@ def _run_step(hosts, command):
     copies = []
     for number, host in enumerate(hosts):
         env = {**os.environ, "SLURMD_NODENAME": host, "SLURM_NODEID": str(number)}
-        copies.append(subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, env=env))
+        copies.append(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=env)
+        )
 
     def pass_on_input():
         while data := os.read(0, 1 << 16):
@@ -360,6 +368,15 @@ def _run_step(hosts, command):
         for copy in copies:
             copy.stdin.close()
 
+    def pass_on_output(copy):
+        for line in copy.stdout:
+            with writing:
+                sys.stdout.buffer.write(line)
+                sys.stdout.buffer.flush()
+
+    writing = threading.Lock()
+    for copy in copies:
+        threading.Thread(target=pass_on_output, args=[copy]).start()
     signal.signal(signal.SIGTERM, lambda *_: [copy.kill() for copy in copies])
     threading.Thread(target=pass_on_input, daemon=True).start()
     return max(abs(copy.wait()) for copy in copies)

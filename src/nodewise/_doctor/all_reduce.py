@@ -42,13 +42,17 @@ def measure(patience: float) -> Timing:
             dist.all_reduce(tensor)
             accelerator.synchronize()
             times.append(time.perf_counter() - start)
-            if (wrong := tensor[tensor != expected]).numel():
+            wrong = tensor[tensor != expected]
+            if wrong.numel():
                 raise NodewiseError(f"it gave {wrong[0].item()}, and the sum is {expected}")
         slowest = torch.tensor(statistics.median(times), device=job.device)
         dist.all_reduce(slowest, dist.ReduceOp.MAX)  # so that all ranks decide alike
         return float(slowest)
 
-    latency, size = timed(4, 15), 1 << 18
-    while (seconds := timed(size, 3)) < _LONG_ENOUGH and size < largest:
+    latency = timed(4, 15)
+    size = 1 << 18
+    seconds = timed(size, 3)
+    while seconds < _LONG_ENOUGH and size < largest:
         size *= 4
+        seconds = timed(size, 3)
     return Timing(job.backend, latency, size, seconds, size / seconds)

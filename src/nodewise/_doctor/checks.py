@@ -17,7 +17,6 @@ from .facts import Facts
 K = TypeVar("K", bound=Hashable)
 
 _LEAST_FREE = 100 << 20  # bytes, on a disk or in /dev/shm
-_BINDINGS = {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def of_job(ranks: Sequence[Facts], launcher: str, leaders: Mapping[int, Sequence
     for rank in ranks:
         yield from of_rank(rank)
     for node in grouped(ranks, lambda rank: rank.node).values():
-        held = ranks[0].job_gpus.get(node[0].settings.get("SLURMD_NODENAME", ""), 0)
+        held = ranks[0].job_gpus.get(node[0].node_name, 0)
         issues = chain(_idle_cpus(node), _crowded_cpus(node), _gpu_use(node, held))
         yield from (Finding(name, hosts_of(node), *texts) for name, *texts in issues)
     yield from _idle_nodes(ranks, launcher)
@@ -71,15 +70,20 @@ def of_job(ranks: Sequence[Facts], launcher: str, leaders: Mapping[int, Sequence
 
 
 def _errors(rank: Facts) -> Iterator[_Issue]:
-    if error := rank.errors.get("variables"):
-        yield "variables", error, "Submit with `nodewise submit`, which drops inherited variables."
-    if error := rank.errors.get("torch"):
+    if "variables" in rank.errors:
+        yield (
+            "variables",
+            rank.errors["variables"],
+            "Submit with `nodewise submit`, which drops inherited variables.",
+        )
+    if "torch" in rank.errors:
         remedy = "Load the same modules and environment on every node. If CUDA is at fault, see nvidia-smi."
-        yield "torch", f"torch cannot be used: {error}", remedy
+        yield "torch", f"torch cannot be used: {rank.errors['torch']}", remedy
 
 
 def _name(rank: Facts) -> Iterator[_Issue]:
-    if (addresses := rank.resolves_to) is None:
+    addresses = rank.resolves_to
+    if addresses is None:
         return
     outside = [address for address in addresses if not sockets.is_loopback(address)]
     if not addresses:
@@ -100,7 +104,8 @@ def _name(rank: Facts) -> Iterator[_Issue]:
 def _interfaces(rank: Facts) -> Iterator[_Issue]:
     names = sorted(set(rank.interfaces.values()))
     for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-        if not (value := rank.settings.get(variable)):
+        value = rank.settings.get(variable)
+        if not value:
             continue
         wanted = value.lstrip("^=").split(",")
         if variable.startswith("GLOO"):
@@ -170,7 +175,9 @@ def _idle_cpus(node: Sequence[Facts]) -> Iterator[_Issue]:
 
 
 def _crowded_cpus(node: Sequence[Facts]) -> Iterator[_Issue]:
-    granted, unmasked, machine = _granted(node), _unmasked(node), node[0].cpus.machine
+    granted = _granted(node)
+    unmasked = _unmasked(node)
+    machine = node[0].cpus.machine
     confined = min(granted or math.inf, unmasked if unmasked < machine else math.inf)
     if len(node) > confined:
         problem = f"{len(node)} ranks are confined to {confined} CPU(s)."
@@ -189,7 +196,7 @@ def _gpu_use(node: Sequence[Facts], held: int) -> Iterator[_Issue]:
         if rank.gpu or not rank.gpus:
             return rank.gpu
         # Slurm can give each task a GPU of its own that all know as number 0.
-        if len(rank.gpus) == 1 and _BINDINGS & rank.settings.keys() and not 0 < held < len(node):
+        if len(rank.gpus) == 1 and rank.has_gpu_binding and not 0 < held < len(node):
             return f"rank {rank.rank}'s own"
         return rank.gpus[rank.local_rank % len(rank.gpus)]
 
@@ -201,7 +208,7 @@ def _gpu_use(node: Sequence[Facts], held: int) -> Iterator[_Issue]:
     elif len(node) > 1 and all(len(rank.gpus) == 1 and not rank.gpus[0].startswith("MIG-") for rank in node):
         yield "gpu-binding", f"The node's {len(node)} ranks each see only their own GPU.", BINDING_ADVICE
     held = max(held, len({gpu for rank in node for gpu in rank.gpus}))
-    if held > len(users) and "SLURM_JOB_ID" in node[0].settings:
+    if held > len(users) and node[0].is_in_job:
         yield (
             "idle-gpus",
             f"The job has {counted(held, 'GPU')} on the node, and its ranks use {len(users)}.",
@@ -210,8 +217,10 @@ def _gpu_use(node: Sequence[Facts], held: int) -> Iterator[_Issue]:
 
 
 def _idle_nodes(ranks: Sequence[Facts], launcher: str) -> Iterator[Finding]:
-    allocated, used = ranks[0].cpus.job_nodes, len({rank.node for rank in ranks})
-    if (others := ranks[0].cpus.other_components) and used <= allocated:
+    allocated = ranks[0].cpus.job_nodes
+    others = ranks[0].cpus.other_components
+    used = len({rank.node for rank in ranks})
+    if others and used <= allocated:
         problem = f"The job is heterogeneous, and no rank is on the {counted(others, 'node')} of its other components."
         yield Finding(
             "idle-nodes", hosts_of(ranks), problem, "Ask for all nodes in one component, without `:`."
@@ -251,8 +260,10 @@ def _uneven_path(ranks: Sequence[Facts], index: int, leaders: Sequence[int] | No
     elif leaders:
         # Any mixture of sharing works. But one node with another kind of disk there has lost its mount.
         most = max(grouped(ranks, lambda rank: leaders[rank.rank]).values(), key=lambda g: len(hosts_of(g)))
+        if len(hosts_of(most)) == 1:
+            return
         kind = looks[most[0].rank].kind
-        for rank in ranks if len(hosts_of(most)) > 1 else []:
+        for rank in ranks:
             if leaders[rank.rank] != leaders[most[0].rank] and looks[rank.rank].kind != kind:
                 problem = f"{path} is on {looks[rank.rank].kind}, not on the {kind} that other nodes share."
                 yield Finding("mount", (rank.host,), problem, "Have it mounted there, or --exclude the node.")

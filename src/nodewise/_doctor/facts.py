@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 import platform
-import re
 import shutil
 import socket
 from dataclasses import dataclass, field
@@ -15,23 +14,21 @@ from .._base import sockets
 from .._base.arguments import require
 from .._base.debug import swallow
 from .._base.errors import MissingExtra, NodewiseError
-from .._base.variables import Env, number, text
+from .._base.features import features_that_are_off
+from .._base.variables import Env, text
 from .._collective.session import Session
 from .._devices import accelerators
 from .._devices.choice import select_device
 from .._devices.gpus import visible_gpus
 from .._devices.protocol import RankDevice
 from .._placement import cpus
-from .._placement.hostlist import expand_counts, expand_hosts
+from .._placement.gpu_binding import BINDING_VARIABLES
 from .._placement.placement import Placement
-from .._schedulers.slurm import gres
-from .._schedulers.slurm.allocation import other_components
+from .._schedulers import current
 from .paths import PathFacts, path_facts
 from .probe import attempt, worded
 
-_SETTINGS = re.compile(
-    "(GLOO|NCCL)_SOCKET_IFNAME|OMP_NUM_THREADS|SLURM_(GPUS_PER_TASK|GPU_BIND|TRES_BIND|JOB_ID)|SLURMD_NODENAME"
-)
+_SETTINGS = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "OMP_NUM_THREADS"
 _LIBRARIES = "numpy", "cloudpickle", "safetensors", "distributed"
 
 
@@ -57,15 +54,19 @@ class Facts:
     local_rank: int = 0
     address: str | None = None  # as the other ranks reach it
     folder: str = ""
+    is_in_job: bool = False
+    node_name: str = ""  # the scheduler's
     cpus: Cpus = field(default_factory=Cpus)
     gpus: list[str] = field(default_factory=list)  # visible, whether or not torch can use them
     job_gpus: dict[str, int] = field(default_factory=dict)  # by Slurm's name for each node; only rank 0 asks
+    has_gpu_binding: bool = False  # Then each task may see only GPUs of its own.
     device: RankDevice | None = None  # None without a torch that works
     resolves_to: list[str] | None = None  # None in a job on one machine
     interfaces: dict[str, str] = field(default_factory=dict)  # names, by address
     shared_memory: int | None = None  # free bytes
     settings: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    features_off: list[str] = field(default_factory=list)  # a sentence for each
     paths: list[PathFacts] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)  # by what could not be examined
 
@@ -79,7 +80,8 @@ def gather(placement: Placement, ranks: Session | None, paths: list[str], patien
     facts = Facts(placement.rank, sockets.host_name(), placement.node_rank or 0, placement.local_rank or 0)
     is_spread = placement.num_nodes != 1
     if ranks:
-        facts.node, facts.address = ranks.nodes[ranks.rank], ranks.address
+        facts.node = ranks.nodes[ranks.rank]
+        facts.address = ranks.address
         if placement.local_world_size != len(ranks.node_ranks):
             facts.local_rank = ranks.node_ranks.index(ranks.rank)
         is_spread = not sockets.is_loopback(ranks.address)
@@ -94,16 +96,21 @@ def gather(placement: Placement, ranks: Session | None, paths: list[str], patien
         facts.folder = os.getcwd()
     with swallow(OSError):
         facts.shared_memory = shutil.disk_usage("/dev/shm").free
-    facts.interfaces, facts.gpus = sockets.interfaces(), visible_gpus()
-    facts.settings = {
-        name: value for name, value in os.environ.items() if value and _SETTINGS.fullmatch(name)
-    }
-    if placement.rank == 0 and "SLURM_JOB_ID" in facts.settings:
-        held = attempt(lambda: gres.held(os.environ), patience)
-        facts.job_gpus = {} if isinstance(held, str) else held.gpus  # a container may have no scontrol
+    facts.interfaces = sockets.interfaces()
+    facts.gpus = visible_gpus()
+    facts.has_gpu_binding = bool(text(os.environ, *BINDING_VARIABLES))
+    facts.settings = {name: os.environ[name] for name in _SETTINGS if os.environ.get(name)}
+    facts.is_in_job = current.own_job() is not None
+    facts.node_name = current.node_name() or ""
+    if placement.rank == 0 and facts.is_in_job:
+        held = attempt(current.held_gpus, patience)
+        facts.job_gpus = (
+            {} if isinstance(held, str) else held
+        )  # A container may lack the scheduler's commands.
     facts.paths = [path_facts(path, patience) for path in paths]
     facts.versions = _versions()
     _add_torch(facts)
+    facts.features_off = _features_off()
     return facts
 
 
@@ -116,17 +123,23 @@ def _cpus(placement: Placement, ranks: Session | None, env: Env) -> Cpus:
     found = Cpus(cpus.cpu_share(placement, ranks.masks if ranks else None), cpus.affinity(), machine)
     found.quota = cpus.cgroup_limit()
     found.threads_per_core = max(1, machine // (psutil.cpu_count(logical=False) or machine))
-    found.of_step = number(env, "SLURM_CPUS_ON_NODE")
-    found.of_task = number(env, "SLURM_CPUS_PER_TASK") if placement.launcher == "slurm" else None
-    hosts = expand_hosts(env.get("SLURM_JOB_NODELIST", ""), "SLURM_JOB_NODELIST")
-    layout = text(env, "SLURM_JOB_CPUS_PER_NODE")
-    counts = expand_counts(layout, "SLURM_JOB_CPUS_PER_NODE") if layout else []
-    found.of_job = dict(zip(hosts, counts, strict=False)).get(env.get("SLURMD_NODENAME", ""))
-    one_thread = env.get("SLURM_HINT") == "nomultithread" or env.get("SLURM_THREADS_PER_CORE") == "1"
-    if found.of_job and one_thread:
-        found.of_job //= found.threads_per_core  # the other threads are idle on purpose
-    found.job_nodes, found.other_components = len(hosts), len(other_components(env))
+    found.of_step = cpus.cpus_of_step(env)
+    found.of_task = cpus.cpus_of_task(env) if placement.launcher == "slurm" else None
+    holdings = current.holdings(env)
+    found.of_job = holdings.cpus.get(current.node_name(env) or "")
+    if found.of_job and holdings.uses_one_thread_per_core:
+        found.of_job //= found.threads_per_core
+    found.job_nodes = len(current.given_hosts(env))
+    found.other_components = len(holdings.idle_hosts)
     return found
+
+
+def _features_off() -> list[str]:
+    """Importing the module of a library's private names declares the features that rest on them."""
+    from .._base import python_internals  # noqa: F401
+    from .._devices import torch_private  # noqa: F401
+
+    return features_that_are_off()
 
 
 def _versions() -> dict[str, str]:

@@ -29,7 +29,8 @@ def path_facts(path: str, patience: float) -> PathFacts:
 def _look(path: Path) -> PathFacts:
     look = PathFacts(str(path), exists(path))
     folder = nearest_folder(path)
-    look.free, look.kind = psutil.disk_usage(str(folder)).free, filesystem_type(folder)
+    look.free = psutil.disk_usage(str(folder)).free
+    look.kind = filesystem_type(folder)
     try:
         # A quota, or a lack of inodes, shows only when something is written.
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".nodewise-") as file:

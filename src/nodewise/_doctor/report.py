@@ -35,6 +35,7 @@ class DoctorReport:
                 "paths": list(self._paths()),
                 "all_reduce": asdict(timing) if isinstance(timing, Timing) else None,
                 "versions": self._versions(),
+                "features_off": self._features_off(),
                 "findings": list(map(asdict, self.findings)),
             }
         )
@@ -61,7 +62,8 @@ class DoctorReport:
                 paths.append([group["path"], free, group["type"], seen])
         yield from _table(paths)
         yield ""
-        if isinstance(timing := self.all_reduce, Timing):
+        timing = self.all_reduce
+        if isinstance(timing, Timing):
             small = f"{timing.latency_seconds * 1e3:.2f} ms for one number"
             large = f"{byte_size(timing.bytes)} in {timing.seconds * 1e3:.1f} ms"
             yield f"All-reduce ({timing.backend}): {small}; {large}, {byte_size(timing.bytes_per_second)}/s."
@@ -69,6 +71,7 @@ class DoctorReport:
             yield f"All-reduce: not measured ({timing})."
         versions = (f"{name} {' or '.join(seen)}" for name, seen in self._versions().items())
         yield f"Versions: {', '.join(versions)}"
+        yield from self._features_off()
         yield ""
         for finding in self.findings:
             yield f"PROBLEM [{finding.check}] on {listed(finding.hosts)}: {finding.problem}"
@@ -80,9 +83,18 @@ class DoctorReport:
             leaders = self.leaders.get(index) if len(self.ranks) == self.world_size else None
             groups = grouped(self.ranks, lambda rank: leaders[rank.rank] if leaders else rank.node).values()  # noqa: B023
             places = [_place(hosts_of(group), group[0].paths[index]) for group in groups]
-            sharing = "separate" if all(len(place["hosts"]) == 1 for place in places) else "mixed"
-            sharing = "unknown" if not leaders else "shared" if len(places) == 1 else sharing
+            if not leaders:
+                sharing = "unknown"
+            elif len(places) == 1:
+                sharing = "shared"
+            elif all(len(place["hosts"]) == 1 for place in places):
+                sharing = "separate"
+            else:
+                sharing = "mixed"
             yield {"path": first.path, "sharing": sharing, "groups": places}
+
+    def _features_off(self) -> list[str]:
+        return list(dict.fromkeys(sentence for rank in self.ranks for sentence in rank.features_off))
 
     def _versions(self) -> dict[str, dict[str, list[str]]]:
         """For each library, the hosts that have each version."""
@@ -113,7 +125,8 @@ def _place(hosts: Sequence[str], at: PathFacts) -> dict[str, Any]:
 
 def _table(rows: Sequence[Sequence[object]]) -> list[str]:
     def cell(value: object) -> str:
-        text = ",".join(value) if isinstance(value, list) else "" if value is None else str(value)
-        return text or "-"
+        if isinstance(value, list):
+            value = ",".join(value)
+        return "-" if value in (None, "") else str(value)
 
     return table(map(cell, row) for row in rows)

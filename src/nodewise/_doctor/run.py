@@ -33,17 +33,21 @@ def run(paths: Sequence[str], as_json: bool) -> int:
     patience = seconds("NODEWISE_CONNECT_TIMEOUT", _PATIENCE)
     os.environ["NODEWISE_CONNECT_TIMEOUT"] = str(patience)
     paths = list(paths or [".", os.environ.get("TMPDIR") or "/tmp"])
-    report, ranks = DoctorReport(), None
-    placement, speaks = SINGLE, True
+    report = DoctorReport()
+    ranks = None
+    placement = SINGLE
+    speaks = True
     try:
         placement = identity.locate()
         report.reason = without_secrets(explain(os.environ), os.environ)
-        report.launcher, report.world_size = placement.launcher, placement.world_size
+        report.launcher = placement.launcher
+        report.world_size = placement.world_size
         ranks = session.Session(placement) if placement.world_size == 1 else session.current()
     except (NodewiseError, OSError) as error:
         report.findings += _unconnected(placement, error, has_rank=report.launcher is not None)
         # One report a node is enough, when all its ranks would say the same.
-        if not (speaks := not (isinstance(error, TimedOut) and placement.local_rank)):
+        if isinstance(error, TimedOut) and placement.local_rank:
+            speaks = False
             warn(f"rank {placement.rank} could not connect either.")
     report.ranks = [gather(placement, ranks, paths, patience)]
     if ranks:
@@ -61,7 +65,8 @@ def run(paths: Sequence[str], as_json: bool) -> int:
 
 
 def _unconnected(placement: Placement, error: Exception, *, has_rank: bool) -> list[Finding]:
-    here, problem = (host_name(),), probe.worded(error)
+    here = (host_name(),)
+    problem = probe.worded(error)
     if not has_rank:
         remedy = "Correct or unset those variables. `nodewise submit` drops the inherited ones."
         return [Finding("variables", here, problem, remedy)]
@@ -108,7 +113,8 @@ def _together(report: DoctorReport, ranks: session.Session, patience: float) -> 
     if report.all_reduce is None:
         outcome = probe.attempt(lambda: all_reduce.measure(patience), patience)
         outcomes = collect("doctor's all-reduce", outcome)
-        failures = [pair for pair in zip(ranks.hosts, outcomes, strict=False) if isinstance(pair[1], str)]
+        by_host = zip(ranks.hosts, outcomes, strict=False)  # Only rank 0 has the outcomes.
+        failures = [(host, text) for host, text in by_host if isinstance(text, str)]
         report.all_reduce = "it failed" if failures else outcome
         remedy = (
             "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface on which all nodes reach each other, "

@@ -1,14 +1,14 @@
 """The one way to the scheduler that this process runs under, and to its job, allocation and queue.
 
 Import the module and not its functions, as in `current.own_job()`. Nothing is cached, so the answers follow the
-environment. Only `address` and `tasks_behind` may ask the scheduler, and so take time.
+environment. Only `address`, `tasks_behind` and `held_gpus` may ask the scheduler, and so take time.
 """
 
 import os
 
 from .._base.variables import Env
 from .jobs import OwnJob
-from .protocols import Allocation, ClusterScheduler, Queue
+from .protocols import Allocation, ClusterScheduler, Holdings, Queue
 from .slurm.scheduler import SlurmScheduler
 
 _SLURM = SlurmScheduler()
@@ -71,3 +71,13 @@ def tasks_behind(program: str, env: Env = os.environ) -> list[int] | None:
 def unused_tasks(env: Env = os.environ) -> str | None:
     """A warning for a single process in a job that was made for more."""
     return scheduler().unused_tasks(env)
+
+
+def holdings(env: Env = os.environ) -> Holdings:
+    """For telling what is idle. Unlike `allocation`, this answers in a step too. It is empty outside a job."""
+    return scheduler().holdings(env)
+
+
+def held_gpus(env: Env = os.environ) -> dict[str, int]:
+    """How many GPUs this process's job holds on each host. Raises a `SchedulerError` if the scheduler does not say."""
+    return scheduler().held_gpus(env)

@@ -23,6 +23,14 @@ class Submitted(NamedTuple):
     cluster: str = ""  # empty for the one that is asked by default
 
 
+class Holdings(NamedTuple):
+    """All that a job was given, whatever this process's share of it is."""
+
+    cpus: dict[str, int]  # on each host for which that is known
+    idle_hosts: list[str]  # those that no allocation reaches, as in a heterogeneous job
+    uses_one_thread_per_core: bool  # Then the other threads count among its CPUs, and are idle on purpose.
+
+
 class Allocation(Protocol):
     """Hosts that this process may spread work over."""
 
@@ -128,3 +136,7 @@ class ClusterScheduler(Protocol):
     def tasks_behind(self, program: str, env: Env) -> list[int] | None: ...
 
     def unused_tasks(self, env: Env) -> str | None: ...
+
+    def holdings(self, env: Env) -> Holdings: ...
+
+    def held_gpus(self, env: Env) -> dict[str, int]: ...

@@ -70,9 +70,11 @@ def render(
     """
     script = "#!/bin/bash\n" + "".join(f"#SBATCH {_directive(option)}\n" for option in options)
     script += _COMMON
-    for name, value in (variables or {}).items():
-        script += f"export {name}={quote(value)}{'${PYTHONPATH:+:$PYTHONPATH}' * (name == 'PYTHONPATH')}\n"
-    if "PYTHONPATH" in (variables or {}):
+    variables = variables or {}
+    for name, value in variables.items():
+        inherited = "${PYTHONPATH:+:$PYTHONPATH}" if name == "PYTHONPATH" else ""
+        script += f"export {name}={quote(value)}{inherited}\n"
+    if "PYTHONPATH" in variables:
         script += _SNAPSHOT
     if re.match(r"[A-Za-z_]\w*=", command[0]):
         command = ["env", *command]
@@ -99,5 +101,7 @@ def _quote_for_sbatch(word: str) -> str:
     # Unlike a shell, sbatch reads a backslash as an escape inside any quotes, and `#` as a comment anywhere.
     if word and not re.search(r"""[\s"'\\#]""", word):
         return word
-    name, value = re.split(r"(?<==)", word, maxsplit=1) if re.match(r"--[\w-]+=", word) else ("", word)
-    return name + '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    named = re.match(r"--[\w-]+=", word)
+    name = named[0] if named else ""
+    escaped = re.sub(r'(["\\])', r"\\\1", word.removeprefix(name))
+    return f'{name}"{escaped}"'

@@ -5,10 +5,10 @@ import socket
 
 from ..._base.debug import swallow
 from ..._base.variables import Env, text
-from ..._placement.hostlist import expand_hosts
+from ..._placement.hostlist import expand_counts, expand_hosts
 from ..jobs import OwnJob
-from ..protocols import Allocation, Queue
-from . import allocation, variables
+from ..protocols import Allocation, Holdings, Queue
+from . import allocation, gres, variables
 from .controller import SlurmError, ask
 from .queue import SlurmQueue
 
@@ -58,3 +58,13 @@ class SlurmScheduler:
 
     def unused_tasks(self, env: Env) -> str | None:
         return allocation.unused_tasks(env)
+
+    def holdings(self, env: Env) -> Holdings:
+        layout = text(env, "SLURM_JOB_CPUS_PER_NODE")
+        counts = expand_counts(layout, "SLURM_JOB_CPUS_PER_NODE") if layout else []
+        cpus = dict(zip(self.given_hosts(env), counts, strict=False))
+        one_thread = env.get("SLURM_HINT") == "nomultithread" or env.get("SLURM_THREADS_PER_CORE") == "1"
+        return Holdings(cpus, allocation.other_components(env), one_thread)
+
+    def held_gpus(self, env: Env) -> dict[str, int]:
+        return gres.held(env).gpus

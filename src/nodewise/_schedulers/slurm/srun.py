@@ -37,7 +37,8 @@ def per_node_step(
         )
     hosts = hosts or allocation.hosts
     argv = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
-    if left_out := sorted(set(allocation.hosts) - set(hosts)):
+    left_out = sorted(set(allocation.hosts) - set(hosts))
+    if left_out:
         # Without --exclude, Slurm 22.05 refuses a step whose GPUs would not fit on those nodes too.
         argv += [f"--nodelist={','.join(hosts)}", f"--exclude={','.join(left_out)}"]
     argv += ["--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
@@ -65,7 +66,8 @@ def _with_gpus(argv: list[str], env: dict[str, str], hosts: list[str]) -> tuple[
     counts = [held.gpus.get(host, 0) for host in hosts]
     if not any(held.gpus.values()):
         return [*argv, "--overlap"], env
-    fewest, plain = min(counts), _without(env, _GRES_REQUEST)
+    fewest = min(counts)
+    plain = _without(env, _GRES_REQUEST)
     others = [f"--gres={','.join(held.others)}"] if held.others else []
     if fewest < max(counts):
         # Only a total can be uneven, and Slurm deals a total out rightly only to a step that overlaps no other.

@@ -1,4 +1,4 @@
-"""Hands a command to sbatch, as a job that can be warned, stopped and requeued."""
+"""Checks a command and its options, and makes of them a batch job that can be warned, stopped and requeued."""
 
 import hashlib
 import os
@@ -92,10 +92,13 @@ def check_size(words: Sequence[str]) -> None:
 
 def job_name(command: Sequence[str]) -> str:
     """The script's name, or else the program's. All users can read it, so no part of a setting may get into it."""
-    # A word may be a whole line, as in bash -c 'TOKEN=x python train.py'.
-    words = [part for word in command for part in (word.split() if "=" in word else [word])]
+    words = []
+    for word in command:
+        # A word may be a whole line, as in bash -c 'TOKEN=x python train.py'.
+        words += word.split() if "=" in word else [word]
     plain = [word for word in words if not re.search(r"^-|=|://", word)]
-    script = next((word for word in plain if word.endswith((".py", ".sh"))), plain[0] if plain else "")
+    scripts = [word for word in plain if word.endswith((".py", ".sh"))]
+    script = next(iter(scripts or plain), "")
     if " " in script and "-c" in command:
         script = script.split()[-1]
     return re.sub(r"[^\w.+-]+", "_", Path(script).stem)[:40] or "nodewise"
@@ -180,8 +183,11 @@ def _warning(options: Sequence[Option], env: Mapping[str, str]) -> str:
             f"--signal warns {lead} s before the end of a job of {limit} s, so each attempt will be told to "
             "stop as it starts. Shorten that lead, or lengthen --time."
         )
-    names = {str(number.value): number.name.removeprefix("SIG") for number in signal.Signals}
-    return names.get(name, name if name in names.values() else "USR1")
+    for known in signal.Signals:
+        short_name = known.name.removeprefix("SIG")
+        if name in (short_name, str(known.value)):
+            return short_name
+    return "USR1"
 
 
 def make_log_folders(job: BatchJob) -> None:
@@ -192,17 +198,15 @@ def make_log_folders(job: BatchJob) -> None:
                 pattern.parent.mkdir(parents=True, exist_ok=True)
 
 
-def appends(submission: BatchJob) -> bool:
+def appends(job: BatchJob) -> bool:
     """Whether a new attempt keeps the log of the last."""
-    mode = given(submission.options, "open-mode") or submission.env.get("SBATCH_OPEN_MODE", "append")
+    mode = given(job.options, "open-mode") or job.env.get("SBATCH_OPEN_MODE", "append")
     return mode.lower().startswith("a")
 
 
-def log_patterns(submission: BatchJob) -> list[Path]:
+def log_patterns(job: BatchJob) -> list[Path]:
     """The job's logs, in sbatch's notation."""
-    is_array = given(submission.options, "array")
-    names = (
-        given(submission.options, name) or submission.env.get(f"SBATCH_{name.upper()}", default)
-        for name, default in (("output", "slurm-%A_%a.out" if is_array else "slurm-%j.out"), ("error", ""))
-    )
-    return [submission.folder / name for name in names if name]
+    usual = "slurm-%A_%a.out" if given(job.options, "array") else "slurm-%j.out"
+    output = given(job.options, "output") or job.env.get("SBATCH_OUTPUT", usual)
+    error = given(job.options, "error") or job.env.get("SBATCH_ERROR")
+    return [job.folder / name for name in (output, error) if name]
