@@ -17,6 +17,7 @@ from .._base.text import error_line
 from . import contents
 
 CALL, OUTCOME, COLLECTED = "call.pickle", "outcome.pickle", "collected"
+_OWN_FRAMES = 2  # `main` and `_call`, which the user need not see in a traceback
 _ADVICE = "Use plain data, and open files, locks and connections inside the function."
 
 
@@ -31,7 +32,7 @@ def dumps(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def main() -> None:
-    """The job's command. Queued jobs call it by this name, so it must not move."""
+    """The job's command, which `nodewise._entry` calls."""
     folder = Path(sys.argv.pop(1))
     if not files.exists(folder / CALL):
         sys.exit(
@@ -42,7 +43,8 @@ def main() -> None:
     try:
         _store(folder, _call(folder), None)
     except Exception as error:
-        error.__traceback__ = (trace := error.__traceback__ and error.__traceback__.tb_next) and trace.tb_next
+        for _ in range(_OWN_FRAMES):
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
         _store(folder, b"", vars(RemoteError.of(error, host=host_name(), dumps=by_value)))
         raise
 

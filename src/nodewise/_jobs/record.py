@@ -204,7 +204,10 @@ class Writer:
         self._thread.start()
 
     def write(self) -> None:
-        while len(data := msgspec.json.encode(_File(VERSION, self.attempts))) > LARGEST:
+        while True:
+            data = msgspec.json.encode(_File(VERSION, self.attempts))
+            if len(data) <= LARGEST:
+                break
             detailed = [attempt for attempt in self.attempts if attempt.hosts]
             for attempt in detailed[: len(detailed) // 2 + 1]:
                 attempt.hosts = []

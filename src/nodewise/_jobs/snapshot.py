@@ -10,16 +10,19 @@ import re
 import secrets
 import shutil
 import subprocess
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.files import make_folder
 from .._base.home import home
 from .._base.text import warn
 
 MOST_BYTES = 64 << 20
+_LARGEST_SCRIPT = 100_000  # bytes. Its text becomes one argument, which Linux limits to 128 KiB.
 _MOST_NAMES = 200_000  # looked at, outside a git checkout
 _DATA_FOLDER = 1000  # a folder with this many names, and no Python among them, holds data
 _SKIPPED = re.compile(r"\.|site-packages$|node_modules$")
@@ -34,13 +37,15 @@ def take(command: Sequence[str], folder: Path) -> dict[str, str]:
     sources: dict[Path, bytes] = {}
     size = 0
     for path in sorted({path.resolve() for start in starts for path in _project(start) if path.is_file()}):
-        if (size := size + path.stat().st_size) > MOST_BYTES:
+        size += path.stat().st_size
+        if size > MOST_BYTES:
             raise BadValue(
                 f"The Python files under {folder} come to more than {MOST_BYTES >> 20} MiB, which is the limit for "
                 f"a snapshot ({path} went over). List what is not the project's code in .gitignore, or move it."
             )
         sources[path] = path.read_bytes()
-    if not (root := home()):
+    root = home()
+    if not root:
         raise BadValue(
             "A snapshot is kept in NODEWISE_HOME, which cannot be written. Set it to a shared folder."
         )
@@ -51,10 +56,8 @@ def take(command: Sequence[str], folder: Path) -> dict[str, str]:
     # Named for its contents, so that the jobs of a sweep share one.
     place = root / "snapshots" / digest.hexdigest()[:24]
     if not place.is_dir():
-        _write(
-            place,
-            {Path("sitecustomize.py"): hook} | {Path(f"files{path}"): each for path, each in sources.items()},
-        )
+        copies = {Path(f"files{path}"): source for path, source in sources.items()}
+        _write(place, {Path("sitecustomize.py"): hook, **copies})
     place.touch()  # pruning goes by this
     return {"PYTHONPATH": str(place)}
 
@@ -73,71 +76,83 @@ def holds(variables: dict[str, str], path: Path) -> bool:
 
 def with_script_inline(command: Sequence[str], folder: Path) -> list[str]:
     """A command that is a shell script carries its text along. `$0` stays, for those that look beside it."""
-    is_named = os.path.basename(command[0]) in ("bash", "sh") and len(command) > 1
-    script, *arguments = command[is_named:]
-    if (
-        (is_named or "/" in script)
-        and os.path.isfile(folder / script)
-        and (folder / script).stat().st_size < 100_000
-    ):
-        # BASH_SOURCE is empty under `bash -c`, and $0 means the same outside a sourced file.
-        text = re.sub(
-            r"(\$\{?)BASH_SOURCE\b(?:\[0\])?(?!\[)", r"\g<1>0", os.fsdecode((folder / script).read_bytes())
-        )
-        if "BASH_SOURCE" in text:
-            warn(f"{script!r} is left out of the snapshot, because it uses BASH_SOURCE as an array.")
-            return list(command)
-        shebang = re.match(r"#! ?(?:/usr/bin/env )?(\S*\b(?:ba)?sh(?: -\w+)?)\n", text)
-        if shell := [command[0]] if is_named else shebang and shebang[1].split():
-            return [*shell, "-c", text, script, *arguments]
+    names_shell = os.path.basename(command[0]) in ("bash", "sh") and len(command) > 1
+    script, *arguments = command[1:] if names_shell else command
+    path = folder / script
+    is_file = (names_shell or "/" in script) and os.path.isfile(path)
+    if not is_file or path.stat().st_size >= _LARGEST_SCRIPT:
+        return list(command)
+    # BASH_SOURCE is empty under `bash -c`, and $0 means the same outside a sourced file.
+    text = re.sub(r"(\$\{?)BASH_SOURCE\b(?:\[0\])?(?!\[)", r"\g<1>0", os.fsdecode(path.read_bytes()))
+    if "BASH_SOURCE" in text:
+        warn(f"{script!r} is left out of the snapshot, because it uses BASH_SOURCE as an array.")
+        return list(command)
+    if names_shell:
+        return [command[0], "-c", text, script, *arguments]
+    shebang = re.match(r"#! ?(?:/usr/bin/env )?(\S*\b(?:ba)?sh(?: -\w+)?)\n", text)
+    if shebang:
+        return [*shebang[1].split(), "-c", text, script, *arguments]
     return list(command)
 
 
 def _project(folder: Path) -> Iterator[Path]:
     """The Python files of the git checkout that this is in, or else those below it."""
     top = next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), None)
-    if top and shutil.which("git"):
-        listing = subprocess.run(
-            ["git", "ls-files", "-coz", "--exclude-standard"], cwd=top, capture_output=True
-        )
-        ignored = (
-            subprocess.run(["git", "check-ignore", "-q", "."], cwd=folder, capture_output=True).returncode
-            == 0
-        )
-        if not listing.returncode and not ignored:
-            names = [os.fsdecode(name) for name in listing.stdout.split(b"\0")]
-            yield from (top / name for name in names if name.endswith(".py") and "site-packages/" not in name)
-            # Submodules and other checkouts are listed as one name each.
-            for name in names:
-                if name and "." not in os.path.basename(name) and os.path.exists(top / name / ".git"):
-                    yield from _project(top / name)
-            return
-    yield from _walk(folder)
+    names = _listed_by_git(top, folder) if top else None
+    if top is None or names is None:
+        yield from _walk(folder)
+        return
+    yield from (top / name for name in names if name.endswith(".py") and "site-packages/" not in name)
+    # Submodules and other checkouts are listed as one name each.
+    for name in names:
+        if name and "." not in os.path.basename(name) and os.path.exists(top / name / ".git"):
+            yield from _project(top / name)
+
+
+def _listed_by_git(top: Path, folder: Path) -> list[str] | None:
+    """The checkout's files, committed or not. None if git cannot tell, or if it ignores `folder` itself."""
+    if not shutil.which("git"):
+        return None
+    listing = subprocess.run(["git", "ls-files", "-coz", "--exclude-standard"], cwd=top, capture_output=True)
+    check = subprocess.run(["git", "check-ignore", "-q", "."], cwd=folder, capture_output=True)
+    is_ignored = check.returncode == 0
+    if listing.returncode or is_ignored:
+        return None
+    return [os.fsdecode(name) for name in listing.stdout.split(b"\0")]
 
 
 def _walk(top: Path) -> Iterator[Path]:
-    folders, seen, state = [top], 0, str(home())
-    for folder in folders:
-        try:
-            with os.scandir(folder) as listing:
-                entries = list(islice(listing, _DATA_FOLDER))
-                is_code = folder == top or any(entry.name.endswith(".py") for entry in entries)
-                if len(entries) == _DATA_FOLDER:
-                    entries = [*entries, *islice(listing, _MOST_NAMES)] if is_code else []
-        except OSError:
-            continue
-        if (seen := seen + len(entries)) > _MOST_NAMES:
+    state_folder = str(home())
+    seen = 0
+    waiting = deque([top])
+    while waiting:
+        folder = waiting.popleft()
+        entries = _entries(folder, is_top=folder == top)
+        seen += len(entries)
+        if seen > _MOST_NAMES:
             raise BadValue(
                 f"{top} holds more than {_MOST_NAMES:,} files, too many to search for the code of a snapshot. Make "
                 "it a git checkout that ignores the data, or submit from the folder that holds the code."
             )
-        for entry in entries if folder == top or not _NOT_OURS & {entry.name for entry in entries} else []:
+        if folder != top and any(entry.name in _NOT_OURS for entry in entries):
+            continue
+        for entry in entries:
+            is_skipped = _SKIPPED.match(entry.name) or entry.path == state_folder
             if entry.name.endswith(".py"):
                 yield Path(entry.path)
-            elif (
-                entry.is_dir(follow_symlinks=False) and not _SKIPPED.match(entry.name) and entry.path != state
-            ):
-                folders.append(Path(entry.path))
+            elif entry.is_dir(follow_symlinks=False) and not is_skipped:
+                waiting.append(Path(entry.path))
+
+
+def _entries(folder: Path, is_top: bool) -> list[os.DirEntry[str]]:
+    """None are listed of a folder that holds data, or that cannot be read."""
+    with swallow(OSError), os.scandir(folder) as listing:
+        entries = list(islice(listing, _DATA_FOLDER))
+        if len(entries) < _DATA_FOLDER:
+            return entries
+        if is_top or any(entry.name.endswith(".py") for entry in entries):
+            return [*entries, *islice(listing, _MOST_NAMES)]
+    return []
 
 
 def _write(place: Path, files: dict[Path, bytes]) -> None:

@@ -24,16 +24,15 @@ def cpus_of_step(env: Env = os.environ) -> int | None:
 
 def cpus_of_task(env: Env = os.environ) -> int | None:
     """What the job asked for each task. Under another launcher than srun, that task is the whole launcher."""
-    return number(env, "SLURM_CPUS_PER_TASK", least=1)
+    return number(env, "SLURM_CPUS_PER_TASK")
 
 
 def usable_cpus() -> int:
     """What this process may use when its neighbours are idle."""
-    limits = [len(affinity()), cgroup_limit(), number(os.environ, "NODEWISE_CPUS", least=1)]
-    limits += [number(os.environ, "SLURM_CPUS_ON_NODE")]
+    limits = [len(affinity()), cgroup_limit(), _users_limit(os.environ), cpus_of_step()]
     if "SLURM_STEP_NUM_TASKS" in os.environ:
-        limits += [number(os.environ, "SLURM_CPUS_PER_TASK")]
-    return max(1, int(min(limit for limit in limits if limit)))
+        limits.append(cpus_of_task())
+    return _least(limits)
 
 
 def cpu_share(placement: Placement, masks: Sequence[Collection[int]] | None = None) -> int:
@@ -45,21 +44,35 @@ def cpu_share(placement: Placement, masks: Sequence[Collection[int]] | None = No
 
 def node_cpus(masks: Sequence[Collection[int]], machine: int, quota: float | None, env: Env) -> int:
     """The CPUs of one node's ranks together. Slurm's count holds unless a mask or a quota binds them."""
-    granted, usable = number(env, "SLURM_CPUS_ON_NODE"), len(set().union(*masks))
-    limits = [granted, quota, None if granted and usable >= machine else usable]
-    total = int(min(limit for limit in limits if limit))
-    total = max(1, total) if granted and usable >= machine else max(len(masks), total)
-    return min(total, (number(env, "NODEWISE_CPUS", least=1) or total) * len(masks))
+    granted = cpus_of_step(env)
+    usable = len(set().union(*masks))
+    if granted and usable >= machine:
+        total = _least([granted, quota])
+    else:
+        total = max(len(masks), _least([granted, quota, usable]))
+    each = _users_limit(env)
+    return min(total, each * len(masks)) if each else total
 
 
 def share(
     mask: Collection[int], masks: Sequence[Collection[int]], quota: float | None, launcher: str, env: Env
 ) -> int:
     users = Counter(cpu for other in masks for cpu in other)
-    limits = [float(sum(Fraction(1, users[cpu] or 1) for cpu in mask)), number(env, "NODEWISE_CPUS", least=1)]
-    limits += [total / len(masks) for total in (quota, number(env, "SLURM_CPUS_ON_NODE")) if total]
+    # A CPU that is in several ranks' masks counts in part for each.
+    unshared = float(sum(Fraction(1, users[cpu] or 1) for cpu in mask))
+    limits = [unshared, _users_limit(env)]
+    limits += [total / len(masks) for total in (quota, cpus_of_step(env)) if total]
     if launcher == "slurm":
-        limits += [number(env, "SLURM_CPUS_PER_TASK")]
+        limits.append(cpus_of_task(env))
+    return _least(limits)
+
+
+def _users_limit(env: Env) -> int | None:
+    return number(env, "NODEWISE_CPUS", least=1)
+
+
+def _least(limits: Sequence[float | None]) -> int:
+    """The tightest of the limits that are set, in whole CPUs, and never less than one."""
     return max(1, int(min(limit for limit in limits if limit)))
 
 

@@ -56,11 +56,15 @@ def without_launcher(env: Env, *, keep_slurm: bool = False) -> dict[str, str]:
 def as_single_process(env: Env, cpus: int | None = None) -> dict[str, str]:
     """A copy of `env` in which a child is a job of one, with `cpus` CPUs and no allocation to spread over."""
     # Variables are removed, not overridden, so that the child may itself run a launcher.
-    return {**without_launcher(env), "NODEWISE_TASK": "1", **({"NODEWISE_CPUS": str(cpus)} if cpus else {})}
+    single = {**without_launcher(env), "NODEWISE_TASK": "1"}
+    if cpus:
+        single["NODEWISE_CPUS"] = str(cpus)
+    return single
 
 
 def _choose(env: Env) -> Reading | None:
-    if forced := text(env, "NODEWISE_LAUNCHER"):
+    forced = text(env, "NODEWISE_LAUNCHER")
+    if forced:
         families = {family.name: family for family in _FAMILIES}
         if forced != "single" and forced not in families:
             raise BadValue(
@@ -99,12 +103,13 @@ def _choose(env: Env) -> Reading | None:
 
 def _agree(one: Placement, other: Placement) -> bool:
     sizes = one.world_size, other.world_size
-    return one.rank == other.rank and (None in sizes or sizes[0] == sizes[1])
+    return one.rank == other.rank and (None in sizes or one.world_size == other.world_size)
 
 
 def _nested(claim: Reading, around: Reading, env: Env) -> bool:
     """Whether the outer launcher can have started the inner one. If not, one of them has leaked."""
-    inner, outer = claim.placement, around.placement
+    inner = claim.placement
+    outer = around.placement
     if around.family is SLURM and text(env, "NODEWISE_RUN_ID"):
         return env.get("NODEWISE_RUN_STEP") == step_name(env)
     if inner.world_size is None:

@@ -19,7 +19,9 @@ def expand_hosts(hosts: str, source: str = "the host list") -> list[str]:
     def refuse(problem: str) -> BadValue:
         return BadValue(f"{source}={hosts[:80]!r} {problem}. Write it like node[01-04,07],gpu1, or unset it.")
 
-    entries, position, total = [], 0, 0
+    entries = []
+    position = 0
+    total = 0
     while position < len(hosts):
         match = _ENTRY.match(hosts, position)
         if not match:
@@ -28,20 +30,24 @@ def expand_hosts(hosts: str, source: str = "the host list") -> list[str]:
         if match[0][0] == "," or match[0][0].isspace():
             continue
         pieces = re.split(r"\[(.*?)\]", match[0], flags=re.DOTALL)
+        literals = pieces[::2]  # The text outside brackets and the text inside them take turns.
         groups = [[_span(part) for part in piece.split(",")] for piece in pieces[1::2]]
         if not all(numbers for group in groups for numbers, _ in group):
             raise refuse("has brackets that hold something other than numbers and rising ranges")
         total += math.prod(sum(len(numbers) for numbers, _ in group) for group in groups)
         if total > LIMIT:
             raise refuse(f"expands to more than {LIMIT:,} names")
-        entries.append((pieces[::2], groups))
+        entries.append((literals, groups))
     return [name for literals, groups in entries for name in _names(literals, groups)]
 
 
 def _span(part: str) -> tuple[range, int]:
     """The numbers in `08-10` and their width; no numbers if it is malformed."""
     match = _RANGE.fullmatch(part)
-    return (range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])) if match else (range(0), 0)
+    if not match:
+        return range(0), 0
+    first, last = match.groups()
+    return range(int(first), int(last or first) + 1), len(first)
 
 
 def _names(literals: list[str], groups: list[list[tuple[range, int]]]) -> list[str]:
@@ -49,10 +55,13 @@ def _names(literals: list[str], groups: list[list[tuple[range, int]]]) -> list[s
         [f"{literal}{number:0{width}}" for numbers, width in group for number in numbers]
         for literal, group in zip(literals, groups, strict=False)
     ]
-    # Slurm varies the last group fastest, and then the others from the first on.
-    leading = [choice[::-1] for choice in itertools.product(*choices[-2::-1])] if len(choices) > 1 else [()]
-    last = choices[-1] if choices else [""]
-    return ["".join(start) + end + literals[-1] for start in leading for end in last]
+    if not choices:
+        return [literals[-1]]
+    # Slurm varies the last group fastest, and then the others from the first on. `product` varies its last argument
+    # fastest, so those others are given to it backwards.
+    *leading, last = choices
+    starts = ["".join(reversed(parts)) for parts in itertools.product(*reversed(leading))]
+    return [start + end + literals[-1] for start in starts for end in last]
 
 
 def expand_counts(counts: str, source: str = "the list of counts") -> list[int]:

@@ -6,13 +6,15 @@ from pathlib import Path
 from .._base.debug import swallow
 from .._base.variables import Env, number
 from . import cgroups
+from .cpus import cpus_of_step
 
 
 def memory_limit(env: Env, root: Path = Path("/")) -> int:
     """The least of what the machine, this process's cgroups and its Slurm job allow."""
     megabytes = number(env, "SLURM_MEM_PER_NODE")
-    if not megabytes and (each := number(env, "SLURM_MEM_PER_CPU")):
-        megabytes = each * (number(env, "SLURM_CPUS_ON_NODE") or 0)
+    if not megabytes:
+        each = number(env, "SLURM_MEM_PER_CPU") or 0
+        megabytes = each * (cpus_of_step(env) or 0)
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), (megabytes or 0) << 20]
     for folder, is_version_1 in cgroups.levels("memory", root):
         with swallow(OSError, ValueError):  # no such level, or no limit

@@ -1,5 +1,6 @@
 """How a family of launchers is described, and what it claims about a process."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -7,9 +8,15 @@ from ..._base.errors import BadValue
 from ..._base.variables import Env, number, shown, text
 from ..placement import Placement
 
-_INDEXES = {"rank": "world_size", "local_rank": "local_world_size", "node_rank": "num_nodes"}
-# Each pair is (a field, one that it cannot exceed).
-_BOUNDS = [("local_world_size", "world_size"), ("num_nodes", "world_size")]
+_INDEXES = "rank", "local_rank", "node_rank"
+_BOUNDS = [
+    ("rank", operator.lt, "world_size"),
+    ("local_rank", operator.lt, "local_world_size"),
+    ("node_rank", operator.lt, "num_nodes"),
+    ("local_world_size", operator.le, "world_size"),
+    ("num_nodes", operator.le, "world_size"),
+    ("local_rank", operator.lt, "world_size"),
+]
 
 
 @dataclass(frozen=True)
@@ -39,18 +46,9 @@ class Reading:
 
 def read(family: Family, env: Env) -> Reading:
     """What this family's variables say. Raises if they are malformed or contradict each other."""
-    values: dict[str, int] = {}
-    sources: dict[str, str] = {}
-    for name, variables in family.variables.items():
-        for variable in variables:
-            # Some libraries write LOCAL_RANK=-1 to say that there is none.
-            if name == "local_rank" and text(env, variable) == "-1":
-                continue
-            if (value := number(env, variable, least=0 if name in _INDEXES else 1)) is not None:
-                values[name], sources[name] = value, variable
-                break
-    for name, (value, variable) in family.derive(env).items():
-        values[name], sources[name] = value, variable
+    found = {**_from_variables(family, env), **family.derive(env)}
+    values = {name: value for name, (value, _) in found.items()}
+    sources = {name: variable for name, (_, variable) in found.items()}
     if "rank" not in values:
         others = " and ".join(shown(env, variable) for variable in sources.values()) or "the other variables"
         wanted = (family.variables.get("rank") or family.markers)[0]
@@ -58,14 +56,28 @@ def read(family: Family, env: Env) -> Reading:
             f"{wanted} is not set, so this process has no rank to go with {others}. Start it through its "
             "launcher, or set NODEWISE_LAUNCHER=single to run it as a job of one."
         )
-    pairs = [(index, size, 1) for index, size in _INDEXES.items()] + [(*pair, 0) for pair in _BOUNDS]
-    for small, large, gap in [*pairs, ("local_rank", "world_size", 1)]:
-        if small in values and large in values and values[small] + gap > values[large]:
+    for small, fits, large in _BOUNDS:
+        if small in values and large in values and not fits(values[small], values[large]):
             raise BadValue(
                 f"{shown(env, sources[small])} does not fit {shown(env, sources[large])}: it makes {small} "
                 f"{values[small]} where {large} is {values[large]}. Correct or unset the one that is wrong."
             )
     return Reading(family, _complete(family.name, values), sources)
+
+
+def _from_variables(family: Family, env: Env) -> dict[str, tuple[int, str]]:
+    """The value of each field that is given, with the variable that gives it."""
+    found = {}
+    for name, variables in family.variables.items():
+        for variable in variables:
+            # Some libraries write LOCAL_RANK=-1 to say that there is none.
+            if name == "local_rank" and text(env, variable) == "-1":
+                continue
+            value = number(env, variable, least=0 if name in _INDEXES else 1)
+            if value is not None:
+                found[name] = value, variable
+                break
+    return found
 
 
 def _complete(launcher: str, values: dict[str, int]) -> Placement:

@@ -33,7 +33,8 @@ def _sagemaker(env: Env) -> dict[str, tuple[int, str]]:
 
 
 def _skypilot(env: Env) -> dict[str, tuple[int, str]]:
-    node, nodes = number(env, "SKYPILOT_NODE_RANK"), number(env, "SKYPILOT_NUM_NODES", least=1)
+    node = number(env, "SKYPILOT_NODE_RANK")
+    nodes = number(env, "SKYPILOT_NUM_NODES", least=1)
     if node is None or nodes is None:
         raise BadValue("SKYPILOT_NODE_RANK and SKYPILOT_NUM_NODES go together. Set both, or neither.")
     return _one_per_node((node, "SKYPILOT_NODE_RANK"), (nodes, "SKYPILOT_NUM_NODES"))

@@ -35,10 +35,13 @@ def _local_size(env: Env) -> dict[str, tuple[int, str]]:
             "submitted this one: submit with `nodewise submit`, or unset the SLURM_* variables first."
         )
 
-    nodes, node = number(env, "SLURM_STEP_NUM_NODES"), number(env, "SLURM_NODEID")
-    if (hosts := step_hosts(env)) and nodes not in (None, len(hosts)):
+    nodes = number(env, "SLURM_STEP_NUM_NODES")
+    node = number(env, "SLURM_NODEID")
+    hosts = step_hosts(env)
+    if hosts and nodes not in (None, len(hosts)):
         raise conflict("SLURM_STEP_NODELIST", "SLURM_STEP_NUM_NODES")
-    if layout := text(env, "SLURM_STEP_TASKS_PER_NODE"):
+    layout = text(env, "SLURM_STEP_TASKS_PER_NODE")
+    if layout:
         counts = expand_counts(layout, "SLURM_STEP_TASKS_PER_NODE")
         if sum(counts) != number(env, "SLURM_STEP_NUM_TASKS"):
             raise conflict("SLURM_STEP_TASKS_PER_NODE", "SLURM_STEP_NUM_TASKS")
