@@ -41,3 +41,28 @@ def test_a_long_map_leaves_turns_for_futures_and_for_other_maps():
         assert nw.map(abs, range(-50, 0), engine=executor) == list(range(50, 0, -1))
         assert next(results) == 1
         results.close()
+
+
+def test_a_stop_signal_ends_a_map_on_an_executor_and_leaves_its_futures(shell):
+    shell.write(
+        "job.py",
+        """
+        import os, signal, nodewise as nw
+        from probe import report, wait_for
+
+        def task(caller):
+            os.kill(caller, signal.SIGTERM)
+            wait_for(nw.should_stop)
+
+        with nw.Executor(workers_per_node=2) as executor:
+            future = executor.submit(lambda: wait_for(lambda: os.path.exists("stopped")) or "kept")
+            try:
+                nw.map(task, [os.getpid()], engine=executor)
+            except nw.NodewiseError as error:
+                open("stopped", "w").close()
+                report(error=str(error), future=future.result())
+        """,
+    )
+    shell.run("python job.py")
+    (row,) = shell.reports()
+    assert "A stop signal ended the run after 0 tasks" in row["error"] and row["future"] == "kept"
