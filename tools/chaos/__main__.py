@@ -71,9 +71,11 @@ def main() -> int:
 def preload(*, with_torch: bool) -> None:
     """Import what each forked rank would otherwise import for itself."""
     _ = nw.map, nw.Slurm, nw.Submission
-    for name in "encodings.idna", "nodewise._watch.watcher", *(TORCH if with_torch else ()):
+    for name in "encodings.idna", "nodewise._watch.watcher":
         importlib.import_module(name)
     if with_torch:
+        for name in TORCH:
+            importlib.import_module(name)
         _ = nw.init, nw.Checkpoints
         for module in pkgutil.walk_packages(
             sys.modules["nodewise._training"].__path__, "nodewise._training."
@@ -91,8 +93,11 @@ def campaign(plans: list[Plan], jobs: int, keep: bool) -> list[Plan]:
         if waiting and len(running) < jobs and (is_free or len(running) < _ALWAYS):
             plan = waiting.pop()
             running[namespaces.fork(partial(trial.run, plan, root / str(plan.seed)))] = plan, time.monotonic()
-        while running and (ended := os.wait4(-1, os.WNOHANG))[0]:
-            plan, began = running.pop(ended[0])
+        while running:
+            pid, _ = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                break
+            plan, began = running.pop(pid)
             cost = f"{time.monotonic() - began:.0f} s"
             if not report(plan, root / str(plan.seed), cost, keep):
                 failed.append(plan)
@@ -123,17 +128,28 @@ def report(plan: Plan, folder: Path, cost: str, keep: bool) -> bool:
 
 def summarise(plans: list[Plan], failed: list[Plan], seconds: float) -> None:
     def tags(plan: Plan) -> list[str]:
-        return [plan.label, *["(with a spare)"] * plan.spares, *["(resized)"] * plan.is_resized]
+        found = [plan.label]
+        if plan.spares:
+            found.append("(with a spare)")
+        if plan.is_resized:
+            found.append("(resized)")
+        return found
 
-    runs, bad = (
-        Counter((tag, column) for plan in each for tag in tags(plan) for column in (plan.workload, "all"))
-        for each in (plans, failed)
-    )
+    def tally(some: list[Plan]) -> Counter[tuple[str, str]]:
+        return Counter(
+            (tag, column) for plan in some for tag in tags(plan) for column in (plan.workload, "all")
+        )
+
+    def cell(tag: str, column: str) -> str:
+        count = runs[tag, column]
+        return f"{count - bad[tag, column]}/{count}" if count else ""
+
+    runs = tally(plans)
+    bad = tally(failed)
     columns = [*sorted({plan.workload for plan in plans}), "all"]
     print(f"\n{'passed':14}", *(f"{column:>7}" for column in columns))
     for tag in sorted({tag for tag, _ in runs}, key=lambda tag: (tag.startswith("("), tag)):
-        counts = [(runs[tag, column], bad[tag, column]) for column in columns]
-        print(f"{tag:14}", *(f"{f'{count - wrong}/{count}' if count else '':>7}" for count, wrong in counts))
+        print(f"{tag:14}", *(f"{cell(tag, column):>7}" for column in columns))
     print(f"\n{len(plans) - len(failed)} of {len(plans)} runs passed, in {seconds:.0f} s.")
     if failed:
         print("Replay: python tools/chaos", *sorted(plan.seed for plan in failed))

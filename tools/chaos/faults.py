@@ -98,7 +98,8 @@ def _end_worker_job(launch: Launch, harm: Harm) -> None:
     names = dict(map(str.split, subprocess.check_output(["squeue", "-hro", "%A %i"], text=True).splitlines()))
     harm.what = name = names[job]
     if harm.name == "cancel":
-        subprocess.run(["scancel", *["--full", "--signal=KILL"] * (launch.plan.pick % 2), name], check=True)
+        options = ["--full", "--signal=KILL"] if launch.plan.pick % 2 else []
+        subprocess.run(["scancel", *options, name], check=True)
     else:  # Slurm looks at the limits twice a minute. With two minutes it warns first, and with none it cannot.
         limit = "TimeLimit=2" if launch.plan.pick % 2 else "EndTime=now+1"
         subprocess.run(["scontrol", "update", f"JobId={name}", limit], check=True)
@@ -115,8 +116,9 @@ def _break_mirror(launch: Launch) -> None:
 def mend(launch: Launch) -> None:
     """End the faults that last until the job has got over them."""
     plan = launch.plan
-    for node in set(launch.nodes) - set(plan.lost) if plan.fault == "mirror-down" else ():
-        _node("run", node, "umount", "--lazy", "--no-canonicalize", str(launch.folder.parent / "mirror"))
+    if plan.fault == "mirror-down":
+        for node in set(launch.nodes) - set(plan.lost):
+            _node("run", node, "umount", "--lazy", "--no-canonicalize", str(launch.folder.parent / "mirror"))
     # A launcher that is cut off waits to hear from Slurm. When its link is back, it must leave the job alone.
     if plan.fault == "first-cut":
         _node("join", plan.victim)

@@ -59,14 +59,17 @@ class Launch:
         (folder / "events").touch()
         self._log = (folder / "events").open()
         own = {"CHAOS_SEED": plan.seed, "CHAOS_LAUNCH": folder, "CHAOS_REACHED": reached}
-        own |= {"PYTHONFAULTHANDLER": 1} | ({"NODEWISE_STALL_AFTER": STALL_AFTER} if self._may_stall else {})
+        own["PYTHONFAULTHANDLER"] = 1
+        if self._may_stall:
+            own["NODEWISE_STALL_AFTER"] = STALL_AFTER
         os.environ.update({name: str(value) for name, value in own.items()})
         os.chdir(folder)
         self._start()
-        for rank in range(self.size) if self._is_forked else ():
-            self.wait_for((folder / f"env{rank}").exists, "the start of srun's tasks")
-            node = first_process(nodes[rank // PER_NODE])
-            self._forks.append(namespaces.fork_beside(node, partial(self._be_rank, rank)))
+        if self._is_forked:
+            for rank in range(self.size):
+                self.wait_for((folder / f"env{rank}").exists, "the start of srun's tasks")
+                node = first_process(nodes[rank // PER_NODE])
+                self._forks.append(namespaces.fork_beside(node, partial(self._be_rank, rank)))
 
     @property
     def _is_forked(self) -> bool:
@@ -81,11 +84,17 @@ class Launch:
         if self._is_forked:
             publish = "env -0 >new$SLURM_PROCID; mv new$SLURM_PROCID env$SLURM_PROCID"
             return ["srun", "--no-kill", "sh", "-c", f"{publish}; exec sleep infinity"]
+        if plan.launcher == "srun":
+            return ["srun", "--no-kill", sys.executable, _SCRIPT]
         if plan.launcher != "run":
-            return [*["srun", "--no-kill"] * (plan.launcher == "srun"), sys.executable, _SCRIPT]
-        modules = [] if plan.starts_afresh else ["workloads", *["torch"] * plan.needs_torch]
-        options = [f"--preload={module}" for module in modules]
-        options += ["--restarts=6", f"--spares={plan.spares}"] * plan.is_left_alone
+            return [sys.executable, _SCRIPT]
+        options = []
+        if not plan.starts_afresh:
+            options.append("--preload=workloads")
+        if plan.needs_torch:
+            options.append("--preload=torch")
+        if plan.is_left_alone:
+            options += ["--restarts=6", f"--spares={plan.spares}"]
         return [sys.executable, "-m", "nodewise", "run", f"-n{PER_NODE}", *options, _SCRIPT]
 
     def _start(self) -> None:
@@ -210,7 +219,7 @@ class Launch:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 words = " ".join(process.cmdline()[1:]).replace("import sys;", "")
-                known = re.search(r"nodewise run|agent\.\w+|import \w+;|killpg", words)
+                known = re.search(r"nodewise run|sentinel|agent\.\w+|import \w+;|killpg", words)
                 name = known[0].replace("killpg", "reaper").rstrip(";") if known else "the script"
                 names["srun" if process.name() == "srun" else name] += 1
         return ", ".join(f"{count} x {name}" for name, count in names.items()) or "no process"

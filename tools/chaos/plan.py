@@ -101,8 +101,10 @@ class Plan:
     @property
     def cluster(self) -> tuple[str, ...]:
         """Only the nodes that are needed, since each takes time to start."""
+        if self.is_requeued:
+            return NODES + EXTRA[: len(self.lost)]
         if self.is_left_alone:
-            return NODES + EXTRA[: len(self.lost) * self.is_requeued]
+            return NODES
         return NODES + EXTRA[: max(0, self.second_size + len(self.lost) - len(NODES))]
 
     @property
@@ -122,8 +124,12 @@ class Plan:
 
     def __str__(self) -> str:
         words = [self.workload, self.launcher, self.storage]
-        words += ["left-alone"] * self.is_left_alone + ["spare"] * self.spares
-        words += [f"resized to {self.second_size}"] * self.is_resized
+        if self.is_left_alone:
+            words.append("left-alone")
+        if self.spares:
+            words.append("spare")
+        if self.is_resized:
+            words.append(f"resized to {self.second_size}")
         return f"seed {self.seed}: {', '.join(words)}, {' + '.join(map(' '.join, self.faults))}"
 
 
@@ -135,15 +141,19 @@ def plan_of(seed: int) -> Plan:
     name = choices[(lap * kind.share + turn) % len(choices)]
     may_have_spare = kind.is_left_alone and kind.launcher == "run"
     spares = int(may_have_spare and (name in ("bad-node", "spare-off") or rng.random() < 0.5))
-    faults = (
-        _pair(kind, spares, rng) if name == PAIR else (Fault(name, rng.choice(_targets(kind, name, spares))),)
-    )
+    if name == PAIR:
+        faults = _pair(kind, spares, rng)
+    else:
+        victim = rng.choice(_targets(kind, name, spares))
+        faults = (Fault(name, victim),)
 
     # A journal is on one disk, so nothing is promised about one on a node that is lost.
     storages = {"map": ["shared", "shared", "lagging"], "steps": ["shared"]}
     storage = rng.choice(storages.get(kind.workload, ["shared", "shared", "lagging"] + ["local"] * 3))
-    if "mirror-down" in dict(faults) or kind.launcher == "slurm":
-        storage = "shared" if kind.launcher == "slurm" else "local"
+    if kind.launcher == "slurm":
+        storage = "shared"
+    elif "mirror-down" in dict(faults):
+        storage = "local"
     # The other workloads have state for each rank, which needs the same number of them.
     may_resize = kind.workload in ("train", "map") and not kind.is_left_alone
     # Only a cut of 8 s or more makes the kernel forget the node's address, and refuse new connections.
@@ -151,8 +161,9 @@ def plan_of(seed: int) -> Plan:
     lasts = rng.uniform(0.3, 0.9) * lost_after
     if name == "pause":  # a rank may stand still for any time, but an agent or a Dask worker may not
         lasts = lasts * 2.5 if kind.launcher == "srun" else lasts / 2
-    # The first steps do not count towards a stall.
-    ticks = rng.randrange(5) + 8 * (kind.workload in ("train", "steps"))
+    ticks = rng.randrange(5)
+    if kind.workload in ("train", "steps"):
+        ticks += 8  # The first steps do not count towards a stall.
     return Plan(
         seed=seed,
         workload=kind.workload,

@@ -36,7 +36,9 @@ def run(plan: Plan, folder: Path) -> int:
     env["NODEWISE_HOME"] = str(folder / "home")
     # Each node has room for two jobs, because Slurm keeps one that has lost a node for minutes.
     argv = [MINICLUSTER, f"-n{len(plan.cluster)}", f"-c{2 * PER_NODE}"]
-    argv += [*["-r", f"-t{_PATIENCE}"] * plan.is_requeued, "sh", "-c", "echo; read _ || :"]
+    if plan.is_requeued:
+        argv += ["-r", f"-t{_PATIENCE}"]
+    argv += ["sh", "-c", "echo; read _ || :"]
     with (
         tempfile.TemporaryDirectory(prefix="nw") as root,  # short, because Slurm makes sockets in it
         subprocess.Popen(
@@ -72,9 +74,10 @@ def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
     disks = {
         node: folder / "disks" / (node if plan.storage == "local" else "shared") for node in plan.cluster
     }
-    for node, disk in disks.items() if plan.workload != "steps" else ():
+    if plan.workload != "steps":
         mount = ["bindfs", "-o", _LAG] if plan.storage == "lagging" else ["mount", "--bind"]
-        subprocess.run(["node", "run", node, *mount, disk, os.environ["LOCAL_DIR"]], check=True)
+        for node, disk in disks.items():
+            subprocess.run(["node", "run", node, *mount, disk, os.environ["LOCAL_DIR"]], check=True)
     if plan.launcher == "slurm":
         subprocess.run(["mount", "--bind", disks[NODES[0]], os.environ["LOCAL_DIR"]], check=True)
 
