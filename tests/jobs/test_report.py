@@ -13,9 +13,8 @@ import pytest
 import nodewise as nw
 from nodewise._base.files import replace
 from nodewise._base.home import home
-from nodewise._jobs import logs, receipts, record, sending, submission
+from nodewise._jobs import logs, receipts, record, report, sending, submission
 from nodewise._jobs.record import Attempt, Event, Save, Split
-from nodewise._jobs.reporting import report
 from nodewise._recovery import notes
 from nodewise._reports import job_page, job_text
 from nodewise._schedulers.slurm import submit

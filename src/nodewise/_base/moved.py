@@ -46,7 +46,7 @@ MOVED = [
     ("_farm.journal.results", _PUBLIC, ["results"]),
     ("_farm.shell.command", "_tasks.shell.command", ["CommandFailed"]),
     ("_slurm.controller", "_schedulers.slurm.controller", ["SlurmError", "SlurmMissing"]),
-    ("_slurm.submit", "_schedulers.slurm.submit", ["Refused"]),
+    ("_slurm.submit", "_schedulers.slurm.sbatch", ["Refused"]),
 ]
 
 # Python imports a module's folders before the module, so those that are gone need a stand-in too.

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from .._jobs.reporting import report
+from .._jobs import report
 from .._reports import job_text
 
 

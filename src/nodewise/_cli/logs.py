@@ -6,9 +6,8 @@ import click
 
 from .._base.errors import BadValue
 from .._base.text import warn
-from .._jobs import logs, receipts, states
+from .._jobs import logs, receipts, report, states
 from .._jobs.following import LogCopier, follow
-from .._jobs.reporting import report
 
 
 @click.command("logs")

@@ -4,8 +4,7 @@ import click
 
 from .._base.errors import NodewiseError
 from .._base.text import printable
-from .._jobs import record
-from .._jobs.reporting import report
+from .._jobs import record, report
 from .._watch.stack_requests import ask_for_stacks
 
 
@@ -20,9 +19,12 @@ def command(job_id: str | None) -> None:
       nodewise stacks 4711
     """
     job = report.find(job_id)
-    if (state := report.summary(job)["state"]) != "RUNNING":
+    state = report.summary(job)["state"]
+    if state != "RUNNING":
         raise NodewiseError(f"Job {job.id} is {state}, so it has no stacks. See `nodewise logs {job.id}`.")
-    if not (folder := record.folder(job.number)) or (stacks := ask_for_stacks(folder)) is None:
+    folder = record.folder(job.number)
+    stacks = ask_for_stacks(folder) if folder else None
+    if stacks is None:
         raise NodewiseError(
             f"Nothing in job {job.id} answered. It must be in `nodewise run`, a script that has called nw.init(), or "
             "a map, and its nodes must share NODEWISE_HOME with this machine."

@@ -63,7 +63,7 @@ def _status_of(what: str) -> _Status:
 
 def _of_job(job_id: str) -> _Status:
     # These are imported here, because a folder's status needs nothing of the scheduler's queue.
-    from .._jobs.reporting import report
+    from .._jobs import report
     from .._reports import job_page, job_text
 
     facts = report.describe(report.find(job_id))

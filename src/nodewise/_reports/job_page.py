@@ -4,7 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from .._jobs.record import Event
-from .._jobs.reporting.report import first_line
+from .._jobs.report import first_line
 from . import job_text, job_timeline, pages
 from .job_text import Facts, RankTime
 

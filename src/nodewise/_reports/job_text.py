@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._base.text import counted, duration, printable, table
 from .._jobs.record import Event
-from .._jobs.reporting.report import first_line
+from .._jobs.report import first_line
 
 Facts = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._jobs.record import Event
-from .._jobs.reporting.report import first_line
+from .._jobs.report import first_line
 from . import job_text
 from .job_text import Facts
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._base.debug import swallow
 from ..._base.text import clip, counted, duration, label, printable
+from ..._schedulers import current
 from ..failures import Failure
 from ..statistics import LONG_TASK, RunningTask, Statistics
 
@@ -68,7 +69,7 @@ class Progress:
         """For `nodewise jobs`."""
         statistics = self._statistics
         self._note_due = statistics.now + _NOTE_EVERY
-        if os.environ.get("SLURM_JOB_ID") and not os.environ.get("NODEWISE_TASK"):
+        if current.own_job() and not os.environ.get("NODEWISE_TASK"):
             from ..._jobs.receipts import note_tasks
 
             note_tasks(statistics.skipped + statistics.succeeded, statistics.total)

@@ -16,6 +16,7 @@ from ..._base.errors import BadValue, NodewiseError
 from ..._base.processes import as_bytes
 from ..._base.text import listed, printable, warn
 from ..._collective.identity import is_main
+from ..._schedulers import current
 from .. import api
 from ..failures import Failure, TasksFailed
 from ..options import Options
@@ -75,7 +76,8 @@ def _run(request: MapRequest, options: Options, cleanup: contextlib.ExitStack) -
     def items_of_rank_0() -> Iterator[Item]:
         """Only that rank reads them, and the command depends on a sheet's columns. Its errors reach every rank."""
         template, output, items, recorded = _plan(request, options)
-        in_a_large_job = os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
+        job = current.own_job()
+        in_a_large_job = job is not None and job.node_count > 1
         spill = Spill.make(options.folder, on_many_nodes=collective or in_a_large_job or bool(options.engine))
         cleanup.callback(spill.clear)
         options.fn = Command(template, output, request.strict, spill, recorded)
@@ -216,7 +218,7 @@ def _groups(request: MapRequest) -> list[list[str]]:
 
 def _say_there_is_nothing(request: MapRequest) -> None:
     file = request.sheet or request.lists[0]
-    if os.environ.get("SLURM_JOB_ID") and file.fileno() == 0 and stat.S_ISCHR(os.fstat(0).st_mode):
+    if current.own_job() and file.fileno() == 0 and stat.S_ISCHR(os.fstat(0).st_mode):
         raise BadValue(
             "There are no items, because a batch job has no standard input: what is piped into `nodewise submit` "
             "or sbatch does not reach it. Put the items in a file, and give --from FILE."

@@ -1,1 +1,0 @@
-"""The facts behind `nodewise jobs` and `nodewise status JOB`."""
