@@ -249,7 +249,7 @@ def test_a_fault_of_the_machine_is_not_taken_for_a_damaged_checkpoint(tmp_path, 
         raise error
 
     Toy(tmp_path).save(1, 2)
-    monkeypatch.setattr(reader.Reader, "read_box", fail)
+    monkeypatch.setattr(reader.CheckpointReader, "read_box", fail)
     for load in Toy(tmp_path).resume, lambda: nw.Checkpoints.read(tmp_path):
         with pytest.raises(RuntimeError) as caught:
             load()

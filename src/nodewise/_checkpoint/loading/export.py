@@ -3,10 +3,10 @@
 import math
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ from ..storage.manifest import DATA_FILE, MANIFEST, parse_name
 from ..storage.opened import OpenCheckpoint
 from ..storage.store import Store
 from . import one_process
-from .reader import Reader
+from .reader import CheckpointReader
 
 _BLOCK = 16 << 20  # bytes in memory at a time, unless one row is more
 
@@ -29,6 +29,13 @@ class Exported(NamedTuple):
     step: int
     tensors: int
     size: int
+
+
+class _Tensor(NamedTuple):
+    key: str  # in the exported file
+    dtype: torch.dtype
+    shape: list[int]
+    reference: Node
 
 
 def export(store: Store, out: Path, item: str, step: int | str | None) -> Exported:
@@ -65,54 +72,72 @@ def _check_target(out: Path) -> None:
 
 
 def _write(path: Path, item: str, files: OpenCheckpoint) -> Exported:
-    stored = Reader(files)
+    stored = CheckpointReader(files)
     node = one_process.stored_values(stored, files.manifest, [item])[item]
     with tensor_file.parsing(stored.path):
         leaves = list(_leaves(node, item if codec.is_tensor(node) else ""))
-        found = [(key, leaf) for key, leaf in leaves if codec.is_tensor(leaf)]
-        # The format allows no gaps. Widest first, every tensor is aligned without them.
-        found.sort(key=lambda pair: -tensor_file.dtype_named(pair[1]["dtype"]).itemsize)
-        kinds = {key: (tensor_file.dtype_named(leaf["dtype"]), leaf["shape"]) for key, leaf in found}
+        found = [
+            _Tensor(key, tensor_file.dtype_named(leaf["dtype"]), leaf["shape"], leaf)
+            for key, leaf in leaves
+            if codec.is_tensor(leaf)
+        ]
         if not found:
             raise BadValue(
                 f"The item {item!r} holds no tensors. Give --item one of {list(files.manifest.state)}."
             )
+        # The format allows no gaps. With the widest type first, every tensor is aligned without them.
+        found.sort(key=lambda tensor: -tensor.dtype.itemsize)
+        kinds = {tensor.key: (tensor.dtype, tensor.shape) for tensor in found}
         if len(kinds) < len(found) or "__metadata__" in kinds:
             raise BadValue(f"Two tensors of {item!r} would have one name. Use nw.Checkpoints.read instead.")
         make_folder(path.parent)
         with open(path, "wb") as file:
             file.write(tensor_file.header(kinds))
-            for key, leaf in found:
-                stored.check(leaf, shards.whole(leaf["shape"]))
-                for box in _blocks(leaf["shape"], kinds[key][0].itemsize):
-                    stored.read_box(
-                        leaf, box, block := torch.empty(box.shape, dtype=kinds[key][0], device="cpu")
-                    )
+            for tensor in found:
+                stored.check(tensor.reference, shards.whole(tensor.shape))
+                for box in _blocks(tensor.shape, tensor.dtype.itemsize):
+                    block = torch.empty(box.shape, dtype=tensor.dtype, device="cpu")
+                    stored.read_box(tensor.reference, box, block)
                     file.write(tensor_file.bytes_of(block))
             size = file.tell()
-    if others := [key for key, leaf in leaves if not codec.is_tensor(leaf)]:
+    others = [key for key, leaf in leaves if not codec.is_tensor(leaf)]
+    if others:
         warn(printable(f"safetensors holds only tensors, so these are left out: {listed(others)}."))
     return Exported(files.manifest.name.step, len(found), size)
 
 
 def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
     """Nested keys are joined with dots, as in a module's state. Tied tensors appear under each name."""
-    if isinstance(node, list) or (isinstance(node, dict) and ("pairs" in node or "items" in node)):
-        pairs = (
-            enumerate(node)
-            if isinstance(node, list)
-            else node.get("pairs") or enumerate(node.get("items", []))
-        )
-        for key, child in pairs:
+    children = _children(node)
+    if children is not None:
+        for key, child in children:
             yield from _leaves(child, f"{path}.{key}" if path else str(key))
+    elif isinstance(node, dict) and "tensor" in node:  # NumPy's arrays and scalars are stored as tensors.
+        yield path, node["tensor"]
     else:
-        yield path, node["tensor"] if isinstance(node, dict) and "tensor" in node else node
+        yield path, node
+
+
+def _children(node: Node) -> Iterable[Any] | None:
+    """A stored container's keys or indices, each with its value. Anything else gives None."""
+    if isinstance(node, list):
+        return enumerate(node)
+    if codec.is_mapping(node):
+        return list(node["pairs"])
+    if isinstance(node, dict) and "items" in node:
+        return enumerate(node["items"])
+    return None
 
 
 def _blocks(shape: list[int], itemsize: int) -> Iterator[Box]:
     if not shape:
         yield shards.whole(shape)
-    elif row := math.prod(shape[1:]) * itemsize:
-        rows = max(1, _BLOCK // row)
-        for start in range(0, shape[0], rows):
-            yield Box((start, *[0] * len(shape[1:])), (min(rows, shape[0] - start), *shape[1:]))
+        return
+    rows, *row_shape = shape
+    row_bytes = math.prod(row_shape) * itemsize
+    if not row_bytes:
+        return
+    rows_at_once = max(1, _BLOCK // row_bytes)
+    origin = [0] * len(row_shape)
+    for start in range(0, rows, rows_at_once):
+        yield Box((start, *origin), (min(rows_at_once, rows - start), *row_shape))

@@ -5,7 +5,7 @@ it, and the other is replaced.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
 from typing import Any
 
@@ -21,14 +21,14 @@ class InPlace:
     def __init__(self, fixed: Mapping[str, Any], labels: Mapping[int, str]) -> None:
         self._labels = labels  # by `id`, of saved values that shared their memory
         self._owners = ties.owners(fixed)
-        self._users: dict[int, object] = {}  # by memory
-        self._filled: dict[int, Any] = {}  # by address, with what
+        self._users: dict[int, object] = {}  # by memory, the label or `id` of the saved value that got it
+        self._filled: dict[int, Any] = {}  # by address, the saved value that was first written there
         self._taken: dict[int, tuple[Any, Any]] = {}  # by `id`, live containers and their saved ones
         self._results: dict[int, tuple[Any, Any]] = {}  # by `id`, saved values and what they became
         self._knows_ties = True
 
     def restore_item(self, live: Any, saved: Any, *, knows_ties: bool) -> None:
-        """Checkpoints of nodewise 0.1 do not say what was tied."""
+        """The oldest checkpoints do not say what was tied, and `knows_ties` is false for them."""
         self._knows_ties = knows_ties
         if not knows_ties:
             self._taken.clear()
@@ -37,64 +37,91 @@ class InPlace:
         self._fill(live, saved)
 
     def _restore(self, live: Any, saved: Any) -> Any:
+        """What belongs in the live value's place: itself with the saved contents, or else the saved value."""
         if live is saved or type(saved) in (int, float, str, bool, type(None)):
             return saved
+        if type(saved) is tuple:
+            return tuple(self._restore_each(live if type(live) is tuple else (), saved))
         if tensors.is_dense(live) and tensors.is_dense(saved):
-            result: Any = self._tensor(live, saved)
-            if tensors.is_weight(result):
+            result = self._tensor(live, saved)
+            if tensors.is_weight(result):  # A weight stays in its place, whatever it was tied to.
                 return result
-        elif type(saved) is tuple:
-            return tuple(map(self._restore, chain(live if type(live) is tuple else (), repeat(None)), saved))
-        elif self._taken.setdefault(id(live), (live, saved))[1] is not saved or live is None:
-            result = self._adopt(saved)
-        elif isinstance(live, dict) and isinstance(saved, dict) and type(live) is not type(saved):
-            self._fill(live, saved)  # its tensors stay in use, in a container of the saved type
-            result = saved
+        else:
+            result = self._container(live, saved)
+        # A saved value that is in several places becomes the same thing in all of them.
+        _, first_result = self._results.setdefault(id(saved), (saved, result))
+        return first_result
+
+    def _restore_each(self, live: Iterable[Any], saved: Iterable[Any]) -> list[Any]:
+        """The saved sequence decides the length."""
+        return list(map(self._restore, chain(live, repeat(None)), saved))
+
+    def _container(self, live: Any, saved: Any) -> Any:
+        if live is None:
+            return self._adopt(saved)
+        _, taker = self._taken.setdefault(id(live), (live, saved))
+        if taker is not saved:
+            return self._adopt(saved)
+        if isinstance(live, dict) and isinstance(saved, dict) and type(live) is not type(saved):
+            self._fill(live, saved)  # Its tensors stay in use, in a container of the saved type.
             for key in saved:
                 saved[key] = live[key]
-        else:
-            result = live if self._fill(live, saved) else self._adopt(saved)
-        return self._results.setdefault(id(saved), (saved, result))[1]
+            return saved
+        return live if self._fill(live, saved) else self._adopt(saved)
 
     def _adopt(self, saved: Any) -> Any:
         """A saved value that is used as it is. Its parts may be tied to ones that were restored in place."""
-        inner: Any = vars(saved) if isinstance(saved, objects.NAMESPACES) else saved
+        inner = objects.contents(saved)
         if isinstance(inner, dict):
             for key in inner:
                 inner[key] = self._restore(None, inner[key])
         elif isinstance(inner, list):
-            inner[:] = [self._restore(None, value) for value in inner]
+            inner[:] = self._restore_each((), inner)
         return saved
 
     def _tensor(self, live: torch.Tensor, saved: torch.Tensor) -> torch.Tensor:
-        is_weight, memory = tensors.is_weight(live), tensors.memory(live)
+        is_weight = tensors.is_weight(live)
         if live.shape != saved.shape or (live.dtype != saved.dtype and not is_weight):
             return saved
         label = self._labels.get(id(saved))
-        if owner := self._owners.get(memory):
+        owner = self._owners.get(tensors.memory(live))
+        if owner:  # A fixed state has filled this memory already.
             was_shared = label == owner if self._knows_ties else is_weight
             return live if was_shared and tensors.are_equal(live, saved) else saved
+        is_free = self._claim(live, saved, label)
+        is_writable = 0 not in live.stride() and not live.requires_grad
+        if is_weight or (is_free and is_writable):
+            shards.local(live).copy_(shards.local(saved))
+            return live
+        return saved
+
+    def _claim(self, live: torch.Tensor, saved: torch.Tensor, label: str | None) -> bool:
+        """Whether the saved tensor may have the live one's memory. Tensors that were tied may share it."""
+        memory = tensors.memory(live)
+        if not memory:
+            return True
+        earlier = self._filled.setdefault(tensors.address(live), saved)
+        if not self._knows_ties:
+            return earlier is saved
         user = label or id(saved)
-        is_free = not (memory and self._knows_ties) or self._users.setdefault(memory, user) == user
-        if memory and (earlier := self._filled.setdefault(tensors.address(live), saved)) is not saved:
-            is_free &= earlier.shape != saved.shape or (bool(label) and tensors.are_equal(earlier, saved))
-            is_free &= self._knows_ties
-        if not is_weight and (not is_free or 0 in live.stride() or live.requires_grad):
-            return saved
-        shards.local(live).copy_(shards.local(saved))
-        return live
+        if self._users.setdefault(memory, user) != user:
+            return False
+        if earlier is saved or earlier.shape != saved.shape:
+            return True
+        # Two views that were saved with different values cannot both be these very elements.
+        return bool(label) and tensors.are_equal(earlier, saved)
 
     def _fill(self, live: Any, saved: Any) -> bool:
         """Give a container the saved contents, if it can hold them."""
         if isinstance(live, dict) and isinstance(saved, dict):
             values = {key: self._restore(live.get(key), value) for key, value in saved.items()}
             live.clear()
-            for key, value in values.items():  # not update(), which a Counter takes as adding
+            for key, value in values.items():  # A Counter would take update() as adding.
                 live[key] = value
             if isinstance(live, defaultdict) and isinstance(saved, defaultdict):
                 live.default_factory = saved.default_factory
         elif isinstance(live, list) and isinstance(saved, list):
-            live[:] = list(map(self._restore, chain(live, repeat(None)), saved))
+            live[:] = self._restore_each(live, saved)
         elif type(live) is not type(saved):
             return False
         elif isinstance(live, objects.NAMESPACES):
@@ -106,7 +133,7 @@ class InPlace:
             live.update(saved)
         elif type(live) is deque and live.maxlen == saved.maxlen:
             live.clear()
-            live.extend(map(self._restore, repeat(None), saved))
+            live.extend(self._restore_each((), saved))
         elif type(live) is np.ndarray and (live.shape, live.dtype) == (saved.shape, saved.dtype):
             return self._array(live, saved)
         else:
@@ -118,7 +145,7 @@ class InPlace:
         if address in self._owners:
             return self._labels.get(id(saved), "").startswith(ties.VIEW) and bool(np.array_equal(live, saved))
         if address and self._filled.setdefault(address, saved) is not saved:
-            return bool(np.array_equal(live, saved))  # it is a view of what already has its values
+            return bool(np.array_equal(live, saved))  # It is a view of what already has its values.
         if live.flags.writeable:
             np.copyto(live, saved)
         return bool(live.flags.writeable)

@@ -15,7 +15,7 @@ from ..storage.disk import Disk
 from ..storage.manifest import Damaged, Manifest, Name
 from ..storage.opened import OpenCheckpoint
 from ..storage.store import Store
-from .reader import Reader
+from .reader import CheckpointReader
 
 T = TypeVar("T")
 
@@ -30,13 +30,13 @@ def with_whole(store: Store, step: int | str | None, use: Callable[[OpenCheckpoi
     diverged: dict[Name, str] = {}
     while True:
         manifests: dict[Name, Manifest] = {}
-        found, problems = store.survey(manifests), []
+        found = store.survey(manifests)
+        problems = []
         catalog.refuse_newer(found, store)
         names = catalog.finite_candidates(found, step, None, store, diverged)
-        for name, each in found.items() if step == "best" else ():
-            if each.condition not in ("committed", "unfinished"):
-                warn(f"Step {name.step} ({name}) may have been the best, but {each.problem}.")
-        known = len(diverged)
+        if step == "best":
+            _warn_of_unreadable(found)
+        diverged_before = len(diverged)
         for name in names:
             try:
                 if name not in manifests:
@@ -56,11 +56,18 @@ def with_whole(store: Store, step: int | str | None, use: Callable[[OpenCheckpoi
             for problem in [*catalog.reasons(diverged), *problems]:
                 warn(f"Reading step {name.step}, and passing over {problem}.")
             return result
-        # Look again if a running job has pruned what we were reading.
-        if len(diverged) == known and _conditions(store.survey()) == _conditions(found):
+        # A diverged one changes the candidates, and a running job may have pruned what we were reading.
+        # Without either, looking again would give the same.
+        if len(diverged) == diverged_before and _conditions(store.survey()) == _conditions(found):
             advice = "If the nodes saved to their own disks, copy all their folders into one, and read that."
             lines = [f"Cannot read a whole checkpoint in {store}:", *problems]
             raise Damaged("\n  ".join(lines) + f"\n{advice}")
+
+
+def _warn_of_unreadable(found: catalog.Catalog) -> None:
+    for name, each in found.items():
+        if each.condition not in ("committed", "unfinished"):
+            warn(f"Step {name.step} ({name}) may have been the best, but {each.problem}.")
 
 
 def _is_lost(error: Exception) -> bool:
@@ -74,7 +81,8 @@ def _refuse_diverged(files: OpenCheckpoint) -> None:
         return
     for file in sorted(files.manifest.files):
         with swallow(Damaged):
-            if problem := finite.stored_problem(files, [file]):
+            problem = finite.stored_problem(files, [file])
+            if problem:
                 raise Diverged(problem)
 
 
@@ -83,8 +91,11 @@ def _conditions(found: catalog.Catalog) -> dict[Name, str]:
     return {name: each.condition for name, each in found.items()}
 
 
-def stored_values(stored: Reader, manifest: Manifest, only: list[str] | None) -> dict[str, codec.Node]:
-    if unknown := [name for name in only or () if name not in manifest.state]:
+def stored_values(
+    stored: CheckpointReader, manifest: Manifest, only: list[str] | None
+) -> dict[str, codec.Node]:
+    unknown = [name for name in only or () if name not in manifest.state]
+    if unknown:
         raise BadValue(
             f"The checkpoint {stored.home} has no item {unknown[0]!r}. Give some of {list(manifest.state)}."
         )
@@ -93,7 +104,7 @@ def stored_values(stored: Reader, manifest: Manifest, only: list[str] | None) ->
 
 
 def plain_state(only: list[str] | None, files: OpenCheckpoint) -> dict[str, Any]:
-    stored = Reader(files)
+    stored = CheckpointReader(files)
     load = codec.keeping_ties(lambda reference, _: stored.whole(reference))
     with parsing(stored.path):
         nodes = stored_values(stored, files.manifest, only)

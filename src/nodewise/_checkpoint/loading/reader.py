@@ -22,18 +22,22 @@ class Chunk(NamedTuple):
     box: Box
 
 
-class Reader:
+class CheckpointReader:
     """The state that the document in the file `first` describes. Use it under `parsing(self.path)`."""
 
     def __init__(self, files: OpenCheckpoint, first: str = MAIN) -> None:
-        self.home, self.path = str(files), f"{files}/{first}"
-        self._files, self._headers = files, dict[str, TensorFile]()
+        self.home = str(files)
+        self.path = f"{files}/{first}"
+        self._files = files
+        self._headers: dict[str, TensorFile] = {}
         files.check(first)
         self.document = self._open(first).document()
-        others = files.manifest.files if first == MAIN else ()
-        whole = [first, *(file for file in others if file.startswith("state-"))]
-        self._chunk_files = {first, *(file for file in others if file.startswith("shard-"))}
-        self._file_of = {key: file for file in whole for key in self._open(file).tensors}
+        with_whole_tensors = [first]
+        self._chunk_files = {first}
+        if first == MAIN:  # No other document refers to other files.
+            with_whole_tensors += [file for file in files.manifest.files if file.startswith("state-")]
+            self._chunk_files.update(file for file in files.manifest.files if file.startswith("shard-"))
+        self._file_of = {key: file for file in with_whole_tensors for key in self._open(file).tensors}
         self._layouts: dict[int, list[Chunk]] = {}
 
     def _open(self, file: str) -> TensorFile:
@@ -44,7 +48,8 @@ class Reader:
     def chunks(self, reference: Node, box: Box) -> list[Chunk]:
         """The stored chunks that make up this part of a tensor."""
         key = reference["key"]
-        if (number := self.document["sharded"].get(key)) is None:
+        number = self.document["sharded"].get(key)
+        if number is None:
             return [Chunk(self._file_of[key], shards.whole(reference["shape"]))] if box.volume else []
         if number not in self._layouts:
             self._layouts[number] = [self._chunk(*fields) for fields in self.document["layouts"][number]]
@@ -80,16 +85,19 @@ class Reader:
                 file.read_into(start, target, dtype)
                 continue
             both = stored.overlap(box)
+            # The rows that the box meets lie together in the file, at the chunk's full width.
             rows = Box(both.offset[:1] + stored.offset[1:], both.shape[:1] + stored.shape[1:])
             start += (rows.offset[0] - stored.offset[0]) * math.prod(stored.shape[1:]) * dtype.itemsize
             if both == rows:
                 file.read_into(start, target[both.within(box)], dtype)
             else:
-                file.read_into(start, chunk := torch.empty(rows.shape, dtype=dtype, device="cpu"), dtype)
+                chunk = torch.empty(rows.shape, dtype=dtype, device="cpu")
+                file.read_into(start, chunk, dtype)
                 target[both.within(box)].copy_(chunk[both.within(rows)])
 
     def whole(self, reference: Node, device: torch.device | str = "cpu") -> torch.Tensor:
-        self.check(reference, shards.whole(reference["shape"]))  # before allocating what the file only claims
+        # A damaged file may claim any size, so nothing is allocated before the check.
+        self.check(reference, shards.whole(reference["shape"]))
         dtype = dtype_named(reference["dtype"])
         return self.fill(reference, torch.empty(reference["shape"], dtype=dtype, device=device))
 
@@ -107,8 +115,9 @@ class Placer:
         sharded = self._empty_shard(reference, like)
         return shards.whole(reference["shape"]) if sharded is None else shards.box_of(sharded)
 
-    def load(self, stored: Reader, reference: Node, like: Any) -> torch.Tensor:
-        if (sharded := self._empty_shard(reference, like)) is not None:
+    def load(self, stored: CheckpointReader, reference: Node, like: Any) -> torch.Tensor:
+        sharded = self._empty_shard(reference, like)
+        if sharded is not None:
             return stored.fill(reference, sharded)
         if _is_like(reference, like) and not like.is_meta:
             return stored.whole(reference, like.device)
@@ -127,7 +136,9 @@ class Placer:
         mesh = like.device_mesh if shards.is_sharded(like) else self._meshes.get(len(reference["split"]))
         if mesh is None:
             return None
-        dims = ([None] * mesh.ndim + reference["split"])[-mesh.ndim :]
+        # The last dimensions of the two meshes correspond. Along any further ones of this mesh, it is replicated.
+        padded = [None] * mesh.ndim + reference["split"]
+        dims = padded[-mesh.ndim :]
         return shards.empty_on(mesh, dims, reference["shape"], dtype)
 
 

@@ -22,7 +22,7 @@ from ..state.misfits import name_difference
 from ..state.tensor_file import dtype_named, parsing
 from ..storage.manifest import GENERATORS, data_file
 from .in_place import InPlace
-from .reader import Placer, Reader
+from .reader import CheckpointReader, Placer
 
 
 class _Load:
@@ -31,43 +31,58 @@ class _Load:
     def __init__(
         self,
         live: StateItem,
-        stored: Reader,
+        stored: CheckpointReader,
         argument: str,
         names: Mapping[int, str],
         *,
         casts: bool = False,
         skipped: list[str] | None = None,
     ) -> None:
-        self.live, self.stored, self.label = live, stored, f"{argument}[{live.name!r}]"
-        self.value: Any = None
-        self.is_regrouped, self._casts = False, casts
+        self.live = live
+        self.stored = stored
+        self.label = f"{argument}[{live.name!r}]"
+        self.value: Any = None  # what `read` has decoded
+        self.is_regrouped = False
+        self._casts = casts
         with parsing(stored.path):
-            entry = self._adapted(stored.document["items"][live.name], names, skipped)
-            if misfit := live.misfit(entry, casts=casts):
-                raise _does_not_fit(stored.home, self.label, misfit)
-            self._node, self._template, self.ties = entry["value"], live.template(), entry.get("ties")
-            direct = live.direct_targets(self._node)
-            self.direct = direct and [pair for pair in direct if not isinstance(pair[0], Kept)]
+            entry = stored.document["items"][live.name]
+            if live.is_optimizer and "parameters" in entry:
+                entry = self._for_optimizer(entry, names, skipped)
+            elif skipped is not None:
+                entry = self._without_misfits(entry, skipped)
+            self._refuse(live.misfit(entry, casts=casts))
+            self._node = entry["value"]
+            self._template = live.template()
+            self.ties = entry.get("ties")
+            # The pairs that are read straight into live tensors, or None if the item must be decoded and given.
+            self.direct = live.direct_targets(self._node)
+            if self.direct:
+                self.direct = [(node, like) for node, like in self.direct if not isinstance(node, Kept)]
             self.tensors = self.direct or list(codec.tensors_in(self._node, self._template))
 
-    def _adapted(self, entry: Node, names: Mapping[int, str], skipped: list[str] | None) -> Node:
-        live, paths = self.live, list[str]()
-        if live.is_optimizer and "parameters" in entry:
-            match = optimizers.Match(live.item, live.state, names, entry)
-            if skipped is None and (misfit := match.misfit()):
-                raise _does_not_fit(self.stored.home, self.label, misfit)
-            entry, self.is_regrouped = (
-                match.renumbered(None if skipped is None else paths),
-                match.is_regrouped(),
-            )
-            paths = [f"{live.name}/{path}" for path in paths]
-        elif skipped is not None:
-            is_rigid = live.is_module or misfits.is_modules_state(live.item)
-            node = misfits.without_misfits(entry["value"], live.state, live.name, paths, is_rigid=is_rigid)
-            entry = {"value": node} if paths else entry
-        if skipped is not None:
-            skipped += paths
+    def _refuse(self, misfit: str | None) -> None:
+        if misfit:
+            raise _does_not_fit(self.stored.home, self.label, misfit)
+
+    def _for_optimizer(self, entry: Node, names: Mapping[int, str], skipped: list[str] | None) -> Node:
+        match = optimizers.Match(self.live.item, self.live.state, names, entry)
+        self.is_regrouped = match.is_regrouped()
+        if skipped is None:
+            self._refuse(match.misfit())
+            return match.renumbered(None)
+        labels: list[str] = []
+        entry = match.renumbered(labels)
+        skipped += [f"{self.live.name}/{label}" for label in labels]
         return entry
+
+    def _without_misfits(self, entry: Node, skipped: list[str]) -> Node:
+        live = self.live
+        paths: list[str] = []
+        is_rigid = live.is_module or misfits.is_modules_state(live.item)
+        node = misfits.without_misfits(entry["value"], live.state, live.name, paths, is_rigid=is_rigid)
+        skipped += paths
+        # Ties go by the parts' numbers, which hold only if nothing was left out.
+        return {"value": node} if paths else entry
 
     def files(self, placer: Placer) -> set[str]:
         with parsing(self.stored.path):
@@ -77,17 +92,18 @@ class _Load:
     def read(self, placer: Placer, first: dict[str, Any], labels: dict[int, str]) -> None:
         def load(reference: Node, like: Any) -> torch.Tensor:
             tensor = placer.load(self.stored, reference, like)
-            is_cast = (
-                self._casts and self.live.is_plain and tensors.is_dense(like) and like.is_floating_point()
-            )
-            return tensor.to(like.dtype) if is_cast else tensor
+            may_cast = self._casts and self.live.is_plain
+            if may_cast and tensors.is_dense(like) and like.is_floating_point():
+                return tensor.to(like.dtype)
+            return tensor
 
         with parsing(self.stored.path):
             if self.direct is None:
                 value = codec.decode(self._node, self._template, codec.keeping_ties(load))
                 self.value = ties.relink(value, self.ties or [], first, labels)
-            for node, tensor in self.direct or ():
-                self.stored.check(node, shards.box_of(tensor))
+            else:
+                for node, tensor in self.direct:
+                    self.stored.check(node, shards.box_of(tensor))
 
     def offer(self, undo: contextlib.ExitStack) -> None:
         """Give the state to an object that may refuse it."""
@@ -97,10 +113,10 @@ class _Load:
 
     def irreplaceable(self, state: Any) -> Iterator[tuple[Node, torch.Tensor]]:
         """The stored tensors that must end up in the very memory that this live state has for them."""
+        if self.live.is_optimizer:  # It takes new tensors.
+            return
         is_fixed = self.live.owns_memory() or misfits.is_modules_state(state)
-        for node, like in self.direct or (
-            [] if self.live.is_optimizer else codec.tensors_in(self._node, state)
-        ):
+        for node, like in self.direct or codec.tensors_in(self._node, state):
             is_alike = tensors.is_dense(like) and list(like.shape) == node["shape"]
             if is_alike and (is_fixed or tensors.is_weight(like)) and tensors.address(like):
                 yield node, like
@@ -123,21 +139,24 @@ def resume(
     assembly: Assembly, state: Mapping[str, Any], per_rank: Mapping[str, Any], *, drop_per_rank: bool
 ) -> None:
     """Collective."""
-    storage, manifest = assembly.storage, assembly.manifest
+    storage = assembly.storage
+    manifest = assembly.manifest
     same_size = manifest.world_size == storage.session.world_size
-    moved = {name for name, item in per_rank.items() if is_merged(item) and name in manifest.state} - set(
-        state
-    )
+    # A prepared loader is saved as `state` wherever it is named.
+    loaders = {name for name, item in per_rank.items() if is_merged(item)}
+    moved = {name for name in loaders if name in manifest.state and name not in state}
     state = {**state, **{name: item for name, item in per_rank.items() if name in moved}}
     per_rank = {name: item for name, item in per_rank.items() if name not in moved}
 
     def match() -> list[_Load]:
         _check_names(assembly, state, per_rank, drop_per_rank)
-        live, own = ([StateItem(name, item) for name, item in items.items()] for items in (state, per_rank))
-        stored, names = Reader(assembly.files), parameter_names([*live, *own])
+        live = [StateItem(name, item) for name, item in state.items()]
+        own = [StateItem(name, item) for name, item in per_rank.items()]
+        stored = CheckpointReader(assembly.files)
+        names = parameter_names([*live, *own])
         loads = [_Load(each, stored, "state", names) for each in live]
         if same_size and own:
-            stored = Reader(assembly.files, data_file("rank", storage.rank))
+            stored = CheckpointReader(assembly.files, data_file("rank", storage.rank))
             loads += [_Load(each, stored, "per_rank", names) for each in own]
         return loads
 
@@ -163,15 +182,17 @@ def warm_start(assembly: Assembly, state: Mapping[str, Any], only: list[str], *,
     wanted = [name for name in only if name not in skipped]
 
     def match() -> list[_Load]:
+        # Modules that are not loaded still give an optimizer's parameters their names.
         needed = (name for name, item in state.items() if name in wanted or isinstance(item, torch.nn.Module))
         live = {name: StateItem(name, state[name]) for name in needed}
-        stored, names = Reader(assembly.files), parameter_names(live.values())
+        stored = CheckpointReader(assembly.files)
+        names = parameter_names(live.values())
         listed = None if strict else skipped
         return [_Load(live[name], stored, "state", names, casts=True, skipped=listed) for name in wanted]
 
     before = generators.capture()
     _restore(assembly, "Checkpoints.load", match, with_generators=False)
-    generators.restore(before)  # a load_state_dict() may have drawn from them
+    generators.restore(before)  # A load_state_dict() may have drawn from them.
     return skipped
 
 
@@ -180,7 +201,7 @@ def _restore(
 ) -> None:
     loads: list[_Load] = []
     needed: set[str] = set()
-    first: dict[str, Any] = {}
+    first: dict[str, Any] = {}  # `ties.relink` fills these two.
     labels: dict[int, str] = {}
     together = partial(assembly.storage.session.together, call)
 
@@ -197,7 +218,7 @@ def _restore(
             undo.callback(generators.restore, generators.capture())
             each(lambda load: load.offer(undo))
             together(lambda: _refuse_clashes(loads))
-            # Last among what may fail, since a load_state_dict() may draw from them.
+            # They come last among what may fail, since a load_state_dict() may draw from them.
             together(lambda: _restore_generators(assembly) if with_generators else None)
             undo.pop_all()
         together(lambda: _finish(loads, labels))
@@ -231,18 +252,20 @@ def _refuse_clashes(loads: list[_Load]) -> None:
         for node, like in load.irreplaceable(live.item.state_dict() if is_own_class else live.state):
             other, theirs = seen.setdefault(tensors.view(like), (load, node))
             is_same = other.stored is load.stored and theirs["key"] == node["key"]
-            if is_same or (live.is_plain and not other.live.is_plain):  # plain data gives way
+            gives_way = live.is_plain and not other.live.is_plain
+            if is_same or gives_way:
                 continue
             with parsing(load.stored.path):
-                values = [
-                    each.stored.fill(
-                        n, torch.empty_like(like, dtype=dtype_named(n["dtype"]), requires_grad=False)
-                    )
-                    for each, n in ((other, theirs), (load, node))
-                ]
-            if not tensors.are_equal(*values):
+                their_values = _read_like(other.stored, theirs, like)
+                own_values = _read_like(load.stored, node, like)
+            if not tensors.are_equal(their_values, own_values):
                 misfit = f"{node['key']!r} and {theirs['key']!r} are tied now, and were saved with different values"
                 raise _does_not_fit(load.stored.home, load.label, misfit)
+
+
+def _read_like(stored: CheckpointReader, node: Node, like: torch.Tensor) -> torch.Tensor:
+    empty = torch.empty_like(like, dtype=dtype_named(node["dtype"]), requires_grad=False)
+    return stored.fill(node, empty)
 
 
 def _finish(loads: list[_Load], labels: dict[int, str]) -> None:
@@ -250,24 +273,27 @@ def _finish(loads: list[_Load], labels: dict[int, str]) -> None:
         for load in loads:
             for node, tensor in load.direct or ():
                 load.stored.fill(node, tensor)
-        if plain := [load for load in loads if load.live.is_plain]:
-            in_place = InPlace(
-                {load.label: load.live.state for load in loads if load.live.owns_memory()}, labels
-            )
+        plain = [load for load in loads if load.live.is_plain]
+        if plain:
+            fixed = {load.label: load.live.state for load in loads if load.live.owns_memory()}
+            in_place = InPlace(fixed, labels)
             for load in plain:
                 in_place.restore_item(load.live.item, load.value, knows_ties=load.ties is not None)
 
 
 def _restore_generators(assembly: Assembly) -> None:
-    stored = Reader(assembly.files, GENERATORS)
+    stored = CheckpointReader(assembly.files, GENERATORS)
     with parsing(stored.path):
         node = stored.document["items"]["generators"]["value"][assembly.storage.rank]
         generators.restore(codec.decode(node, None, lambda reference, _: stored.whole(reference)))
 
 
 def _check_names(assembly: Assembly, state: Collection[str], per_rank: Collection[str], drop: bool) -> None:
-    home, manifest, size = assembly.files, assembly.manifest, assembly.storage.session.world_size
-    if difference := name_difference(manifest.state, state):
+    home = assembly.files
+    manifest = assembly.manifest
+    size = assembly.storage.session.world_size
+    difference = name_difference(manifest.state, state)
+    if difference:
         raise _does_not_fit(home, "state", difference)
     if manifest.world_size != size and drop:
         return
@@ -278,7 +304,8 @@ def _check_names(assembly: Assembly, state: Collection[str], per_rank: Collectio
             "from nw.prepare keeps its position on any number of ranks."
         )
     saved = [name for name in manifest.per_rank if name in per_rank or not drop]
-    if difference := name_difference(saved, per_rank):
+    difference = name_difference(saved, per_rank)
+    if difference:
         raise _does_not_fit(home, "per_rank", difference)
 
 

@@ -22,11 +22,12 @@ def for_save(
             "or give a loader to nw.prepare, with split=False if it already gives each rank its own share. A "
             "model's weights stay the same only if their gradients are averaged."
         )
-    for name in (name for name, item in named if items.is_optimizers_state(item)):
-        yield (
-            f"{name!r} looks like an optimizer's state_dict(), which does not follow the optimizer. Unless you "
-            "renew it for each save and load it after resume, give the optimizer itself."
-        )
+    for name, item in named:
+        if items.is_optimizers_state(item):
+            yield (
+                f"{name!r} looks like an optimizer's state_dict(), which does not follow the optimizer. Unless you "
+                "renew it for each save and load it after resume, give the optimizer itself."
+            )
     if perishable:
         yield (
             f"{perishable} is in the nodes' memory or on their own disks. Many sites wipe local disks between "

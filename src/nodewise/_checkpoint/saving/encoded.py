@@ -15,7 +15,7 @@ from ..state.tensors import bits, is_dense
 _SAMPLED = 64  # elements of each tensor
 
 
-class Fingerprint(NamedTuple):
+class ItemDigests(NamedTuple):
     layout: int  # the tensors' names, types and shapes
     tensors: int  # the values of those that any rank may write
     plain: int  # all else but the buffers
@@ -24,8 +24,10 @@ class Fingerprint(NamedTuple):
 
 class EncodedItem:
     def __init__(self, live: StateItem, taken: set[str], names: Mapping[int, str]) -> None:
-        self.live, self._taken = live, taken
-        self._references: dict[object, Node] = {}
+        self.live = live
+        self._taken = taken  # the keys that are in use in this item's files
+        # By a tensor's identity. The tensor is held too, so that no other can get that identity.
+        self._references: dict[object, tuple[Node, torch.Tensor]] = {}
         self.sharded: dict[str, Any] = {}
         self.replicated: dict[str, torch.Tensor] = {}
         self.plain: dict[str, torch.Tensor] = {}  # buffers, and parts of plain values
@@ -34,49 +36,77 @@ class EncodedItem:
         self.entry = live.encode(self._store, names)
 
     def _store(self, path: str, tensor: torch.Tensor, plain: bool) -> Node:
-        is_sharded, held = False, tensor
         # The usual tensor takes the short way: this runs for each one, while training waits.
         is_usual = type(tensor) is torch.Tensor and tensor.dtype in STORABLE
-        if not is_usual or tensor.is_meta or tensor.is_nested:
-            is_sharded, held = _is_storable_shard(path, tensor), shards.local(tensor)
-        start = held.data_ptr()
+        if is_usual and not tensor.is_meta and not tensor.is_nested:
+            is_sharded = False
+            held = tensor
+        else:
+            is_sharded = _is_storable_shard(path, tensor)
+            held = shards.local(tensor)
         # Tied weights are stored once.
-        view = (start, held.dtype, held.shape, held.stride(), held.device, held.is_conj(), held.is_neg())
-        identity = shards.identity(tensor) if is_sharded else view if start else id(tensor)
-        if identity not in self._references:
-            key = path
-            while key in self._taken:
-                key += "#"
-            self._taken.add(key)
-            reference: Node = {"type": "tensor", "key": key, "dtype": dtype_name(held.dtype)}
-            reference["shape"] = [*tensor.shape]
-            if not held.is_cpu:
-                reference["device"] = held.device.type
-            if is_sharded:
-                reference["split"] = shards.split_dims(tensor)
-            if not plain and start not in self.live.buffers:
-                self.addresses[key] = start
-            if type(tensor) is torch.nn.Parameter or (tensor.requires_grad and tensor.is_leaf):
-                self.loose_parameters[key] = tensor.requires_grad
-            if is_sharded and not shards.is_whole_everywhere(tensor):
-                self.sharded[key] = tensor
-            else:
-                (self.plain if plain or start in self.live.buffers else self.replicated)[key] = held
-            self._references[identity] = reference, tensor  # held on to, so that its identity is not reused
-        return self._references[identity][0]
+        start = held.data_ptr()
+        if is_sharded:
+            identity = shards.identity(tensor)
+        elif start:
+            identity = (
+                start,
+                held.dtype,
+                held.shape,
+                held.stride(),
+                held.device,
+                held.is_conj(),
+                held.is_neg(),
+            )
+        else:  # An empty tensor has no address.
+            identity = id(tensor)
+        if identity in self._references:
+            reference, _ = self._references[identity]
+            return reference
+        key = self._free_key(path)
+        reference = {"type": "tensor", "key": key, "dtype": dtype_name(held.dtype), "shape": [*tensor.shape]}
+        if not held.is_cpu:
+            reference["device"] = held.device.type
+        if is_sharded:
+            reference["split"] = shards.split_dims(tensor)
+        self._references[identity] = reference, tensor
+        is_plain = plain or start in self.live.buffers
+        if not is_plain:
+            self.addresses[key] = start
+        if type(tensor) is torch.nn.Parameter or (tensor.requires_grad and tensor.is_leaf):
+            self.loose_parameters[key] = tensor.requires_grad
+        if is_sharded and not shards.is_whole_everywhere(tensor):
+            self.sharded[key] = tensor
+        elif is_plain:
+            self.plain[key] = held
+        else:
+            self.replicated[key] = held
+        return reference
 
-    def fingerprint(self, *, thorough: bool) -> Fingerprint:
+    def _free_key(self, path: str) -> str:
+        key = path
+        while key in self._taken:
+            key += "#"
+        self._taken.add(key)
+        return key
+
+    def digests(self, *, thorough: bool) -> ItemDigests:
         """It samples every tensor. It also adds up all the elements of those on a GPU, and if `thorough` of all."""
-        live, keys = self.live, sorted(self.replicated)
+        live = self.live
+        keys = sorted(self.replicated)
         layout = [(key, self.replicated[key].dtype, *self.replicated[key].shape) for key in keys]
         layout += [(key, t.dtype, *t.shape, t.placements) for key, t in sorted(self.sharded.items())]
         if live.is_module and live.buffers:
             fixed = [(key, t) for key, t in live.state.items() if is_dense(t) and key not in live.resizable]
             layout += sorted((key, t.dtype, *t.shape) for key, t in fixed)
         arrays = [tensor for tensor in self.plain.values() if tensor.data_ptr() not in live.buffers]
-        plain = None if live.is_module else self.entry, _sample(arrays, thorough=True)
-        tensors = _sample((self.replicated[key] for key in keys), thorough=thorough)
-        return Fingerprint(_digest(layout), tensors, _digest(plain), live.is_rigid() or bool(self.sharded))
+        tree = None if live.is_module else self.entry
+        return ItemDigests(
+            layout=_digest(layout),
+            tensors=_sample((self.replicated[key] for key in keys), thorough=thorough),
+            plain=_digest((tree, _sample(arrays, thorough=True))),
+            is_rigid=live.is_rigid() or bool(self.sharded),
+        )
 
 
 def _sample(tensors: Iterable[torch.Tensor], *, thorough: bool) -> int:
@@ -85,7 +115,8 @@ def _sample(tensors: Iterable[torch.Tensor], *, thorough: bool) -> int:
     for tensor in tensors:
         row = bits(tensor)
         found = samples.setdefault((row.dtype, row.device), [])
-        found.append(row[:: len(row) // _SAMPLED | 1])
+        stride = (len(row) // _SAMPLED) | 1  # An even one could meet the same few columns in every row.
+        found.append(row[::stride])
         if thorough or not row.is_cpu:
             found.append(row.sum(0, keepdim=True, dtype=row.dtype))
     digest = xxhash.xxh3_64()

@@ -12,20 +12,29 @@ from ..state import finite, optimizers, shards, ties
 from ..state.codec import Node, unsavable
 from ..state.items import StateItem, is_merged, parameter_names
 from ..storage.manifest import GENERATORS, MAIN, data_file
-from .encoded import EncodedItem, Fingerprint
+from .encoded import EncodedItem, ItemDigests
 from .staging import StagedFile, Staging
 from .weights import Weights, parameter_rules
 
 _SMALL = 4096  # bytes. Such tensors are often counters and running sums, so they are always rank 0's.
 _THOROUGH_EVERY = 8  # saves
+_RESERVED_KEY = "__metadata__"  # No tensor of a safetensors file may have it.
+
+
+class HeldChunk(NamedTuple):
+    """This rank's part of the tensors that have one layout."""
+
+    key: str  # of one such tensor
+    elements: int  # in the whole of it
+    box: shards.Box
 
 
 class Proposal(NamedTuple):
     """What one rank is about to save."""
 
     call: dict[str, Any]  # the step, the names and the options, which must be the same everywhere
-    fingerprints: dict[str, Fingerprint]
-    boxes: list[tuple[str, int, shards.Box]]  # for each layout: a tensor's key, its volume, this rank's chunk
+    digests: dict[str, ItemDigests]
+    held: list[HeldChunk]  # for each layout
     loaders: dict[str, Any]  # their states
 
 
@@ -45,22 +54,25 @@ class Memory:
     """What the saves of one `Checkpoints` pass on to the next."""
 
     saves: int = 0
-    differing: set[str] = field(default_factory=set)  # a later sample may miss what an earlier look found
+    differing: set[str] = field(default_factory=set)  # A later sample may miss what an earlier one found.
 
 
 class Snapshot:
     """This rank's state, still in the script's own tensors."""
 
     def __init__(self, state: Mapping[str, Any], per_rank: Mapping[str, Any], memory: Memory) -> None:
+        # A prepared loader is saved as `state` wherever it is named, so that any number of ranks can load it.
         moved = {name: item for name, item in per_rank.items() if is_merged(item) and name not in state}
         live = [StateItem(name, item) for name, item in {**state, **moved}.items()]
         own = [StateItem(name, item) for name, item in per_rank.items() if name not in moved]
-        self._memory, self._order = memory, tuple(each.name for each in live)
+        self._memory = memory
+        self._order = tuple(each.name for each in live)
         self._names = parameter_names([*live, *own])
         self._parameters = parameter_rules([*live, *own])
         # Rank 0 makes their state from all ranks' parts.
         self._gathered = [each for each in live if is_merged(each.item) or optimizers.is_zero(each.item)]
-        self._taken, own_taken = {"__metadata__"}, {"__metadata__"}
+        self._taken = {_RESERVED_KEY}
+        own_taken = {_RESERVED_KEY}
         self._state = {
             e.name: EncodedItem(e, self._taken, self._names) for e in live if e not in self._gathered
         }
@@ -88,12 +100,14 @@ class Snapshot:
 
     def proposal(self, call: dict[str, Any], world_size: int) -> Proposal:
         examples = {number: (key, self._sharded[key]) for key, number in self._layout_of.items()}
-        boxes = [(key, tensor.numel(), shards.box_of(tensor)) for key, tensor in examples.values()]
-        thorough, compared = self._memory.saves % _THOROUGH_EVERY == 0, self._state if world_size > 1 else {}
-        fingerprints = {name: item.fingerprint(thorough=thorough) for name, item in compared.items()}
+        held = [HeldChunk(key, tensor.numel(), shards.box_of(tensor)) for key, tensor in examples.values()]
+        digests = {}
+        if world_size > 1:
+            thorough = self._memory.saves % _THOROUGH_EVERY == 0
+            digests = {name: item.digests(thorough=thorough) for name, item in self._state.items()}
         loaders = {each.name: each.state for each in self._gathered if is_merged(each.item)}
         kinds = {"which items are loaders or ZeRO optimizers": sorted(each.name for each in self._gathered)}
-        return Proposal(call | kinds, fingerprints, boxes, loaders)
+        return Proposal(call | kinds, digests, held, loaders)
 
     def copy(
         self, staging: Staging, assignment: Assignment, rank: int, leaders: Sequence[int]
@@ -103,7 +117,8 @@ class Snapshot:
         self._memory.differing.update(assignment.differing)
         self._gather(assignment, rank)
         main, divided = self._replicated(self._memory.differing | {each.name for each in self._gathered})
-        keys, own_file = sorted(divided), data_file("rank", rank)
+        keys = sorted(divided)
+        own_file = data_file("rank", rank)
         parts = plan.parts_of(rank, leaders, [divided[key].nbytes for key in keys])
         files = {
             data_file("state", number): {keys[index]: divided[keys[index]] for index in part}
@@ -119,7 +134,7 @@ class Snapshot:
             items = {name: item.entry for name, item in self._state.items()}
             files[MAIN] = main
             documents[MAIN] = {"items": items, "sharded": self._layout_of, "layouts": assignment.layouts}
-            documents[MAIN][finite.CHECKED] = True  # or else it is never written
+            documents[MAIN][finite.CHECKED] = True  # A save that fails the check is never committed.
         staged = staging.fill(files)
         for file, document in documents.items():
             staged[file].document = document
@@ -131,14 +146,17 @@ class Snapshot:
 
     def _gather(self, assignment: Assignment, rank: int) -> None:
         gathered = sorted(self._gathered, key=lambda each: each.name)
-        for zero in (each.item for each in gathered if optimizers.is_zero(each.item)):
-            zero.consolidate_state_dict(to=0)  # a collective of torch's, so it comes before what may raise
-        for each in gathered if rank == 0 else ():
+        # These are collectives of torch's, so they come before anything that may raise.
+        for each in gathered:
+            if optimizers.is_zero(each.item):
+                each.item.consolidate_state_dict(to=0)
+        if rank != 0:
+            return
+        for each in gathered:
             parts = assignment.loaders.get(each.name)
             state = each.item._merge_states(parts) if parts else each.item.state_dict()
-            self._state[each.name] = EncodedItem(
-                StateItem(each.name, each.item, state), self._taken, self._names
-            )
+            whole = StateItem(each.name, each.item, state)
+            self._state[each.name] = EncodedItem(whole, self._taken, self._names)
 
     def _replicated(self, differing: Collection[str]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The tensors that are taken from rank 0, and those that any rank may write."""
@@ -147,13 +165,17 @@ class Snapshot:
         for name, item in self._state.items():
             main.update(item.plain)
             for key, tensor in item.replicated.items():
-                (main if name in differing or tensor.nbytes <= _SMALL else divided)[key] = tensor
+                if name in differing or tensor.nbytes <= _SMALL:
+                    main[key] = tensor
+                else:
+                    divided[key] = tensor
         return main, divided
 
 
 def _self_contained(items: Mapping[str, EncodedItem], file: str) -> tuple[dict[str, torch.Tensor], Node]:
     """The tensors and the document of a file that refers to no other."""
-    tensors, sharded = {}, {}
+    tensors = {}
+    sharded = {}
     for item in items.values():
         tensors.update(item.plain | item.replicated)
         sharded.update(item.sharded)
@@ -175,7 +197,24 @@ def generators_file(states: list[dict[str, Any]]) -> StagedFile:
 
 def assign(proposals: list[Proposal]) -> list[Assignment]:
     """Check that the ranks are saving the same thing, and give each distinct chunk one writer. Pure."""
-    first, differing, unequal = proposals[0], set(), set()
+    differing, unequal = _compare(proposals)
+    chunks: list[set[int]] = [set() for _ in proposals]
+    layouts = []
+    for number in range(len(proposals[0].held)):
+        writers = _writers([proposal.held[number] for proposal in proposals], number)
+        for rank in writers.values():
+            chunks[rank].add(number)
+        layouts.append([[data_file("shard", rank), *box] for box, rank in writers.items()])
+    loaders = {name: [proposal.loaders[name] for proposal in proposals] for name in proposals[0].loaders}
+    others = [Assignment(differing, mine, layouts=[], loaders={}, unequal=[]) for mine in chunks[1:]]
+    return [Assignment(differing, chunks[0], layouts, loaders, sorted(unequal)), *others]
+
+
+def _compare(proposals: list[Proposal]) -> tuple[set[str], set[str]]:
+    """The items whose tensors differ between ranks, and those that differ in any way."""
+    first = proposals[0]
+    differing = set()
+    unequal = set()
     for rank, proposal in enumerate(proposals):
         for what, value in proposal.call.items():
             if value != first.call[what]:
@@ -183,8 +222,8 @@ def assign(proposals: list[Proposal]) -> list[Assignment]:
                     f"The ranks disagree about {what} in Checkpoints.save: rank 0 has {first.call[what]!r}, and "
                     f"rank {rank} has {value!r}. Give every rank the same."
                 )
-        for name, mine in proposal.fingerprints.items():
-            theirs = first.fingerprints[name]
+        for name, mine in proposal.digests.items():
+            theirs = first.digests[name]
             if mine.layout != theirs.layout and (mine.is_rigid or theirs.is_rigid):
                 raise BadValue(
                     f"state[{name!r}] has tensors of other names, shapes or types on rank {rank} than on rank 0. "
@@ -192,22 +231,20 @@ def assign(proposals: list[Proposal]) -> list[Assignment]:
                 )
             if mine != theirs:
                 unequal.add(name)
-            if mine[:2] != theirs[:2]:
+            if mine.layout != theirs.layout or mine.tensors != theirs.tensors:
                 differing.add(name)
-    chunks: list[set[int]] = [set() for _ in proposals]
-    layouts = []
-    for number, (key, volume, _) in enumerate(first.boxes):
-        holders: dict[shards.Box, list[int]] = {}
-        for rank, proposal in enumerate(proposals):
-            if (box := proposal.boxes[number][2]).volume:
-                holders.setdefault(box, []).append(rank)
-        if (covered := sum(box.volume for box in holders)) != volume:
-            remedy = "Call save on every rank of its mesh, outside nw.alone(), or name it in per_rank."
-            raise unsavable(key, f"sharded, and these ranks hold {covered} of {volume} elements", remedy)
-        writers = {box: ranks[number % len(ranks)] for box, ranks in holders.items()}
-        for rank in writers.values():
-            chunks[rank].add(number)
-        layouts.append([[data_file("shard", rank), *box] for box, rank in writers.items()])
-    loaders = {name: [proposal.loaders[name] for proposal in proposals] for name in first.loaders}
-    others = [Assignment(differing, mine, [], {}, []) for mine in chunks[1:]]
-    return [Assignment(differing, chunks[0], layouts, loaders, sorted(unequal)), *others]
+    return differing, unequal
+
+
+def _writers(held: list[HeldChunk], turn: int) -> dict[shards.Box, int]:
+    """A rank for each distinct chunk of one layout. Ranks that hold the same chunk take turns, layout by layout."""
+    holders: dict[shards.Box, list[int]] = {}
+    for rank, chunk in enumerate(held):
+        if chunk.box.volume:
+            holders.setdefault(chunk.box, []).append(rank)
+    key, elements, _ = held[0]
+    covered = sum(box.volume for box in holders)
+    if covered != elements:
+        remedy = "Call save on every rank of its mesh, outside nw.alone(), or name it in per_rank."
+        raise unsavable(key, f"sharded, and these ranks hold {covered} of {elements} elements", remedy)
+    return {box: ranks[turn % len(ranks)] for box, ranks in holders.items()}

@@ -93,15 +93,24 @@ class Weights:
         """What is not finite in a staged file, whose tensors lie one after another in `data`."""
         if not data:
             return None
-        whole, end = torch.frombuffer(data, dtype=torch.uint8), 0
+        whole = torch.frombuffer(data, dtype=torch.uint8)
+
+        def kind_of(key: str) -> tuple[torch.dtype, Rule | None]:
+            dtype, _ = tensors[key]
+            return dtype, self._rules.get(key)
+
+        end = 0
         # Neighbours of one kind are checked at once, since each call waits for the GIL while training runs.
-        for (dtype, rule), keys in itertools.groupby(tensors, lambda k: (tensors[k][0], self._rules.get(k))):
-            start, spans = end, {}
+        for (dtype, rule), keys in itertools.groupby(tensors, kind_of):
+            start = end
+            spans = {}
             for key in keys:
-                spans[key] = slice(end, end + math.prod(tensors[key][1]) * dtype.itemsize)
+                _, shape = tensors[key]
+                spans[key] = slice(end, end + math.prod(shape) * dtype.itemsize)
                 end = spans[key].stop
             if rule and finite.flaw(whole[start:end], dtype, rule):
                 for key, span in spans.items():
-                    if found := finite.flaw(whole[span], dtype, rule):
+                    found = finite.flaw(whole[span], dtype, rule)
+                    if found:
                         return f"{key!r} holds {found}"
         return None

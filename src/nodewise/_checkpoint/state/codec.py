@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from ..._base.errors import BadValue
+from ..._devices import torch_private
 from . import objects
 from .tensor_file import dtype_name, dtype_named
 
@@ -59,19 +60,25 @@ def encode(value: Any, path: str, store: Store, depth: int = 0) -> Node:
     if depth > MAX_DEPTH:
         raise unsavable(path[:100], f"nested more than {MAX_DEPTH} deep, or contains itself")
     if kind in (list, deque) or kind in _SEQUENCES.values():
-        items = [encode(item, f"{path}/{index}", store, depth + 1) for index, item in enumerate(value)]
-        if kind in (set, frozenset):  # or equal sets would look different on different ranks
-            items.sort(key=repr)
-        if kind is deque:
-            return {"type": "deque", "items": items, "maxlen": value.maxlen}
-        return items if kind is list else {"type": _TAGS[kind], "items": items}
+        return _encode_sequence(value, path, store, depth + 1)
     if kind is defaultdict or kind in _MAPPINGS.values():
         return _encode_mapping(value, path, store, depth + 1)
     if kind in objects.KINDS and objects.is_storable(value):
-        return _encode_mapping(objects.state_of(value), path, store, depth + 1) | {
-            "object": objects.KINDS[kind]
-        }
+        node = _encode_mapping(objects.state_of(value), path, store, depth + 1)
+        return node | {"object": objects.KINDS[kind]}
     return _encode_other(value, path, store)
+
+
+def _encode_sequence(value: Any, path: str, store: Store, depth: int) -> Node:
+    kind = type(value)
+    items = [encode(item, f"{path}/{index}", store, depth) for index, item in enumerate(value)]
+    if kind is list:
+        return items
+    if kind is deque:
+        return {"type": "deque", "items": items, "maxlen": value.maxlen}
+    if kind in (set, frozenset):
+        items.sort(key=repr)  # Otherwise equal sets would look different on different ranks.
+    return {"type": _TAGS[kind], "items": items}
 
 
 def _encode_mapping(value: Any, path: str, store: Store, depth: int) -> Node:
@@ -90,8 +97,8 @@ def _encode_mapping(value: Any, path: str, store: Store, depth: int) -> Node:
         factory = getattr(value.default_factory, "__name__", None)
         return {"type": "defaultdict", "pairs": pairs, "factory": factory}
     node = {"type": _TAGS[type(value)], "pairs": pairs}
-    if type(value) is OrderedDict and hasattr(value, "_metadata"):  # the layers' versions, in a state dict
-        node["metadata"] = encode(value._metadata, path, no_tensors, depth)
+    if type(value) is OrderedDict and torch_private.has_layer_versions(value):
+        node["metadata"] = encode(torch_private.layer_versions(value), path, no_tensors, depth)
     return node
 
 
@@ -112,12 +119,14 @@ def _encode_other(value: Any, path: str, store: Store) -> Node:
         tensor = store(path, torch.from_numpy(array), True)
         return {"type": "ndarray" if kind is np.ndarray else "numpy", "tensor": tensor}
     if isinstance(value, torch.Tensor) and value.layout is torch.sparse_coo:
-        return {  # SGD's momentum for a sparse embedding
+        # SGD's momentum for a sparse embedding is one.
+        indices, values = torch_private.sparse_parts(value)
+        return {
             "type": "sparse",
             "shape": list(value.shape),
             "coalesced": value.is_coalesced(),
-            "indices": store(f"{path}/indices", value._indices(), True),
-            "values": store(f"{path}/values", value._values(), True),
+            "indices": store(f"{path}/indices", indices, True),
+            "values": store(f"{path}/values", values, True),
         }
     if isinstance(value, torch.Tensor):
         raise unsavable(path, f"a tensor with layout {value.layout}", "Make it dense with to_dense().")
@@ -126,6 +135,10 @@ def _encode_other(value: Any, path: str, store: Store) -> Node:
 
 def is_tensor(node: Node) -> bool:
     return isinstance(node, dict) and node["type"] == "tensor"
+
+
+def is_mapping(node: Node) -> bool:
+    return isinstance(node, dict) and "pairs" in node
 
 
 def entries(node: Node) -> dict[Any, Node]:
@@ -139,7 +152,10 @@ def mapping(entries: dict[Any, Node]) -> Node:
 
 
 def tensors_in(node: Node, like: Any, *, kept: bool = False) -> Iterator[tuple[Node, Any]]:
-    """The references that `decode` would load as tensors, each with the live value in its place."""
+    """The references that `decode` would load as tensors, each with the live value in its place.
+
+    With `kept`, each `Kept` is among them.
+    """
     if is_tensor(node) or (kept and isinstance(node, Kept)):
         yield node, like
     elif isinstance(node, list):
@@ -169,38 +185,52 @@ def decode(node: Node, like: Any, load: Load) -> Any:
         return [decode(item, _child(like, index), load) for index, item in enumerate(node)]
     if not isinstance(node, dict):
         return node.value if isinstance(node, Kept) else node
-    tag = node["type"]
     if "pairs" in node:
-        if tag == "defaultdict":
-            value: Any = defaultdict(node["factory"] and _FACTORIES[node["factory"]])
-        else:
-            value = _MAPPINGS[tag]()
-        for key, item in node["pairs"]:
-            value[decode(key, None, load)] = decode(item, _child(like, key), load)
-        if "metadata" in node:
-            value._metadata = decode(node["metadata"], None, load)
-        return objects.make(node["object"], value) if "object" in node else value
+        return _decode_mapping(node, like, load)
+    tag = node["type"]
+    if tag == "tensor":
+        return load(node, like)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](decode(node["items"], like, load))
+    if tag == "deque":
+        return deque(decode(node["items"], like, load), node["maxlen"])
+    return _decode_other(node, load)
+
+
+def _decode_mapping(node: Node, like: Any, load: Load) -> Any:
+    value: Any
+    if node["type"] == "defaultdict":
+        factory = node["factory"]
+        value = defaultdict(None if factory is None else _FACTORIES[factory])
+    else:
+        value = _MAPPINGS[node["type"]]()
+    for key, item in node["pairs"]:
+        value[decode(key, None, load)] = decode(item, _child(like, key), load)
+    if "metadata" in node:
+        torch_private.set_layer_versions(value, decode(node["metadata"], None, load))
+    if "object" in node:
+        return objects.make(node["object"], value)
+    return value
+
+
+def _decode_other(node: Node, load: Load) -> Any:
+    tag = node["type"]
+    if tag in _TEXTS:
+        return _TEXTS[tag](node["text"])
     match tag:
-        case "tensor":
-            return load(node, like)
-        case _ if tag in _SEQUENCES:
-            return _SEQUENCES[tag](decode(node["items"], like, load))
         case "int":
             return int(node["hex"], 16)
-        case _ if tag in _TEXTS:
-            return _TEXTS[tag](node["text"])
         case "bytes":
             return base64.b64decode(node["base64"])
-        case "deque":
-            return deque(decode(node["items"], like, load), node["maxlen"])
         case "dtype":
             return dtype_named(node["text"])
         case "ndarray":
             return load(node["tensor"], None).numpy()
-        case "numpy":
+        case "numpy":  # a scalar
             return load(node["tensor"], None).numpy()[()]
         case "sparse":
-            indices, values = load(node["indices"], None), load(node["values"], None)
+            indices = load(node["indices"], None)
+            values = load(node["values"], None)
             return torch.sparse_coo_tensor(
                 indices, values, node["shape"], check_invariants=True, is_coalesced=node["coalesced"]
             )
@@ -208,7 +238,8 @@ def decode(node: Node, like: Any, load: Load) -> Any:
 
 
 def _child(like: Any, key: Node) -> Any:
-    like = vars(like) if isinstance(like, objects.NAMESPACES) else like
+    """What the live value has under a stored key or index, if anything."""
+    like = objects.contents(like)
     if isinstance(like, dict) and not isinstance(key, dict):
         return like.get(key)
     if isinstance(like, list | tuple | deque) and isinstance(key, int) and 0 <= key < len(like):

@@ -38,8 +38,9 @@ def flaw(data: torch.Tensor, dtype: torch.dtype, rule: Rule) -> str | None:
     raw = data.numpy()
     if real is torch.float32 and np.isfinite(np.einsum("i->", raw.view(np.float32))):
         return None  # The usual case takes one pass. A sum can overflow, so it proves no flaw.
-    signed, unsigned = raw.view(f"i{real.itemsize}"), raw.view(f"u{real.itemsize}")
-    codes = [signed.max(), unsigned.max()]  # The greatest magnitude of each sign.
+    signed = raw.view(f"i{real.itemsize}")
+    unsigned = raw.view(f"u{real.itemsize}")
+    codes = [signed.max(), unsigned.max()]  # These are the greatest magnitudes of the two signs.
     if real.itemsize == 1:
         codes.append(signed.min())  # The fnuz types have their NaN in the place of -0.
     extremes = torch.frombuffer(bytearray(b"".join(code.tobytes() for code in codes)), dtype=real).double()
@@ -78,9 +79,11 @@ def stored_problem(files: OpenCheckpoint, among: Iterable[str]) -> str | None:
             file = TensorFile(files, name)
             suspects = _suspects(file.document()["items"]) if is_per_rank(name) else shared
             for key, (dtype, rule) in suspects.items():
-                pieces = file.pieces(key, _PIECE) if key in file.tensors else iter(())
-                for piece in pieces:
-                    if found := flaw(piece, dtype, rule):
+                if key not in file.tensors:
+                    continue
+                for piece in file.pieces(key, _PIECE):
+                    found = flaw(piece, dtype, rule)
+                    if found:
                         return f"{key!r} holds {found}"
     return None
 
@@ -98,7 +101,8 @@ def _suspects(items: Mapping[str, Node]) -> dict[str, tuple[torch.dtype, Rule]]:
                     unnamed_shapes.append(shape)
     rules: dict[str, Rule] = {}
     for name, entry in items.items():
-        value, fields = entry["value"], codec.entries(entry["value"])
+        value = entry["value"]
+        fields = codec.entries(value)
         if codec.is_tensor(value) and value["shape"] in unnamed_shapes:
             rules[value["key"]] = Rule.NO_NAN
         rules = named_like_weights(fields) | rules

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import SWALR
 
 from ..._base.errors import BadValue
+from ..._devices import torch_private
 from . import codec, misfits, objects, optimizers, shards
 from .codec import Node
 from .tensors import address, is_dense, view
@@ -40,9 +41,12 @@ def _why_not_in_place(item: object) -> str | None:
         )
     if isinstance(item, torch.Tensor) and item.layout is not torch.strided:
         return "a sparse tensor, which cannot be restored in place. Put it in a dict."
-    remedy = "Put plain values in a dict, and give other objects state_dict() and load_state_dict()."
-    refusal = f"a {type(item).__name__}, which cannot be restored in place. {remedy}"
-    return None if isinstance(item, torch.Tensor | dict | list) or type(item) in objects.KINDS else refusal
+    if isinstance(item, torch.Tensor | dict | list) or type(item) in objects.KINDS:
+        return None
+    return (
+        f"a {type(item).__name__}, which cannot be restored in place. Put plain values in a dict, and give other "
+        "objects state_dict() and load_state_dict()."
+    )
 
 
 def is_stateful(item: object) -> bool:
@@ -76,46 +80,43 @@ class StateItem:
     """An item and its present state, whose tensors are the item's own and not copies."""
 
     def __init__(self, name: str, item: Any, state: Any = None) -> None:
-        self.name, self.item, self.is_plain = name, item, is_plain(item)
-        self.buffers: set[int] = set()
+        """`state` is given for an item whose state was gathered from all ranks."""
+        self.name = name
+        self.item = item
+        self.is_plain = is_plain(item)
+        self.buffers: set[int] = set()  # their addresses
         self.parameters: list[tuple[str, torch.Tensor]] = []
         self.resizable: set[str] = set()  # the keys of buffers whose module may take another shape
         if state is None and is_stateful(item):
-            try:
-                state = optimizers.own_part(item) if optimizers.is_zero(item) else item.state_dict()
-            except Exception as error:
-                error.add_note(f"This came from the state_dict() of {name!r}, for a checkpoint.")
-                raise
-            if isinstance(item, SWALR):  # Older releases of torch put its method into its state.
-                state = {key: value for key, value in state.items() if key != "anneal_func"}
-        self.state = self._own = state if is_stateful(item) else item
+            state = _state_of(name, item)
         self.is_module = isinstance(item, torch.nn.Module) and isinstance(state, dict)
         self.is_optimizer = isinstance(item, Optimizer) and {"state", "param_groups"} <= set(state)
-        if self.is_module:
-            self.state = self._unwrapped(item)
+        self._own = state if is_stateful(item) else item  # under the keys that the item itself gave
+        self.state = self._unwrapped(item) if self.is_module else self._own
 
     def _unwrapped(self, model: torch.nn.Module) -> dict[str, Any]:
         """The state under the keys that it would have without DDP and torch.compile. Finds its tensors too."""
-        inner: set[str] = set()  # the paths of the modules that wrappers hold
+        modules = dict(model.named_modules(remove_duplicate=False))
+        wrapped = {path for path in modules if _is_wrapped(path, modules)}
 
         def plain(key: str) -> str:
-            if not inner:
+            if not wrapped:
                 return key
             parts = key.split(".")
-            return ".".join(part for n, part in enumerate(parts, 1) if ".".join(parts[:n]) not in inner)
+            return ".".join(part for n, part in enumerate(parts, 1) if ".".join(parts[:n]) not in wrapped)
 
-        for path, module in model.named_modules(remove_duplicate=False):
-            prefix, held = path and f"{path}.", "module" if isinstance(module, _WRAPPERS) else "_orig_mod"
-            if held in module._modules:
-                inner.add(prefix + held)
-            self.parameters += [
-                (plain(prefix + key), p) for key, p in module._parameters.items() if p is not None
-            ]
-            for key, buffer in module._buffers.items():
-                if buffer is not None and not torch.nn.parameter.is_lazy(buffer):
-                    self.buffers.add(address(buffer))
-                    if _sees_state_first(module):  # a quantization observer starts out with empty ones
-                        self.resizable.add(plain(prefix + key))
+        # torch's own methods are called, because a model's class may have changed what its own ones list.
+        for key, parameter in torch.nn.Module.named_parameters(model, remove_duplicate=False):
+            self.parameters.append((plain(key), parameter))
+        for key, buffer in torch.nn.Module.named_buffers(model, remove_duplicate=False):
+            if torch.nn.parameter.is_lazy(buffer):
+                continue
+            self.buffers.add(address(buffer))
+            owner = modules.get(key.rpartition(".")[0], model)
+            if torch_private.may_see_state_first(
+                owner
+            ):  # A quantization observer starts out with empty ones.
+                self.resizable.add(plain(key))
         return {plain(key): value for key, value in self._own.items()}
 
     def encode(self, store: codec.Store, names: Mapping[int, str]) -> Node:
@@ -142,10 +143,11 @@ class StateItem:
 
     def template(self) -> Any:
         """The live value to place each stored tensor like. A fresh optimizer's go like their parameters."""
-        if copied := self._copied_into():  # so that a GPU need not hold the model twice
+        copied = self._copied_into()
+        if copied:  # These are loaded on the CPU, so that a GPU need not hold the model twice.
             stand_in = torch.empty((), device="cpu")
             return self.state | {key: stand_in.expand(self.state[key].shape) for key in copied}
-        if optimizers.is_zero(self.item):  # it takes the whole on the CPU, and moves only its own part
+        if optimizers.is_zero(self.item):  # It takes the whole on the CPU, and moves only its own part.
             return None
         if not self.is_optimizer:
             return self.state
@@ -187,20 +189,25 @@ class StateItem:
         # An optimizer takes new tensors and leaves its old ones as they are.
         if self._is_plain_optimizer():
             return self.state
-        if copied := self._copied_into():
-            return {k: v.to("cpu", copy=True) if k in copied else _copied(v) for k, v in self.state.items()}
-        return _copied(self.state)
+        copied = self._copied_into()
+        if not copied:
+            return _copied(self.state)
+        backup = {}
+        for key, value in self.state.items():
+            backup[key] = value.to("cpu", copy=True) if key in copied else _copied(value)
+        return backup
 
     def load(self, state: Any) -> None:
         if optimizers.is_zero(self.item):
             self.item.optim.state.clear()
         if self.is_module:
-            state = OrderedDict(zip(self._own, (state[key] for key in self.state), strict=True))
-            state._metadata = getattr(self._own, "_metadata", None)
+            values = [state[key] for key in self.state]
+            state = OrderedDict(zip(self._own, values, strict=True))
+            torch_private.set_layer_versions(state, torch_private.layer_versions(self._own))
+        elif self._is_plain_optimizer():
+            state = optimizers.quick_to_load(state)
         try:
-            self.item.load_state_dict(
-                optimizers.quick_to_load(state) if self._is_plain_optimizer() else state
-            )
+            self.item.load_state_dict(state)
         except Exception as error:
             error.add_note(f"This came from the load_state_dict() of {self.name!r}, for a checkpoint.")
             raise
@@ -222,18 +229,33 @@ class _Everywhere(dict[Any, Any]):
         return default if key == "step" else self._value
 
 
+def _state_of(name: str, item: Any) -> Any:
+    try:
+        state = optimizers.own_part(item) if optimizers.is_zero(item) else item.state_dict()
+    except Exception as error:
+        error.add_note(f"This came from the state_dict() of {name!r}, for a checkpoint.")
+        raise
+    if isinstance(item, SWALR):  # Older releases of torch put its method into its state.
+        return {key: value for key, value in state.items() if key != "anneal_func"}
+    return state
+
+
+def _is_wrapped(path: str, modules: Mapping[str, torch.nn.Module]) -> bool:
+    """Whether the module at this path is the one that DDP or torch.compile holds."""
+    parent, _, name = path.rpartition(".")
+    if name == "module":
+        return isinstance(modules.get(parent), _WRAPPERS)
+    return name == torch_private.COMPILED_CHILD
+
+
 def _loads_plainly(module: torch.nn.Module) -> bool:
     kind = type(module)
     return (
         kind.load_state_dict is torch.nn.Module.load_state_dict
         and kind.set_extra_state is torch.nn.Module.set_extra_state
-        and not (_sees_state_first(module) or module._load_state_dict_post_hooks)
+        and not torch_private.may_see_state_first(module)
+        and not torch_private.may_act_after_loading(module)
     )
-
-
-def _sees_state_first(module: torch.nn.Module) -> bool:
-    is_torchs = type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
-    return not is_torchs or bool(module._load_state_dict_pre_hooks)
 
 
 def _copied(value: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._base.text import listed
+from ..._devices import torch_private
 from . import codec, objects
 from .codec import Kept, Node
 from .tensor_file import dtype_name
@@ -25,7 +26,7 @@ def name_difference(saved: Any, live: Any) -> str | None:
 
 def is_modules_state(value: object) -> bool:
     """A module's state_dict(): a tensor that is replaced, and not filled, would never reach the module."""
-    return isinstance(value, OrderedDict) and bool(value) and hasattr(value, "_metadata")
+    return isinstance(value, OrderedDict) and bool(value) and torch_private.has_layer_versions(value)
 
 
 def of_tensor(label: str, node: Node, like: torch.Tensor, casts: bool) -> str | None:
@@ -43,46 +44,72 @@ def of_tensor(label: str, node: Node, like: torch.Tensor, casts: bool) -> str | 
 
 
 def of_module(node: Node, state: dict[str, Any], resizable: Collection[str], casts: bool) -> str | None:
-    if difference := name_difference(saved := codec.entries(node), state):
+    saved = codec.entries(node)
+    difference = name_difference(saved, state)
+    if difference:
         return difference
-    fixed = (key for key, like in state.items() if is_dense(like) and key not in resizable)
-    return next(filter(None, (of_tensor(repr(key), saved[key], state[key], casts) for key in fixed)), None)
+    for key, like in state.items():
+        if is_dense(like) and key not in resizable:
+            misfit = of_tensor(repr(key), saved[key], like, casts)
+            if misfit:
+                return misfit
+    return None
 
 
 def of_scheduler(node: Node, state: dict[str, Any]) -> str | None:
-    # Its load_state_dict() takes anything. Releases of torch differ in private names, and in "verbose".
-    old, new = (
-        {key for key in keys if key[:1] != "_"} - {"verbose"} for keys in (codec.entries(node), state)
-    )
-    gained, lost = new - old, old - new
-    return f"it is another kind of scheduler: {name_difference(lost, gained)}" if gained and lost else None
+    """Its load_state_dict() takes anything. Another kind shows in each side having fields that the other lacks."""
+    old = _lasting_fields(codec.entries(node))
+    new = _lasting_fields(state)
+    if old - new and new - old:
+        return f"it is another kind of scheduler: {name_difference(old - new, new - old)}"
+    return None
+
+
+def _lasting_fields(state: dict[str, Any]) -> set[str]:
+    """Releases of torch differ in a scheduler's private fields, and in "verbose"."""
+    return {key for key in state if key[:1] != "_" and key != "verbose"}
 
 
 def of_plain(node: Node, item: Any, name: str, casts: bool) -> str | None:
-    is_alike = (
-        isinstance(node, dict) and "pairs" in node and node.get("object") == objects.KINDS.get(type(item))
-    )
-    if not (isinstance(node, list) if isinstance(item, list) else is_alike):
+    if isinstance(item, list):
+        is_alike = isinstance(node, list)
+    else:
+        is_alike = codec.is_mapping(node) and node.get("object") == objects.KINDS.get(type(item))
+    if not is_alike:
         return f"it is a {type(item).__name__}, and was saved as something else"
-    if (variety := objects.variety(item)) and variety != (then := objects.variety_in(codec.entries(node))):
-        return f"it is a {variety} generator, and was saved as a {then} one"
+    variety = objects.variety(item)
+    if variety:
+        saved_variety = objects.variety_in(codec.entries(node))
+        if variety != saved_variety:
+            return f"it is a {variety} generator, and was saved as a {saved_variety} one"
     if is_modules_state(item):
         return of_module(node, item, (), casts)
-    pairs = [pair for pair in codec.tensors_in(node, item, kept=True) if is_weight(pair[1])]
-    saved = {id(like) for _, like in pairs}
-    if absent := [path for path, weight in _weights_in(item, name) if id(weight) not in saved]:
+    return _of_weights(node, item, name, casts)
+
+
+def _of_weights(node: Node, item: Any, name: str, casts: bool) -> str | None:
+    """Weights inside plain data cannot be replaced, so each needs a stored tensor that fits it."""
+    pairs = [(stored, like) for stored, like in codec.tensors_in(node, item, kept=True) if is_weight(like)]
+    covered = {id(like) for _, like in pairs}
+    absent = [path for path, weight in _weights_in(item, name) if id(weight) not in covered]
+    if absent:
         return name_difference([], absent)
-    stored = (pair for pair in pairs if not isinstance(pair[0], Kept))
-    return next(filter(None, (of_tensor(repr(n["key"]), n, like, casts) for n, like in stored)), None)
+    for stored, like in pairs:
+        if not isinstance(stored, Kept):
+            misfit = of_tensor(repr(stored["key"]), stored, like, casts)
+            if misfit:
+                return misfit
+    return None
 
 
 def _weights_in(value: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
-    value = vars(value) if isinstance(value, objects.NAMESPACES) else value
+    value = objects.contents(value)
     if is_weight(value):
         yield path, value
     elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(key, str | int):  # as far as `codec.tensors_in` follows a live value
+        children = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in children:
+            if isinstance(key, str | int):  # `codec.tensors_in` follows no other keys into a live value.
                 yield from _weights_in(item, f"{path}/{key}")
 
 
@@ -94,20 +121,8 @@ def without_misfits(node: Node, like: Any, path: str, skipped: list[str], *, is_
     if isinstance(like, torch.Tensor) and codec.is_tensor(node):
         if not is_dense(like) or list(like.shape) == node["shape"]:
             return node
-    elif isinstance(like, dict) and isinstance(node, dict) and "pairs" in node:
-        saved, pairs = codec.entries(node), []
-        for key, item in node["pairs"]:
-            if not isinstance(key, dict) and key in like:
-                pairs.append([key, without_misfits(item, like[key], f"{path}/{key}", skipped)])
-            elif is_rigid or any(codec.tensors_in(item, None)):
-                skipped.append(f"{path}/{key}")
-            else:
-                pairs.append([key, item])
-        for key in (key for key in like if isinstance(key, str | int) and key not in saved):
-            if is_rigid or _has_tensors(like[key]):
-                skipped.append(f"{path}/{key}")
-                pairs.append([key, _kept(like[key])])
-        return node | {"pairs": pairs}
+    elif isinstance(like, dict) and codec.is_mapping(node):
+        return node | {"pairs": _fitting_pairs(node, like, path, skipped, is_rigid)}
     elif isinstance(like, list) and isinstance(node, list) and len(like) == len(node):
         return [without_misfits(node[i], like[i], f"{path}/{i}", skipped) for i in range(len(like))]
     elif type(like) is tuple and isinstance(node, dict) and len(node.get("items", ())) == len(like) > 0:
@@ -118,14 +133,37 @@ def without_misfits(node: Node, like: Any, path: str, skipped: list[str], *, is_
     return _kept(like)
 
 
+def _fitting_pairs(
+    node: Node, like: dict[Any, Any], path: str, skipped: list[str], is_rigid: bool
+) -> list[Node]:
+    pairs = []
+    for key, item in node["pairs"]:
+        is_in_both = not isinstance(key, dict) and key in like
+        if is_in_both:
+            pairs.append([key, without_misfits(item, like[key], f"{path}/{key}", skipped)])
+        elif is_rigid or any(codec.tensors_in(item, None)):
+            skipped.append(f"{path}/{key}")
+        else:
+            pairs.append([key, item])
+    saved = codec.entries(node)
+    for key, value in like.items():
+        is_live_only = isinstance(key, str | int) and key not in saved
+        if is_live_only and (is_rigid or _has_tensors(value)):
+            skipped.append(f"{path}/{key}")
+            pairs.append([key, _kept(value)])
+    return pairs
+
+
 def _kept(value: Any) -> Node:
-    """Down to each tensor, so that the check for absent weights finds them."""
+    """Each tensor gets a `Kept` of its own, so that the check for absent weights finds it."""
     if type(value) is dict and all(isinstance(key, str | int) for key in value):
         return codec.mapping({key: _kept(item) for key, item in value.items()})
     return list(map(_kept, value)) if type(value) is list else Kept(value)
 
 
 def _has_tensors(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_has_tensors, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        return any(map(_has_tensors, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_has_tensors, value))
     return isinstance(value, torch.Tensor)

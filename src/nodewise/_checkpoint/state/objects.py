@@ -19,9 +19,15 @@ KINDS: dict[type, str] = {
     np.random.RandomState: "numpy.RandomState",
     torch.Generator: "torch.Generator",
 }
+_MAKERS: dict[str, Any] = {name: kind for kind, name in KINDS.items()}
 _BIT_GENERATORS = {
     name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 }
+
+
+def contents(value: Any) -> Any:
+    """A namespace's own dict. Anything else is returned as it is."""
+    return vars(value) if isinstance(value, NAMESPACES) else value
 
 
 def state_of(value: Any) -> dict[str, Any]:
@@ -49,22 +55,22 @@ def variety_in(state: dict[str, Any]) -> str | None:
 
 
 def is_storable(value: Any) -> bool:
-    return (
-        not isinstance(value, np.random.Generator | np.random.RandomState)
-        or variety(value) in _BIT_GENERATORS
-    )
+    """NumPy's generators are not, if their algorithm comes from another library."""
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return variety(value) in _BIT_GENERATORS
+    return True
 
 
 def make(kind: str, state: dict[str, Any]) -> Any:
-    maker = {name: maker for maker, name in KINDS.items()}[kind]
-    if maker in NAMESPACES:
-        value: Any = maker()
-    elif maker is torch.Generator:
+    maker = _MAKERS[kind]
+    if maker is torch.Generator:
         if not accelerators.of_type(state["device"]).count():
             return state["state"]  # The rest can still be read on a machine without that device.
         value = maker(state["device"])
+    elif maker in (np.random.Generator, np.random.RandomState):
+        value = maker(_BIT_GENERATORS[state["bit_generator"]]())
     else:
-        value = maker() if maker is random.Random else maker(_BIT_GENERATORS[state["bit_generator"]]())
+        value = maker()
     set_state(value, state)
     return value
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +21,7 @@ _SCHEDULER_OPTIONS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_mo
 
 def is_zero(item: object) -> bool:
     """Whether it is a ZeroRedundancyOptimizer, of which each rank holds some parameters' state."""
-    module = sys.modules.get("torch.distributed.optim")  # a script that has not imported it has none
+    module = sys.modules.get("torch.distributed.optim")  # A script that has not imported it has none.
     return module is not None and isinstance(item, module.ZeroRedundancyOptimizer)
 
 
@@ -48,11 +48,14 @@ def names(optimizer: Any, known: Mapping[int, str]) -> Names:
 
 
 def misfit(optimizer: Any, entry: Node) -> str | None:
-    saved, live = entry.get("parameters"), shapes(optimizer)
+    saved = entry.get("parameters")
+    live = shapes(optimizer)
     if saved is None:
         return "it is an optimizer, and was saved as something else"
-    if (counts := list(map(len, live))) != (then := list(map(len, saved))):
-        return f"its groups have {counts} parameters, and were saved with {then}"
+    counts = [len(group) for group in live]
+    saved_counts = [len(group) for group in saved]
+    if counts != saved_counts:
+        return f"its groups have {counts} parameters, and were saved with {saved_counts}"
     for number, (group, old_group) in enumerate(zip(live, saved, strict=True)):
         for index, (shape, old) in enumerate(zip(group, old_group, strict=True)):
             if shape != old and None not in (shape, old):
@@ -65,71 +68,109 @@ def misfit(optimizer: Any, entry: Node) -> str | None:
     return None
 
 
+class _Parameter(NamedTuple):
+    number: Any  # its key in the optimizer's state_dict()
+    shape: Any
+
+
 class Match:
     """Pairs a stored optimizer's parameters with a live one's: by the model's names, and otherwise by position."""
 
     def __init__(
         self, optimizer: Any, state: Mapping[str, Any], known: Mapping[int, str], entry: Node
     ) -> None:
-        self._optimizer, self._state, self._entry = optimizer, state, entry
-        old, new = entry.get("names", []), names(optimizer, known)
-        self._by_name = any(map(any, old)) and any(map(any, new))
-        self._old = _labels(old if self._by_name else [[None] * len(group) for group in entry["parameters"]])
-        self._new = _labels(new if self._by_name else [[None] * len(group) for group in new])
+        self._optimizer = optimizer
+        self._state = state
+        self._entry = entry
+        old = entry.get("names", [])
+        new = names(optimizer, known)
+        self._by_name = _has_a_name(old) and _has_a_name(new)
+        if not self._by_name:
+            old = _nameless(entry["parameters"])
+            new = _nameless(new)
+        self._old = _labels(old)
+        self._new = _labels(new)
 
     def is_regrouped(self) -> bool:
         return self._by_name and list(map(set, self._old)) != list(map(set, self._new))
 
+    def _goes_by_position(self) -> bool:
+        return not self._by_name or self._old == self._new
+
     def misfit(self) -> str | None:
         """What is wrong, if every parameter must have its partner."""
-        if not self._by_name or self._old == self._new:
+        if self._goes_by_position():
             return None
-        if isinstance(self._optimizer, torch.optim.LBFGS):  # its state is one vector of them all
+        if isinstance(self._optimizer, torch.optim.LBFGS):  # Its state is one vector of them all.
             return "its parameters are not in the order that they were saved in"
-        if (count := len(self._new)) != len(self._old):
-            return f"it has {count} groups, and was saved with {len(self._old)}"
-        difference = name_difference(
-            *(dict.fromkeys(itertools.chain(*each)) for each in (self._old, self._new))
-        )
-        return difference and f"it has other parameters: {difference}"
+        if len(self._new) != len(self._old):
+            return f"it has {len(self._new)} groups, and was saved with {len(self._old)}"
+        old = dict.fromkeys(itertools.chain(*self._old))
+        new = dict.fromkeys(itertools.chain(*self._new))
+        difference = name_difference(old, new)
+        return f"it has other parameters: {difference}" if difference else None
 
     def renumbered(self, skipped: list[str] | None) -> Node:
         """The entry as if the live optimizer had saved it. With `skipped`, what has no partner is listed there."""
-        if skipped is None and (not self._by_name or self._old == self._new):
+        if skipped is None and self._goes_by_position():
             return self._entry
-        value, live_groups = codec.entries(self._entry["value"]), self._state["param_groups"]
-        groups = [codec.entries(group) for group in value["param_groups"]]
-        old = _by_label(self._old, [group["params"] for group in groups], self._entry["parameters"])
-        new = _by_label(self._new, [group["params"] for group in live_groups], shapes(self._optimizer))
-        fits = {
-            label for label in old if label in new and (skipped is None or old[label][1] == new[label][1])
-        }
+        value = codec.entries(self._entry["value"])
+        saved_groups = [codec.entries(group) for group in value["param_groups"]]
+        old = _by_label(self._old, saved_groups, self._entry["parameters"])
+        new = _by_label(self._new, self._state["param_groups"], shapes(self._optimizer))
+        paired = old.keys() & new.keys()
         if skipped is not None:
-            skipped += [label for label in old | new if label not in fits]
-        partners = {index: new[label][0] if label in fits else None for label, (index, _) in old.items()}
-        state = {partners.get(key, key): node for key, node in codec.entries(value["state"]).items()}
-        state.pop(None, None)
-        alike = {frozenset(labels): group for labels, group in zip(self._old, groups, strict=True)}
-        rebuilt = []
-        for number, (labels, live) in enumerate(zip(self._new, live_groups, strict=True)):
-            own = {key: Kept(option) for key, option in live.items()}
-            options = alike.get(frozenset(labels), groups[number] if number < len(groups) else own)
-            rebuilt.append(
-                codec.mapping(options | {key: own[key] for key in own if key in ("params", "param_names")})
-            )
-        sizes = [[(old if label in fits else new)[label][1] for label in labels] for labels in self._new]
-        value |= {"state": codec.mapping(state), "param_groups": rebuilt}
+            paired = {label for label in paired if old[label].shape == new[label].shape}
+            skipped += [label for label in old | new if label not in paired]
+        labels = {parameter.number: label for label, parameter in old.items()}
+        state = {}
+        for key, node in codec.entries(value["state"]).items():
+            if key not in labels:  # It belongs to the optimizer as a whole.
+                state[key] = node
+            elif labels[key] in paired:
+                state[new[labels[key]].number] = node
+        value["state"] = codec.mapping(state)
+        value["param_groups"] = self._regrouped(saved_groups)
+        # A parameter with a partner keeps the saved shape, so that a difference is still found.
+        described = new | {label: old[label] for label in paired}
+        sizes = [[described[label].shape for label in group] for group in self._new]
         return {"value": codec.mapping(value), "parameters": sizes}
+
+    def _regrouped(self, saved_groups: list[dict[str, Node]]) -> list[Node]:
+        """Each live group with the options of the saved one that had its parameters, or else its position."""
+        by_members = {frozenset(labels): group for labels, group in zip(self._old, saved_groups, strict=True)}
+        groups = []
+        for number, (labels, live) in enumerate(zip(self._new, self._state["param_groups"], strict=True)):
+            own = {key: Kept(option) for key, option in live.items()}
+            if frozenset(labels) in by_members:
+                options = by_members[frozenset(labels)]
+            elif number < len(saved_groups):
+                options = saved_groups[number]
+            else:
+                options = own
+            members = {key: own[key] for key in own if key in ("params", "param_names")}
+            groups.append(codec.mapping(options | members))
+        return groups
+
+
+def _has_a_name(names: Names) -> bool:
+    return any(name for group in names for name in group)
+
+
+def _nameless(groups: list[list[Any]]) -> Names:
+    return [[None] * len(group) for group in groups]
 
 
 def _labels(names: Names) -> list[list[str]]:
+    """Parameters without a name are numbered."""
     unnamed = itertools.count()
-    return [[name or f"{next(unnamed)}" for name in group] for group in names]
+    return [[name or str(next(unnamed)) for name in group] for group in names]
 
 
-def _by_label(labels: list[list[str]], indices: list[list[Any]], sizes: Shapes) -> dict[str, tuple[Any, Any]]:
-    flat = (itertools.chain(*each) for each in (labels, indices, sizes))
-    return {label: (index, shape) for label, index, shape in zip(*flat, strict=True)}
+def _by_label(labels: list[list[str]], groups: list[dict[str, Any]], sizes: Shapes) -> dict[str, _Parameter]:
+    numbers = [group["params"] for group in groups]
+    rows = zip(itertools.chain(*labels), itertools.chain(*numbers), itertools.chain(*sizes), strict=True)
+    return {label: _Parameter(number, shape) for label, number, shape in rows}
 
 
 class _Indices(list[Any]):
@@ -151,8 +192,11 @@ def quick_to_load(state: Mapping[str, Any]) -> dict[str, Any]:
 def undo_casts(optimizer: Any, state: Mapping[str, Any], saved: Mapping[Any, Any]) -> None:
     """torch casts an optimizer's state to its parameter's type, which rounds float32 kept for bf16 weights."""
     for index, parameter in by_index(optimizer, state):
-        loaded, values = optimizer.state.get(parameter), saved.get(index)
-        for key, value in values.items() if loaded and isinstance(values, dict) else ():
+        loaded = optimizer.state.get(parameter)
+        values = saved.get(index)
+        if not loaded or not isinstance(values, dict):
+            continue
+        for key, value in values.items():
             cast = loaded.get(key)
             if key != "step" and is_dense(value) and is_dense(cast) and value.dtype != cast.dtype:
                 loaded[key] = value.to(cast.device)

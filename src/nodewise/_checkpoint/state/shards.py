@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._devices import torch_private
+
 
 class Box(NamedTuple):
     offset: tuple[int, ...]
@@ -42,7 +44,10 @@ def is_sharded(value: object) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """The elements that this rank holds, sharing memory with `tensor`."""
-    held: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    held: torch.Tensor = tensor
+    if is_sharded(tensor):
+        with torch.no_grad():  # Otherwise autograd would record the call.
+            held = tensor.to_local()
     return held.detach() if held.requires_grad else held
 
 
@@ -60,8 +65,7 @@ def box_of(tensor: Any) -> Box:
         return whole(tensor.shape)
     if local(tensor).numel() == 0:  # a short tensor's last shards, or a rank outside the mesh
         return whole([0] * max(1, tensor.ndim))
-    (chunk,) = tensor.__create_chunk_list__()
-    return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+    return Box(*torch_private.own_chunk(tensor))
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -76,7 +80,8 @@ def arrangement(tensor: Any) -> object:
 def identity(tensor: Any) -> object:
     """Equal for tied DTensors, even on a rank whose chunk is empty and so has no address."""
     held = local(tensor)
-    place = held.untyped_storage()._cdata, held.storage_offset(), held.stride()
+    # All views of one storage return the same Python object for it, which is compared by identity.
+    place = held.untyped_storage(), held.storage_offset(), held.stride()
     return place, held.dtype, arrangement(tensor)
 
 

@@ -9,6 +9,7 @@ import ctypes
 import json
 import math
 import operator
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -63,7 +64,8 @@ def header(tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], document: A
     fields: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for key, (dtype, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * dtype.itemsize
+        start = end
+        end += math.prod(shape) * dtype.itemsize
         fields[key] = _description(dtype, shape, start, end)
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -77,7 +79,7 @@ def header(tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], document: A
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, which must outlive it."""
-    # Not numpy(): that would bar the tensor's storage from being resized, which FSDP does.
+    # numpy() would bar the tensor's storage from being resized, which FSDP does.
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
@@ -107,21 +109,28 @@ class TensorFile:
     """A stored file. It raises Damaged for what makes no sense."""
 
     def __init__(self, files: OpenCheckpoint, name: str) -> None:
-        self._files, self._name, self._path = files, name, f"{files}/{name}"
+        self._files = files
+        self._name = name
+        self._path = f"{files}/{name}"
         with parsing(self._path):
-            self._size = files.file(name).seek(0, 2)
-            self._read(0, memoryview(head := bytearray(8)))
-            if (length := int.from_bytes(head, "little")) > min(MAX_HEADER_BYTES, self._size - 8):
+            self._size = files.file(name).seek(0, os.SEEK_END)
+            head = bytearray(8)
+            self._read(0, memoryview(head))
+            length = int.from_bytes(head, "little")
+            if length > min(MAX_HEADER_BYTES, self._size - 8):
                 raise Damaged(f"{self._path} is not a safetensors file")
-            self._read(8, memoryview(text := bytearray(length)))
+            text = bytearray(length)
+            self._read(8, memoryview(text))
             self.tensors: dict[str, Any] = {**json.loads(text)}
         self._start = 8 + length
         self._metadata = self.tensors.pop("__metadata__", {})
 
     def _read(self, start: int, rest: memoryview) -> None:
-        (file := self._files.file(self._name)).seek(start)
+        file = self._files.file(self._name)
+        file.seek(start)
         while rest:
-            if not (count := file.readinto(rest)):
+            count = file.readinto(rest)
+            if not count:
                 raise Damaged(f"{self._path} ends too soon")
             rest = rest[count:]
 
@@ -134,8 +143,10 @@ class TensorFile:
         self._files.check(self._name)
         is_plain = target.is_cpu and target.is_contiguous() and not (target.is_conj() or target.is_neg())
         if not is_plain or target.dtype != dtype:
-            self.read_into(start, stored := torch.empty(target.shape, dtype=dtype, device="cpu"), dtype)
-            once = tuple(slice(1 if stride == 0 else None) for stride in target.stride())  # expanded
+            stored = torch.empty(target.shape, dtype=dtype, device="cpu")
+            self.read_into(start, stored, dtype)
+            # An expanded dimension has one element in memory, which torch lets us write only once.
+            once = tuple(slice(1) if stride == 0 else slice(None) for stride in target.stride())
             target[once].copy_(stored[once])
         elif target.nbytes:
             self._read(start, bytes_of(target))
@@ -153,8 +164,10 @@ class TensorFile:
         """Where a tensor begins, if the file holds it with this type and shape."""
         with parsing(self._path):
             start, end = map(operator.index, self.tensors[key]["data_offsets"])
-            fits = end - start == math.prod(shape) * dtype.itemsize and start >= 0
-            fits = fits and start <= end <= self._size - self._start
-            if not fits or self.tensors[key] != _description(dtype, shape, start, end):
+            has_its_size = end - start == math.prod(shape) * dtype.itemsize
+            is_inside = 0 <= start <= end <= self._size - self._start
+            if not (has_its_size and is_inside) or self.tensors[key] != _description(
+                dtype, shape, start, end
+            ):
                 raise Damaged(f"{key!r} in {self._path} does not have the type and shape that it should")
         return self._start + start

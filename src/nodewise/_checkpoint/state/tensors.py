@@ -36,9 +36,10 @@ def view(tensor: torch.Tensor) -> object:
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's elements in a row, as integers. Usually no copy."""
+    """This rank's elements in a row, as integers. It is usually a view."""
     held = shards.local(tensor).resolve_conj().resolve_neg()
-    held = torch.view_as_real(held) if held.is_complex() else held
+    if held.is_complex():
+        held = torch.view_as_real(held)
     return held.reshape(-1).view(_INTEGERS[held.dtype.itemsize])
 
 

@@ -6,7 +6,7 @@ A part is known by its number in a walk over its item. Parts that are tied get t
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,26 @@ from . import objects, tensors
 _MUTABLE = (dict, list, set, deque, np.ndarray, *objects.KINDS)
 VIEW = "view:"  # begins the label of an array whose memory is a fixed tensor's
 _ATOMS = {int, float, str, bool, type(None)}
+
+
+class _Place(NamedTuple):
+    """It is equal for parts that are tied."""
+
+    is_tensor: bool
+    address: int  # of a tensor's storage or an array's first element, and 0 for what has neither
+    identity: int  # It is 0 for a tensor with an address, since all views of one storage are tied.
+
+
+def _place_of(part: Any) -> _Place:
+    if isinstance(part, torch.Tensor):
+        address = tensors.memory(part)
+        return _Place(True, address, 0 if address else id(part))
+    address = part.ctypes.data if isinstance(part, np.ndarray) else 0
+    return _Place(False, address, id(part))
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, _MUTABLE) or tensors.is_dense(value)
 
 
 def _children(value: Any) -> Any:
@@ -28,7 +48,7 @@ def _children(value: Any) -> Any:
 
 def parts(value: Any) -> Iterator[Any]:
     """The tensors and all else that can change in place, parents first."""
-    if isinstance(value, _MUTABLE) or tensors.is_dense(value):
+    if _is_part(value):
         yield value
     for child in _children(value):
         if type(child) not in _ATOMS:
@@ -37,21 +57,23 @@ def parts(value: Any) -> Iterator[Any]:
 
 def find(loose: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, list[list[Any]]]:
     """For each `loose` state, pairs of a part's number and label. Memory of a `fixed` state gets that one's name."""
-    places: dict[Any, list[tuple[str, int]]] = {}
+    places: dict[
+        _Place, list[tuple[str, int]]
+    ] = {}  # each one's users, as a state's name and a part's number
     for name, state in loose.items():
         for number, part in enumerate(parts(state)):
-            if isinstance(part, torch.Tensor):
-                place: Any = "tensor", tensors.memory(part) or id(part)
-            else:
-                place = ("array", part.ctypes.data, id(part)) if isinstance(part, np.ndarray) else id(part)
-            places.setdefault(place, []).append((name, number))
-    owned = owners(fixed) if any(isinstance(place, tuple) for place in places) else {}
+            places.setdefault(_place_of(part), []).append((name, number))
+    owned = owners(fixed) if any(place.address for place in places) else {}
     ties: dict[str, list[list[Any]]] = {name: [] for name in loose}
     for place, users in places.items():
-        owner, label = owned.get(place[1]) if isinstance(place, tuple) else None, "{}/{}".format(*users[0])
+        owner = owned.get(place.address)
+        if not owner and len(users) == 1:
+            continue
+        first_name, first_number = users[0]
+        label = f"{first_name}/{first_number}"
         if owner:
-            label = owner if place[0] == "tensor" else f"{VIEW}{label}"
-        for name, number in users if owner or users[1:] else ():
+            label = owner if place.is_tensor else f"{VIEW}{label}"
+        for name, number in users:
             ties[name].append([number, label])
     return ties
 
@@ -68,19 +90,37 @@ def owners(fixed: Mapping[str, Any]) -> dict[int, str]:
 
 
 def relink(value: Any, ties: list[list[Any]], first: dict[str, Any], labels: dict[int, str]) -> Any:
-    """A loaded value whose tied containers are one again: the `first` with each label. `labels` gets each by `id`."""
-    label_of, numbers = {number: str(label) for number, label in ties}, itertools.count()
+    """The loaded value, with its tied containers made one again.
+
+    `first` has the first part that was seen with each label, in any item. `labels` gets the label of each tensor and
+    array, by `id`. Tensors are left as they are, because tied ones may be different views.
+    """
+    if not ties:
+        return value
+    label_of = {number: str(label) for number, label in ties}
+    numbers = itertools.count()
 
     def visit(part: Any) -> Any:
-        label = label_of.get(next(numbers)) if isinstance(part, _MUTABLE) or tensors.is_dense(part) else None
-        container: Any = vars(part) if isinstance(part, objects.NAMESPACES) else part
-        if isinstance(part, (dict, list, deque, *objects.NAMESPACES)):
-            for key in range(len(container)) if isinstance(part, list | deque) else list(container):
-                container[key] = visit(container[key])
-        elif type(part) is tuple:
+        if type(part) is tuple:
             return tuple(map(visit, part))
-        if label and isinstance(part, torch.Tensor | np.ndarray):
+        if not _is_part(part):
+            return part
+        label = label_of.get(next(numbers))
+        container = objects.contents(part)
+        for key in _keys(container):
+            container[key] = visit(container[key])
+        if not label:
+            return part
+        if isinstance(part, torch.Tensor | np.ndarray):
             labels[id(part)] = label
-        return first.setdefault(label, part) if label and not isinstance(part, torch.Tensor) else part
+        return part if isinstance(part, torch.Tensor) else first.setdefault(label, part)
 
-    return visit(value) if ties else value
+    return visit(value)
+
+
+def _keys(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return list(container)
+    if isinstance(container, list | deque):
+        return list(range(len(container)))
+    return []
