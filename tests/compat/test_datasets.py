@@ -105,3 +105,89 @@ def test_each_sample_comes_once_on_2_3_and_2_ranks_and_finished_shards_are_not_r
 
     assert shards("read", launch=0, rank=0) <= {0, 2, 4} and shards("read", launch=0, rank=1) <= {1, 3, 5}
     assert shards("read", launch=1) | shards("read", launch=2) == {2, 3, 4, 5}
+
+
+STEPS = """
+    import itertools, logging
+    import datasets, datasets.distributed, torch
+    from datasets import iterable_dataset as library
+    from torch.utils.data import DataLoader
+    import nodewise as nw
+    from nodewise._training.data import datasets_private as private
+
+    said = []
+    logging.getLogger("nodewise").addFilter(lambda record: said.append(record.getMessage()))
+    rows = datasets.Dataset.from_dict({"x": range(40)}).to_iterable_dataset(num_shards=4)
+
+    def same(row):
+        return row
+
+    def count(batch):
+        return {"x": [len(batch["x"])]}
+
+    def read(loader):
+        return [str(sample["x"]) for sample in loader]
+
+    def check(name, stream, shards):
+        assert private.shard_count(stream) == shards, name
+        first, second = (nw.prepare(DataLoader(stream, batch_size=None)) for _ in range(2))
+        whole = read(first)
+        assert sorted(whole) == sorted(read(DataLoader(stream, batch_size=None))), name
+        first.set_epoch(0)
+        head = read(itertools.islice(first, len(whole) * 2 // 3))
+        second.load_state_dict(first.state_dict())
+        assert head + read(second) == whole, name
+
+    for name, stream in {
+        "plain": rows,
+        "map": rows.map(same),
+        "batched map": rows.with_format("torch").map(same, batched=True, batch_size=4),
+        "batched filter": rows.filter(lambda batch: [x % 3 > 0 for x in batch["x"]], batched=True),
+        "columns": rows.select_columns(["x"]).rename_column("x", "y").rename_column("y", "x"),
+        "shuffle": rows.shuffle(1, buffer_size=8),
+    }.items():
+        check(name, stream, 4)
+    check("concatenated", datasets.concatenate_datasets([rows, rows]), 8)
+
+    for name, stream in {
+        "batch": rows.batch(16),
+        "dropping batch of 8": rows.batch(8, drop_last_batch=True),
+        "dropping batch of 16": rows.batch(16, drop_last_batch=True),
+        "formatted batch": rows.with_format("numpy").batch(16),
+        "dropping map": rows.map(same, batched=True, batch_size=16, drop_last_batch=True),
+        "map of all at once": rows.map(count, batched=True, batch_size=None),
+        "indices": rows.map(lambda row, index: {"x": index}, with_indices=True),
+        "take": rows.take(25),
+        "skip": rows.skip(5),
+        "repeat": rows.repeat(2),
+        "interleaved": datasets.interleave_datasets([rows, rows]),
+        "sampled": datasets.interleave_datasets([rows, rows], probabilities=[0.5, 0.5], seed=0),
+        "side by side": datasets.concatenate_datasets([rows, rows.rename_column("x", "y")], axis=1),
+    }.items():
+        check(name, stream, 0)
+    assert not said, said
+
+    # These fail when datasets changes a private name.
+    steps = {name for name, kind in vars(library).items() if name.endswith("Iterable") and "." in str(kind)}
+    assert {name for name in steps - {"Iterable"} if not name.startswith("_")} <= set(private._KNOWN_STEPS)
+    assert private.splits_itself(datasets.distributed.split_dataset_by_node(rows, 0, 2))
+    assert private.has_whole_state(rows.map(same)) and not private.has_whole_state(rows.shuffle(1))
+    assert private.contents(rows.shuffle(1)) != private.contents(rows.shuffle(2))
+    loaded = rows.map(same)
+    loaded.load_state_dict(loaded.state_dict())
+    assert private.shard_count(loaded) == 0
+
+    class FirstFew(library.TakeExamplesIterable):
+        pass
+
+    check("unknown step", datasets.IterableDataset(FirstFew(rows._ex_iterable, 25)), 0)
+    assert len(said) == 1 and "does not know, FirstFew" in said.pop()
+    private._STREAM_ATTRIBUTES += ("_renamed",)
+    check("missing name", rows, 0)
+    assert len(said) == 1 and "datasets lacks a private name" in said.pop()
+"""
+
+
+def test_a_stream_is_read_by_shard_only_where_that_is_known_to_give_the_same_samples(shell):
+    shell.write("job.py", STEPS)
+    shell.run("HF_HOME=$PWD/hf python job.py")

@@ -38,6 +38,20 @@ _ACTING_BEFORE_SHUTDOWN = Feature(
 )
 
 
+def _has_popen() -> bool:
+    from multiprocessing import popen_fork, process
+
+    # Making a process would use up a number, from which later ones get their names. So its code is read instead.
+    return "_popen" in process.BaseProcess.terminate.__code__.co_names and hasattr(
+        popen_fork.Popen, "terminate"
+    )
+
+
+_REPLACING_TERMINATE = Feature(
+    "Python", "a SIGTERM that reaches a prepared loader's workers ends them", _has_popen
+)
+
+
 def watch_exits(remember: Callable[[SystemExit, list[Position]], object]) -> None:
     """Call `remember` with each SystemExit of the main thread, and with where its frames were. It may yet be caught.
 
@@ -105,6 +119,16 @@ def before_threads_are_joined(action: Callable[[], object]) -> None:
     """Run `action` as soon as the main script is over, which is earlier than `atexit`. The newest runs first."""
     if _ACTING_BEFORE_SHUTDOWN.is_on():
         _threading._register_atexit(action)
+
+
+def can_replace_terminate() -> bool:
+    return _REPLACING_TERMINATE.is_on()
+
+
+def replace_terminate(process: Any, terminate: Callable[[], object]) -> None:
+    """Change how a started `multiprocessing.Process` is terminated, also by Python itself at exit."""
+    if can_replace_terminate():
+        process._popen.terminate = terminate
 
 
 def drives_a_fixture(frame: FrameType) -> bool:

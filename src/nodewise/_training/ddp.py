@@ -61,7 +61,8 @@ def _refuse(name: str, _: torch.Tensor) -> None:
 def is_parallel(module: nn.Module) -> bool:
     """Whether it, or a part of it, is already in DDP or FSDP, or has sharded parameters."""
     # These modules are slow to import, and nothing can be of a class that was never imported.
-    fsdp, tensor = sys.modules.get("torch.distributed.fsdp"), sys.modules.get("torch.distributed.tensor")
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    tensor = sys.modules.get("torch.distributed.tensor")
     wrappers = [nn.parallel.DistributedDataParallel]
     if fsdp:
         wrappers += [fsdp.FSDPModule, fsdp.FullyShardedDataParallel]

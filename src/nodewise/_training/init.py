@@ -49,17 +49,17 @@ class Job(Placement):
 
 
 @dataclass
-class _Started:
+class _InitState:
     job: Job | None = None
     lock: Any = field(default_factory=threading.Lock)
 
 
-_started = per_process(_Started())
+_state = per_process(_InitState())
 
 
 def current_job() -> Job | None:
     """What `init` returned in this process, if it has been called."""
-    return _started.job
+    return _state.job
 
 
 def init(
@@ -78,15 +78,14 @@ def init(
     If another rank is gone without a clean finish, and `watchdog` seconds later this one has neither raised
     `RankLost` nor ended, it prints the cause and exits with status 1.
     """
-    for name, value, choices in ("device", device, DEVICES), ("backend", backend, BACKENDS):
-        if str(value) not in choices:
-            raise BadValue(f"{name}={value!r} is not known. Give one of: {', '.join(map(repr, choices))}.")
+    _check_choice(device, "device", DEVICES)
+    _check_choice(backend, "backend", BACKENDS)
     group_timeout = optional_seconds(group_timeout, "group_timeout")
     watchdog = optional_seconds(watchdog, "watchdog")
     master_port(os.environ)
     if rendezvous is not None:
         parse_rendezvous(rendezvous, "rendezvous")
-    with _started.lock:
+    with _state.lock:
         job = current_job()
         if is_alone() and job:
             return job
@@ -97,13 +96,18 @@ def init(
             )
         ranks = session.current(rendezvous=rendezvous)
         if job:
-            if not identity.live_group():  # the script has destroyed it
+            if not identity.live_group():  # The script has destroyed it.
                 process_group.start(_torch(), ranks, job.backend, str(job.device), group_timeout)
             return job
         if ranks.tree and watchdog is not None:
             arm_watchdog(ranks.tree, ranks.hosts, watchdog)
-        _started.job = _start(ranks, str(device), str(backend), group_timeout)
-        return _started.job
+        _state.job = _start(ranks, str(device), str(backend), group_timeout)
+        return _state.job
+
+
+def _check_choice(value: object, name: str, choices: tuple[str, ...]) -> None:
+    if str(value) not in choices:
+        raise BadValue(f"{name}={value!r} is not known. Give one of: {', '.join(map(repr, choices))}.")
 
 
 def _torch() -> Any:
@@ -111,7 +115,9 @@ def _torch() -> Any:
 
 
 def _start(ranks: session.Session, device: str, backend: str, group_timeout: float | None) -> Job:
-    placement, local_rank = ranks.placement, ranks.node_ranks.index(ranks.rank)
+    placement = ranks.placement
+    local_rank = ranks.node_ranks.index(ranks.rank)
+    # The launcher's number holds only if it counts the same ranks on this node as we do.
     if placement.local_rank is not None and placement.local_world_size == len(ranks.node_ranks):
         local_rank = placement.local_rank
     existing = identity.live_group()
@@ -131,7 +137,8 @@ def _start(ranks: session.Session, device: str, backend: str, group_timeout: flo
         _torch()  # If it is missing on one rank, all raise that.
         return select_device(device, local_rank, keep_current=bool(existing))
 
-    devices, torch = ranks.together("init", prepare_rank), _torch()
+    devices = ranks.together("init", prepare_rank)
+    torch = _torch()
     if existing:
         process_group.adopt(ranks)
         backend = str(existing.get_backend())

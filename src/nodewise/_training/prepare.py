@@ -26,7 +26,9 @@ def prepare(*objects: Any, even: bool = True, split: bool = True) -> Any:
     It calls `init()` if the script has not. Inside `alone()` nothing is sharded or wrapped.
     """
     torch = require("torch", "torch", "nw.prepare")
-    job = current_job() if is_alone() else current_job() or init()
+    job = current_job()
+    if job is None and not is_alone():
+        job = init()
     device = torch.device(job.device if job else "cpu")
     prepared = []
     for each in objects:
@@ -48,7 +50,8 @@ def prepare(*objects: Any, even: bool = True, split: bool = True) -> Any:
 def _module(module: "torch.nn.Module", device: "torch.device") -> "torch.nn.Module":
     from .ddp import DistributedDataParallel, guard_frozen, is_parallel, release
 
-    if not isinstance(module, DistributedDataParallel):  # that would still not average what was frozen
+    # A module that is in our DDP already keeps its guards, because what was frozen is still not averaged.
+    if not isinstance(module, DistributedDataParallel):
         release(module)
     if is_parallel(module):
         return module
@@ -81,7 +84,8 @@ def prepare_loader(
     if not isinstance(generator, torch.Generator):
         generator = loader.generator or torch.default_generator
     seed = int(torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator))
-    seed, name = ranks.exchange("prepare(loader)", (seed, secrets.token_hex(4)), to_all(lambda all_: all_[0]))
+    from_rank_0 = to_all(lambda values: values[0])
+    seed, name = ranks.exchange("prepare(loader)", (seed, secrets.token_hex(4)), from_rank_0)
     prepared = PreparedLoader(
         loader, rank=ranks.rank, world_size=ranks.world_size, device=device, even=even, split=split, seed=seed
     )

@@ -20,23 +20,30 @@ _stores: list[Any] = []
 
 def start(torch: Any, session: Session, backend: str, device: str, timeout: float | None) -> None:
     _choose_interface(session.address)
-    dist, patience = torch.distributed, timedelta(seconds=connect_timeout())
-    has_libuv = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 8)  # before, it refused our listener
+    dist = torch.distributed
+    patience = timedelta(seconds=connect_timeout())
 
     def serve() -> tuple[str, int] | None:
-        if session.rank:
+        if session.rank != 0:
             return None
         listener = _listen(session.address)
         port = listener.getsockname()[1]
-        # A library that later starts a group from MASTER_PORT shares this server, as another tenant.
-        options = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener.detach()}
-        options["use_libuv"] = has_libuv
-        _stores.append(dist.TCPStore(sockets.LOOPBACK, port, is_master=True, timeout=patience, **options))
+        store = dist.TCPStore(
+            sockets.LOOPBACK,
+            port,
+            is_master=True,
+            timeout=patience,
+            wait_for_workers=False,
+            multi_tenant=True,  # A library that later starts a group from MASTER_PORT shares this server.
+            master_listen_fd=listener.detach(),
+            use_libuv=_release(torch) >= (2, 8),  # In older releases, that server refuses our listener.
+        )
+        _stores.append(store)
         return session.address, port
 
-    master = session.together("init", serve)[0]
-    if session.rank:
-        _stores.append(dist.TCPStore(*master, timeout=patience))
+    address, port = session.together("init", serve)[0]
+    if session.rank != 0:
+        _stores.append(dist.TCPStore(address, port, timeout=patience))
     dist.init_process_group(
         backend,
         store=dist.PrefixStore("nodewise", _stores[-1]),
@@ -52,12 +59,21 @@ def start(torch: Any, session: Session, backend: str, device: str, timeout: floa
         dist.all_reduce(torch.zeros(1, device=device))
     # torchrun's own store is at its MASTER_PORT, and libraries will expect it there.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        os.environ.update(MASTER_ADDR=master[0], MASTER_PORT=str(master[1]))
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+
+
+def _release(torch: Any) -> tuple[int, int]:
+    major, minor = torch.__version__.split(".")[:2]
+    return int(major), int(minor)
 
 
 def _destroy_at_exit(dist: Any) -> None:
-    """NCCL warns of a leak otherwise. It may wait for peers, so a thread does it, started while that is allowed."""
-    group, asked = weakref.ref(dist.group.WORLD), threading.Event()
+    """NCCL warns of a leak if the group is left as it is.
+
+    Destroying it may wait for peers, so a thread does that. It starts now, because Python may allow none at exit.
+    """
+    group = weakref.ref(dist.group.WORLD)
+    asked = threading.Event()
 
     def destroy() -> None:
         asked.wait()
@@ -79,14 +95,14 @@ def adopt(session: Session) -> None:
     """The script started the group. Fill in the meeting place, if it used none."""
 
     def offer() -> tuple[str, int] | None:
-        if session.rank:
+        if session.rank != 0:
             return None
         with _listen(session.address) as listener:
             return session.address, listener.getsockname()[1]
 
-    master = session.together("init", offer)[0]
-    os.environ.setdefault("MASTER_ADDR", master[0])
-    os.environ.setdefault("MASTER_PORT", str(master[1]))
+    address, port = session.together("init", offer)[0]
+    os.environ.setdefault("MASTER_ADDR", address)
+    os.environ.setdefault("MASTER_PORT", str(port))
 
 
 def _listen(address: str) -> socket.socket:

@@ -47,7 +47,7 @@ def _portable(value: Any, where: str) -> Any:
     if _is_tensor(value):
         if str(value.dtype).startswith(_UNPICKLABLE):
             raise BadValue(f"reduce() cannot take {where}, a tensor of {value.dtype}. Convert it with .to().")
-        return value.detach().to("cpu", copy=True)  # a view would be pickled with all of its storage
+        return value.detach().to("cpu", copy=True)  # A view would be pickled with all of its storage.
     if getattr(value, "shape", None) == ():  # NumPy's scalars
         value = value.item()
     if isinstance(value, int | float):
@@ -76,7 +76,9 @@ def combine(values: list[Any], op: str, where: str = "values") -> Any:
     if isinstance(first, dict):
         return {key: combine([value[key] for value in values], op, f"{where}[{key!r}]") for key in first}
     try:
-        return (_tensors if any(map(_is_tensor, values)) else _numbers)(values, op)
+        if any(map(_is_tensor, values)):
+            return _tensors(values, op)
+        return _numbers(values, op)
     except (ArithmeticError, RuntimeError, TypeError, ValueError) as error:
         raise BadValue(f"reduce() cannot take the {op} of {where}: {error}") from None
 
@@ -93,26 +95,41 @@ def _describe(value: Any) -> str:
 
 
 def _numbers(values: list[float], op: str) -> float:
-    if op in ("sum", "mean"):
-        return sum(values) if op == "sum" else sum(values) / len(values)
-    if any(value != value for value in values):  # min and max would hide a NaN, unless it came first
+    if op == "sum":
+        return sum(values)
+    if op == "mean":
+        return sum(values) / len(values)
+    if any(value != value for value in values):  # min and max would hide a NaN, unless it came first.
         return math.nan
     return min(values) if op == "min" else max(values)
 
 
 def _tensors(values: list[Any], op: str) -> Any:
     torch = sys.modules["torch"]
-    dtype = functools.reduce(torch.promote_types, [value.dtype for value in values if _is_tensor(value)])
-    whole = not (dtype.is_floating_point or dtype.is_complex)
-    if whole and (op == "mean" or any(isinstance(value, float) for value in values)):
-        dtype = torch.get_default_dtype()
-    elif whole and op == "sum":
-        dtype = torch.int64
-    wide = torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else torch.int64
+    dtype = _result_type(torch, values, op)
+    # The work is done in the widest type of its kind, so that the result is rounded only once.
+    if dtype.is_complex:
+        wide = torch.complex128
+    elif dtype.is_floating_point:
+        wide = torch.float64
+    else:
+        wide = torch.int64
     pair = {"min": torch.minimum, "max": torch.maximum}.get(op, torch.add)
     result = functools.reduce(pair, (torch.as_tensor(value, dtype=wide, device="cpu") for value in values))
     if wide == torch.int64 and op == "sum":
+        # A sum that has wrapped around is 2**64 away from the same sum in floats.
         rough = sum(torch.as_tensor(value, dtype=torch.float64, device="cpu") for value in values)
         if ((rough - result).abs() > 2.0**62).any():
             raise OverflowError("it does not fit in int64. Give Python integers, which have no limit.")
-    return (result / len(values) if op == "mean" else result).to(dtype)
+    if op == "mean":
+        result = result / len(values)
+    return result.to(dtype)
+
+
+def _result_type(torch: Any, values: list[Any], op: str) -> Any:
+    dtype = functools.reduce(torch.promote_types, [value.dtype for value in values if _is_tensor(value)])
+    if dtype.is_floating_point or dtype.is_complex:
+        return dtype
+    if op == "mean" or any(isinstance(value, float) for value in values):
+        return torch.get_default_dtype()
+    return torch.int64 if op == "sum" else dtype

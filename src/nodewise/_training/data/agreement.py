@@ -37,6 +37,34 @@ _DIFFERENCES = {
 }
 
 
+class _OrderNote(NamedTuple):
+    """A chunk that a rank's sampler gave. All ranks must get the same."""
+
+    loader: str
+    epoch: int
+    draw: int  # how often this epoch's order has been drawn
+    chunk: int
+    digest: int
+
+
+class _PassNote(NamedTuple):
+    """A rank has begun a pass, whose order begins with `digest`."""
+
+    loader: str
+    epoch: int
+    digest: int
+
+
+class _GeneratorNote(NamedTuple):
+    """The state of a global generator that a rank has drawn from. No two ranks should have the same."""
+
+    generator: str
+    digest: int
+
+
+_Note = _OrderNote | _PassNote | _GeneratorNote
+
+
 class Vote(NamedTuple):
     facts: dict[str, Any]  # by their names in `_DIFFERENCES`
     batches: int | None
@@ -46,7 +74,8 @@ def longest_if_alike(votes: list[Vote]) -> int | None:
     """The most batches that any rank has, if all know theirs. Raises if they differ in a fact."""
     for rank, vote in enumerate(votes):
         for name, first in votes[0].facts.items():
-            if (other := vote.facts.get(name)) != first:
+            other = vote.facts.get(name)
+            if other != first:
                 where = f"on rank {rank} than on rank 0"
                 difference = _DIFFERENCES[name].format(first=first, other=other, rank=rank, where=where)
                 raise BadValue(f"The loader given to prepare() {difference} {SPLITS_ITSELF}")
@@ -59,14 +88,14 @@ def _same_in_all(digests: list[dict[str, int]]) -> list[str]:
 
 
 @dataclass
-class Member:
+class LoaderRank:
     """One rank's side of a prepared loader. `name` is the same on all ranks, and differs between loaders."""
 
     rank: int
     size: int
     name: str = ""
     _draws: Counter[int] = field(default_factory=Counter)  # of each epoch's order
-    _said: set[str] = field(default_factory=set)
+    _said: set[str] = field(default_factory=set)  # the warnings that are given only once
     _generators: dict[str, int] = field(default_factory=dict)  # digests, from the last report
 
     def exchange(self, value: Any, fold: Callable[[list[Any]], Any] = list) -> Any:
@@ -92,7 +121,8 @@ class Member:
             )
 
     def warn_of_padding(self, padded: int, steps: int, *, always: bool = False) -> None:
-        if (always or padded > max(1, steps // 10)) and "padding" not in self._said:
+        is_much = padded > max(1, steps // 10)
+        if (always or is_much) and "padding" not in self._said:
             self._said.add("padding")
             warn(
                 f"Rank {self.rank} has run out of data before the others, and repeats samples as padding: "
@@ -103,17 +133,17 @@ class Member:
     def order_reporter(self, epoch: int) -> Callable[[int, list[Any]], None]:
         """What to call with each chunk of this epoch's order."""
         self._draws[epoch] += 1
-        key = self.name, epoch, self._draws[epoch]
+        draw = self._draws[epoch]
 
         def report(number: int, chunk: list[Any]) -> None:
             if self.size > 1:
-                self._attach("order", (*key, number), digest(chunk))
+                self._attach(_OrderNote(self.name, epoch, draw, number, digest(chunk)))
 
         return report
 
     def report_pass(self, epoch: int, head: list[Any]) -> None:
         if self.size > 1:
-            self._attach("pass", self.name, (epoch, digest(head)))
+            self._attach(_PassNote(self.name, epoch, digest(head)))
 
     def report_generators(self) -> None:
         """Call it twice, a step apart. It reports the generators that have been drawn from in between."""
@@ -126,55 +156,77 @@ class Member:
         self._generators = {name: digest(state) for name, state in states.items()}
         for name, state in self._generators.items():
             if name in before and before[name] != state:
-                self._attach("generator", name, state)
+                self._attach(_GeneratorNote(name, state))
 
-    def _attach(self, *note: object) -> None:
-        if ranks := session.connected():
+    def _attach(self, note: _Note) -> None:
+        ranks = session.connected()
+        if ranks:
             ranks.attach(note)
 
 
 @dataclass
 class _Seen:
-    # For each note's key: the first rank that sent one, and what it said.
-    first: dict[Any, tuple[int, Any]] = field(default_factory=dict)
+    """What the root remembers from one collective call to the next."""
+
+    first: dict[object, tuple[int, int]] = field(default_factory=dict)  # by subject, a rank and its digest
     said: set[str] = field(default_factory=set)
+
+    def first_to_report(self, subject: object, rank: int, digest: int) -> tuple[int, int]:
+        found = self.first.setdefault(subject, (rank, digest))
+        if len(self.first) > _REMEMBERED:
+            oldest = next(iter(self.first))
+            del self.first[oldest]
+        return found
 
 
 _seen = per_process(_Seen())
 
 
-def compare(notes: list[tuple[int, Any]]) -> None:
-    """Runs at the root, on the notes that came with one collective call."""
-    passes: dict[str, dict[int, tuple[int, int]]] = {}
-    for rank, (topic, key, value) in notes:
-        if topic == "pass":
-            passes.setdefault(key, {})[rank] = value
-            continue
-        other, theirs = _seen.first.setdefault(key if topic == "order" else (key, value), (rank, value))
-        if len(_seen.first) > _REMEMBERED:
-            del _seen.first[next(iter(_seen.first))]
-        if theirs != value:
-            raise BadValue(
-                f"A prepared loader's sampler gave another order on rank {rank} than on rank {other} in epoch "
-                f"{key[1]}, so some samples were repeated and others left out. {_SAME_ORDER} {SPLITS_ITSELF}"
-            )
-        if topic == "generator" and other != rank:
-            _warn_once(
-                topic,
-                f"Ranks {other} and {rank} draw the same numbers from {key}'s global random generator, so their "
-                "dropout and augmentation are the same. Seed each rank differently once the model and the data are "
-                "built, as with torch.manual_seed(seed + job.rank).",
-            )
+def compare(notes: list[tuple[int, _Note]]) -> None:
+    """Runs at the root, on the notes that came with one collective call, each with its rank."""
+    passes: dict[str, dict[int, _PassNote]] = {}  # for each loader, each rank's latest
+    for rank, note in notes:
+        if isinstance(note, _OrderNote):
+            _compare_order(rank, note)
+        elif isinstance(note, _GeneratorNote):
+            _compare_generator(rank, note)
+        else:
+            passes.setdefault(note.loader, {})[rank] = note
     for latest in passes.values():
-        (other, (epoch, order)), *rest = latest.items()
-        for rank, (own_epoch, own_order) in rest:
-            if own_epoch != epoch and own_order != order:
-                _warn_once(
-                    "pass",
-                    f"Rank {rank} is in epoch {own_epoch} of a prepared loader while rank {other} is in epoch "
-                    f"{epoch}, so their shares overlap. Each pass is a new epoch, even a look at one batch. Make the "
-                    "same passes on every rank, or call loader.set_epoch(epoch) before each.",
-                )
+        _compare_passes(latest)
+
+
+def _compare_order(rank: int, note: _OrderNote) -> None:
+    chunk = note.loader, note.epoch, note.draw, note.chunk
+    other, theirs = _seen.first_to_report(chunk, rank, note.digest)
+    if theirs != note.digest:
+        raise BadValue(
+            f"A prepared loader's sampler gave another order on rank {rank} than on rank {other} in epoch "
+            f"{note.epoch}, so some samples were repeated and others left out. {_SAME_ORDER} {SPLITS_ITSELF}"
+        )
+
+
+def _compare_generator(rank: int, note: _GeneratorNote) -> None:
+    other, _ = _seen.first_to_report(note, rank, note.digest)
+    if other != rank:
+        _warn_once(
+            "generator",
+            f"Ranks {other} and {rank} draw the same numbers from {note.generator}'s global random generator, so "
+            "their dropout and augmentation are the same. Seed each rank differently once the model and the data are "
+            "built, as with torch.manual_seed(seed + job.rank).",
+        )
+
+
+def _compare_passes(latest: dict[int, _PassNote]) -> None:
+    other, theirs = next(iter(latest.items()))
+    for rank, own in latest.items():
+        if own.epoch != theirs.epoch and own.digest != theirs.digest:
+            _warn_once(
+                "pass",
+                f"Rank {rank} is in epoch {own.epoch} of a prepared loader while rank {other} is in epoch "
+                f"{theirs.epoch}, so their shares overlap. Each pass is a new epoch, even a look at one batch. Make "
+                "the same passes on every rank, or call loader.set_epoch(epoch) before each.",
+            )
 
 
 def _warn_once(topic: str, message: str) -> None:

@@ -50,10 +50,11 @@ def digest(value: object) -> int:
 
 def is_plain(value: object) -> bool:
     """Whether it holds only numbers, text and Python's containers, which are quick to digest."""
-    try:
-        return bool(msgspec.msgpack.encode(value))
+    try:  # This runs for each step, and failing is its usual way to say no. So it is not logged.
+        msgspec.msgpack.encode(value)
     except Exception:
         return False
+    return True
 
 
 def _describe(value: Any) -> object:
@@ -64,8 +65,9 @@ def _describe(value: Any) -> object:
         except (TypeError, RuntimeError):
             value = value.detach().to_dense().to("cpu", torch.complex64).numpy()
     if isinstance(value, np.ndarray | np.generic):
-        is_plain = value.ndim == 0 or value.dtype.hasobject
-        return value.tolist() if is_plain else xxhash.xxh3_64_intdigest(value.tobytes())
+        if value.ndim == 0 or value.dtype.hasobject:
+            return value.tolist()
+        return xxhash.xxh3_64_intdigest(value.tobytes())
     if isinstance(value, Mapping):
         return list(value.items())
     for kind in str, int, float:
@@ -87,12 +89,17 @@ class Share(NamedTuple):
     real: int | None  # How many of them, from the start, are not padding. None is all.
     is_interleaved: bool  # Whether the samples were dealt out one by one.
 
+    @classmethod
+    def of_whole_batch(cls, number: int, *, is_real: bool) -> "Share":
+        """For a batch that we did not form, which is either all real or all padding."""
+        return cls(number, size=None, real=None if is_real else 0, is_interleaved=False)
+
 
 def gather(values: Any, share: Share) -> Any:
     """All ranks' values for their real samples, in the order in which the samples were dealt out."""
 
     def join(parts: list[tuple[int, Any]]) -> Any:
-        by_number = dict(reversed(parts))
+        by_number = dict(reversed(parts))  # Of ranks that got the same samples, the first counts.
         return _joined([by_number[number] for number in sorted(by_number)], share.is_interleaved, "values")
 
     def rows() -> tuple[int, Any]:
@@ -104,9 +111,8 @@ def gather(values: Any, share: Share) -> Any:
 def _real_rows(value: Any, share: Share, where: str) -> Any:
     if isinstance(value, Mapping):
         return {key: _real_rows(item, share, f"{where}[{key!r}]") for key, item in value.items()}
-    has_rows = isinstance(value, list | tuple) or (
-        isinstance(value, torch.Tensor | np.ndarray) and value.ndim
-    )
+    is_array = isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0
+    has_rows = is_array or isinstance(value, list | tuple)
     if not has_rows or share.size not in (None, len(value)):
         found = f"has a length of {len(value)}" if has_rows else f"is a single {type(value).__name__}"
         raise BadValue(
@@ -120,7 +126,8 @@ def _real_rows(value: Any, share: Share, where: str) -> Any:
 
 def _joined(parts: list[Any], is_interleaved: bool, where: str) -> Any:
     forms = [_form(part) for part in parts if len(part)]
-    if other := next((form for form in forms if form != forms[0]), None):
+    other = next((form for form in forms if form != forms[0]), None)
+    if other:
         raise BadValue(
             f"loader.gather() cannot join {where}: it is {forms[0]} on one rank, and {other} on another. Give the "
             "same keys and shapes on every rank, or a list, whose items may differ."
@@ -130,6 +137,7 @@ def _joined(parts: list[Any], is_interleaved: bool, where: str) -> Any:
             key: _joined([part[key] for part in parts], is_interleaved, f"{where}[{key!r}]")
             for key in parts[0]
         }
+    # An empty part may have any type and shape, so it is used only if all are empty.
     parts = [part for part in parts if len(part)] or parts[:1]
     rows = np.concatenate([np.arange(len(part)) for part in parts])
     order = rows.argsort(kind="stable") if is_interleaved else np.arange(len(rows))

@@ -35,14 +35,16 @@ def seed_globals(seed: int, which: Collection[str] = GLOBALS) -> None:
 
 def get_globals() -> State:
     numpy: Any = np.random.get_state()
+    algorithm, words, *rest = numpy
     # NumPy takes its words back several times faster from a list than from an array.
-    return random.getstate(), (numpy[0], numpy[1].tolist(), *numpy[2:]), torch.get_rng_state()
+    return random.getstate(), (algorithm, words.tolist(), *rest), torch.get_rng_state()
 
 
 def set_globals(state: State) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
+    of_python, of_numpy, of_torch = state
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    torch.set_rng_state(of_torch)
 
 
 @contextlib.contextmanager
@@ -63,12 +65,16 @@ def isolated(items: Iterator[T], seed: int | None, *, read_ahead: bool = False) 
     Swapping the generators takes about 0.1 ms. With `read_ahead`, quick items share one swap.
     """
     state = get_globals() if seed is None else None
+    patience = _READ_AHEAD_SECONDS if read_ahead else 0
     has_ended = False
     while not has_ended:
-        ready, deadline = [], time.monotonic() + _READ_AHEAD_SECONDS * read_ahead
-        with globals_kept(None if state else seed):
-            if state:
+        ready = []
+        deadline = time.monotonic() + patience
+        with globals_kept():
+            if state is not None:
                 set_globals(state)
+            elif seed is not None:
+                seed_globals(seed)
             for item in items:
                 ready.append(item)
                 if time.monotonic() >= deadline or len(ready) == _READ_AHEAD_ITEMS:
@@ -81,12 +87,14 @@ def isolated(items: Iterator[T], seed: int | None, *, read_ahead: bool = False) 
 
 def fresh_generators(owners: Iterable[object], seed: int) -> list[tuple[dict[str, Any], str, object]]:
     """For each generator that is an attribute of these objects: where it is, and a seeded one of its kind."""
-    return [
-        (vars(owner), name, fresh)
-        for depth, owner in enumerate(owners)
-        for name, value in getattr(owner, "__dict__", {}).items()
-        if (fresh := _like(value, derive(seed, depth, name))) is not None
-    ]
+    found = []
+    for depth, owner in enumerate(owners):
+        attributes = getattr(owner, "__dict__", {})
+        for name, value in attributes.items():
+            fresh = _like(value, derive(seed, depth, name))
+            if fresh is not None:
+                found.append((attributes, name, fresh))
+    return found
 
 
 def _like(value: object, seed: int) -> object:

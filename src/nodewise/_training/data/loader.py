@@ -1,5 +1,6 @@
 """The loader that `prepare` returns: this rank's share of the data, and a position that can be saved."""
 
+import enum
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -13,13 +14,21 @@ from ..._collective.session import Session
 from ..._devices import accelerators
 from ..._watch import progress
 from . import position, workers
-from .agreement import Member, Vote, longest_if_alike
+from .agreement import LoaderRank, Vote, longest_if_alike
 from .batches import Share, gather, to_device
 from .indexed import IndexedSource
 from .position import Position
 from .streams import StreamSource
 
 T = TypeVar("T")
+
+
+class _Phase(enum.Enum):
+    """Where this process stands with the position's epoch."""
+
+    READY = enum.auto()  # The next pass is over it, unless the position is at its end.
+    NAMED = enum.auto()  # The script has asked for it by number, so the next pass is over it in any case.
+    BEGUN = enum.auto()  # A pass over it has started, so the next pass is over the following one.
 
 
 class PreparedLoader(DataLoader[T]):
@@ -46,15 +55,16 @@ class PreparedLoader(DataLoader[T]):
                 "prepare() cannot take a loader with in_order=False, because it could not tell which samples have "
                 "been handed out. Leave in_order out. A larger prefetch_factor also evens out slow batches."
             )
-        self._original, self._device, self._even = loader, device, even
-        self._member = Member(rank, world_size)
+        self._original = loader
+        self._device = device
+        self._even = even
+        self._member = LoaderRank(rank, world_size)
         kind = StreamSource if isinstance(loader.dataset, IterableDataset) else IndexedSource
         self._source = kind(loader, self._member, even=even, split=split)
         self._own_epoch = self._source.own_epoch()  # what the sampler or the stream was last told
         self._at = Position(seed, self._own_epoch or 0, 0, world_size)
-        self._begun = False  # whether a pass over this epoch has started in this process
-        self._named = False  # whether the caller has asked for this epoch by number
-        self._loads = 0
+        self._phase = _Phase.READY
+        self._loads = 0  # how often a state has been loaded
         self._handed = 0  # batches since the last load, or since the start
         self._resumed: Position | None = None  # the last one that was loaded, if it was inside an epoch
         self._share: Share | None = None  # of the batch that the script holds
@@ -69,31 +79,39 @@ class PreparedLoader(DataLoader[T]):
             vars(self)[name] = value
             return
         setattr(self._original, name, value)
-        if name != "generator":
-            setattr(
-                self._source.inner, name, workers.WorkerInit(value) if name == "worker_init_fn" else value
-            )
+        if name == "worker_init_fn":
+            self._source.inner.worker_init_fn = workers.WorkerInit(value)
+        elif name != "generator":  # The inner loader's own generator is seeded for each pass.
+            setattr(self._source.inner, name, value)
 
     def __len__(self) -> int:
-        if (length := self._source.length()) is None:
+        length = self._source.length()
+        if length is None:
             raise TypeError("This loader has no len(), because its stream or sampler has none.")
         return length
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # This is a generator, so that nothing starts before the first batch is wanted: `iter` may precede `resume`.
+        is_on_cpu = self._device.type == "cpu"
+        non_blocking = accelerators.of_type(self._device.type).is_asynchronous
+        own = vars(self)  # Writing to this spares each batch our `__setattr__`.
         while True:
-            loads, at = self._loads, self._begin()
-            batches, is_catching_up = self._source.batches(at), at.position > 0
-            is_on_cpu = self._device.type == "cpu"
-            non_blocking = accelerators.of_type(self._device.type).is_asynchronous
-            own = vars(self)  # This spares each batch our `__setattr__`.
+            loads = self._loads
+            at = self._begin()
+            batches = self._source.batches(at)
+            is_catching_up = at.position > 0
             while loads == self._loads:  # Otherwise it has been rolled back to a checkpoint meanwhile.
                 with progress.paused if is_catching_up or at.skip else progress.waiting_for_data:
-                    batch, own["_share"] = next(batches, (None, None))
-                if self._share is None:
-                    self._at, self._begun = at.start_of(at.epoch + 1), False
+                    batch, share = next(batches, (None, None))
+                own["_share"] = share
+                if share is None:
+                    self._at = at.start_of(at.epoch + 1)
+                    if self._phase is _Phase.BEGUN:
+                        self._phase = _Phase.READY
                     return
-                own["_at"], own["_handed"], is_catching_up = at, self._handed + 1, False
+                own["_at"] = at
+                own["_handed"] += 1
+                is_catching_up = False
                 if self._handed <= 2 and self._member.size > 1:
                     self._member.report_generators()
                 progress.tick(progress.BATCH)
@@ -102,9 +120,9 @@ class PreparedLoader(DataLoader[T]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A position that was loaded for that epoch is kept."""
-        if epoch != self._at.epoch or self._begun:
+        if epoch != self._at.epoch or self._phase is _Phase.BEGUN:
             self._leave_for(int(epoch))
-        self._begun, self._named = False, True
+        self._phase = _Phase.NAMED
 
     def skip(self, batches: int) -> None:
         """Move past the next batches without loading them. Every rank must give the same number.
@@ -141,10 +159,16 @@ class PreparedLoader(DataLoader[T]):
         at.world_size = self._member.size
         if not (self._loads or self._handed):  # The script may call skip() before resume().
             at.skip = max(at.skip, self._at.skip)
-        self._at = at if at.position and not reason else at.start_of(at.epoch)
-        self._resumed = at if self._at is at and not at.is_at_end else None
-        self._begun = self._named = False
-        self._loads, self._handed = self._loads + 1, 0
+        self._resumed = None
+        if reason or not at.position:
+            self._at = at.start_of(at.epoch)
+        else:
+            self._at = at
+            if not at.is_at_end:
+                self._resumed = at
+        self._phase = _Phase.READY
+        self._loads += 1
+        self._handed = 0
 
     def _agree(self, ranks: Session, name: str) -> None:
         """Collective. Check that the ranks hold the same data, where it is for us to split."""
@@ -161,16 +185,18 @@ class PreparedLoader(DataLoader[T]):
 
     def _batches_left(self) -> int | None:
         """In this epoch, if that is known."""
-        length, at = self._source.length(), self._at
-        return None if length is None else self._source.batches_left(at, length)
+        length = self._source.length()
+        return None if length is None else self._source.batches_left(self._at, length)
 
     def _begin(self) -> Position:
         """Settle the epoch and position of a new pass."""
-        if (theirs := self._source.own_epoch()) not in (None, self._own_epoch):
-            self.set_epoch(theirs or 0)  # The script calls the sampler's or the stream's set_epoch itself.
-        if self._begun or (self._at.is_at_end and not self._named):
+        told = self._source.own_epoch()
+        if told is not None and told != self._own_epoch:
+            self.set_epoch(told)  # The script calls the sampler's or the stream's set_epoch itself.
+        was_finished = self._at.is_at_end and self._phase is _Phase.READY
+        if was_finished or self._phase is _Phase.BEGUN:
             self._leave_for(self._at.epoch + 1)
-        self._begun, self._named = True, False
+        self._phase = _Phase.BEGUN
         self._source.set_epoch(self._at)
         self._own_epoch = self._source.own_epoch()
         return self._at
@@ -178,9 +204,9 @@ class PreparedLoader(DataLoader[T]):
     def _leave_for(self, epoch: int) -> None:
         at = self._at
         if at is self._resumed and self._handed == 1 and not at.is_at_end:
+            outcome = "that epoch restarts" if epoch == at.epoch else "the rest of that epoch is dropped"
             self._member.warn(
-                f"The pass that carried on with epoch {at.epoch} was left after one batch, so "
-                f"{'that epoch restarts' if epoch == at.epoch else 'the rest of that epoch is dropped'}. To look at "
+                f"The pass that carried on with epoch {at.epoch} was left after one batch, so {outcome}. To look at "
                 "a batch, take it from the loader that you gave to prepare(), and not from the prepared one.",
                 everyone=True,
             )

@@ -36,7 +36,7 @@ class Part(Struct, forbid_unknown_fields=True):
     padding: Count = 0  # batches that were repeated after this rank's stream had ended
 
 
-class Layout(Struct, frozen=True, forbid_unknown_fields=True):
+class StreamLayout(Struct, frozen=True, forbid_unknown_fields=True):
     """How a stream is read in this epoch."""
 
     is_split: bool
@@ -48,7 +48,7 @@ class Layout(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Position(Struct, forbid_unknown_fields=True):
-    """nodewise 0.1 stored only the first four fields."""
+    """The oldest stored positions have only the first four fields."""
 
     seed: Count
     epoch: Count
@@ -56,7 +56,7 @@ class Position(Struct, forbid_unknown_fields=True):
     world_size: Count
     skip: Count = 0  # batches that are yet to be skipped
     is_at_end: bool = False  # whether the last batch of a sampler's epoch has been handed out
-    layout: Layout | None = None
+    layout: StreamLayout | None = None
     parts: dict[Count, Part] = field(default_factory=dict)
 
     def start_of(self, epoch: int) -> "Position":
@@ -65,14 +65,18 @@ class Position(Struct, forbid_unknown_fields=True):
 
 def to_state(at: Position) -> dict[str, Any]:
     state = msgspec.structs.asdict(at)
-    state["layout"] = at.layout and msgspec.structs.asdict(at.layout)
+    if at.layout:
+        state["layout"] = msgspec.structs.asdict(at.layout)
     state["parts"] = {number: msgspec.structs.asdict(part) for number, part in at.parts.items()}
     for part in state["parts"].values():
-        part["cursors"] = {
-            piece: [*cursor[:-1], cursor.saved and pickle.loads(cursor.saved)]
-            for piece, cursor in part["cursors"].items()
-        }
+        part["cursors"] = {piece: _as_list(cursor) for piece, cursor in part["cursors"].items()}
     return state
+
+
+def _as_list(cursor: Cursor) -> list[Any]:
+    if cursor.saved is not None:
+        cursor = cursor._replace(saved=pickle.loads(cursor.saved))
+    return list(cursor)
 
 
 def from_state(state: object) -> Position:

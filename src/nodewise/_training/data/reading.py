@@ -3,7 +3,6 @@
 import copy
 import itertools
 import pickle
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from queue import Queue, SimpleQueue
@@ -15,11 +14,11 @@ from torch.utils.data import IterableDataset, default_collate, default_convert
 from ..._base.debug import swallow
 from ..._base.remote_errors import RemoteError
 from ..._base.text import warn
-from . import shards
+from . import datasets_private
 from .batches import digest, is_plain
 from .generators import derive, get_globals, globals_kept, isolated, seed_globals, set_globals
 from .position import Cursor
-from .sampling import share_of
+from .sampling import share_length, share_of
 
 _MARK_EVERY = 256  # samples, after the first ones
 # Tensors are slow to digest. So after this many, ranks compare only the last of each step.
@@ -27,7 +26,7 @@ _COMPARED = 1024
 
 
 @dataclass
-class Task:
+class ReadingPlan:
     """What one rank's readers do in one pass."""
 
     seed: int  # It is the same on ranks that read the same stream.
@@ -50,41 +49,43 @@ class Task:
         seed_globals(derive(self.common_seed, *parts), self.alike)
 
 
-class Step(NamedTuple):
+class StreamStep(NamedTuple):
     batch: Any  # a list of samples, until it is collated
     is_collated: bool
     size: int
     real: int  # how many samples, from the start, are not padding
     digest: int  # of all ranks' samples in this step, where they read the same stream
     reader: int
-    moved: list[tuple[int, Cursor]]
+    moved: list[tuple[int, Cursor]]  # the pieces that it drew on, each with its cursor after this step
 
 
 class _Piece:
     """A shard, or all that one reader gets from a stream, opened at a cursor."""
 
-    def __init__(self, dataset: Any, number: int, task: Task) -> None:
-        self._whole, self._number, self._task = dataset, number, task
-        self.cursor = task.cursors.get(number, Cursor())
-        self._is_from_datasets = shards.is_from_datasets(dataset)
-        # `datasets` leaves its shuffle buffer out of its state, so loading that would lose samples.
-        self._is_stateful = _is_stateful(dataset) and not (
-            self._is_from_datasets and shards.is_shuffled(dataset)
-        )
-        self._held: list[Any] = []
-        if task.is_by_shard or task.reseed:
-            task.seed_globals(number)
+    def __init__(self, dataset: Any, number: int, plan: ReadingPlan) -> None:
+        self._whole = dataset
+        self._number = number
+        self._plan = plan
+        self.cursor = plan.cursors.get(number, Cursor())
+        self._is_from_datasets = datasets_private.is_from_datasets(dataset)
+        if self._is_from_datasets:
+            self._is_stateful = _is_stateful(dataset) and datasets_private.has_whole_state(dataset)
+        else:
+            self._is_stateful = _is_stateful(dataset)
+        self._held: list[Any] = []  # a sample that was read only to see whether the shard has ended
+        if plan.is_by_shard or plan.reseed:
+            plan.seed_globals(number)
         start = get_globals()
         if self._open(self.cursor):
             return
         set_globals(start)
         if self.cursor.saved and self._open(self.cursor._replace(saved_at=0, saved=None)):
             return
-        if task.rank == 0:
-            piece = f"shard {number}" if task.is_by_shard else f"reader {number}'s part"
+        if plan.rank == 0:
+            piece = f"shard {number}" if plan.is_by_shard else f"reader {number}'s part"
             warn(
                 f"The stream does not give the samples that it gave before it was saved, so {piece} of epoch "
-                f"{task.epoch} restarts, and up to {self.cursor.samples:,} samples are repeated. If the data is "
+                f"{plan.epoch} restarts, and up to {self.cursor.samples:,} samples are repeated. If the data is "
                 "the same, give its shuffles and augmentations a fixed seed, or let them use the global generators."
             )
         set_globals(start)
@@ -93,49 +94,56 @@ class _Piece:
 
     def _open(self, cursor: Cursor) -> bool:
         """Read up to the cursor, and say whether the stream is still the same."""
-        task, self._dataset = self._task, self._whole
+        plan = self._plan
+        self._dataset = self._whole
         if self._is_from_datasets:
-            self._dataset = shards.open_shard(
-                self._whole, self._number if task.is_by_shard else None, task.epoch
-            )
+            shard = self._number if plan.is_by_shard else None
+            self._dataset = datasets_private.open_shard(self._whole, shard, plan.epoch)
         if cursor.saved is not None:
             self._dataset.load_state_dict(pickle.loads(cursor.saved))
-        self._samples = shards.read_whole(self._dataset) if task.is_by_shard else iter(self._dataset)
-        self._is_fresh = True
+        if plan.is_by_shard:
+            self._samples = datasets_private.read_whole(self._dataset)
+        else:
+            self._samples = iter(self._dataset)
+        self._is_fresh = True  # Nothing has been taken since it was opened.
         passed = cursor.saved_at
         if cursor.marked > passed:
-            marked = deque(
-                itertools.islice(self._samples, cursor.marked - passed - 1, cursor.marked - passed)
-            )
+            distance = cursor.marked - passed
+            marked = list(itertools.islice(self._samples, distance - 1, distance))
             if not marked or digest(marked[0]) != cursor.mark:
                 return False
             passed = cursor.marked
-        return (
-            sum(1 for _ in itertools.islice(self._samples, cursor.samples - passed))
-            == cursor.samples - passed
-        )
+        left = cursor.samples - passed
+        return sum(1 for _ in itertools.islice(self._samples, left)) == left
 
     def take(self, count: int) -> list[Any]:
+        """The next samples. There are fewer than `count` only at the end."""
         samples, _, marked, mark, saved_at, saved = self.cursor
+        # The gaps between marks double at first, so that an early position has a recent mark too.
         is_marking = samples >= marked + min(marked, _MARK_EVERY)
         may_save = self._is_stateful and not self._is_fresh and len(self._held) < count
         if is_marking and may_save and self._is_from_datasets:
             # It is taken before the mark, so that the mark shows whether it brings the same samples back.
-            saved_at, saved = samples + len(self._held), pickle.dumps(self._dataset.state_dict())
+            saved_at = samples + len(self._held)
+            saved = pickle.dumps(self._dataset.state_dict())
         taken = self._held + list(itertools.islice(self._samples, count - len(self._held)))
-        samples, is_done = samples + len(taken), len(taken) < count
+        samples += len(taken)
+        is_done = len(taken) < count
         if is_marking and taken:
-            marked, mark = samples, digest(taken[-1])
+            marked = samples
+            mark = digest(taken[-1])
         if self._is_stateful and not self._is_from_datasets and not is_done:
             if self._is_fresh and saved:  # Otherwise it would repeat the random draws of the epoch's start.
-                self._task.seed_globals(self._number, samples)
-            saved_at, saved = samples, pickle.dumps(self._dataset.state_dict())
-        if self._task.is_by_shard and not is_done:  # A shard that ends with a batch must not be opened again.
+                self._plan.seed_globals(self._number, samples)
+            saved_at = samples
+            saved = pickle.dumps(self._dataset.state_dict())
+        if self._plan.is_by_shard and not is_done:  # A shard that ends with a batch must not be opened again.
             self._held = list(itertools.islice(self._samples, 1))
             is_done = not self._held
-        self.cursor = (
-            Cursor(samples, True) if is_done else Cursor(samples, False, marked, mark, saved_at, saved)
-        )
+        if is_done:
+            self.cursor = Cursor(samples, is_done=True)
+        else:
+            self.cursor = Cursor(samples, False, marked, mark, saved_at, saved)
         self._is_fresh = False
         return taken
 
@@ -150,11 +158,11 @@ def may_read_ahead(dataset: object) -> bool:
     has_memory = _is_stateful(dataset) or any(
         isinstance(part, Iterator | Queue | SimpleQueue) for part in parts
     )
-    return shards.is_from_datasets(dataset) or not has_memory
+    return datasets_private.is_from_datasets(dataset) or not has_memory
 
 
 @dataclass
-class Reader(IterableDataset[Step | None]):
+class StreamReader(IterableDataset[StreamStep | None]):
     """The dataset of the loader that runs a stream's workers."""
 
     dataset: Any
@@ -170,25 +178,25 @@ class Reader(IterableDataset[Step | None]):
         if self.worker_init_fn:
             self.worker_init_fn(worker_id)
 
-    def __iter__(self) -> Iterator[Step | None]:
+    def __iter__(self) -> Iterator[StreamStep | None]:
         info: Any = torch.utils.data.get_worker_info()
-        task = _received.pop()
-        if info.id < task.turn:
+        plan = _received.pop()
+        if info.id < plan.turn:
             yield None  # torch always begins with worker 0.
-        if task.reseed and hasattr(self.dataset, "set_epoch"):  # A persistent worker has an older copy.
-            with globals_kept(task.epoch_seed):
-                self.dataset.set_epoch(task.epoch)
-        steps = self.steps(task, info.id)
+        if plan.reseed and hasattr(self.dataset, "set_epoch"):  # A persistent worker has an older copy.
+            with globals_kept(plan.epoch_seed):
+                self.dataset.set_epoch(plan.epoch)
+        steps = self.steps(plan, info.id)
         if not self._may_draw():
             yield from steps
             return
         # The ranks collate different samples, so their draws there must not reach the stream's generators.
         for step in isolated(steps, None, read_ahead=True):
             piece, cursor = step.moved[-1]
-            seed_globals(derive(task.seed, task.rank, piece, cursor.samples))
+            seed_globals(derive(plan.seed, plan.rank, piece, cursor.samples))
             yield step._replace(batch=self._try_to_collate(step.batch), is_collated=True)
 
-    def batch_of(self, step: Step) -> Any:
+    def batch_of(self, step: StreamStep) -> Any:
         """Without workers, a `collate_fn` draws from the script's generators, and so runs only now."""
         if isinstance(step.batch, RemoteError):
             raise step.batch.rebuild()
@@ -207,54 +215,74 @@ class Reader(IterableDataset[Step | None]):
         except Exception as error:
             return RemoteError.of(error)
 
-    def steps(self, task: Task, reader: int) -> Iterator[Step]:
-        batch_size, rank, size = self.batch_size or 1, task.rank % task.size, task.size
-        smallest, collates = batch_size if self.drop_last else 1, not self._may_draw()
-        for number, (group, moved) in enumerate(self._groups(task, reader, batch_size * size)):
-            if len(group) <= (smallest - 1) * size:  # Rank 0's share is the longest.
+    def steps(self, plan: ReadingPlan, reader: int) -> Iterator[StreamStep]:
+        batch_size = self.batch_size or 1
+        size = plan.size
+        rank = plan.rank % size
+        smallest_batch = batch_size if self.drop_last else 1
+        too_few = (
+            smallest_batch - 1
+        ) * size  # So many make no batch even for rank 0, whose share is the longest.
+        collates = not self._may_draw()
+        for number, (group, moved) in enumerate(self._groups(plan, reader, batch_size * size)):
+            if len(group) <= too_few:
                 return
-            mine = share_of(group, rank, size, group if task.even else []) if size > 1 else group
-            mine = mine if len(mine) >= smallest else []
-            summary = 0
-            if size > 1 or not number:
-                is_early = moved[-1][1].samples - len(group) < _COMPARED
-                summary = digest(group if is_early or is_plain(group[0]) else group[-1])
+            mine = group
+            if size > 1:
+                mine = share_of(group, rank, size, padding=group if plan.even else [])
+            if len(mine) < smallest_batch:
+                mine = []
+            # Ranks that share a stream compare every step. Workers are compared by their first.
+            summary = _digest_of(group, moved) if size > 1 or number == 0 else 0
             batch = self._try_to_collate(mine) if collates else mine
-            yield Step(batch, collates, len(mine), len(range(rank, len(group), size)), summary, reader, moved)
+            real = share_length(len(group), rank, size)
+            yield StreamStep(batch, collates, len(mine), real, summary, reader, moved)
 
-    def _groups(self, task: Task, reader: int, wanted: int) -> Iterator[tuple[list[Any], list[Any]]]:
+    def _copy_for_padding(self) -> Any:
+        """The next epoch must find the dataset as this one left it. One that cannot be copied gives no padding."""
+        with swallow(Exception):
+            if _is_stateful(self.dataset):
+                return copy.deepcopy(self.dataset)
+            return copy.copy(self.dataset)
+        return ()
+
+    def _groups(self, plan: ReadingPlan, reader: int, wanted: int) -> Iterator[tuple[list[Any], list[Any]]]:
+        """Groups of `wanted` samples from the reader's pieces, and then what is left. Each has its `moved`."""
         group: list[Any] = []
-        dataset, moved = self.dataset, []
-        # Padding reads from a copy, because the next epoch must find the dataset as this one left it.
-        if task.is_padding and not task.is_by_shard:
-            dataset = ()
-            with swallow(Exception):
-                dataset = (copy.deepcopy if _is_stateful(self.dataset) else copy.copy)(self.dataset)
-        for number in task.pieces[reader]:
-            if task.cursors.get(number, Cursor()).is_done:
+        moved: list[tuple[int, Cursor]] = []
+        dataset = self._copy_for_padding() if plan.is_padding and not plan.is_by_shard else self.dataset
+        for number in plan.pieces[reader]:
+            if plan.cursors.get(number, Cursor()).is_done:
                 continue
-            piece = _Piece(dataset, number, task)
+            piece = _Piece(dataset, number, plan)
             while not piece.cursor.is_done:
                 group += piece.take(wanted - len(group))
                 moved.append((number, piece.cursor))
                 if len(group) == wanted:
                     yield group, moved
-                    group, moved = [], []
+                    group = []
+                    moved = []
         yield group, moved
 
 
-_received: list[Task] = []
+def _digest_of(group: list[Any], moved: list[tuple[int, Cursor]]) -> int:
+    _, cursor = moved[-1]
+    is_early = cursor.samples - len(group) < _COMPARED
+    return digest(group if is_early or is_plain(group[0]) else group[-1])
+
+
+_received: list[ReadingPlan] = []  # in a worker, the plan of the pass that is about to begin
 
 
 @dataclass
 class Parcel:
-    """A task on its way to a worker, in place of its first index. A persistent worker gets nothing else from us."""
+    """A plan on its way to a worker, in place of its first index. A persistent worker gets nothing else from us."""
 
-    task: Task
+    plan: ReadingPlan
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (self.task,)
+        return _receive, (self.plan,)
 
 
-def _receive(task: Task) -> None:
-    _received[:] = [task]
+def _receive(plan: ReadingPlan) -> None:
+    _received[:] = [plan]

@@ -16,8 +16,10 @@ from .generators import derive, fresh_generators, globals_kept, isolated
 
 CHUNK = 4096  # indices that are drawn at a time, because a sampler may be endless
 
+OnChunk = Callable[[int, list[Any]], None]  # It gets a chunk's number, and its items.
 
-class Order:
+
+class SamplerOrder:
     """What a loader's sampler yields: the indices of samples, or whole batches of them."""
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
@@ -26,9 +28,15 @@ class Order:
         # reason (such as equal lengths), so those are dealt out whole.
         self.batching = batches if type(batches) is data.BatchSampler else None
         self.has_own_batches = batches is not None and self.batching is None
-        whole = loader.sampler if batches is None else batches
-        self._source: Any = whole if self.batching is None else self.batching.sampler
-        self._dataset, self._chain = loader.dataset, _chain(self._source)
+        self._source: Any
+        if batches is None:
+            self._source = loader.sampler
+        elif self.batching is None:
+            self._source = batches
+        else:
+            self._source = self.batching.sampler
+        self._dataset = loader.dataset
+        self._chain = _chain(self._source)
         self.distributed = next(filter(_is_distributed, self._chain), None)
 
     def length(self) -> int | None:
@@ -49,7 +57,8 @@ class Order:
         return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
 
     def set_epoch(self, epoch: int, seed: int) -> None:
-        if samplers := [sampler for sampler in self._chain if hasattr(sampler, "set_epoch")]:
+        samplers = [sampler for sampler in self._chain if hasattr(sampler, "set_epoch")]
+        if samplers:
             with globals_kept(derive(seed, "set_epoch")):  # Some samplers shuffle here.
                 for sampler in samplers:
                     sampler.set_epoch(epoch)
@@ -61,35 +70,40 @@ class Order:
             return not source.replacement and len(source) == len(source.data_source)
         return type(source) is data.SequentialSampler
 
-    def draw(
-        self, seed: int, start: int, on_chunk: Callable[[int, list[Any]], None]
-    ) -> tuple[list[Any], Iterator[Any]]:
+    def draw(self, seed: int, start: int, on_chunk: OnChunk | None = None) -> tuple[list[Any], Iterator[Any]]:
         """The order's first chunk, and its items from the sample `start` on. `on_chunk` sees what a sampler gave."""
         if self.is_torchs():
-            chunk_at, length = self._computed(seed), len(self._source)
-            return chunk_at(0), itertools.chain.from_iterable(map(chunk_at, range(start, length, CHUNK)))
+            chunk_at = self._computed(seed)
+            starts = range(start, len(self._source), CHUNK)
+            return chunk_at(0), itertools.chain.from_iterable(map(chunk_at, starts))
         chunks = isolated(self._chunks(seed, on_chunk), seed)
         head = next(chunks, [])
-        return head, self._after(itertools.chain(head, itertools.chain.from_iterable(chunks)), start)
+        items = itertools.chain(head, itertools.chain.from_iterable(chunks))
+        return head, self._after(items, start)
 
     def preview(self, seed: int, epoch: int) -> int | None:
         """A digest of the epoch's first chunk. It is drawn from a copy, because iterating may change a sampler."""
         if self.is_torchs():
             return None
-        uncopied: dict[int, Any] = {id(self._dataset): self._dataset}
-        for value in (value for each in self._chain for value in getattr(each, "__dict__", {}).values()):
-            if isinstance(value, data.Dataset | torch.nn.Module):
-                uncopied[id(value)] = value
-            elif type(value) is list and isinstance(next(iter(value), None), int | float):
-                uncopied[id(value)] = value.copy()  # which is far quicker than a deep copy
-        try:
-            twin = copy.deepcopy(self, uncopied)
-        except Exception:  # The ranks still compare what they draw in each pass.
-            return None
-        with swallow(Exception):  # The script may have yet to set the sampler up.
+        # A sampler may be beyond copying, or the script may have yet to set it up. The ranks still compare what
+        # they draw in each pass.
+        with swallow(Exception):
+            twin = copy.deepcopy(self, self._ready_copies())
             twin.set_epoch(epoch, seed)
-            return digest(twin.draw(seed, 0, lambda *_: None)[0])
+            head, _ = twin.draw(seed, 0)
+            return digest(head)
         return None
+
+    def _ready_copies(self) -> dict[int, Any]:
+        """A memo for `deepcopy`, which spares it the large things that samplers refer to."""
+        copies: dict[int, Any] = {id(self._dataset): self._dataset}
+        for sampler in self._chain:
+            for value in getattr(sampler, "__dict__", {}).values():
+                if isinstance(value, data.Dataset | torch.nn.Module):
+                    copies[id(value)] = value
+                elif type(value) is list and value and isinstance(value[0], int | float):
+                    copies[id(value)] = value.copy()
+        return copies
 
     def _computed(self, seed: int) -> Callable[[int], list[int]]:
         """torch's own sampler would shuffle twice, and turn every index into a Python object."""
@@ -107,7 +121,7 @@ class Order:
         shuffled = torch.randperm(length, generator=generator, dtype=dtype, device="cpu")
         return lambda start: shuffled[start : start + CHUNK].tolist()
 
-    def _chunks(self, seed: int, on_chunk: Callable[[int, list[Any]], None]) -> Iterator[list[Any]]:
+    def _chunks(self, seed: int, on_chunk: OnChunk | None) -> Iterator[list[Any]]:
         """Iterate the sampler as if the generators that it holds had been seeded, and disturb none of them."""
         generators = fresh_generators(self._chain, seed)
         items = itertools.chain.from_iterable([self._source])  # This calls iter() only at the first draw.
@@ -117,19 +131,24 @@ class Order:
                     undo.callback(fields.__setitem__, name, fields[name])
                     fields[name] = fresh
                 chunk = list(itertools.islice(items, CHUNK))
-            on_chunk(number, chunk)
+            if on_chunk:
+                on_chunk(number, chunk)
             yield chunk
             if len(chunk) < CHUNK:
                 return
 
     def _after(self, items: Iterator[Any], samples: int) -> Iterator[Any]:
+        """The items that follow the first so many samples."""
         if self.batching is not None:
             return itertools.islice(items, samples, None)
-        for item in items if samples else ():
+        if samples == 0:
+            return items
+        for item in items:
             inside = self.samples_in(item)
             if len(inside) > samples:  # The batches have another size than they had.
                 return itertools.chain([inside[samples:]], items)
-            if not (samples := samples - len(inside)):
+            samples -= len(inside)
+            if samples == 0:
                 break
         return items
 
@@ -166,10 +185,15 @@ def share_of(group: list[Any], rank: int, size: int, padding: list[Any]) -> list
     return group[rank::size]
 
 
+def share_length(items: int, rank: int, size: int) -> int:
+    """How many of so many items a rank gets, without padding."""
+    return len(range(rank, items, size))
+
+
 def batch_count(samples: int, rank: int, size: int, batch_size: int, drop_last: bool) -> int:
     """How many batches a rank makes of its share. With padding, every rank makes as many as rank 0."""
-    whole, rest = divmod(len(range(rank, samples, size)), batch_size)
-    return whole + (rest > 0 and not drop_last)
+    whole, rest = divmod(share_length(samples, rank, size), batch_size)
+    return whole + 1 if rest and not drop_last else whole
 
 
 def _is_distributed(sampler: object) -> bool:

@@ -10,35 +10,46 @@ import msgspec
 import torch
 from torch.utils.data import DataLoader, IterDataPipe
 
-from . import shards, workers
-from .agreement import Member
+from . import datasets_private, workers
+from .agreement import LoaderRank
 from .batches import Share
 from .generators import GLOBALS, derive, get_globals, globals_kept, isolated
 from .lockstep import in_lockstep
-from .position import Layout, Part, Position
-from .reading import Parcel, Reader, Step, Task, may_read_ahead
+from .position import Part, Position, StreamLayout
+from .reading import Parcel, ReadingPlan, StreamReader, StreamStep, may_read_ahead
 from .sampling import batch_count, length_of
 
-# A batch from a worker holds an open file for each of its tensors.
-_MOST_AHEAD_FROM_WORKERS, _MOST_AHEAD = 16, 256
+_MOST_AHEAD = 256  # steps
+_MOST_AHEAD_FROM_WORKERS = 16  # A batch from a worker holds an open file for each of its tensors.
+_POOL_OPTIONS = (
+    "pin_memory",
+    "timeout",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+)
 _WORKERS = "workers"  # the generator from which torch seeds a loader's workers
 
 
 class StreamSource:
     """Splits a stream by shard where it can. Otherwise every rank reads all of it, and keeps its share."""
 
-    def __init__(self, loader: DataLoader[Any], member: Member, *, even: bool, split: bool) -> None:
-        self._member, self._even, self._dataset = member, even, loader.dataset
-        self.is_split = split and not shards.splits_itself(self._dataset)
+    def __init__(self, loader: DataLoader[Any], member: LoaderRank, *, even: bool, split: bool) -> None:
+        self._member = member
+        self._even = even
+        self._dataset = loader.dataset
+        self.is_split = split and not datasets_private.splits_itself(self._dataset)
         self.inner = workers.copy_of(loader)
-        self._follows_script, self._generator = not split and member.size > 1, loader.generator
+        self._follows_script = not split and member.size > 1  # See `compare_generators`.
+        self._generator = loader.generator
         self._alike: tuple[str, ...] = ()
         # Only such a loader knows how to read its stream, so its batches are dealt out whole.
         is_special = type(loader).__iter__.__module__.partition(".")[0] not in ("torch", "torchdata")
         self._is_opaque = is_special or isinstance(self._dataset, IterDataPipe)
-        count = shards.shard_count(self._dataset) if self.is_split and not self._is_opaque else 0
-        self._shards = count if count > 1 else 0
-        self.contents = shards.contents(self._dataset) if self._shards else None
+        count = datasets_private.shard_count(self._dataset) if self.is_split and not self._is_opaque else 0
+        self._shards = count if count > 1 else 0  # It is 0 for a stream that is read whole.
+        self.contents = datasets_private.contents(self._dataset) if self._shards else None
         self.longest: int | None = None  # The most batches of any rank, as `prepare` found.
         self._feed = workers.Feed()
         self._pool: DataLoader[Any] | None = None
@@ -46,11 +57,18 @@ class StreamSource:
     def length(self) -> int | None:
         if self._even and self.longest is not None and not self.is_split:
             return self.longest
-        rank, size = (0 if self._even else self._member.rank, self._member.size) if self.is_split else (0, 1)
-        if self._is_opaque:
-            return (batches := length_of(self.inner)) and batch_count(batches, rank, size, 1, False)
-        samples = length_of(self._dataset)
-        return samples and batch_count(samples, rank, size, self.inner.batch_size or 1, self.inner.drop_last)
+        size = self._member.size if self.is_split else 1
+        # With padding, every rank has as many batches as rank 0.
+        rank = self._member.rank if self.is_split and not self._even else 0
+        items = length_of(self.inner if self._is_opaque else self._dataset)
+        if items is None:
+            return None
+        drop_last = self.inner.drop_last and not self._is_opaque
+        return batch_count(items, rank, size, self._items_per_batch(), drop_last)
+
+    def _items_per_batch(self) -> int:
+        """The items of an opaque loader are its whole batches."""
+        return 1 if self._is_opaque else self.inner.batch_size or 1
 
     def ends_together(self) -> bool:
         """Without padding, nobody knows in advance."""
@@ -79,16 +97,14 @@ class StreamSource:
         if not (self.is_split and 0 in at.parts):
             return length - at.position
         samples = sum(cursor.samples for cursor in at.parts[0].cursors.values())
-        return length - samples // (
-            self._member.size * (1 if self._is_opaque else self.inner.batch_size or 1)
-        )
+        return length - samples // (self._member.size * self._items_per_batch())
 
     def own_epoch(self) -> int | None:
         epoch = getattr(self._dataset, "epoch", None) if hasattr(self._dataset, "set_epoch") else None
         return epoch if isinstance(epoch, int) else None
 
     def set_epoch(self, at: Position) -> None:
-        if hasattr(self._dataset, "set_epoch") and not _is_from_version_0_1(at):
+        if hasattr(self._dataset, "set_epoch") and not _has_only_a_count(at):
             with globals_kept(derive(at.seed, at.epoch, "set_epoch")):
                 self._dataset.set_epoch(at.epoch)
 
@@ -97,11 +113,12 @@ class StreamSource:
 
     def adopt(self, at: Position) -> str | None:
         """Make a loaded position this rank's, or say why its epoch cannot be carried on."""
-        old, new, size = at.layout, self._layout(at), self._member.size
+        old = at.layout
+        new = self._layout(at)
+        size = self._member.size
         if old is None:
-            return (
-                None if not at.parts and at.world_size == size == 1 else "it was not split as this stream is"
-            )
+            is_oldest_form = not at.parts and at.world_size == size == 1
+            return None if is_oldest_form else "it was not split as this stream is"
         if (old.is_split, old.shards is None) != (new.is_split, new.shards is None):
             return "it was split among the ranks in another way"
         if any(part.data != self.contents for part in at.parts.values()):
@@ -125,17 +142,17 @@ class StreamSource:
         at.parts = {number: at.parts[number]} if number in at.parts else {}
         return None
 
-    def _redeal(self, at: Position, old: Layout, new: Layout) -> None:
+    def _redeal(self, at: Position, old: StreamLayout, new: StreamLayout) -> None:
         """Deal the unfinished shards out to the new readers. Those that are begun go first, to different ones."""
         if 0 not in at.parts and len(at.parts) < at.world_size:
             self._warn_of_missing_parts(at, everyone=False)
         cursors = {shard: cursor for part in at.parts.values() for shard, cursor in part.cursors.items()}
         left = [shard for shard in old.shards or () if shard not in cursors or not cursors[shard].is_done]
         left.sort(key=lambda shard: shard not in cursors)
-        at.layout = layout = msgspec.structs.replace(new, shards=tuple(left), is_changed=True)
-        mine = {
-            shard: cursors[shard] for pieces in self._pieces(layout) for shard in pieces if shard in cursors
-        }
+        layout = msgspec.structs.replace(new, shards=tuple(left), is_changed=True)
+        own_shards = itertools.chain.from_iterable(self._pieces(layout))
+        mine = {shard: cursors[shard] for shard in own_shards if shard in cursors}
+        at.layout = layout
         at.parts = {self._part_number(layout): Part(data=self.contents, cursors=mine)}
 
     def _warn_of_missing_parts(self, at: Position, *, everyone: bool) -> None:
@@ -145,78 +162,43 @@ class StreamSource:
             everyone=everyone,
         )
 
-    def _layout(self, at: Position) -> Layout:
+    def _layout(self, at: Position) -> StreamLayout:
         order = list(range(self._shards))
-        if order and at.epoch and shards.is_shuffled(self._dataset):
+        if order and at.epoch and datasets_private.is_shuffled(self._dataset):
             random.Random(derive(at.seed, at.epoch)).shuffle(order)
         count = 0 if self._is_opaque else self.inner.num_workers
-        return Layout(
+        return StreamLayout(
             self.is_split, count, self.inner.batch_size or 1, tuple(order) or None, alike=self._alike
         )
 
-    def _is_shared(self, layout: Layout) -> bool:
+    def _is_shared(self, layout: StreamLayout) -> bool:
         """Whether every rank reads the same pieces."""
         return layout.is_split and (layout.shards is None or len(layout.shards) < self._member.size)
 
-    def _part_number(self, layout: Layout) -> int:
+    def _part_number(self, layout: StreamLayout) -> int:
         return 0 if self._is_shared(layout) else self._member.rank + 1
 
-    def _pieces(self, layout: Layout) -> list[list[int]]:
+    def _pieces(self, layout: StreamLayout) -> list[list[int]]:
         readers = max(layout.workers, 1)
         if layout.shards is None:
             return [[reader] for reader in range(readers)]
-        mine = (
-            layout.shards
-            if self._is_shared(layout)
-            else layout.shards[self._member.rank :: self._member.size]
-        )
+        mine = layout.shards
+        if not self._is_shared(layout):
+            mine = mine[self._member.rank :: self._member.size]
         return [list(mine[reader::readers]) for reader in range(readers)]
 
     def batches(self, at: Position) -> Iterator[tuple[Any, Share]]:
-        if _is_from_version_0_1(at):
-            yield from self._as_version_0_1(at)
+        if _has_only_a_count(at):
+            yield from self._after_counted_batches(at)
             return
         if self._even and not at.layout:  # With even=False, the ranks need not make the same passes.
             self.compare_generators()
-        at.layout = layout = at.layout or self._layout(at)
-        member, is_shared, number = self._member, self._is_shared(layout), self._part_number(layout)
-        behind = 0 if number in at.parts else at.position  # The state was another rank's.
-        part = at.parts.setdefault(number, Part(data=self.contents))
-        seed = derive(at.seed, at.epoch, *([] if layout.is_split else [member.rank]))
-        are_workers_alike = _WORKERS in layout.alike
-        alike_in_workers = GLOBALS if are_workers_alike else ()  # torch seeds all three from one number
-        task = Task(
-            seed=seed,
-            epoch=at.epoch,
-            pieces=self._pieces(layout),
-            cursors=dict(part.cursors),
-            turn=part.turn,
-            is_by_shard=layout.shards is not None,
-            rank=member.rank,
-            size=member.size if is_shared else 1,
-            even=self._even,
-            reseed=not layout.workers or (self.inner.persistent_workers and at.epoch > 0),
-            epoch_seed=derive(at.seed, at.epoch, "set_epoch"),
-            alike=alike_in_workers if layout.workers else layout.alike,
-            common_seed=derive(at.seed, at.epoch),
-        )
-        worker_seed = derive(task.common_seed, 0 if is_shared or are_workers_alike else member.rank)
+        layout = at.layout = at.layout or self._layout(at)
+        member = self._member
+        is_shared = self._is_shared(layout)
         reader = self._reader()
-        steps = self._read(reader, task, layout.workers, worker_seed)
-        part.padding += behind
-        for step in itertools.islice(steps, behind):
-            _move_past(step, part)
-            part.padding -= 1
-        if member.size > 1 and (self._even or is_shared):
-            # A rank that runs dry repeats only its last shards, so that a resume need not open the others.
-            again = dataclasses.replace(
-                task, pieces=[pieces[-1:] for pieces in task.pieces], cursors={}, turn=0, is_padding=True
-            )
-            rounds = (self._read(reader, again, layout.workers, worker_seed) for _ in itertools.count())
-            most = _MOST_AHEAD if may_read_ahead(self._dataset) and self.inner.batch_size else 1
-            most = _MOST_AHEAD_FROM_WORKERS if layout.workers else most
-            steps = in_lockstep(member, steps, None if is_shared else rounds, part.padding, most)
-        padded = part.padding
+        part, steps = self._steps(at, layout, reader)
+        padded_before = part.padding
         for step in steps:
             at.position += 1
             if step.moved:
@@ -231,53 +213,118 @@ class StreamSource:
                 if reader.batch_size:
                     yield batch, Share(member.rank, step.size, step.real, is_shared)
                 else:
-                    yield batch, Share(member.rank, None, None if step.real else 0, False)
-        if layout.is_changed and part.padding > padded:
+                    yield batch, Share.of_whole_batch(member.rank, is_real=step.real > 0)
+        if layout.is_changed and part.padding > padded_before:
             member.warn_of_padding(part.padding, at.position, always=True)
 
-    def _reader(self) -> Reader:
+    def _steps(
+        self, at: Position, layout: StreamLayout, reader: StreamReader
+    ) -> tuple[Part, Iterator[StreamStep]]:
+        """This rank's part of the position, and its steps from there on, with any padding."""
+        number = self._part_number(layout)
+        is_own_state = number in at.parts
+        part = at.parts.setdefault(number, Part(data=self.contents))
+        plan = self._plan(at, layout, part)
+        steps = self._read(reader, plan, layout)
+        if not is_own_state:
+            # Only the number of batches is known. Those that this rank's stream lacks were padding.
+            part.padding += at.position
+            for step in itertools.islice(steps, at.position):
+                _move_past(step, part)
+                part.padding -= 1
+        is_shared = self._is_shared(layout)
+        if self._member.size > 1 and (self._even or is_shared):
+            again = None if is_shared else self._padding_passes(reader, plan, layout)
+            steps = in_lockstep(self._member, steps, again, part.padding, self._most_ahead(layout))
+        return part, steps
+
+    def _plan(self, at: Position, layout: StreamLayout, part: Part) -> ReadingPlan:
+        member = self._member
+        common_seed = derive(at.seed, at.epoch)
+        alike = layout.alike
+        if layout.workers:  # torch seeds all three of a worker's generators from one number.
+            alike = GLOBALS if _WORKERS in layout.alike else ()
+        return ReadingPlan(
+            seed=common_seed if layout.is_split else derive(at.seed, at.epoch, member.rank),
+            epoch=at.epoch,
+            pieces=self._pieces(layout),
+            cursors=dict(part.cursors),
+            turn=part.turn,
+            is_by_shard=layout.shards is not None,
+            rank=member.rank,
+            size=member.size if self._is_shared(layout) else 1,
+            even=self._even,
+            reseed=not layout.workers or (self.inner.persistent_workers and at.epoch > 0),
+            epoch_seed=derive(at.seed, at.epoch, "set_epoch"),
+            alike=alike,
+            common_seed=common_seed,
+        )
+
+    def _padding_passes(
+        self, reader: StreamReader, plan: ReadingPlan, layout: StreamLayout
+    ) -> Iterator[Iterator[StreamStep]]:
+        """A rank that runs dry repeats only its last shards, so that a resume need not open the others."""
+        last_pieces = [pieces[-1:] for pieces in plan.pieces]
+        again = dataclasses.replace(plan, pieces=last_pieces, cursors={}, turn=0, is_padding=True)
+        while True:
+            yield self._read(reader, again, layout)
+
+    def _most_ahead(self, layout: StreamLayout) -> int:
+        if layout.workers:
+            return _MOST_AHEAD_FROM_WORKERS
+        return _MOST_AHEAD if self._may_read_ahead() else 1
+
+    def _may_read_ahead(self) -> bool:
+        # With no batching, nothing copies a tensor that the stream fills again for each sample.
+        return self.inner.batch_size is not None and may_read_ahead(self._dataset)
+
+    def _reader(self) -> StreamReader:
         loader = self.inner
         if self._is_opaque:
-            return Reader(_Batches(loader), None, False, _unchanged, None)
+            return StreamReader(
+                _Batches(loader), batch_size=None, drop_last=False, collate_fn=_unchanged, worker_init_fn=None
+            )
         init: Any = loader.worker_init_fn
-        return Reader(self._dataset, loader.batch_size, loader.drop_last, loader.collate_fn, init.users)
+        return StreamReader(self._dataset, loader.batch_size, loader.drop_last, loader.collate_fn, init.users)
 
-    def _read(self, reader: Reader, task: Task, count: int, worker_seed: int) -> Iterator[Step]:
-        self.inner.generator.manual_seed(worker_seed)
+    def _read(self, reader: StreamReader, plan: ReadingPlan, layout: StreamLayout) -> Iterator[StreamStep]:
+        are_workers_alike = self._is_shared(layout) or _WORKERS in layout.alike
+        seeding_rank = 0 if are_workers_alike else self._member.rank
+        self.inner.generator.manual_seed(derive(plan.common_seed, seeding_rank))
+        count = layout.workers
         if not count:
-            # With no batching, nothing copies a tensor that the stream fills again for each sample.
-            read_ahead = may_read_ahead(self._dataset) and self.inner.batch_size is not None
-            yield from isolated(reader.steps(task, 0), None, read_ahead=read_ahead)
+            yield from isolated(reader.steps(plan, 0), None, read_ahead=self._may_read_ahead())
             return
         if self._pool is None or self._pool.num_workers != count or not self._pool.persistent_workers:
             self._pool = self._make_pool(reader, count)
-        self._feed.indices = lambda: itertools.chain([Parcel(task)] * count, itertools.repeat(None))
-        steps: Iterator[Step] = filter(None, workers.start(self._pool))
+        self._feed.indices = lambda: itertools.chain([Parcel(plan)] * count, itertools.repeat(None))
+        steps: Iterator[StreamStep] = filter(None, workers.start(self._pool))
         first = list(itertools.islice(steps, 2))
-        if len(first) == 2 and first[0].digest == first[1].digest and not task.cursors and count > 1:
+        if len(first) == 2 and first[0].digest == first[1].digest and not plan.cursors and count > 1:
             self._member.warn(
                 f"The stream gives the same samples in each of its {count} workers, so each comes {count} times. "
                 "Divide it by torch.utils.data.get_worker_info() in its __iter__, or use one worker."
             )
-        while first:
+        while first:  # The list must not keep a batch, and its open files, for the whole pass.
             yield first.pop(0)
         yield from steps
 
-    def _make_pool(self, reader: Reader, count: int) -> DataLoader[Any]:
-        names = "pin_memory timeout multiprocessing_context generator prefetch_factor persistent_workers"
+    def _make_pool(self, reader: StreamReader, count: int) -> DataLoader[Any]:
         pool = DataLoader(
             reader,
             batch_size=None,
             num_workers=count,
             collate_fn=_unchanged,
             worker_init_fn=workers.WorkerInit(reader.start_worker),
-            **{name: getattr(self.inner, name) for name in names.split()},
+            **{name: getattr(self.inner, name) for name in _POOL_OPTIONS},
         )
-        vars(pool)["sampler"] = self._feed
+        vars(pool)["sampler"] = (
+            self._feed
+        )  # torch allows no sampler for a stream, and only ours reaches its workers.
         return pool
 
-    def _as_version_0_1(self, at: Position) -> Iterator[tuple[Any, Share]]:
-        """Finish an epoch that nodewise 0.1 began, with its draws. It ran on one rank, and counted batches."""
+    def _after_counted_batches(self, at: Position) -> Iterator[tuple[Any, Share]]:
+        """Finish an epoch from the oldest form of a position, with the draws that such an epoch had."""
         self.inner.generator.manual_seed(derive(derive(at.seed, at.epoch), 0))
         batches = workers.start(self.inner)
         with globals_kept():
@@ -287,14 +334,15 @@ class StreamSource:
             if at.skip:
                 at.skip -= 1
             else:
-                yield batch, Share(0, None, None, False)
+                yield batch, Share.of_whole_batch(0, is_real=True)
 
 
-def _is_from_version_0_1(at: Position) -> bool:
+def _has_only_a_count(at: Position) -> bool:
+    """The oldest form of a position is from a job of one rank, and says only how many batches it had."""
     return at.layout is None and at.position > 0
 
 
-def _move_past(step: Step, part: Part) -> None:
+def _move_past(step: StreamStep, part: Part) -> None:
     part.cursors.update(step.moved)
     part.turn = step.reader + 1
 

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..._base import python_internals
 from ..._base.processes import STOP_SIGNALS
+from ..._devices import torch_private
 from .generators import seed_globals
 
-# Python ends leftover workers with SIGTERM and waits for them, which would now be for ever. So it is made to
+# Python ends leftover workers with SIGTERM and waits for them, and ours ignore that signal. So it is made to
 # send this instead, which nothing else uses. SIGKILL will not do: torch reports it as a crash.
 _DISMISS = signal.SIGVTALRM
 _HANDLED = (*STOP_SIGNALS, _DISMISS)
@@ -25,8 +27,8 @@ _HANDLED = (*STOP_SIGNALS, _DISMISS)
 def copy_of(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A copy keeps options that we do not know, and a subclass's behaviour."""
     inner = copy.copy(loader)
-    init = WorkerInit(loader.worker_init_fn)
-    vars(inner).update(_iterator=None, generator=torch.Generator(), worker_init_fn=init)
+    torch_private.forget_workers(inner)
+    vars(inner).update(generator=torch.Generator(), worker_init_fn=WorkerInit(loader.worker_init_fn))
     return inner
 
 
@@ -58,14 +60,13 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
         return iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        worker: Any
         for worker in set(multiprocessing.active_children()) - set(others):
-            worker._popen.terminate = functools.partial(_dismiss, worker.pid)
+            python_internals.replace_terminate(worker, functools.partial(_dismiss, worker.pid))
 
 
-def _dismiss(pid: int) -> None:
-    for child in multiprocessing.active_children():  # once it is reaped, its pid may be another's
-        if child.pid == pid:
+def _dismiss(pid: int | None) -> None:
+    for child in multiprocessing.active_children():  # Once it is reaped, its pid may be another's.
+        if pid is not None and child.pid == pid:
             os.kill(pid, _DISMISS)
             child.join(5)
             child.kill()
@@ -79,7 +80,9 @@ class WorkerInit:
 
     def __call__(self, worker_id: int) -> None:
         for number in STOP_SIGNALS:
-            # Not SIG_IGN, which programs that the dataset starts would inherit.
+            if number == signal.SIGTERM and not python_internals.can_replace_terminate():
+                continue  # It is then the only way for Python to end this worker.
+            # Programs that the dataset starts would inherit SIG_IGN, so a handler does nothing instead.
             signal.signal(number, lambda *_: None)
             signal.siginterrupt(number, False)
         signal.signal(_DISMISS, lambda *_: os._exit(0))
