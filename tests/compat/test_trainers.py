@@ -132,6 +132,36 @@ def test_lightning_resumes_after_either_signal_and_prepared_loaders_on_other_num
         assert [path.name for path in shell.folder.glob(f"{case}/last*")] == ["last.ckpt"]
 
 
+PRIVATE_NAMES = """
+    import multiprocessing, pytorch_lightning
+    from nodewise._base.features import features_that_are_off
+    from nodewise.compat import _lightning_private as private, lightning as ours
+
+    assert ours._adapt_all()
+    for package in L, pytorch_lightning:
+        assert private.sees_inside_epochs(package.Trainer(logger=False))
+        assert private.own_start_method(package.Trainer(strategy="ddp_fork", logger=False).strategy) == "fork"
+        private.resume_by_default(package.Trainer(logger=False), "last.ckpt")
+    assert not features_that_are_off()
+
+    private._LOOP_NAMES += ("fit_loop._renamed",)
+    for stops in {3: signal.SIGUSR1}, {}:
+        arguments = "plain", stops, "last", [L.pytorch.callbacks.ModelCheckpoint("plain", save_last=True)]
+        attempt = multiprocessing.get_context("fork").Process(target=fit, args=arguments)
+        attempt.start()
+        attempt.join()
+        assert attempt.exitcode == (75 if stops else 0)
+        report(case="stopped", rows=len(open("reports.jsonl").readlines()))
+"""
+
+
+def test_lightnings_private_names_are_there_and_without_them_it_stops_between_epochs(shell):
+    shell.write("fit.py", LIGHTNING + PRIVATE_NAMES)
+    assert shell.run("OMP_NUM_THREADS=1 python fit.py").err.count("stops only between epochs") == 2
+    assert shell.reports(case="stopped")[0]["rows"] == 24  # the batches of one epoch
+    assert_each_sample_once(shell, "plain")
+
+
 def test_an_untested_version_of_lightning_gets_a_warning(shell):
     code = "import lightning.fabric as f; f.__version__ = '9.0.1'; from nodewise.compat.lightning import *"
     assert "This is Lightning 9.0.1" in shell.run(f'python -c "{code}; NodewiseCallback()"').err

@@ -17,7 +17,7 @@ __all__ = ["BadValue", "Stopped", "is_alone", "live_group", "locate", "position"
 def position(field: Literal["world_size", "local_rank", "local_world_size", "node_rank", "num_nodes"]) -> int:
     """A field of this rank's placement, even inside `nw.alone`. If no launcher gives it, the ranks connect."""
     value: int | None = getattr(current_job() or locate(), field)
-    if value is None:  # a group that the script started itself has no launcher, but may have the variable
+    if value is None:  # A group that the script started itself has no launcher, but may have the variable.
         value = number(os.environ, field.upper())
     if value is not None:
         return value

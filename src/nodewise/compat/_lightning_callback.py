@@ -13,9 +13,10 @@ import nodewise as nw
 
 from .._base.text import warn
 from .._lease import owner
-from .._schedulers.slurm.controller import own_job
+from .._schedulers import current
 from .._stopping import signals
 from .._watch import progress
+from . import _lightning_private as private
 
 _fits = itertools.count()  # A script may train in several stages.
 
@@ -35,13 +36,13 @@ class StopAndRequeue:
             return
         signals.install()
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
-        if job := own_job(os.environ):
-            self._pointer = os.path.join(
-                trainer.default_root_dir, f".nodewise-job-{job}-fit-{next(_fits)}.json"
-            )
+        job = current.own_job()
+        if job:
+            name = f".nodewise-job-{job.id}-fit-{next(_fits)}.json"
+            self._pointer = os.path.join(trainer.default_root_dir, name)
             path, self._saved_step = nw.once(_read)(self._pointer)
             if path:
-                _resume_by_default(trainer._checkpoint_connector, path)
+                private.resume_by_default(trainer, path)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         # Lightning's own handler would end the run without a save, and makes a collective call on one rank.
@@ -56,14 +57,16 @@ class StopAndRequeue:
             )
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if not private.sees_inside_epochs(trainer):
+            return
         # A checkpoint holds no half-accumulated gradients. And resuming from an epoch's last batch would leave out
         # its validation and its last hooks, so there the stop waits for the next step.
-        if not (trainer.fit_loop._should_accumulate() or _is_epochs_last(trainer)):
+        if not (private.is_accumulating(trainer) or private.is_at_last_batch(trainer)):
             self._has_asked = True
             self._stop_if_asked(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        if not self._has_asked:  # The epoch has only one step.
+        if not self._has_asked:  # No step of this epoch was one at which to stop.
             self._stop_if_asked(trainer)
         self._has_asked = False
 
@@ -86,31 +89,18 @@ class StopAndRequeue:
         nw.requeue(progress=trainer.global_step)
 
 
-def _is_epochs_last(trainer: Any) -> bool:
-    return bool(trainer.is_last_batch or trainer.fit_loop.epoch_loop._num_ready_batches_reached())
-
-
-def _resume_by_default(connector: Any, path: str) -> None:
-    def resume_start(given: Any = None, *args: Any, **options: Any) -> None:
-        del connector.resume_start
-        connector.resume_start(given or path, *args, **options)
-
-    connector.resume_start = resume_start
-
-
 def _last_path(trainer: Any) -> str:
     """A name that `ckpt_path="last"` finds. It replaces only this run's own last checkpoint."""
     callback = trainer.checkpoint_callback
     folder = str(getattr(callback, "dirpath", None) or os.path.join(trainer.default_root_dir, "checkpoints"))
     own = [str(getattr(callback, "last_model_path", "")), str(trainer.ckpt_path)]
-    filesystem = fsspec.core.url_to_fs(folder)[0]
-    paths = (
-        os.path.join(folder, f"last-v{number}.ckpt" if number else "last.ckpt")
-        for number in itertools.count()
-    )
-    return next(
-        path for path in paths if not filesystem.exists(path) or (path in own and not os.path.islink(path))
-    )
+    filesystem, _ = fsspec.core.url_to_fs(folder)
+    path = os.path.join(folder, "last.ckpt")
+    version = 0
+    while filesystem.exists(path) and (path not in own or os.path.islink(path)):
+        version += 1
+        path = os.path.join(folder, f"last-v{version}.ckpt")
+    return path
 
 
 def _read(pointer: str) -> tuple[str | None, int]:
@@ -134,7 +124,8 @@ def _read(pointer: str) -> tuple[str | None, int]:
 
 def _attempt() -> dict[str, Any]:
     """Slurm uses a job's id again, and clusters that share a filesystem use the same ids."""
-    return {**owner.attempt(), "start": os.environ.get("SLURM_JOB_START_TIME")}
+    job = current.own_job()
+    return {**owner.attempt(), "start": job.started if job else None}
 
 
 def _write(pointer: str, path: str, step: int) -> None:

@@ -10,6 +10,7 @@ import nodewise as nw
 
 from .._training.data.loader import PreparedLoader
 from .._training.prepare import prepare_loader
+from . import _lightning_private as private
 
 
 class Resumable:
@@ -32,8 +33,8 @@ class Resumable:
     def __iter__(self) -> Iterator[Any]:
         loader = self._loader
         loader.set_epoch(self._trainer.current_epoch)
-        fetcher, batches = self._trainer.fit_loop._data_fetcher, iter(loader)
-        is_prefetched = fetcher.length is None and hasattr(fetcher, "prefetch_batches")
+        batches = iter(loader)
+        is_prefetched = private.is_prefetching(self._trainer)
         while True:
             self._before_fetch = loader.state_dict() if is_prefetched else None
             try:
@@ -43,14 +44,13 @@ class Resumable:
 
     def state_dict(self) -> dict[str, Any]:
         """Every rank calls this, as it does `save_checkpoint`."""
-        return PreparedLoader._merge_states(nw.all_gather(self._before_fetch or self._loader.state_dict()))
+        own = self._before_fetch or self._loader.state_dict()
+        return PreparedLoader._merge_states(nw.all_gather(own))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        loader, count = self._loader, self._trainer.fit_loop.epoch_loop.batch_progress.current
+        loader = self._loader
         loader.load_state_dict(state)
         # The trainer ends an epoch by its own count of batches, which a change of size or a restart makes wrong.
         left = loader._batches_left()
         if left is not None and state["epoch"] == self._trainer.current_epoch and not state["is_at_end"]:
-            shift = max(len(loader) - left, 0) - count.ready
-            for name in "ready", "started", "processed", "completed":
-                setattr(count, name, getattr(count, name) + shift)
+            private.set_batches_begun(self._trainer, max(len(loader) - left, 0))

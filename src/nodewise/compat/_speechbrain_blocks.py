@@ -19,7 +19,8 @@ class Unsynchronised(ContextDecorator):
     def __enter__(self) -> Self:
         stack = ExitStack()
         stack.enter_context(nw.alone())
-        if original := sys.modules.get(_ORIGINAL):
+        original = sys.modules.get(_ORIGINAL)
+        if original:
             stack.enter_context(original.MainProcessContext())
         Unsynchronised.open.append(stack)
         return self

@@ -55,10 +55,11 @@ def save_checkpoint(
     if is_unsynchronised() and not nw.is_main():
         return None
     with nw.alone() if is_unsynchronised() else nullcontext():
-        disk, rank = nw.filesystem(self.checkpoints_dir), _core.locate().rank
+        disk = nw.filesystem(self.checkpoints_dir)
+        rank = _core.locate().rank
         draft = self.checkpoints_dir / _UNFINISHED
         is_writer = nw.once(_clear, per=disk)(draft, rank) == rank
-        # One name and one time for all copies, so that every disk ranks and prunes them alike.
+        # All copies get one name and one time, so that every disk ranks and prunes them alike.
         folder_name, saved_meta, text = nw.once(_describe)(self, draft, name, meta or {}, end_of_epoch)
         files = {key: f"{key}{checkpoints.PARAMFILE_EXT}" for key in self.recoverables}
         for key, file in files.items():
@@ -89,8 +90,10 @@ def _describe(
 
 
 def _run_hook(self: Any, key: str, path: Path, is_writer: bool) -> None:
-    obj, defaults = self.recoverables[key], checkpoints.DEFAULT_SAVE_HOOKS
-    hook = self.custom_save_hooks.get(key) or checkpoints.get_default_hook(obj, defaults)
+    obj = self.recoverables[key]
+    hook = self.custom_save_hooks.get(key) or checkpoints.get_default_hook(
+        obj, checkpoints.DEFAULT_SAVE_HOOKS
+    )
     if hook is None:
         raise RuntimeError(
             f"{key!r} is a {type(obj).__name__}, which has no save hook. Give it a custom_save_hook."
@@ -104,7 +107,8 @@ def _run_hook(self: Any, key: str, path: Path, is_writer: bool) -> None:
 
 
 def _check(draft: Path, written: list[str]) -> None:
-    if missing := [file for file in written if not (draft / file).exists()]:
+    missing = [file for file in written if not (draft / file).exists()]
+    if missing:
         raise nw.NodewiseError(
             f"Rank 0 wrote {', '.join(missing)}, but no rank wrote that to this node's {draft.parent}, so nothing is "
             "saved. Its save hook must not ask whether it is on the main process: put @main_process_only on the hook."
@@ -153,10 +157,14 @@ def recover_if_possible(
     nw.barrier()
     lists = nw.all_gather([_identity(each) for each in self.find_checkpoints(*order, ckpt_predicate)])
     common = set(lists[0]).intersection(*lists)
-    if skipped := [(rank, own[0]) for rank, own in enumerate(lists) if own and own[0] not in common]:
-        holder, best = skipped[0]
+    # Each rank's list has its best checkpoint first.
+    holders = [rank for rank, own in enumerate(lists) if own and own[0] not in common]
+    if holders:
+        holder = holders[0]
+        best = lists[holder][0]
+        name, _ = best
         lacker = next(rank for rank, own in enumerate(lists) if best not in own)
-        problem = f"rank {holder} has {best[0]} in {self.checkpoints_dir}, but rank {lacker} does not"
+        problem = f"rank {holder} has {name} in {self.checkpoints_dir}, but rank {lacker} does not"
         if not common:
             raise nw.NodewiseError(
                 f"No checkpoint is on every node's disk: {problem}. Copy that folder to the nodes that lack it, "
@@ -168,4 +176,5 @@ def recover_if_possible(
 
 
 def _identity(checkpoint: Any) -> tuple[str, float]:
-    return checkpoint.path.name, checkpoint.meta["unixtime"]  # a name that the user gives can be saved again
+    """The name alone would not do, because one that the user gives can be saved again."""
+    return checkpoint.path.name, checkpoint.meta["unixtime"]

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from .._collective.api import barrier
+from .._collective.protocol.call import Call
 from .._collective.session import current
 
 _POLL = 0.02
@@ -31,15 +32,23 @@ def after_file(name: str, path: Path, *, is_leader: bool) -> Iterator[None]:
         yield
         return
     barrier()
-    call = session.call(name, channel=f"file {next(_file_waits)}")  # an earlier wait may still be open
-    if not is_leader:
-        call.round()
-        try:
-            yield
-        except BaseException as error:
-            call.fail(error)
-        call.round()
-        return
+    call = session.call(name, channel=f"file {next(_file_waits)}")  # An earlier wait may still be open.
+    with _leading(call, path) if is_leader else _following(call):
+        yield
+
+
+@contextmanager
+def _following(call: Call) -> Iterator[None]:
+    call.round()
+    try:
+        yield
+    except BaseException as error:
+        call.fail(error)
+    call.round()
+
+
+@contextmanager
+def _leading(call: Call, path: Path) -> Iterator[None]:
     block: Future[None] = Future()
     outcome: Future[None] = Future()
     found = threading.Event()
@@ -47,7 +56,7 @@ def after_file(name: str, path: Path, *, is_leader: bool) -> Iterator[None]:
     def await_file() -> None:
         while not (path.exists() or found.wait(_POLL)):
             if block.done():
-                block.result()
+                block.result()  # If the block has raised, no file will come.
         found.set()
 
     def answer() -> None:
@@ -59,7 +68,7 @@ def after_file(name: str, path: Path, *, is_leader: bool) -> Iterator[None]:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=answer, daemon=True).start()
+    threading.Thread(target=answer, name="nodewise-file-wait", daemon=True).start()
     try:
         yield
     except BaseException as error:
@@ -69,5 +78,5 @@ def after_file(name: str, path: Path, *, is_leader: bool) -> Iterator[None]:
     if path.exists():
         found.set()
     block.set_result(None)
-    if found.is_set():  # otherwise the file comes after the block, which must therefore end now
+    if found.is_set():  # Otherwise the file comes after the block, which must therefore end now.
         outcome.result()

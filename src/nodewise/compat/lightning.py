@@ -10,12 +10,13 @@ from torch.utils.data import DataLoader
 
 import nodewise as nw
 
-from .._base.errors import BadValue
+from .._base.errors import BadValue, NodewiseError
 from .._base.text import warn
 from .._training.data.loader import PreparedLoader
+from . import _lightning_private as private
 from ._lightning_callback import StopAndRequeue
 from ._lightning_loaders import Resumable
-from ._versions import warn_if_untested
+from ._versions import TESTED, warn_if_untested
 
 if TYPE_CHECKING or find_spec("lightning") or not find_spec("lightning_fabric"):
     from lightning.fabric.plugins.environments import ClusterEnvironment
@@ -24,18 +25,9 @@ else:
 
 __all__ = ["NodewiseCallback", "NodewiseEnvironment"]
 
-# Lightning is published under two sets of names, whose classes are distinct. Each has its own connector.
-_CONNECTORS = {
-    "lightning.fabric": "connector._Connector",
-    "lightning_fabric": "connector._Connector",
-    "lightning.pytorch": "trainer.connectors.accelerator_connector._AcceleratorConnector",
-    "pytorch_lightning": "trainer.connectors.accelerator_connector._AcceleratorConnector",
-}
 _STRATEGIES = "DDPStrategy", "FSDPStrategy", "DeepSpeedStrategy"
 _CALLBACKS: list[Any] = [
-    sys.modules[package].Callback
-    for package in ("lightning.pytorch", "pytorch_lightning")
-    if package in sys.modules
+    sys.modules[package].Callback for package in private.TRAINERS if package in sys.modules
 ]
 
 
@@ -47,7 +39,12 @@ class NodewiseEnvironment(ClusterEnvironment):  # type: ignore[misc, unused-igno
 
     def __init__(self) -> None:
         self._job = nw.init()
-        _adapt_all()
+        chooses_strategy = _adapt_all()
+        if self._job.world_size > 1 and not chooses_strategy:
+            raise NodewiseError(
+                "This version of Lightning lacks a private name that NodewiseEnvironment needs, and without it each "
+                f"rank might train a model of its own. Install Lightning {TESTED['Lightning']}, or upgrade nodewise."
+            )
 
     @staticmethod
     def detect() -> bool:
@@ -103,37 +100,31 @@ class NodewiseCallback(StopAndRequeue, *_CALLBACKS):  # type: ignore[misc]
         _adapt_all()
 
 
-def _adapt_all() -> None:
-    for package in _CONNECTORS.keys() & sys.modules.keys():
-        _adapt(package)
+def _adapt_all() -> bool:
+    """Adapt the packages that the script has imported. Returns whether all of them let us choose the strategy."""
+    outcomes = [_adapt(package) for package in private.PACKAGES if package in sys.modules]
+    return all(outcomes)
 
 
 @functools.cache
-def _adapt(package: str) -> None:
+def _adapt(package: str) -> bool:
     """Lightning takes `devices` times `num_nodes` for the world size in three places that it gives no plugin a say in.
 
     Left alone, its samplers drop or repeat data on uneven nodes, `devices=1` trains unconnected copies, and a
     rank with one visible GPU finds none at its local rank. Under any other environment nothing changes.
     """
-
-    def find(path: str) -> Any:
-        return functools.reduce(getattr, path.split("."), sys.modules[package])
-
-    warn_if_untested("Lightning", find("__version__"))
-    if package.endswith("fabric"):
-        find("plugins.environments.ClusterEnvironment").register(NodewiseEnvironment)
-        splitter = find("Fabric")
+    warn_if_untested("Lightning", private.find(package, "__version__"))
+    if package in private.FABRICS:
+        private.find(package, "plugins.environments.ClusterEnvironment").register(NodewiseEnvironment)
     else:
-        splitter = find("trainer.connectors.data_connector._DataConnector")
-        splitter._prepare_dataloader = _resumable(splitter._prepare_dataloader)
-    splitter._requires_distributed_sampler = _unless_prepared(splitter._requires_distributed_sampler)
-    connector = find(_CONNECTORS[package])
-    connector._choose_strategy = _never_single(connector._choose_strategy)
-    ddp = find("strategies.DDPStrategy")
-    ddp._configure_launcher = _never_spawning(ddp._configure_launcher)
-    for strategy in (find(f"strategies.{name}") for name in _STRATEGIES):
+        private.wrap_loader_preparation(package, _resumable)
+    private.wrap_sampler_check(package, _unless_prepared)
+    private.wrap_launcher_choice(package, _never_spawning)
+    for name in _STRATEGIES:
+        strategy = private.find(package, f"strategies.{name}")
         strategy.distributed_sampler_kwargs = _real_shards(strategy.distributed_sampler_kwargs)
         strategy.root_device = _own_device(strategy.root_device)
+    return private.wrap_strategy_choice(package, _never_single)
 
 
 def _job_of(owner: Any) -> nw.Job | None:
@@ -142,17 +133,24 @@ def _job_of(owner: Any) -> nw.Job | None:
 
 
 def _unless_prepared(original: Any) -> Any:
-    return lambda owner, loader: not isinstance(loader, PreparedLoader) and original(owner, loader)
+    def needs_sampler(owner: Any, loader: Any) -> Any:
+        return not isinstance(loader, PreparedLoader) and original(owner, loader)
+
+    return needs_sampler
 
 
 def _resumable(original: Any) -> Any:
     def prepare(connector: Any, dataloader: Any, shuffle: bool, mode: Any) -> Any:
+        trainer = connector.trainer
         if isinstance(dataloader, PreparedLoader):
-            return Resumable(dataloader, connector.trainer) if mode == "train" else dataloader
-        loader = original(connector, dataloader, shuffle, mode)
-        is_wanted = any(isinstance(each, NodewiseCallback) for each in connector.trainer.callbacks)
-        if is_wanted and mode == "train" and isinstance(loader, DataLoader):
-            return Resumable(loader, connector.trainer)
+            loader = dataloader
+            is_wanted = True
+        else:
+            loader = original(connector, dataloader, shuffle, mode)
+            has_callback = any(isinstance(each, NodewiseCallback) for each in trainer.callbacks)
+            is_wanted = has_callback and isinstance(loader, DataLoader)
+        if is_wanted and mode == "train" and private.sees_inside_epochs(trainer):
+            return Resumable(loader, trainer)
         return loader
 
     return prepare
@@ -168,9 +166,10 @@ def _never_single(original: Any) -> Any:
 
 def _never_spawning(original: Any) -> Any:
     def configure(strategy: Any) -> None:
-        if _job_of(strategy) and strategy._start_method != "popen":
+        method = private.own_start_method(strategy) if _job_of(strategy) else None
+        if method:
             raise BadValue(
-                f"This strategy starts its own processes ({strategy._start_method}), and with NodewiseEnvironment "
+                f"This strategy starts its own processes ({method}), and with NodewiseEnvironment "
                 'each would take itself for the same rank. Use strategy="ddp", and `nodewise run -n` or nw.spawn.'
             )
         original(strategy)
@@ -188,7 +187,8 @@ def _real_shards(original: Any) -> property:
 
 def _own_device(original: Any) -> property:
     def device(strategy: Any) -> Any:
-        job, devices = _job_of(strategy), strategy.parallel_devices
+        job = _job_of(strategy)
+        devices = strategy.parallel_devices
         if not job or job.local_rank < len(devices):
             return original.fget(strategy)
         return job.device if job.device.type == devices[0].type else devices[0]

@@ -15,6 +15,7 @@ from .._base.variables import text
 from .._devices import accelerators
 from .._devices.choice import choose_device
 from .._placement.launchers.slurm import step_hosts, step_name
+from .._schedulers import current
 from . import _core
 
 __all__ = ["Distributor", "Execution", "ExecutionType", "detect_execution"]
@@ -44,11 +45,13 @@ class Execution:
                 'compute_setup="gpu", but torch sees no CUDA device. Ask Slurm for GPUs, install a CUDA build '
                 'of torch, or use compute_setup="auto".'
             )
-        self.compute_setup, self.log_setup, self.backend = compute_setup, log_setup, backend
+        self.compute_setup = compute_setup
+        self.log_setup = log_setup
+        self.backend = backend
         self.device = self.log_device = "cpu"
         self.dtype = dtype
         self.data_dtype = dtype.to_real() if dtype is not None and dtype.is_complex else dtype
-        self.node_name = text(os.environ, "NODEWISE_HOST", "SLURMD_NODENAME") or socket.gethostname()
+        self.node_name = text(os.environ, "NODEWISE_HOST") or current.node_name() or socket.gethostname()
         self._env = dict(os.environ)  # as it was before any rank was exported
 
     @functools.cached_property
@@ -118,10 +121,12 @@ class Distributor:
         is_spawned = self.nprocs not in (1, launch.world_size)
         ranks = self._spawned_ranks(process_rank) if is_spawned else self._launched_ranks(process_rank)
         os.environ.update({name: str(value) for name, value in ranks.items()})
-        self.rank, self.world_size, self.local_rank = ranks["RANK"], ranks["WORLD_SIZE"], ranks["LOCAL_RANK"]
+        self.rank = ranks["RANK"]
+        self.world_size = ranks["WORLD_SIZE"]
+        self.local_rank = ranks["LOCAL_RANK"]
         if is_spawned or launch.launcher in ("slurm", "single"):
             _export_meeting_place(launch)
-        self.master_addr, self.master_port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+        self._note_meeting_place()
         self.execution.set_device(self.local_rank)
         return {name: ranks[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")}
 
@@ -130,15 +135,21 @@ class Distributor:
         if self.world_size > 1:
             device = "cuda" if self.execution.compute == "gpu" else "cpu"
             nw.init(backend=self.execution.backend, device=device)
-            self.master_addr, self.master_port = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+            self._note_meeting_place()
 
     def finalize(self) -> None:
         """Destroy torch's group, if there is one. `setup_process` may follow."""
-        if dist := _core.live_group():
+        dist = _core.live_group()
+        if dist:
             dist.destroy_process_group()
 
+    def _note_meeting_place(self) -> None:
+        self.master_addr = os.environ.get("MASTER_ADDR")
+        self.master_port = os.environ.get("MASTER_PORT")
+
     def _launched_ranks(self, process_rank: int) -> dict[str, int]:
-        launch, local_rank = self.execution.launch, _core.position("local_rank")
+        launch = self.execution.launch
+        local_rank = _core.position("local_rank")
         if process_rank not in (0, local_rank, launch.rank) and self.execution_type != ExecutionType.TORCHRUN:
             raise BadValue(
                 f"process_rank={process_rank!r}, but with nprocs={self.nprocs} the launcher ({launch.launcher}) has "
@@ -179,7 +190,9 @@ def _export_meeting_place(launch: nw.Placement) -> None:
     if launch.world_size == 1:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
         os.environ.setdefault("MASTER_PORT", str(_PORTS[os.getppid() % len(_PORTS)]))
-    elif launch.launcher == "slurm" and (hosts := step_hosts(os.environ)):
-        os.environ["MASTER_ADDR"] = hosts[0]  # a script's own value may be a host outside this step
+        return
+    hosts = step_hosts(os.environ) if launch.launcher == "slurm" else []
+    if hosts:
+        os.environ["MASTER_ADDR"] = hosts[0]  # A script's own value may be a host outside this step.
         port = _PORTS[zlib.crc32(step_name(os.environ).encode()) % len(_PORTS)]
         os.environ.setdefault("MASTER_PORT", str(port))

@@ -9,8 +9,8 @@ import nodewise as nw
 
 from .._base.debug import swallow
 from .._base.errors import BadValue
-from .._base.variables import number, text
-from .._placement.cpus import cpu_share
+from .._base.variables import text
+from .._placement.cpus import cpu_share, cpus_of_task
 from . import _core
 
 __all__ = ["SetupInfo", "SlurmSetup"]
@@ -34,7 +34,7 @@ class SetupInfo:
         directory. Files left by other runs are ignored.
         """
         placement = _core.locate()
-        if placement.world_size == 1 and self.world_size != 1:  # the caller has made the ranks itself
+        if placement.world_size == 1 and self.world_size != 1:  # The caller has made the ranks itself.
             fields = {"RANK": self.rank, "WORLD_SIZE": self.world_size, "LOCAL_RANK": self.local_rank}
             env = {name: str(value) for name, value in fields.items()}
             placement = nw.detect({**os.environ, **env})  # This refuses a bad rank before it is exported.
@@ -59,7 +59,7 @@ class SlurmSetup(SetupInfo):
 
     def __init__(self) -> None:
         placement = _core.locate()
-        asked = number(os.environ, "SLURM_CPUS_PER_TASK", least=1)
+        asked = cpus_of_task()
         super().__init__(
             job_id=placement.job_id,
             world_size=_core.position("world_size"),

@@ -53,9 +53,11 @@ def get_rank() -> int | None:
 def get_local_rank() -> int | None:
     """`None` when no launcher gives one."""
     placement = _core.locate()
-    if placement.launcher == "single" or placement.local_rank is None:
-        return number(os.environ, "LOCAL_RANK") if os.environ.get("LOCAL_RANK") != "-1" else None
-    return placement.local_rank
+    if placement.launcher != "single" and placement.local_rank is not None:
+        return placement.local_rank
+    if os.environ.get("LOCAL_RANK") == "-1":  # Some libraries set that for a single process.
+        return None
+    return number(os.environ, "LOCAL_RANK")
 
 
 def if_main_process() -> bool:
@@ -127,9 +129,11 @@ def ddp_all_reduce(communication_object: Any, reduce_op: Any) -> Any:
     """Reduce a tensor over the ranks, in place, and return it."""
     if ddp_prevent_block():
         return communication_object
-    if dist := _core.live_group():
+    dist = _core.live_group()
+    op = _REDUCTIONS.get(getattr(reduce_op, "name", ""))
+    if dist:
         dist.all_reduce(communication_object, op=reduce_op)
-    elif op := _REDUCTIONS.get(getattr(reduce_op, "name", "")):
+    elif op:
         communication_object.detach().copy_(nw.reduce(communication_object, op))
     else:
         raise BadValue(f"reduce_op={reduce_op!r} needs torch's process group. Call ddp_init_group first.")
@@ -192,22 +196,29 @@ def run_once_per_node(
     Leaders get `func`'s result and the others `None`. `post_func` then runs on the others, or on all with
     `run_post_on_all`, and a rank that ran it gets its result instead.
     """
-    is_leader, work = is_local_rank_zero(), _bind(once_per_node(func), args, kwargs)
-    with contextlib.nullcontext() if is_unsynchronised() else _waits.all_or_none("run_once_per_node"):
+    is_leader = is_local_rank_zero()
+    work = _bind(once_per_node(func), args, kwargs)
+    with _waiting_for_all("run_once_per_node"):
         result = work()
     if post_func is None:
         return result
     return _follow_up(_bind(post_func, post_args, post_kwargs), run_post_on_all, is_leader, result)
 
 
+def _waiting_for_all(name: str) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if is_unsynchronised() else _waits.all_or_none(name)
+
+
 def _bind(func: Callable[..., T], args: Any, kwargs: Any) -> Callable[[], T]:
-    return functools.partial(func, *(() if args is None else args), **(kwargs or {}))
+    if args is None:  # They may be a tensor, which has no truth value.
+        args = ()
+    return functools.partial(func, *args, **(kwargs or {}))
 
 
 def _follow_up(post: Callable[[], Any], on_all: bool, is_leader: bool, result: Any) -> Any:
     if on_all:
         return post()
-    with contextlib.nullcontext() if is_unsynchronised() else _waits.all_or_none("post_func"):
+    with _waiting_for_all("post_func"):
         return result if is_leader else post()
 
 

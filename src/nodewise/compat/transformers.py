@@ -37,16 +37,20 @@ class NodewiseCallback(TrainerCallback):  # type: ignore[misc, unused-ignore]
                 "TrainingArguments, or leave out NodewiseCallback."
             )
         batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        saved = state.stateful_callbacks.get(_KEY, {}).get("attributes", {}).get("_global_batch", batch)
+        attributes = state.stateful_callbacks.get(_KEY, {}).get("attributes", {})
+        saved_batch = attributes.get("_global_batch", batch)
         state.stateful_callbacks[_KEY] = {"args": {}, "attributes": {"_global_batch": batch}}
         if state.global_step:
             progress.resumed(state.global_step)
-        if state.is_world_process_zero and (message := _doubt(args, state, saved, batch, others)):
-            warn(message)
+        if state.is_world_process_zero:
+            doubt = _doubt(args, state, saved_batch, batch, others)
+            if doubt:
+                warn(doubt)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if nw.should_stop() and not control.should_training_stop:
-            control.should_save = self._is_stopping = True
+            control.should_save = True
+            self._is_stopping = True
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         note_progress()

@@ -1,0 +1,146 @@
+"""Every private name of Lightning that nodewise uses. `tests/compat/test_trainers.py` fails when one changes.
+
+Lightning is never imported here. A `package` is the name of one of `PACKAGES` that the script has imported.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .._base.debug import swallow
+from .._base.features import Feature
+
+# Lightning is published under two sets of names, whose classes are distinct.
+FABRICS = "lightning.fabric", "lightning_fabric"
+TRAINERS = "lightning.pytorch", "pytorch_lightning"
+PACKAGES = *FABRICS, *TRAINERS
+
+Wrapper = Callable[[Any], Any]  # It takes a method, and gives the one to put in its place.
+
+_SPARING_LOADERS = Feature("lightning", "a loader from nw.prepare needs use_distributed_sampler=False")
+_REFUSING_SPAWN = Feature("lightning", "strategies that start their own processes are not refused")
+_INSIDE_EPOCHS = Feature(
+    "lightning", "NodewiseCallback stops only between epochs, and only there do checkpoints resume exactly"
+)
+_RESUMING_BY_DEFAULT = Feature("lightning", 'a requeued job resumes only if fit() is given ckpt_path="last"')
+
+_COUNTERS = "ready", "started", "processed", "completed"
+_LOOP_NAMES = (
+    "fit_loop._data_fetcher",
+    "fit_loop._should_accumulate",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    *(f"fit_loop.epoch_loop.batch_progress.current.{name}" for name in _COUNTERS),
+)
+
+
+def find(package: str, path: str) -> Any:
+    return _follow(sys.modules[package], path)
+
+
+def _follow(start: Any, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), start)
+
+
+def _has(start: Any, *paths: str) -> bool:
+    with swallow(AttributeError):
+        for path in paths:
+            _follow(start, path)
+        return True
+    return False
+
+
+def _wrap(package: str, path: str, wrapper: Wrapper) -> bool:
+    """False if there is no such method."""
+    if not _has(sys.modules[package], path):
+        return False
+    owner, _, name = path.rpartition(".")
+    setattr(find(package, owner), name, wrapper(find(package, path)))
+    return True
+
+
+def wrap_strategy_choice(package: str, wrapper: Wrapper) -> bool:
+    """The method takes a connector, and gives what `strategy="auto"` means. Returns whether it was found."""
+    if package in FABRICS:
+        connector = "connector._Connector"
+    else:
+        connector = "trainer.connectors.accelerator_connector._AcceleratorConnector"
+    return _wrap(package, f"{connector}._choose_strategy", wrapper)
+
+
+def wrap_sampler_check(package: str, wrapper: Wrapper) -> None:
+    """The method takes its owner and a loader, and says whether that needs a distributed sampler."""
+    owner = "Fabric" if package in FABRICS else "trainer.connectors.data_connector._DataConnector"
+    if not _wrap(package, f"{owner}._requires_distributed_sampler", wrapper):
+        _SPARING_LOADERS.turn_off()
+
+
+def wrap_launcher_choice(package: str, wrapper: Wrapper) -> None:
+    """The method takes a DDP strategy, and sets up the way that it starts its processes."""
+    if not _wrap(package, "strategies.DDPStrategy._configure_launcher", wrapper):
+        _REFUSING_SPAWN.turn_off()
+
+
+def own_start_method(strategy: Any) -> str | None:
+    """How the strategy would fork or spawn its ranks. None if it leaves that to the environment."""
+    if not hasattr(strategy, "_start_method"):
+        _REFUSING_SPAWN.turn_off()
+        return None
+    return None if strategy._start_method == "popen" else str(strategy._start_method)
+
+
+def wrap_loader_preparation(package: str, wrapper: Wrapper) -> None:
+    """The method takes a Trainer's connector, a loader, `shuffle` and `mode`, and gives the loader to use."""
+    path = "trainer.connectors.data_connector._DataConnector._prepare_dataloader"
+    if not (_has_prefetcher(package) and _wrap(package, path, wrapper)):
+        _INSIDE_EPOCHS.turn_off()
+
+
+def _has_prefetcher(package: str) -> bool:
+    with swallow(AttributeError, TypeError):
+        fetcher = find(package, "loops.fetchers._PrefetchDataFetcher")()
+        return _has(fetcher, "length", "prefetch_batches")
+    return False
+
+
+def sees_inside_epochs(trainer: Any) -> bool:
+    """Whether the four functions below may be called."""
+    if not _has(trainer, *_LOOP_NAMES):
+        _INSIDE_EPOCHS.turn_off()
+    return _INSIDE_EPOCHS.is_on()
+
+
+def is_accumulating(trainer: Any) -> bool:
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def is_at_last_batch(trainer: Any) -> bool:
+    return bool(trainer.is_last_batch or trainer.fit_loop.epoch_loop._num_ready_batches_reached())
+
+
+def is_prefetching(trainer: Any) -> bool:
+    """It takes one batch ahead from a loader with no length, to learn which batch is the last."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher.length is None and hasattr(fetcher, "prefetch_batches")
+
+
+def set_batches_begun(trainer: Any, batches: int) -> None:
+    """Set the count by which the trainer ends this epoch."""
+    counters = trainer.fit_loop.epoch_loop.batch_progress.current
+    shift = batches - counters.ready
+    for name in _COUNTERS:
+        setattr(counters, name, getattr(counters, name) + shift)
+
+
+def resume_by_default(trainer: Any, path: str) -> None:
+    """Make the `fit` that is being set up resume from this file, unless it was given another."""
+    if not _has(trainer, "_checkpoint_connector.resume_start"):
+        _RESUMING_BY_DEFAULT.turn_off()
+        return
+    connector = trainer._checkpoint_connector
+
+    def resume_start(given: Any = None, *args: Any, **options: Any) -> None:
+        del connector.resume_start  # That uncovers the class's own method.
+        connector.resume_start(given or path, *args, **options)
+
+    connector.resume_start = resume_start
