@@ -204,9 +204,9 @@ class StateItem:
             values = [state[key] for key in self.state]
             state = OrderedDict(zip(self._own, values, strict=True))
             torch_private.set_layer_versions(state, torch_private.layer_versions(self._own))
-        elif self._is_plain_optimizer():
-            state = optimizers.quick_to_load(state)
         try:
+            if self._is_plain_optimizer():
+                state = optimizers.quick_to_load(state)
             self.item.load_state_dict(state)
         except Exception as error:
             error.add_note(f"This came from the load_state_dict() of {self.name!r}, for a checkpoint.")
