@@ -60,7 +60,7 @@ def test_goodput_counts_only_steps_that_were_kept(attempts, kept, seconds):
 def test_an_orderly_stop_is_recorded_before_its_requeue_can_end_the_launcher(tmp_path):
     writer = record.Writer(tmp_path)
     watcher = Watcher(60, writer, 0, print)
-    watcher.note("unfinished", 0)
+    watcher.hear_news("unfinished", 0)
     writer.close()
     (stored,) = record.read(tmp_path)
     assert job_text.ending_of(msgspec.to_builtins(stored), False) == "stopped in good order"

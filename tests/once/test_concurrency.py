@@ -159,7 +159,7 @@ def test_notes_reach_the_root_with_the_next_call_and_its_objection_reaches_all(s
         import nodewise as nw, pytest
         from nodewise._collective.session import current
         session, seen = current(), []
-        session.read_notes_with(lambda notes: seen.extend((rank, 1 / note) for rank, note in notes))
+        session.read_attachments_with(lambda notes: seen.extend((rank, 1 / note) for rank, note in notes))
         session.attach(2)
         nw.barrier()
         assert sorted(seen) == ([(0, 0.5), (1, 0.5)] if nw.is_main() else [])

@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from . import sockets
-from .debug import swallow
+from .debug import note_swallowed, swallow
 from .errors import shortage
 from .text import warn
 
@@ -31,8 +31,9 @@ _HEADER = struct.Struct("!Q32s")  # a message's size and signature
 _MORE = 1 << 63  # added to the size of each piece of a long message but the last
 _PIECE = 1 << 20
 _MAGIC = b"nodewise control 2\n"
-_NONCE, _PROOF = 16, 32
-_NO_JOB = bytes(16)
+_NONCE = _DIGEST = 16  # bytes
+_PROOF = 32
+_NO_JOB = bytes(_DIGEST)
 _MOST_OPEN = 64  # connections, which bounds a listener's open files when all ranks come at once
 _TIME_TO_PROVE = 2.0  # after this, a connection with no proof is dropped if the listener is full
 
@@ -56,7 +57,9 @@ class Service(NamedTuple):
 
 
 def _digest(text: str) -> bytes:
-    return hashlib.sha256(b"label " + os.fsencode(text)).digest()[:16] if text else _NO_JOB
+    if not text:
+        return _NO_JOB
+    return hashlib.sha256(b"label " + os.fsencode(text)).digest()[:_DIGEST]
 
 
 def _proof(key: bytes, side: bytes) -> bytes:
@@ -65,10 +68,14 @@ def _proof(key: bytes, side: bytes) -> bytes:
 
 def read_banner(sock: socket.socket, service: Service, check: Check = None) -> bytes | None:
     """The listener's challenge, if it is this service's."""
-    if _read(sock, len(_MAGIC) + 16, check) != service.banner()[:-16]:
+    expected = _MAGIC + _digest(service.name)
+    if _read(sock, len(expected), check) != expected:
         return None
-    job, challenge = _read(sock, 16, check), bytes(_read(sock, _NONCE, check))
-    return challenge if not service.job or job in (_NO_JOB, _digest(service.job)) else None
+    job = _read(sock, _DIGEST, check)
+    challenge = bytes(_read(sock, _NONCE, check))
+    if service.job and job not in (_NO_JOB, _digest(service.job)):
+        return None
+    return challenge
 
 
 def authenticate(
@@ -117,7 +124,9 @@ class Server:
         on_shortage: Callable[[str], object] = lambda problem: warn(f"this process {problem}"),
         on_refusal: Callable[[str], object] = lambda address: None,
     ) -> None:
-        self._listener, self._service, self._serve = listener, service, serve
+        self._listener = listener
+        self._service = service
+        self._serve = serve
         self._on_shortage: Callable[[str], object] | None = on_shortage
         self._on_refusal = on_refusal
         self._open: dict[socket.socket, float] = {}  # with the time by which each must have proved the secret
@@ -136,13 +145,14 @@ class Server:
 
     def _accept(self) -> None:
         while not self._closed:
-            if self._places.acquire(timeout=0.05):
-                if sock := self._patiently(lambda: sockets.private(self._listener.accept()[0])):
-                    self._patiently(functools.partial(self._begin, sock))
-                else:
-                    self._places.release()
-            else:
+            if not self._places.acquire(timeout=0.05):
                 self._drop_silent()
+                continue
+            sock = self._patiently(lambda: sockets.private(self._listener.accept()[0]))
+            if sock:
+                self._patiently(functools.partial(self._begin, sock))
+            else:
+                self._places.release()
 
     def _begin(self, sock: socket.socket) -> None:
         self._open[sock] = time.monotonic() + _TIME_TO_PROVE
@@ -155,13 +165,15 @@ class Server:
     def _patiently(self, action: Callable[[], T]) -> T | None:
         """Outlasts a lack of files or threads, which the connections that are open may well end."""
         while not self._closed:
-            others = bool(self._open)
+            are_others_open = bool(self._open)
             try:
                 return action()
             except (OSError, RuntimeError) as error:
-                if not (problem := shortage(error)):
-                    break  # the caller has gone, or the interpreter is ending
-                if not others and self._on_shortage:
+                note_swallowed(error)
+                problem = shortage(error)
+                if not problem:
+                    break  # The caller has gone, or the interpreter is ending.
+                if not are_others_open and self._on_shortage:
                     self._on_shortage(problem)
                     self._on_shortage = None
                 self._drop_silent()
@@ -175,7 +187,9 @@ class Server:
                 _shut(sock)
 
     def _attend(self, sock: socket.socket) -> None:
-        kept, service, challenge = False, self._service, secrets.token_bytes(_NONCE)
+        kept = False
+        service = self._service
+        challenge = secrets.token_bytes(_NONCE)
         try:
             with swallow(OSError):
                 sock.sendall(service.banner() + challenge)
@@ -206,13 +220,16 @@ class Connection:
     """
 
     def __init__(self, sock: socket.socket, key: bytes, *, accepted: bool) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sockets.keep_alive(sock)
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sockets.keep_alive(sock)
         self.sock = sock
         self.outbox: deque[memoryview] = deque()  # what is signed and not yet sent
         self._unsigned: deque[tuple[memoryview, int]] = deque()
-        self._inbox, self._message = bytearray(), bytearray()
-        self._sending, self._receiving = _Signer(key, accepted), _Signer(key, not accepted)
+        self._inbox = bytearray()  # what is received and not yet verified
+        self._message = bytearray()  # the verified pieces of a long message
+        self._sending = _Signer(key, accepted)
+        self._receiving = _Signer(key, not accepted)
 
     def send(self, body: bytes | memoryview) -> None:
         for part in self._framed(body):
@@ -241,25 +258,30 @@ class Connection:
                     self.outbox.extend(map(memoryview, self._framed(*self._unsigned.popleft())))
                 if sent >= _PIECE:
                     return
-                sent += (count := self.sock.send(self.outbox[0]))
-                if rest := self.outbox.popleft()[count:]:
+                count = self.sock.send(self.outbox[0])
+                sent += count
+                rest = self.outbox.popleft()[count:]
+                if rest:
                     self.outbox.appendleft(rest)
         except BlockingIOError:
-            pass
-        except OSError:
+            return  # The socket is full, so the rest waits for the next call.
+        except OSError as error:
+            note_swallowed(error)
             # The peer is gone, but its last words may still be unread. Reading will find the end.
             self.outbox.clear()
             self._unsigned.clear()
 
     def read(self) -> list[bytearray]:
         """The messages that are now whole. Raises OSError at the end of the stream."""
-        if not (data := self.sock.recv(1 << 17)):
+        data = self.sock.recv(1 << 17)
+        if not data:
             raise ConnectionResetError
         self._inbox += data
         messages = []
         while len(self._inbox) >= _HEADER.size:
             size, signature = _HEADER.unpack_from(self._inbox)
-            if len(self._inbox) < (end := _HEADER.size + size % _MORE):
+            end = _HEADER.size + size % _MORE
+            if len(self._inbox) < end:
                 break
             self._message += self._verified(self._inbox[_HEADER.size : end], signature, size & _MORE)
             del self._inbox[:end]
@@ -270,7 +292,9 @@ class Connection:
 
     def _framed(self, body: bytes | memoryview, more: int = 0) -> list[bytes | memoryview]:
         header = _HEADER.pack(len(body) + more, self._sending.sign(body, more))
-        return [header + body] if len(body) < 65536 else [header, body]
+        if len(body) < 65536:  # Copying it costs less than a second packet.
+            return [header + body]
+        return [header, body]
 
     def _verified(self, body: bytearray, signature: bytes, more: int) -> bytearray:
         if not hmac.compare_digest(signature, self._receiving.sign(body, more)):

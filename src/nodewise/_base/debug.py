@@ -18,11 +18,11 @@ def debug(message: str) -> None:
     if not is_debugging():
         return
     from .redaction import without_secrets
-    from .text import clip, printable
 
     now = time.time()
     clock = f"{time.strftime('%H:%M:%S', time.localtime(now))}.{int(now % 1 * 1000):03d}"
-    text = printable(clip(without_secrets(message, os.environ), 1000))
+    # The escapes keep it to one line, which cannot steer a terminal.
+    text = without_secrets(message, os.environ)[:1000].encode("unicode_escape").decode()
     line = f"nodewise debug {clock} {socket.gethostname()} {os.getpid()}: {text}\n"
     try:
         os.write(2, line.encode(errors="replace"))

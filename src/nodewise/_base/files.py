@@ -10,14 +10,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .debug import swallow
+from .debug import note_swallowed, swallow
 from .text import warn
 from .waiting import polling
 
 LONGEST_LAG = 90.0
 MOST_NAMES = 2000
 _CANNOT_SYNC = errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF
-_AT_FDCWD, _FORCE_SYNC, _BASIC_STATS = -100, 0x2000, 0x7FF  # statx(2)
+_MOST_SYNCED_ONE_BY_ONE = 1000
+# These three are from statx(2).
+_AT_FDCWD = -100
+_FORCE_SYNC = 0x2000
+_BASIC_STATS = 0x7FF
 
 
 def names_in(folder: Path) -> list[str]:
@@ -51,7 +55,8 @@ def _server_has(path: Path) -> bool:
     """Opening the file would also ask the server, but closing it would drop this process's locks on it."""
     import ctypes
 
-    if not (statx := _statx()):
+    statx = _statx()
+    if not statx:
         return True
     failed = statx(_AT_FDCWD, os.fsencode(path), _FORCE_SYNC, _BASIC_STATS, ctypes.create_string_buffer(256))
     return not failed or ctypes.get_errno() not in (errno.ENOENT, errno.ESTALE)
@@ -74,7 +79,8 @@ def filesystem_type(path: Path) -> str:
     """Such as nfs4 or tmpfs, or empty if it is not known. The path need not exist."""
     import psutil
 
-    kinds, folder = {}, nearest_folder(path)
+    kinds = {}
+    folder = nearest_folder(path)
     with swallow(OSError):
         kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((kinds[place] for place in (folder, *folder.parents) if place in kinds), "")
@@ -117,7 +123,8 @@ def replace(path: Path, data: bytes, *, synced: bool = False) -> None:
 
 def flush(descriptor: int) -> None:
     """`os.fsync`, which on macOS would leave the data in the drive's cache."""
-    if full := getattr(fcntl, "F_FULLFSYNC", None):
+    full = getattr(fcntl, "F_FULLFSYNC", None)
+    if full:
         with swallow(OSError):  # network filesystems refuse it
             fcntl.fcntl(descriptor, full)
             return
@@ -126,21 +133,33 @@ def flush(descriptor: int) -> None:
 
 def sync_tree(top: Path) -> None:
     """Put a file, or a folder and all in it, on the disk."""
-    import ctypes
-
-    syncfs, paths = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None), [top]
-    for folder, folders, files in [] if top.is_symlink() else os.walk(top):
+    if top.is_symlink():
+        return
+    paths = [top]
+    for folder, folders, files in os.walk(top):
         paths += [Path(folder, name) for name in folders + files]
-        if syncfs and len(paths) > 1000:  # far quicker than one at a time, and it leaves other mounts alone
-            descriptor = os.open(top, os.O_RDONLY)
-            number = ctypes.get_errno() if syncfs(descriptor) else 0
-            os.close(descriptor)
-            if number:
-                raise OSError(number, os.strerror(number), str(top))
+        if len(paths) > _MOST_SYNCED_ONE_BY_ONE and _sync_filesystem(top):
             return
     for path in paths:
         if not path.is_symlink() and (path.is_file() or path.is_dir()):
             sync(path)
+
+
+def _sync_filesystem(folder: Path) -> bool:
+    """This is far quicker than syncing many files one at a time. False where the system has no such call."""
+    import ctypes
+
+    syncfs = getattr(ctypes.CDLL(None, use_errno=True), "syncfs", None)
+    if syncfs is None:
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if syncfs(descriptor) != 0:
+            number = ctypes.get_errno()
+            raise OSError(number, os.strerror(number), str(folder))
+    finally:
+        os.close(descriptor)
+    return True
 
 
 def sync(path: Path) -> None:
@@ -153,6 +172,7 @@ def sync(path: Path) -> None:
             # Some network and FUSE filesystems cannot sync a folder. Their server does it.
             if not path.is_dir() or error.errno not in _CANNOT_SYNC:
                 raise
+            note_swallowed(error)
         finally:
             os.close(descriptor)
 

@@ -11,7 +11,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from .debug import swallow
+from .debug import note_swallowed, swallow
 from .files import exists, make_folder
 from .own_folders import ForeignFolder, make_own_folder, refuse_foreign
 from .variables import text
@@ -42,7 +42,8 @@ def default_secret() -> bytes | None:
     With no home to hold one, it is kept with the temporary files, which serves the ranks of one machine.
     """
     with swallow(OSError, ForeignFolder):
-        if secret := _secret_in(_settle(_named())):
+        secret = _secret_in(_settle(_named()))
+        if secret:
             return secret
     with swallow(OSError, ForeignFolder):
         folder = Path(tempfile.gettempdir(), _entry_name())
@@ -133,7 +134,8 @@ def _create(path: Path) -> None:
             os.fsync(file.fileno())
         try:
             os.link(draft, path)
-        except OSError:  # another was quicker, or this filesystem has no hard links
+        except OSError as error:  # Another was quicker, or this filesystem has no hard links.
+            note_swallowed(error)
             if not exists(path):
                 draft.rename(path)
     finally:

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from .debug import swallow
+from .debug import note_swallowed, swallow
 from .errors import BadValue
 from .files import exists, make_folder
 from .text import printable
@@ -48,7 +48,9 @@ def file_mode(folder: Path) -> int:
 
 def _check(path: Path) -> bool:
     """Returns whether strangers can reach the last folder on the way from a place where everyone can write."""
-    place: Path | None = None
+    place: Path | None = (
+        None  # the folder where everyone can write, for as long as the path lies open below it
+    )
     trusted = {0, os.geteuid()}
     steps = list(_steps(path))
     # The owner of a team's folder is one of the team, so the folders above it may be theirs too.
@@ -74,12 +76,17 @@ def _check(path: Path) -> bool:
 
 def _steps(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
     """Each folder, link and file that the kernel passes on the way to a path, as far as they exist."""
-    here, rest, links = Path("/"), list(path.parts), 0
+    here = Path("/")
+    rest = list(path.parts)
+    links = 0
     while rest:
         step = Path(os.path.normpath(here / rest.pop(0)))
         try:
             facts = step.lstat()
-        except OSError:
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            note_swallowed(error)
             return
         yield step, facts
         if not stat.S_ISLNK(facts.st_mode):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from .debug import swallow
+from .debug import note_swallowed, swallow
 
 PROTOCOL = 5
 
@@ -92,12 +92,13 @@ def by_value(value: object, reduce: Callable[[Any], Any] = lambda _: None, most:
 
 def for_other_ranks(value: object) -> tuple[bytes, bool]:
     """The pickle, and whether it is so plain that loading it cannot fail."""
-    objects: list[object] = []
+    objects: list[object] = []  # the parts that are not numbers, text or built-in containers
     try:
         return dumps(value, objects.append), not objects
-    except pickle.PicklingError:
+    except pickle.PicklingError as error:
         if hasattr(sys.modules["__main__"], "__file__"):
             raise
+        note_swallowed(error)
         return by_value(value), False  # classes from a notebook have no name to be found by
 
 

@@ -58,8 +58,11 @@ def how_it_ended(status: int) -> str:
 def handles(pid: int, number: int) -> bool:
     """Whether a process has a handler for a signal. Where that cannot be known, yes."""
     with swallow(OSError):
-        if caught := re.search(rb"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE):
-            return bool(int(caught[1], 16) >> (number - 1) & 1)
+        status = Path(f"/proc/{pid}/status").read_bytes()
+        caught = re.search(rb"^SigCgt:\s*(\w+)", status, re.MULTILINE)
+        if caught:
+            mask = int(caught[1], 16)  # Its lowest bit is for signal 1.
+            return bool(mask & (1 << (number - 1)))
     return True
 
 
@@ -82,10 +85,12 @@ def end_tree(process: subprocess.Popen[bytes], grace: float, *, session: bool = 
     It has `grace` seconds to end by itself, and then one more after SIGTERM. With no grace it is killed at once.
     `session` also finds programs that have left the group, as `timeout` does, by looking at every process.
     """
-    for number, patience in [(0, grace), (signal.SIGTERM, 1)] if grace else []:
-        signal_group(process.pid, number)
+    if grace:
         with swallow(subprocess.TimeoutExpired):
-            return process.wait(patience)
+            return process.wait(grace)
+        signal_group(process.pid, signal.SIGTERM)
+        with swallow(subprocess.TimeoutExpired):
+            return process.wait(1)
     signal_group(process.pid, signal.SIGKILL)
     if session:
         import psutil
@@ -106,7 +111,8 @@ def end_descendants() -> None:
             with swallow(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
-            if not (descendants := psutil.Process().children(recursive=True)):
+            descendants = psutil.Process().children(recursive=True)
+            if not descendants:
                 return
             for process in descendants:
                 with swallow(psutil.Error):
@@ -146,7 +152,8 @@ class Reaper:
 
     def __init__(self) -> None:
         theirs, self._socket = map(private, socket.socketpair())
-        command, nowhere = [sys.executable, "-I", "-S", "-c", _REAPER], subprocess.DEVNULL
+        command = [sys.executable, "-I", "-S", "-c", _REAPER]
+        nowhere = subprocess.DEVNULL
         with theirs:
             self._process = subprocess.Popen(
                 command, stdin=theirs.fileno(), stdout=nowhere, stderr=nowhere, start_new_session=True

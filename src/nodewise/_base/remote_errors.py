@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any
 
 from . import pickling, python_internals
-from .debug import swallow
+from .debug import note_swallowed, swallow
 from .text import clip, printable
 
 Dumps = Callable[[object, Callable[[Any], Any]], bytes]  # such as `pickling.dumps` and `pickling.by_value`
@@ -39,22 +39,26 @@ class RemoteError:
     ) -> "RemoteError":
         """Never fails, whatever the exception holds. One that is too large is cut, and keeps its type."""
         pickled = functools.partial(_or_none, lambda value: dumps(value, _reduce_exception))
-        names = ["errno", "strerror", "filename", "filename2"] if isinstance(error, OSError) else []
-        slots = {name: value for name in names if (value := getattr(error, name)) is not None}
-        parts = {**vars(error), **slots, "args": error.args}
+        parts = _parts_of(error)
         message = _or_none(str, error) or ""
         is_long = len(message) > _LARGEST_PART
         text = clip(message, _KEPT_TEXT) if is_long else message
+        is_cut = False
+        if is_long or _is_large(error.args):
+            is_cut = True
+            parts["args"] = tuple(_cut(argument) for argument in error.args[:100])
         # Our own errors carry results, such as those of the tasks that did not fail, which must all arrive.
         is_ours = type(error).__module__.partition(".")[0] == "nodewise"
-        large = [name for name in parts if (name == "args" or not is_ours) and _is_large(parts[name])]
-        if is_long or "args" in large:
-            large.append("args")
-            parts["args"] = tuple(map(_cut, error.args[:100]))
-        parts |= {name: _cut(parts[name]) for name in large if name != "args"}
-        attributes = {name: data for name, value in parts.items() if (data := pickled(value))}
+        attributes = {}
+        for name, value in parts.items():
+            if name != "args" and not is_ours and _is_large(value):
+                is_cut = True
+                value = _cut(value)
+            data = pickled(value)
+            if data:
+                attributes[name] = data
         # Its pickle would also hold the exceptions that led to it.
-        is_whole = not large and not _is_large((error.__cause__, error.__context__))
+        is_whole = not is_cut and not _is_large((error.__cause__, error.__context__))
         whole = pickled(error) if is_whole else None
         classes = [(base.__module__, base.__qualname__) for base in type(error).__mro__]
         return cls(rank, host, classes, text, trace_of(error), whole, attributes, pickled(type(error)))
@@ -64,7 +68,8 @@ class RemoteError:
         plain = {}
         for name, data in self.attributes.items():
             with swallow(Exception):
-                if len(json.dumps(value := pickle.loads(data))) < 4096:
+                value = pickle.loads(data)
+                if len(json.dumps(value)) < 4096:
                     plain[name] = value
         return vars(replace(self, text=self.text[:20_000], whole=None, kind=None)) | {"attributes": plain}
 
@@ -75,7 +80,7 @@ class RemoteError:
         return cls(**known, whole=None, attributes=attributes)
 
     def rebuild(self, host: str = "") -> BaseException:
-        """An exception of the same type and text, with a note on where it came from. Never fails."""
+        """An exception of the same type and text, with a note that says where it came from. Never fails."""
         error = _or_none(pickle.loads, self.whole)
         if not self._is_faithful(error):
             error = self._from_parts()
@@ -99,20 +104,47 @@ class RemoteError:
         known = {(cls.__module__, cls.__qualname__): cls for cls in live}
         named = [known.get((module, name)) for module, name in self.classes]
         for cls in filter(None, [_or_none(pickle.loads, self.kind), *named]):
-            # A subclass of the same name stands in for a class whose own methods need what could not be sent.
-            body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-            body |= {"__str__": lambda _: self.text, "__getattr__": BaseException.__getattribute__}
-            for arguments, exact in ((None, True), ((self.text,), True), (None, False)):
-                with swallow(Exception):
-                    base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-                    error: BaseException = base.__new__(cls if exact else type(cls.__name__, (cls,), body))
-                    for name, data in self.attributes.items():
-                        with swallow(Exception):
-                            object.__setattr__(error, name, pickle.loads(data))
-                    object.__setattr__(error, "args", arguments or error.args)
-                    if self._is_faithful(error):
-                        return error
+            tries = [
+                functools.partial(self._filled, cls),
+                functools.partial(self._filled, cls, arguments=(self.text,)),
+                functools.partial(self._stand_in, cls),
+            ]
+            for make in tries:
+                error: BaseException = _or_none(make)
+                if self._is_faithful(error):
+                    return error
         return RuntimeError(self.text)
+
+    def _filled(self, cls: type, arguments: tuple[object, ...] = ()) -> BaseException:
+        """An instance with the attributes that can be loaded here. None of the class's own code runs."""
+        builtin: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+        error: BaseException = builtin.__new__(cls)
+        for name, data in self.attributes.items():
+            with swallow(Exception):
+                object.__setattr__(error, name, pickle.loads(data))
+        object.__setattr__(error, "args", arguments or error.args)
+        return error
+
+    def _stand_in(self, cls: type) -> BaseException:
+        """An instance of a subclass of the same name, for a class whose methods need what could not be sent."""
+        body = {
+            "__module__": cls.__module__,
+            "__qualname__": cls.__qualname__,
+            "__str__": lambda _: self.text,
+            "__getattr__": BaseException.__getattribute__,
+        }
+        return self._filled(type(cls.__name__, (cls,), body))
+
+
+def _parts_of(error: BaseException) -> dict[str, Any]:
+    """Its attributes, with those that are not in its `__dict__`."""
+    parts = dict(vars(error))
+    if isinstance(error, OSError):
+        for name in "errno", "strerror", "filename", "filename2":
+            if getattr(error, name) is not None:
+                parts[name] = getattr(error, name)
+    parts["args"] = error.args
+    return parts
 
 
 def _is_large(value: object) -> bool:
@@ -124,8 +156,8 @@ def _is_large(value: object) -> bool:
             pickling.by_value(value, _reduce_exception, most=_LARGEST_PART)
     except pickling.TooLarge:
         return True
-    except Exception:
-        return False
+    except Exception as error:
+        note_swallowed(error)
     return False
 
 
@@ -172,14 +204,18 @@ def origin(error: BaseException | None) -> int | None:
     while error is not None and not any(error is seen for seen in chain):
         chain.insert(0, error)
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    notes = (note for link in chain for note in vars(link).get("__notes__", ()))
-    ranks = (note.rank for note in notes if isinstance(note, _OriginNote))
-    return next((rank for rank in ranks if rank is not None), None)
+    for link in chain:
+        for note in vars(link).get("__notes__", ()):
+            if isinstance(note, _OriginNote) and note.rank is not None:
+                return note.rank
+    return None
 
 
 def is_peer_gone(error: BaseException | None) -> bool:
     """Whether this is what gloo, NCCL or torch's store raises when a peer has gone: a victim, not a cause."""
-    text = f"{type(error).__module__} {_or_none(str, error)}" if isinstance(error, RuntimeError) else ""
+    if not isinstance(error, RuntimeError):
+        return False
+    text = f"{type(error).__module__} {_or_none(str, error)}"
     symptoms = "(closed|reset) by (remote )?peer|Connection was likely closed|Broken pipe|ncclRemoteError"
     return bool(re.search("^torch|gloo|NCCL", text) and re.search(symptoms, text))
 
@@ -190,8 +226,10 @@ def trace_of(error: BaseException) -> str:
         summary = traceback.TracebackException.from_exception(error, compact=True)
         _shorten(summary)
         trace = "".join(summary.format()).rstrip()
-    except Exception:
-        trace = f"{''.join(traceback.format_tb(error.__traceback__))}{type(error).__name__}: {_or_none(str, error)}"
+    except Exception as problem:
+        note_swallowed(problem)
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        trace = f"{frames}{type(error).__name__}: {_or_none(str, error)}"
     if len(trace) > _LONGEST_TRACE:
         trace = f"{trace[: _LONGEST_TRACE // 2]}\n[...]\n{trace[-_LONGEST_TRACE // 2 :]}"
     return printable(trace, keep="\n\t")

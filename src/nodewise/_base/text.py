@@ -4,7 +4,8 @@ import logging
 import os
 import reprlib
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+
+from .debug import note_swallowed
 
 # With no logging set up, Python prints warnings to standard error, so these are never lost.
 log = logging.getLogger("nodewise")
@@ -40,31 +41,44 @@ def printable(text: str, keep: str = "") -> str:
 
 def label(item: object) -> str:
     try:
-        return clip(os.fsdecode(item) if isinstance(item, str | os.PathLike) else _short.repr(item), _LONGEST)
-    except Exception:
+        text = os.fsdecode(item) if isinstance(item, str | os.PathLike) else _short.repr(item)
+    except Exception as error:
+        note_swallowed(error)
         return f"a {type(item).__name__}"
+    return clip(text, _LONGEST)
 
 
 def error_line(error: BaseException) -> str:
     """Its type and message. Our own messages need no type."""
     name = "" if type(error).__module__.startswith("nodewise") else type(error).__name__
     try:
-        return ": ".join(filter(None, [name, clip(str(error), _LONGEST_ERROR)]))
-    except Exception:
-        return name
+        message = clip(str(error), _LONGEST_ERROR)
+    except Exception as problem:
+        note_swallowed(problem)
+        message = ""
+    if name and message:
+        return f"{name}: {message}"
+    return name or message
 
 
 def clip(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]}...{text[-(most // 2) :]}"
+    """Without its middle, if it is longer than `most`."""
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]}...{text[-half:]}"
 
 
 def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else "1.0 s"
+    if seconds < 0.9995:  # Anything longer would be rounded to 1000 ms.
+        return f"{seconds * 1000:.3g} ms"
     if seconds < 100:
         return f"{seconds:.1f} s"
     minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes} min {seconds} s" if minutes < 100 else f"{minutes // 60} h {minutes % 60} min"
+    if minutes < 100:
+        return f"{minutes} min {seconds} s"
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min"
 
 
 def counted(count: int, noun: str) -> str:
@@ -72,20 +86,38 @@ def counted(count: int, noun: str) -> str:
 
 
 def byte_size(count: float) -> str:
-    power = min(max(0, int(count).bit_length() - 1) // 10, 5)
-    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+    *smaller, largest = "B", "KiB", "MiB", "GiB", "TiB", "PiB"
+    for unit in smaller:
+        if abs(count) < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} {largest}"
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text
 
 
 def name_ranks(ranks: Sequence[int], hosts: Sequence[str]) -> str:
     """Such as `rank 3 on node2`, or `ranks 0-2, 5 on node1, node3`. `hosts` has every rank's, or is empty."""
-    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
-    spans = [str(run[0]) if len(run) == 1 else f"{run[0]}{'-' if run[2:] else ', '}{run[-1]}" for run in runs]
-    where = f" on {listed(list(dict.fromkeys(hosts[rank] for rank in ranks)))}" if hosts and ranks else ""
-    return f"rank{'s' if len(ranks) > 1 else ''} {listed(spans, 20)}{where}"
+    runs: list[list[int]] = []  # of ranks that follow each other
+    for rank in ranks:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    spans = []
+    for run in runs:
+        spans.append(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)))
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    text = f"{noun} {listed(spans, 20)}"
+    if hosts and ranks:
+        their_hosts = list(dict.fromkeys(hosts[rank] for rank in ranks))
+        text += f" on {listed(their_hosts)}"
+    return text
 
 
 def table(rows: Iterable[Iterable[str]]) -> list[str]:

@@ -27,7 +27,13 @@ class _Block:
     def holds_here(self) -> bool:
         if self.generator:
             return self.generator in _stack()
-        return self in _inherited.get() if self.in_task else self.thread == threading.get_ident()
+        if self.in_task:
+            return self in _inherited.get()
+        return self.thread == threading.get_ident()
+
+    def is_paused(self) -> bool:
+        """A generator that is paused has no caller."""
+        return self.generator is not None and self.generator.f_back is None
 
 
 _open: list[_Block] = []  # outermost first
@@ -47,7 +53,8 @@ def block(kind: object) -> Iterator[None]:
     in_task = bool(owner and owner.f_code.co_flags & inspect.CO_COROUTINE)
     new = _Block(kind, threading.get_ident(), None if in_task else owner, in_task)
     if in_task:
-        _inherited.set((*(outer for outer in _inherited.get() if outer in _open), new))
+        still_open = [outer for outer in _inherited.get() if outer in _open]
+        _inherited.set((*still_open, new))
     _open.append(new)
     try:
         yield
@@ -56,9 +63,11 @@ def block(kind: object) -> Iterator[None]:
 
 
 def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame := frame and frame.f_back:
+    """The frames outside the function that iterates over this, innermost first."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
         yield frame
+        frame = frame.f_back
 
 
 def _may_pause_inside(frame: FrameType) -> bool:
@@ -71,16 +80,15 @@ def _may_pause_inside(frame: FrameType) -> bool:
 
 def open_blocks() -> list[object]:
     """The kinds of the blocks that the calling code is in, outermost first."""
-    if not (blocks := list(_open)):
+    if not _open:
         return []
-    own, main = [each.kind for each in blocks if each.holds_here()], threading.main_thread().ident
+    blocks = list(_open)  # Other threads may change the list.
+    own = [each.kind for each in blocks if each.holds_here()]
+    main = threading.main_thread().ident
     if own or threading.get_ident() == main:
         return own
     # A thread with no block of its own is in the main thread's: a `once` body may well start a pool.
-    # A generator that is paused has no caller.
-    return [
-        each.kind for each in blocks if each.thread == main and (not each.generator or each.generator.f_back)
-    ]
+    return [each.kind for each in blocks if each.thread == main and not each.is_paused()]
 
 
 def is_alone() -> bool:
@@ -89,4 +97,5 @@ def is_alone() -> bool:
 
 def inside_once() -> bool:
     """Whether this is a `once` body or a turn of `first`, and not an `alone` block within one."""
-    return open_blocks()[-1:] not in ([], [FREE])
+    blocks = open_blocks()
+    return bool(blocks) and blocks[-1] != FREE

@@ -18,8 +18,10 @@ def barrier(*, timeout: float | None = None) -> None:
     Raises `RankLost` if one is gone, and a `TimeoutError` on all ranks if `timeout` seconds pass on any.
     """
     timeout = optional_seconds(timeout, "timeout")
-    if not is_alone() and (session := current(timeout=timeout)).tree:
-        session.call("barrier", timeout=timeout).round()
+    if not is_alone():
+        session = current(timeout=timeout)
+        if session.tree:
+            session.call("barrier", timeout=timeout).round()
     count_call()
 
 
@@ -30,9 +32,11 @@ def broadcast(value: T, src: int = 0) -> T:
     if not 0 <= source < session.world_size:
         raise BadValue(f"src={src!r} is not a rank. Give a number from 0 to {session.world_size - 1}.")
     if session.tree:
-        mine = session.rank == source
-        received = session.call(f"broadcast(src={source})").share(value, [] if mine else [source], offer=mine)
-        value = value if mine else received[0]
+        call = session.call(f"broadcast(src={source})")
+        if session.rank == source:
+            call.share(value, [])
+        else:
+            [value] = call.share(None, [source], offer=False)
     count_call()
     return value
 

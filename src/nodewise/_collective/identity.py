@@ -6,15 +6,29 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._base import sockets
 from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._placement.detect import detect
 from .._placement.placement import Placement
+from .._schedulers import current
 
-_claimed: tuple[int, str] | None = None  # the pid that is a rank, and which
+
+class _Mark(NamedTuple):
+    """The process that is a rank, and which rank of which launch it is."""
+
+    pid: int
+    label: str
+
+    @property
+    def address(self) -> str:
+        """Of an abstract socket, which needs no variable and no file, and goes when its process does."""
+        return f"\0nodewise-{self.pid}-{self.label}"
+
+
+_claimed: _Mark | None = None
 _markers: list[socket.socket] = []
 # For `nodewise run`, which knows of ranks that will never come.
 before_joining: list[Callable[[], object]] = []
@@ -23,39 +37,46 @@ before_joining: list[Callable[[], object]] = []
 def is_main() -> bool:
     """Whether this is rank 0. Any process may ask; it connects to nothing."""
     group = live_group()
-    return bool((group.get_rank() if group else detect().rank) == 0)
+    rank: int = group.get_rank() if group else detect().rank
+    return rank == 0
 
 
 def live_group() -> Any:
     """`torch.distributed`, if its default group has been started. Never imports torch."""
-    dist = sys.modules.get("torch.distributed")
-    return dist if hasattr(dist, "is_initialized") and dist and dist.is_initialized() else None
+    dist: Any = sys.modules.get("torch.distributed")
+    # The name is missing while torch is half imported, and in builds without distributed support.
+    if hasattr(dist, "is_initialized") and dist.is_initialized():
+        return dist
+    return None
 
 
 def locate() -> Placement:
-    placement, group = detect(), live_group()
+    placement = detect()
+    group = live_group()
     if group is None:
         return placement
-    rank, size = group.get_rank(), group.get_world_size()
+    rank = group.get_rank()
+    size = group.get_world_size()
     if placement.rank == rank and placement.world_size in (None, size):
         return replace(placement, world_size=size)
     return Placement("torch", rank, size, job_id=placement.job_id, restart_count=placement.restart_count)
 
 
 def _label(placement: Placement) -> str:
-    launch = [os.environ.get(name) for name in ("NODEWISE_RUN_ID", "TORCHELASTIC_RUN_ID", "SLURM_STEP_ID")]
+    job = current.own_job()
+    launch = os.environ.get("NODEWISE_RUN_ID"), os.environ.get("TORCHELASTIC_RUN_ID"), job and job.step
     return hashlib.sha256(repr((placement.rank, placement.world_size, launch)).encode()).hexdigest()[:16]
 
 
 def claim(placement: Placement) -> None:
     """Mark this process as the rank itself, for its forks and for the programs that it starts."""
     global _claimed
-    _claimed = os.getpid(), _label(placement)
+    _claimed = _Mark(os.getpid(), _label(placement))
     if sys.platform == "linux":
-        # An abstract socket needs no variable and no file, and goes when we do.
-        _markers.append(sockets.private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)))
+        marker = sockets.private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        _markers.append(marker)
         with swallow(OSError):
-            _markers[-1].bind(f"\0nodewise-{_claimed[0]}-{_claimed[1]}")
+            marker.bind(_claimed.address)
 
 
 def refuse_in_child(placement: Placement) -> None:
@@ -69,22 +90,29 @@ def refuse_in_child(placement: Placement) -> None:
 
 def _is_child(placement: Placement) -> bool:
     label = _label(placement)
-    if _claimed and _claimed[1] == label:
-        return _claimed[0] != os.getpid()
-    data = sys.modules.get("torch.utils.data")
-    if hasattr(data, "get_worker_info") and data and data.get_worker_info():
+    if _claimed and _claimed.label == label:
+        return _claimed.pid != os.getpid()
+    data: Any = sys.modules.get("torch.utils.data")
+    if hasattr(data, "get_worker_info") and data.get_worker_info():
         return True
-    multiprocessing = sys.modules.get("multiprocessing")
-    is_worker = bool(multiprocessing and multiprocessing.parent_process())
     import psutil
 
     with swallow(psutil.Error, NodewiseError):
         me = psutil.Process()
-        for ancestor in me.parents() if sys.platform == "linux" else []:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-                if probe.connect_ex(f"\0nodewise-{ancestor.pid}-{label}") == 0:
-                    return True
+        if sys.platform == "linux" and any(_is_marked(_Mark(one.pid, label)) for one in me.parents()):
+            return True
         # The parent has not connected yet. A wrapper script may leave that to us; a fork's parent does not.
-        if (parent := me.parent()) and (is_worker or parent.cmdline() == me.cmdline()):
+        parent = me.parent()
+        if parent and (is_multiprocessing_child() or parent.cmdline() == me.cmdline()):
             return detect(parent.environ()) == placement
     return False
+
+
+def is_multiprocessing_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing")
+    return bool(multiprocessing and multiprocessing.parent_process())
+
+
+def _is_marked(mark: _Mark) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(mark.address) == 0

@@ -1,5 +1,6 @@
 """How a rank leaves its job: it tells the others, stays while it relays for them, and leaves none waiting."""
 
+import functools
 import sys
 import threading
 import time
@@ -13,24 +14,25 @@ from .._base.remote_errors import is_peer_gone, trace_of
 from .._base.text import listed, name_ranks, warn
 from .._devices import accelerators, torch_private
 from . import identity
-from .protocol.tree import JobFailure, Tree
+from .protocol.messages import FinalCount, JobFailure
+from .protocol.tree import Tree
 
 _LAST_THREADS = 2.0  # how long a finished script's threads may run before the other ranks hear of them
+_UNUSED_TAG = 2**31 - 1  # for a receive that no send will ever match
 
 
 def watch_ending(tree: Tree) -> None:
     def watch_main_thread() -> None:
-        # Exit handlers wait for all other threads, which may take for ever. A pool's are waited for even
-        # before the main thread counts as ended.
+        # An exit handler would come too late: Python first waits for all other threads, which may take for ever.
         main = threading.main_thread()
         while not python_internals.is_shutting_down():
             main.join(1)
         exit_hooks.look_for_failure()
         time.sleep(_LAST_THREADS)
-        if names := [each.name for each in threading.enumerate() if not each.daemon and each is not main]:
+        names = [each.name for each in threading.enumerate() if not each.daemon and each is not main]
+        if names and not exit_hooks.has_failed():
             how = f"its script has finished, and only these threads keep it running: {listed(names)}."
-            if not exit_hooks.has_failed():
-                tree.post(tree.leave, {tree.rank: how}, True)
+            tree.post(functools.partial(tree.leave, {tree.rank: how}, but_for_threads=True))
 
     exit_hooks.on_failure(lambda error: _announce(tree, error))
     exit_hooks.at_exit(lambda: _linger(tree))
@@ -39,8 +41,10 @@ def watch_ending(tree: Tree) -> None:
 
 def leave(tree: Tree, error: BaseException | None) -> None:
     how = "it has finished. Every rank must make the same collective calls."
+    if error:
+        how = f"it shut down while handling:\n{trace_of(error)}"
     tree.finished = True
-    tree.post(tree.leave, {tree.rank: f"it shut down while handling:\n{trace_of(error)}" if error else how})
+    tree.post(tree.leave, {tree.rank: how})
 
 
 def _announce(tree: Tree, error: BaseException) -> None:
@@ -58,10 +62,11 @@ def _script_knows(tree: Tree) -> bool:
 
 
 def _linger(tree: Tree) -> None:
+    """Stay until the ranks that this one relays for have finished too."""
     if not exit_hooks.has_failed():
         if not tree.finished:
             leave(tree, None)
-        tree.post(tree.end, {group: (tree.rank, count) for group, count in _nccl_counts().items()})
+        tree.post(tree.end, {group: FinalCount(tree.rank, count) for group, count in _nccl_counts().items()})
         if not tree.idle.wait(0.5):
             hang_up_torch()
             tree.idle.wait()
@@ -70,15 +75,16 @@ def _linger(tree: Tree) -> None:
 
 def hang_up_torch() -> None:
     """Close torch's connections, so that a rank in a collective that we will never make does not wait for us."""
-    if not (dist := identity.live_group()):
+    dist = identity.live_group()
+    if not dist:
         return
     torch = sys.modules["torch"]
     # Destroying a group closes nothing while DDP holds it. But gloo closes them all when a receive times out.
     for group in torch_private.process_groups():
         with swallow(Exception):
             if group.size() > 1 and "gloo" in dist.get_backend_config(group):
-                peer, tag = (group.rank() + 1) % group.size(), 2**31 - 1
-                group.recv([torch.zeros(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))
+                peer = (group.rank() + 1) % group.size()
+                group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _nccl_counts() -> dict[Hashable, int]:
@@ -97,9 +103,13 @@ def _nccl_counts() -> dict[Hashable, int]:
 
 def _deserter(tree: Tree, hosts: list[str]) -> JobFailure | None:
     """A rank that ended without making a collective that this one has begun. NCCL would wait for its timeout."""
-    for group, count in _nccl_counts().items() if tree.ended else []:
-        rank, made = tree.ended.get(group, (tree.rank, count))
-        if count > made:
+    if not tree.ended:
+        return None
+    for group, begun in _nccl_counts().items():
+        if group not in tree.ended:
+            continue
+        rank, made = tree.ended[group]
+        if begun > made:
             message = (
                 f"{name_ranks([rank], hosts)} has finished after {made} of torch's collectives, so it will never "
                 f"make number {made + 1}. Every rank must make the same collective calls: look for a loop whose "
@@ -121,7 +131,8 @@ def arm_watchdog(tree: Tree, hosts: list[str], patience: float) -> None:
 
     def watch() -> None:
         while not tree.failed.wait(1) and not tree.finished:
-            if failure := _deserter(tree, hosts):
+            failure = _deserter(tree, hosts)
+            if failure:
                 time.sleep(patience)
                 if not tree.finished and not _gpus_are_idle():
                     end(failure)
@@ -135,7 +146,7 @@ def arm_watchdog(tree: Tree, hosts: list[str], patience: float) -> None:
                 f"rank {tree.rank} on {tree.host} is exiting, {patience:g} s after it learnt this "
                 f"(nw.init's watchdog): {failure.message}"
             )
-            exit_hooks.note_failure(RankLost(*failure[:3]))
+            exit_hooks.note_failure(RankLost(failure.message, failure.rank, failure.host))
         finally:
             exit_hooks.exit_now(1)
 

@@ -22,12 +22,12 @@ from .._base.text import warn
 from .._devices import torch_private
 from .._placement.cpus import affinity
 from .._placement.placement import SINGLE, Placement
-from .._schedulers.slurm.allocation import unused_tasks
-from .._watch import among_ranks
-from . import identity, leaving
+from .._schedulers import current as scheduler
+from . import identity, leaving, watching
 from .alone import FOLLOWING, open_blocks
 from .protocol.call import Call, raise_failure
-from .protocol.rounds import EVERY_ROUND, Combine, Notes
+from .protocol.messages import EVERY_ROUND, RankRaised, RoundKey
+from .protocol.rounds import Attachments, Combine
 from .protocol.tree import Tree
 from .startup.join import Roster, join
 from .startup.rendezvous import choose_rendezvous
@@ -40,19 +40,26 @@ class Session:
 
     def __init__(self, placement: Placement, tree: Tree | None = None, roster: Roster | None = None) -> None:
         roster = roster or Roster([host_name()], [0], sockets.LOOPBACK, [affinity()], secrets.token_bytes(32))
-        self.placement, self.tree = placement, tree
-        self.rank, self.world_size = placement.rank, len(roster.hosts)
-        self.hosts, self.nodes, self.address = roster.hosts, roster.nodes, roster.address
-        self.masks, self.key = roster.masks, roster.key
+        self.placement = placement
+        self.tree = tree
+        self.roster = roster
+        self.rank = placement.rank
+        self.world_size = len(roster.hosts)
+        self.hosts = roster.hosts
+        self.nodes = roster.nodes
+        self.address = roster.address
+        self.masks = roster.masks
+        self.key = roster.key
         self.node_ranks = [rank for rank, node in enumerate(self.nodes) if node == self.nodes[self.rank]]
         self._calls: dict[str, itertools.count[int]] = defaultdict(itertools.count)
-        self._main = "main"
+        self._main = "main"  # the channel that stands for "main" inside the open blocks
         self._failed_blocks: Counter[str] = Counter()  # by the channel that they were entered from
 
     def call(self, name: str, *, channel: str = "main", timeout: float | None = None) -> Call:
         """Begin a collective call. Each channel is its own sequence of calls, for one thread at a time."""
         assert self.tree
-        channel = self._main if channel == "main" else channel
+        if channel == "main":
+            channel = self._main
         return Call(self.tree, self.hosts, name, channel, next(self._calls[channel]), timeout)
 
     def exchange(
@@ -77,7 +84,8 @@ class Session:
 
         Otherwise each gets its element of `combine(results)`, or without `combine` all the results.
         """
-        result = own = None
+        result = None
+        own_error = None
         try:
             result = action()
         except RankLost:
@@ -85,20 +93,25 @@ class Session:
         except Exception as error:
             if not self.tree:
                 raise
-            own = error
+            own_error = error
 
         def settle(outcomes: list[Any]) -> list[Any]:
+            """Each rank gives a result and an error, and gets an answer and the first error."""
+            for _, failure in outcomes:
+                if failure:
+                    return [(None, failure)] * len(outcomes)
             results = [result for result, _ in outcomes]
-            failure = next((failure for _, failure in outcomes if failure), None)
-            if failure or not combine:
-                return [(None if failure else results, failure)] * len(outcomes)
+            if combine is None:
+                return [(results, None)] * len(outcomes)
             return _map_shared(lambda answer: (answer, None), combine(results))
 
-        packed = None if own is None else RemoteError.of(own, self.rank, self.hosts[self.rank])
+        packed = None if own_error is None else RemoteError.of(own_error, self.rank, self.hosts[self.rank])
         answer, failure = self.exchange(name, (result, packed), settle, channel=channel)
-        if failure:
-            raise own if own is not None and failure.rank == self.rank else failure.rebuild()
-        return answer
+        if not failure:
+            return answer
+        if own_error is not None and failure.rank == self.rank:
+            raise own_error
+        raise failure.rebuild()
 
     @contextlib.contextmanager
     def block(self, name: str) -> Iterator[None]:
@@ -110,9 +123,12 @@ class Session:
         if not self.tree:
             yield
             return
-        call, outer = self.call(name), self._main
+        call = self.call(name)
         call.round()
-        self._main = inner = f"{outer}/{self._failed_blocks[outer]}"  # a failure ends a channel for good
+        outer = self._main
+        # A failure ends a channel for good, so the block after a failed one gets a new channel.
+        inner = f"{outer}/{self._failed_blocks[outer]}"
+        self._main = inner
         try:
             try:
                 yield
@@ -121,20 +137,20 @@ class Session:
             call.round()
         except BaseException as error:
             self._failed_blocks[outer] += 1
-            cause = RemoteError.of(error, self.rank, self.hosts[self.rank])
             if isinstance(error, Exception):
-                self.tree.post(self.tree.cancel, (inner, EVERY_ROUND), "raised", cause)
+                cause = RemoteError.of(error, self.rank, self.hosts[self.rank])
+                self.tree.post(self.tree.cancel, RoundKey(inner, EVERY_ROUND), RankRaised(cause))
             raise
         finally:
             self._main = outer
 
-    def attach(self, note: Any) -> None:
-        """Send small, plain data along with this rank's next round on the main channel. See `read_notes_with`."""
+    def attach(self, attachment: Any) -> None:
+        """Send small, plain data along with this rank's next round on the main channel."""
         if self.tree:
-            self.tree.attached.append(note)
+            self.tree.attached.append(attachment)
 
-    def read_notes_with(self, read: Callable[[Notes], object]) -> None:
-        """The root calls `read` before it decides a round that has notes. If that raises, every rank raises it."""
+    def read_attachments_with(self, read: Callable[[Attachments], object]) -> None:
+        """The root calls `read` before it decides a round that has some. If that raises, every rank raises it."""
         if self.tree:
             self.tree.read_attached = read
 
@@ -146,7 +162,8 @@ class Session:
 
 def _map_shared(function: Callable[[Any], Any], values: list[Any]) -> list[Any]:
     """Ranks that share one value also share its result, which is then sent only once."""
-    results = {key: function(value) for key, value in {id(value): value for value in values}.items()}
+    distinct = {id(value): value for value in values}
+    results = {key: function(value) for key, value in distinct.items()}
     return [results[id(value)] for value in values]
 
 
@@ -165,20 +182,23 @@ def current(
     *, rendezvous: str | None = None, fallback: Path | None = None, timeout: float | None = None
 ) -> Session:
     """The job, connected; or a job of one, which is not remembered. `fallback` is a shared folder to meet in."""
-    if blocks := open_blocks():
+    blocks = open_blocks()
+    if blocks:
         if blocks[-1] == FOLLOWING:
             raise NodewiseError(
                 "A collective call cannot be made inside `nw.first`, because the leaders have already left the "
                 "block. Move it out of the block, or put it in `with nw.alone():`."
             )
         return Session(SINGLE)
-    if session := connected():
+    session = connected()
+    if session:
         return session
     with _own.lock:
         try:
             return _connect(rendezvous, fallback, timeout)
         except (OSError, RuntimeError) as error:
-            if problem := shortage(error):
+            problem = shortage(error)
+            if problem:
                 raise NodewiseError(f"The job cannot start, because this rank {problem}") from error
             raise
 
@@ -197,11 +217,7 @@ def _connect(rendezvous: str | None, fallback: Path | None, timeout: float | Non
         return _own.session
     placement = identity.locate()
     if placement.world_size == 1:
-        if not _own.warned and placement.launcher == "single" and (message := unused_tasks(os.environ)):
-            _own.warned = True
-            warn(message)
-        among_ranks.start(placement, [host_name()], None)
-        return Session(placement)
+        return _job_of_one(placement)
     identity.refuse_in_child(placement)
     if placement.world_size is None:
         raise BadValue(
@@ -217,9 +233,24 @@ def _connect(rendezvous: str | None, fallback: Path | None, timeout: float | Non
     identity.claim(placement)
     _own.session = Session(placement, tree, roster)
     leaving.watch_ending(tree)
-    among_ranks.start(placement, roster.hosts, tree)
-    exit_hooks.at_exit(lambda: setattr(_own, "finished", True))
+    exit_hooks.at_exit(_finish)
+    watching.watch_together(placement, roster, tree, timeout)
     return _own.session
+
+
+def _job_of_one(placement: Placement) -> Session:
+    if not _own.warned and placement.launcher == "single":
+        message = scheduler.unused_tasks()
+        if message:
+            _own.warned = True
+            warn(message)
+    session = Session(placement)
+    watching.watch_alone(placement, session.roster)
+    return session
+
+
+def _finish() -> None:
+    _own.finished = True
 
 
 def shutdown() -> None:

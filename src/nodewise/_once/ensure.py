@@ -1,6 +1,5 @@
 """Builds a file or folder if it is missing, once among all the processes that want it."""
 
-import functools
 import hashlib
 import os
 import secrets
@@ -12,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .._base.arguments import user_path
-from .._base.debug import swallow
+from .._base.debug import debug, note_swallowed, swallow
 from .._base.errors import BadValue, NodewiseError
 from .._base.files import await_visible, exists, make_folder, sync, sync_tree
 from .._base.remote_errors import RemoteError
@@ -21,7 +20,7 @@ from .._base.waiting import polling
 from .._collective.alone import alone
 from .._collective.identity import locate
 from .._watch import progress
-from .claims import Claim, last_claim, wait_for
+from .claims import BuildClaim, BuildOutcome, last_claim, wait_for
 
 _building: set[tuple[int, int, Path]] = set()  # process, thread, target
 
@@ -48,62 +47,88 @@ def ensure(path: str | os.PathLike[str], build: Callable[[Path], object], *, ove
         _building.add(me)
         try:
             with progress.paused:
-                _build_or_wait(target, build, overwrite)
+                _Ensuring(target, build, overwrite).run()
         finally:
             _building.discard(me)
     return wanted if os.fsdecode(path).startswith("~") else Path(path)
 
 
-def _build_or_wait(target: Path, build: Callable[[Path], object], overwrite: bool) -> None:
-    # Claims and unfinished work live in one hidden folder beside the target.
-    hidden = target.with_name(f".nodewise-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}")
-    dead: set[str] = set()
-    lost_own_work = False
+class _Ensuring:
+    """One call of `ensure`, which takes turns at waiting and at building until the target is there."""
 
-    def is_done() -> bool:
-        return not overwrite and exists(target)
+    def __init__(self, target: Path, build: Callable[[Path], object], overwrite: bool) -> None:
+        self._target = target
+        self._build = build
+        self._overwrite = overwrite
+        # Claims and unfinished work live in one hidden folder beside the target.
+        digest = hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]
+        self._hidden = target.with_name(f".nodewise-{digest}")
+        self._dead: set[str] = set()  # the tokens of claims
+        self._has_lost_own_work = False
 
-    def has_moved_on(entry: Endpoint) -> bool:
-        return is_done() or last_claim(hidden, dead)[1] != entry
+    def run(self) -> None:
+        while not self._is_done():
+            if (
+                self._hidden.is_symlink()
+            ):  # We never make one, and would write and remove files wherever it leads.
+                raise BadValue(
+                    f"nw.ensure cannot build {self._target}, because {self._hidden} is a link. "
+                    "Have its owner remove it."
+                )
+            place, entry = last_claim(self._hidden, self._dead)
+            if entry:
+                self._wait(place, entry)
+                continue
+            claim = _claim(place, self._target)
+            if claim and self._build_under(claim):
+                return
 
-    while not is_done():
-        if hidden.is_symlink():  # we never make one, and would write and remove files wherever it leads
-            raise BadValue(
-                f"nw.ensure cannot build {target}, because {hidden} is a link. Have its owner remove it."
-            )
-        place, entry = last_claim(hidden, dead)
-        if entry:
-            is_over = functools.partial(has_moved_on, entry)
-            outcome = wait_for(place, entry, target, is_over)
-            if "error" in outcome and not overwrite:
-                raise RemoteError.from_json(outcome["error"]).rebuild()
-            if "built" in outcome:
-                await_visible(target)
-            if "dead" in outcome:
-                dead.add(entry.token)
-                # A firewall can make two live builders look dead to each other. If each removed the other's
-                # work, neither would finish. So one that has lost its own work removes nobody's.
-                if outcome["dead"] and not lost_own_work:
-                    _abandon(hidden / f"work-{entry.token}", target)
-        elif claim := _claim(place, target):
-            outcome = {}
+    def _is_done(self) -> bool:
+        return not self._overwrite and exists(self._target)
+
+    def _wait(self, place: Path, entry: Endpoint) -> None:
+        def has_moved_on() -> bool:
+            if self._is_done():
+                return True
+            _, latest = last_claim(self._hidden, self._dead)
+            return latest != entry
+
+        outcome = wait_for(place, entry, self._target, has_moved_on)
+        if isinstance(outcome, RemoteError) and not self._overwrite:
+            raise outcome.rebuild()
+        if outcome is BuildOutcome.BUILT:
+            await_visible(self._target)
+        if outcome is BuildOutcome.DEAD or outcome is BuildOutcome.SILENT:
+            debug(f"taking over a build from a process that is {outcome.name.lower()}")
+            self._dead.add(entry.token)
+        # A firewall can make two live builders look dead to each other. If each removed the other's work, neither
+        # would finish. So one that has lost its own work removes nobody's.
+        if outcome is BuildOutcome.DEAD and not self._has_lost_own_work:
+            _abandon(self._hidden / f"work-{entry.token}", self._target)
+
+    def _build_under(self, claim: BuildClaim) -> bool:
+        """Returns whether this process has built the target. The claim is given up in any case."""
+        outcome: BuildOutcome | RemoteError = BuildOutcome.LOOK_AGAIN
+        try:
+            place, _ = last_claim(self._hidden, self._dead)
+            if place == claim.place and not self._is_done():
+                work = self._hidden / f"work-{claim.token}"
+                if _build(self._target, work, self._build, self._overwrite):
+                    outcome = BuildOutcome.BUILT
+                else:
+                    self._has_lost_own_work = True
+        except Exception as error:
+            outcome = RemoteError.of(error, _rank(), socket.gethostname())
+            raise
+        finally:
             try:
-                if last_claim(hidden, dead)[0] == place and not is_done():
-                    if lost_own_work := not _build(target, hidden / f"work-{claim.token}", build, overwrite):
-                        continue
-                    outcome = {"built": True}
-                    return
-            except Exception as error:
-                outcome = {"error": RemoteError.of(error, _rank(), socket.gethostname()).as_json()}
-                raise
+                _tidy(self._hidden, claim, self._target, everything=outcome is not BuildOutcome.LOOK_AGAIN)
             finally:
-                try:
-                    _tidy(hidden, claim, target, everything=bool(outcome))
-                finally:
-                    claim.release(outcome)
+                claim.release(outcome)
+        return outcome is BuildOutcome.BUILT
 
 
-def _claim(place: Path, target: Path) -> Claim | None:
+def _claim(place: Path, target: Path) -> BuildClaim | None:
     folder = target.parent
     try:
         if not exists(folder):
@@ -115,13 +140,11 @@ def _claim(place: Path, target: Path) -> Claim | None:
             if os.access(folder, os.W_OK) or not folder.exists():
                 break
         with swallow(FileExistsError, FileNotFoundError):  # another came first, or tidied up
-            return Claim(place)
+            return BuildClaim(place)
     except OSError as error:
-        step = (
-            "Give a path in a folder that you may write to"
-            if folder == target.parent
-            else "Have its owner remove it"
-        )
+        step = "Have its owner remove it"
+        if folder == target.parent:
+            step = "Give a path in a folder that you may write to"
         raise BadValue(
             f"nw.ensure cannot build {target}, because {folder} cannot be written ({error.strerror}). {step}."
         ) from None
@@ -137,13 +160,18 @@ def _make_like_parent(folder: Path) -> None:
 
 def _build(target: Path, work: Path, build: Callable[[Path], object], overwrite: bool) -> bool:
     """False if a process that took this one for dead has removed the work, which may then be partial."""
-    tmp, marker = work / "new" / target.name, work / "marker"
+    tmp = work / "new" / target.name
+    marker = work / "marker"
     try:
         for folder in work, tmp.parent:
             # In a folder such as /tmp, other users may add files but must not touch ours.
-            (Path.mkdir if work.parent.stat().st_mode & stat.S_ISVTX else _make_like_parent)(folder)
+            if work.parent.stat().st_mode & stat.S_ISVTX:
+                folder.mkdir()
+            else:
+                _make_like_parent(folder)
         marker.touch()
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        note_swallowed(error)
         return False
     try:
         with alone():
@@ -157,9 +185,10 @@ def _build(target: Path, work: Path, build: Callable[[Path], object], overwrite:
             return False
         if overwrite or not exists(target):
             _replace(tmp, target, work / "old")
-    except Exception:
+    except Exception as error:
         if marker.exists():
             raise
+        note_swallowed(error)
         return False
     return True
 
@@ -193,7 +222,9 @@ def _move(source: Path, place: Path) -> None:
 
 def _rank() -> int | None:
     with swallow(NodewiseError):
-        return placement.rank if (placement := locate()).world_size != 1 else None
+        placement = locate()
+        if placement.world_size != 1:
+            return placement.rank
     return None
 
 
@@ -209,7 +240,7 @@ def _discard(folder: Path) -> None:
         shutil.rmtree(doomed, ignore_errors=True)
 
 
-def _tidy(hidden: Path, claim: Claim, target: Path, *, everything: bool) -> None:
+def _tidy(hidden: Path, claim: BuildClaim, target: Path, *, everything: bool) -> None:
     try:
         _abandon(hidden / f"work-{claim.token}", target)
     finally:

@@ -1,5 +1,6 @@
 """Finds out, by looking, which ranks see the same storage at a path."""
 
+import functools
 import hashlib
 import os
 import random
@@ -15,6 +16,8 @@ from .._base.files import exists, names_in
 from .._collective.protocol.call import Call
 from .._collective.session import current
 
+_FIRST_TOKENS = 8  # So many ranks leave a token at first, and this many times more in each further try.
+
 
 @dataclass(frozen=True)
 class Filesystem:
@@ -29,7 +32,9 @@ def filesystem(path: str | os.PathLike[str]) -> Filesystem:
 def leaders(path: str | os.PathLike[str]) -> list[int]:
     """Collective: for each rank, the lowest rank that sees the same storage at its `path`."""
     session = current()
-    return find_leaders(session.call("filesystem"), Path(path).absolute()) if session.tree else [0]
+    if not session.tree:
+        return [0]
+    return find_leaders(session.call("filesystem"), Path(path).absolute())
 
 
 def find_leaders(call: Call, path: Path) -> list[int]:
@@ -40,7 +45,10 @@ def find_leaders(call: Call, path: Path) -> list[int]:
     # The first round also makes sure that what ranks did before the call, such as making the folder, is done.
     nonce, chosen, rank = call.round(None, _begin)
     folder, prefix = call.attempt(lambda: _anchor(path, nonce))
-    token, label, turns, found = folder / f"{prefix}{rank}", None, 8, None
+    token = folder / f"{prefix}{rank}"
+    label = None  # the name of the first token that this rank has seen
+    tokens = _FIRST_TOKENS
+    found = None
     try:
         while found is None:
             if rank in chosen:
@@ -48,9 +56,10 @@ def find_leaders(call: Call, path: Path) -> list[int]:
             call.round()
             if label is None:
                 label = _first_there(folder, [f"{prefix}{other}" for other in chosen])
-                label = label or (token.name if rank in chosen else None)
-            turns *= 8
-            chosen, found = call.round((label, turns), _tally)
+            if label is None and rank in chosen:
+                label = token.name
+            tokens *= _FIRST_TOKENS
+            chosen, found = call.round(label, functools.partial(_tally, tokens))
     except RankLost:
         # The lost rank cannot remove its own.
         _remove([name for name in names_in(folder) if name.startswith(prefix)], folder)
@@ -70,17 +79,21 @@ def _first_there(folder: Path, names: list[str]) -> str | None:
 
 
 def _begin(payloads: list[Any]) -> list[Any]:
-    nonce, chosen = secrets.token_hex(8), _sample(list(range(len(payloads))), 8)
+    nonce = secrets.token_hex(8)
+    chosen = _sample(list(range(len(payloads))), _FIRST_TOKENS)
     return [(nonce, chosen, rank) for rank in range(len(payloads))]
 
 
-def _tally(payloads: list[Any]) -> list[Any]:
-    labels = [label for label, _ in payloads]
-    if None in labels:
-        chosen = _sample([rank for rank, label in enumerate(labels) if label is None], payloads[0][1])
-        return [(chosen, None)] * len(labels)
-    lowest: dict[str, int] = {}
-    return [([], [lowest.setdefault(label, rank) for rank, label in enumerate(labels)])] * len(labels)
+def _tally(tokens: int, labels: list[str | None]) -> list[Any]:
+    """Each rank gets those who are to leave a token next, and every rank's leader once all have seen a token."""
+    unlabelled = [rank for rank, label in enumerate(labels) if label is None]
+    if unlabelled:
+        return [(_sample(unlabelled, tokens), None)] * len(labels)
+    lowest: dict[str | None, int] = {}
+    for rank, label in enumerate(labels):
+        lowest.setdefault(label, rank)
+    found = [lowest[label] for label in labels]
+    return [([], found)] * len(labels)
 
 
 def _sample(ranks: list[int], count: int) -> list[int]:

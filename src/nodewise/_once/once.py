@@ -31,7 +31,7 @@ def once(fn: Any = None, *, per: Per = "job", timeout: float | None = None) -> A
     every rank returns its leader's result. If a leader raises, every rank raises that. If a rank is gone,
     the others raise `RankLost`.
     """
-    timeout = optional_seconds(timeout, "timeout")
+    optional_seconds(timeout, "timeout")
     _check(per)
     if fn is None:
         return lambda fn: once(fn, per=per, timeout=timeout)
@@ -41,6 +41,8 @@ def once(fn: Any = None, *, per: Per = "job", timeout: float | None = None) -> A
         )
     name = f"once({_name_of(fn)}, per={_kind(per)})"
 
+    # A map's fingerprint covers the values that this closes over, so they stay as they were given. A function that
+    # was submitted before an upgrade carries this code, so the helpers that it calls keep their names.
     @functools.wraps(fn)
     def run_once(*args: Any, **kwargs: Any) -> Any:
         def lead() -> Any:
@@ -48,10 +50,12 @@ def once(fn: Any = None, *, per: Per = "job", timeout: float | None = None) -> A
                 return fn(*args, **kwargs)
 
         _check_nesting(per)
-        if not (session := current(timeout=timeout)).tree:
+        limit = optional_seconds(timeout, "timeout")
+        session = current(timeout=limit)
+        if not session.tree:
             with progress.paused:
                 return lead()
-        call = session.call(name, timeout=timeout)
+        call = session.call(name, timeout=limit)
         leader, followed = _gather(call, session, per)
         with progress.paused:
             if leader == session.rank:
@@ -79,7 +83,8 @@ def first(*, per: Per = "job", timeout: float | None = None) -> Iterator[None]:
     if FOLLOWING in open_blocks()[-1:]:  # the leaders have been through this block too
         yield
         return
-    if not (session := current(timeout=timeout)).tree:
+    session = current(timeout=timeout)
+    if not session.tree:
         with progress.paused, block(per):
             yield
         return
@@ -87,7 +92,8 @@ def first(*, per: Per = "job", timeout: float | None = None) -> Iterator[None]:
     leader, followed = _gather(call, session, per)
     with progress.paused:
         if leader != session.rank:
-            _catch_up(per, call.share(None, [leader], offer=False)[0], None)
+            [added] = call.share(None, [leader], offer=False)
+            _catch_up(per, added, None)
             with block(FOLLOWING):
                 yield
             return
@@ -113,7 +119,9 @@ def _name_of(fn: Any) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     name = getattr(fn, "__qualname__", type(fn).__qualname__)
-    return f"{name} of line {fn.__code__.co_firstlineno}" if name.endswith("<lambda>") else name
+    if name.endswith("<lambda>"):
+        return f"{name} of line {fn.__code__.co_firstlineno}"
+    return name
 
 
 def _check_nesting(per: Per) -> None:
@@ -136,7 +144,9 @@ def _gather(call: Call, session: Session, per: Per) -> tuple[int, bool]:
         leaders = find_leaders(call, per.path)
         return leaders[session.rank], leaders.count(leaders[session.rank]) > 1
     call.round()
-    return (0, True) if per == "job" else (session.node_ranks[0], len(session.node_ranks) > 1)
+    if per == "job":
+        return 0, True
+    return session.node_ranks[0], len(session.node_ranks) > 1
 
 
 def _watch_folder(per: Per | None) -> Callable[[], list[str] | None]:
@@ -146,8 +156,15 @@ def _watch_folder(per: Per | None) -> Callable[[], list[str] | None]:
     """
     if not isinstance(per, Filesystem):
         return lambda: None
-    path, old = per.path, set(names_in(per.path))
-    return lambda: [name for name in names_in(path) if name not in old][:MOST_NAMES] if exists(path) else None
+    path = per.path
+    old = set(names_in(path))
+
+    def additions() -> list[str] | None:
+        if not exists(path):
+            return None
+        return [name for name in names_in(path) if name not in old][:MOST_NAMES]
+
+    return additions
 
 
 def _catch_up(per: Per, added: list[str] | None, result: object) -> None:

@@ -78,7 +78,7 @@ def prepare_loader(
     if isinstance(loader, PreparedLoader):
         return loader
     ranks = session.current()
-    ranks.read_notes_with(compare)
+    ranks.read_attachments_with(compare)
     # This is the only draw. It is made where torch's loader would make it, so that the script's seed decides.
     generator = getattr(loader.sampler, "generator", None)
     if not isinstance(generator, torch.Generator):

@@ -82,7 +82,10 @@ class NodeMonitor:
         if not found and now - self._reported_at < self._period:
             return None
         self._reported_at = now
-        return NodeReport([(rank, _sample(watched)) for rank, watched in self._ranks.items()], found)
+        return NodeReport(self.samples(), found)
+
+    def samples(self) -> list[tuple[int, list[float]]]:
+        return [(rank, _sample(watched)) for rank, watched in self._ranks.items()]
 
     def _take_stacks(self, is_overdue: bool) -> list[tuple[int, str]]:
         found = []

@@ -1,6 +1,6 @@
 """What a rank tells its watcher: that it has moved on, and what it is spending its time on.
 
-The counters are a row of doubles. Under `nodewise run` they are in memory that the agent shares, so they can be read
+The counters are a row of doubles. In a job that is watched they lie on the rank's `board`, so they can be read
 while the rank is stopped or holds the GIL. Each call here takes well under a microsecond.
 """
 
@@ -43,9 +43,22 @@ class Sample(NamedTuple):
 
 
 INDEX = {name: index for index, name in enumerate(Sample._fields)}
-COMPUTE, DATA, OTHERS, PAUSED, _STATE, _SINCE, _PAUSES, _TICKS = range(8)
+# The states that a rank can be in. Each is the index of the counter for its seconds.
+COMPUTE = INDEX["compute"]
+DATA = INDEX["data"]
+OTHERS = INDEX["others"]
+PAUSED = INDEX["paused"]
+_STATE = INDEX["state"]
+_SINCE = INDEX["since"]
+_PAUSES = INDEX["pauses"]
+_TICKS = INDEX["ticks"]
 SIZE = 8 * len(INDEX)
-BATCH, REDUCTION = "batch", "reduction"
+
+# Marks, for `tick`.
+BATCH = "batch"
+REDUCTION = "reduction"
+
+STEPPED = "stepped"  # the news that the first step is over
 
 _SILENT_AFTER = 1.0  # seconds without the sampler's thread
 
@@ -66,17 +79,22 @@ _own = per_process(_Own())
 def tick(mark: Hashable = None) -> None:
     """Note progress. `mark` names something that a training loop repeats, such as `BATCH` or a call's line."""
     _own.counters[_TICKS] += 1
-    if (marks := _own.marks) is not None and mark is not None and not _own.counters[_PAUSES]:
-        marks[mark] += 1
-        if is_past_first_step(marks, mark):
-            _own.marks = None
-            put(has_stepped=True)
+    marks = _own.marks
+    if marks is None or mark is None or _own.counters[_PAUSES]:
+        return
+    marks[mark] += 1
+    if is_past_first_step(marks, mark):
+        _own.marks = None
+        put(has_stepped=True)
+        _tell(STEPPED, 0)
 
 
 def is_past_first_step(marks: Counter[Hashable], latest: Hashable) -> bool:
     """A step is over when something comes round again, or when gradients have been reduced for a batch."""
+    if latest == REDUCTION and marks[BATCH] > 0:
+        return True
     if latest in (REDUCTION, "should_stop"):
-        return marks[latest] >= 2 or (latest == REDUCTION and marks[BATCH] > 0)
+        return marks[latest] >= 2
     # Setting up may look at a batch or make a call twice, and trainers fetch one batch ahead.
     return marks[latest] >= 3
 
@@ -85,7 +103,7 @@ def has_stepped() -> bool:
     return _own.marks is None
 
 
-class _State:
+class _TimedBlock:
     """A block whose time counts as one kind. Only the main thread's time is split."""
 
     def __init__(self, kind: int) -> None:
@@ -95,8 +113,11 @@ class _State:
         if self._kind == PAUSED:
             _count_pause(1)
         if threading.get_ident() == _own.thread:
-            _own.outer.append(outer := int(_own.counters[_STATE]))
-            _switch(PAUSED if self._kind == DATA and outer == PAUSED else self._kind)
+            outer = int(_own.counters[_STATE])
+            _own.outer.append(outer)
+            # Waiting for data inside a pause, as for an evaluation in a `once` body, is part of that pause.
+            is_part_of_pause = self._kind == DATA and outer == PAUSED
+            _switch(PAUSED if is_part_of_pause else self._kind)
 
     def __exit__(self, *_: object) -> None:
         if threading.get_ident() == _own.thread and _own.outer:  # a forked child has left no state
@@ -105,15 +126,18 @@ class _State:
             _count_pause(-1)
 
 
-paused = _State(PAUSED)  # the stall clock stands: a `once`, `first` or `ensure` body, a save or a resume
-waiting_for_data = _State(DATA)
-waiting_for_others = _State(OTHERS)
+paused = _TimedBlock(PAUSED)  # the stall clock stands: a `once`, `first` or `ensure` body, a save or a resume
+waiting_for_data = _TimedBlock(DATA)
+waiting_for_others = _TimedBlock(OTHERS)
 
 
 def _switch(state: int) -> None:
-    counters, now = _own.counters, time.monotonic()
-    before, since = int(counters[_STATE]), counters[_SINCE]
-    counters[_STATE], counters[_SINCE] = state, now
+    counters = _own.counters
+    now = time.monotonic()
+    before = int(counters[_STATE])
+    since = counters[_SINCE]
+    counters[_STATE] = state
+    counters[_SINCE] = now
     counters[before] += now - since
 
 
@@ -146,7 +170,7 @@ def _tell(what: str, step: int) -> None:
 
 
 def listen(listener: Callable[[str, int], object]) -> None:
-    """Have `listener` called with "saved" or "resumed" and the step, and with the outcome."""
+    """Have `listener` called with "saved" or "resumed" and the step, with `STEPPED`, and with the outcome."""
     _own.listeners.append(listener)
 
 
@@ -159,9 +183,9 @@ def own() -> Sample:
     return Sample(*_own.counters)
 
 
-def share(fd: int, slot: int = 0) -> None:
+def share(fd: int) -> None:
     """Move the counters to the start of this file, and keep them there."""
-    shared = memoryview(mmap.mmap(fd, (slot + 1) * SIZE))[slot * SIZE :].cast("d")
+    shared = memoryview(mmap.mmap(fd, SIZE)).cast("d")
     put(sampled=time.monotonic())
     with _own.lock:
         shared[:] = array.array("d", _own.counters)
@@ -170,8 +194,10 @@ def share(fd: int, slot: int = 0) -> None:
 
 def up_to_date(counters: Sequence[float]) -> Sample:
     """A rank's counters as its own node reads them, with the state that it is in counted up to now."""
-    sample, values, now = Sample(*counters), list(counters), time.monotonic()
-    if sample.since:
+    sample = Sample(*counters)
+    values = list(counters)
+    now = time.monotonic()
+    if sample.since:  # Otherwise the rank has yet to take up its board.
         values[int(sample.state)] += now - sample.since
         values[INDEX["is_silent"]] = float(now - sample.sampled > _SILENT_AFTER)
     return Sample(*values)

@@ -10,7 +10,8 @@ from .progress import Sample
 from .stalls import Samples
 
 # Seconds between writes, with something new to say and without.
-_WITH_NEWS, _WITHOUT_NEWS = 1.0, 10.0
+_WITH_NEWS = 1.0
+_WITHOUT_NEWS = 10.0
 
 
 class Recorder:

@@ -14,15 +14,18 @@ from .._base.files import names_in, read_start, replace
 from .._base.waiting import polling
 from .._jobs import contents, record
 
-_QUESTION, _ANSWER = "stacks-wanted-", "stacks-"
-_PAUSE, _ANSWER_WITHIN = 1.0, 20.0  # seconds
+_QUESTION = "stacks-wanted-"
+_ANSWER = "stacks-"
+_PAUSE = 1.0  # seconds between looks for a question
+_ANSWER_WITHIN = 20.0
 _LARGEST = 64 << 20  # bytes of an answer
 
 
 def ask_for_stacks(folder: Path) -> str | None:
     """The stacks of the job's ranks or tasks, or None if nothing in the job answers in time."""
     token = secrets.token_hex(8)
-    question, answer = folder / (_QUESTION + token), folder / (_ANSWER + token)
+    question = folder / (_QUESTION + token)
+    answer = folder / (_ANSWER + token)
     contents.make(folder)
     replace(question, b"")
     try:
@@ -39,7 +42,8 @@ def ask_for_stacks(folder: Path) -> str | None:
 @contextlib.contextmanager
 def answering(stacks: Callable[[], str], folder: Path | None = None) -> Iterator[None]:
     """Inside the block, a thread answers with `stacks()`. The default folder is that of this Slurm job."""
-    place, over = folder or record.own_folder(), threading.Event()
+    place = folder or record.own_folder()
+    over = threading.Event()
 
     def serve(place: Path) -> None:
         answered: set[str] = set()

@@ -24,11 +24,15 @@ def behind(samples: Samples) -> list[int]:
     answering = {rank: one for rank, one in running.items() if not (one.is_silent or one.is_stopped)}
     busy = {rank: one for rank, one in answering.items() if not is_waiting(one)}
     silent = [rank for rank in running if rank not in answering]
-    if silent and len(busy) == len(answering) and len({one.issued for one in busy.values()}) <= 1:
-        return sorted(silent)  # a torch without a flight recorder does not show that DDP waits
-    candidates = busy or ({} if silent else answering)
+    all_look_alike = len(busy) == len(answering) and len({one.issued for one in busy.values()}) <= 1
+    if silent and all_look_alike:
+        return sorted(silent)  # A torch without a flight recorder does not show that DDP waits.
+    candidates = busy
+    if not busy and not silent:  # All wait, so the one that has begun the fewest collectives is behind.
+        candidates = answering
     fewest = min((one.issued for one in candidates.values()), default=0)
-    return sorted([*silent, *(rank for rank, one in candidates.items() if one.issued == fewest)])
+    last = [rank for rank, one in candidates.items() if one.issued == fewest]
+    return sorted(silent + last)
 
 
 def is_excused(sample: Sample) -> bool:
@@ -77,7 +81,9 @@ class StallClock:
         self.has_stepped |= any(sample.has_stepped for sample in samples.values())
         if self.has_moved:
             self.longest = max(self.longest, self.quiet)
-            self.quiet, self.waited, self.behind = 0, 0, []
+            self.quiet = 0
+            self.waited = 0
+            self.behind = []
             return
         laggards = behind(samples)
         self.behind = [rank for rank in laggards if not is_excused(samples[rank])] or laggards

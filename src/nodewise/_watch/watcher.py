@@ -5,8 +5,8 @@ It runs inside its owner's loop, so it never waits, neither for the scheduler no
 
 import enum
 import math
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from .._base import variables
@@ -14,8 +14,9 @@ from .._base.debug import debug
 from .._base.text import duration, name_ranks
 from .._base.waiting import AwakeClock
 from .._jobs import record
+from .._recovery.background import in_background
 from .._recovery.requeue import seconds_left
-from . import stacks, stalls, stragglers
+from . import stalls, stragglers
 from .progress import Sample
 from .recorder import Recorder
 
@@ -60,41 +61,23 @@ def stall_limit(given: float | None = None) -> float:
     return variables.seconds("NODEWISE_STALL_AFTER", math.inf)
 
 
-class _Patience:
-    """How long a job that was warned may stand still. A thread asks the scheduler, which can take a minute."""
-
-    def __init__(self) -> None:
-        self.seconds = _LONGEST_PATIENCE
-        threading.Thread(target=self._ask, name="nodewise-time-left", daemon=True).start()
-
-    def _ask(self) -> None:
-        left = seconds_left()
-        self.seconds = _PATIENCE_WITH_NO_DEADLINE if left is None else min(_LONGEST_PATIENCE, left / 2)
-
-
 class Watcher:
     def __init__(
-        self,
-        limit: float,
-        writer: record.Writer,
-        restart: int,
-        say: Callable[[str], object],
-        period: float = _PERIOD,
+        self, limit: float, writer: record.Writer, restart: int, say: Callable[[str], object]
     ) -> None:
         self.samples: dict[int, Sample] = {}  # of the ranks that run, for the job's monitor to fill
         self.clock = stalls.StallClock()
         self._limit = limit
         self._say = say
-        self._period = period
         self._recorder = Recorder(writer, restart)
         self._stragglers = stragglers.Stragglers()
         self._hosts: Sequence[str] = ()
         self._latest: dict[int, Sample] = {}  # of the ranks that have ended too
         self._is_reported = False  # whether the present stall is
         self._phase = _Phase.UNWARNED
-        self._patience: _Patience | None = None
+        self._time_left: Future[int | None] | None = None  # The scheduler can take a minute to answer.
         # These times are on a clock that stands while this process is stopped.
-        self._awake = AwakeClock(period)
+        self._awake = AwakeClock(_PERIOD)
         self._looked_at = 0.0
         self._moved_at = 0.0
         self._warned_at = 0.0
@@ -114,8 +97,6 @@ class Watcher:
         """What rank 0's `progress.listen` has heard."""
         self._recorder.hear_news(what, step)
 
-    note = hear_news
-
     def add_event(self, kind: str, message: str, rank: int | None = None, host: str | None = None) -> None:
         self._recorder.add_event(record.event(kind, message, rank, host))
 
@@ -129,7 +110,7 @@ class Watcher:
         """Call this often. `cut_for()` is how long a node has been out of touch, and then nothing can be judged."""
         now = self._awake()
         passed = now - self._looked_at
-        if passed < self._period:
+        if passed < _PERIOD:
             return None
         self._looked_at = now
         cut = cut_for()
@@ -140,7 +121,7 @@ class Watcher:
         if self.clock.has_moved:
             self._see_progress(now)
             return None
-        if now - self._moved_at > 2 * self._period and any(map(stalls.is_waiting, self.samples.values())):
+        if now - self._moved_at > 2 * _PERIOD and any(map(stalls.is_waiting, self.samples.values())):
             self._last_wait = _Wait(self._moved_at, now, self.clock.behind)
         if self.clock.behind and self.clock.quiet:
             return self._verdict(now)
@@ -153,11 +134,6 @@ class Watcher:
         self._say(stacks)
         self.add_event("stall", line, stall.ranks[0], self._hosts[stall.ranks[0]])
         return stall._replace(message=line)
-
-    def report(self, stall: Stall, found: Mapping[int, str]) -> Stall:
-        if len(stall.ranks) == len(found) > 1:
-            stall = stall._replace(ranks=stacks.odd_ones(found))
-        return self.announce(stall, stacks.show(found, self._hosts))
 
     def line(self, stall: Stall) -> str:
         if len(stall.ranks) <= _MOST_NAMED_ALONE:
@@ -229,11 +205,20 @@ class Watcher:
         since_warning = now - self._warned_at
         if since_warning < _ASK_AFTER:
             return False
-        if self._patience is None:
-            self._patience = _Patience()
-        if since_warning < self._patience.seconds:
+        if since_warning < self._patience():
             return False
         return self.clock.is_unusual(self.clock.quiet, _HUNG_AT_WARNING)
+
+    def _patience(self) -> float:
+        """How long a job that was warned may stand still. Until the scheduler has answered, the longest."""
+        if self._time_left is None:
+            self._time_left = in_background("nodewise-time-left", seconds_left)
+        if not self._time_left.done():
+            return _LONGEST_PATIENCE
+        left = self._time_left.result()
+        if left is None:
+            return _PATIENCE_WITH_NO_DEADLINE
+        return min(_LONGEST_PATIENCE, left / 2)
 
     def _stall(self, ending: str, *, is_fatal: bool = False, wants_requeue: bool = False) -> Stall:
         self._is_reported = True

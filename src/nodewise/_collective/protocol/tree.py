@@ -17,29 +17,56 @@ from typing import Any, NamedTuple
 
 from ..._base import sockets
 from ..._base.connection import Connection
-from ..._base.debug import swallow
+from ..._base.debug import debug, note_swallowed, swallow
 from ..._base.pickling import in_parts
 from ..._base.remote_errors import RemoteError
-from .rounds import Arrival, Combine, Key, Notes, RoundResult, Rounds
+from .messages import (
+    START,
+    Arrival,
+    Arrivals,
+    BellRung,
+    CancelRound,
+    Completed,
+    Departures,
+    FinalCount,
+    FinalCounts,
+    JobFailure,
+    RankLeft,
+    RankRaised,
+    RootRaised,
+    RoundKey,
+    RoundResult,
+    TimeIsUp,
+    TreeMessage,
+)
+from .rounds import Attachments, Combine, Rounds
 
 _BATCH_FOR = 0.1  # how long arrivals wait at a relay for the rest of its subtree
 _FAREWELL = 5.0  # how long a closing rank waits for its neighbours to take its last words
 
 
-class JobFailure(NamedTuple):
-    """What ended the job. `rank` is None if no one rank is to blame."""
+class Turn(NamedTuple):
+    """This rank's latest round on a channel."""
 
-    message: str
-    rank: int | None = None
-    host: str | None = None
-    is_node_lost: bool = False
+    number: int
+    is_waiting: bool
+
+
+class _Attendance(NamedTuple):
+    """A channel's latest round, and how many ranks of this subtree have come to it."""
+
+    number: int
+    ranks: int
 
 
 class Neighbour:
     """A rank's parent or child in the tree."""
 
     def __init__(self, connection: Connection, rank: int, host: str) -> None:
-        self.connection, self.sock, self.rank, self.host = connection, connection.sock, rank, host
+        self.connection = connection
+        self.sock = connection.sock
+        self.rank = rank
+        self.host = host
         # Keepalive pauses while sent data awaits its answer, so a second, idle connection does the watching.
         self.lifeline: socket.socket | None = None
         self.ranks = {rank}  # all that are reached through a child
@@ -47,26 +74,28 @@ class Neighbour:
 
 class Tree:
     def __init__(self, rank: int, size: int, host: str, parent: Neighbour | None) -> None:
-        self.rank, self.host, self.parent = rank, host, parent
+        self.rank = rank
+        self.host = host
+        self.parent = parent
         self.failure: JobFailure | None = None
         self.failed = threading.Event()
         self.finished = False  # whether this rank has said so
         self.told: set[int | None] = set()  # the ranks that RankLost has named in the main thread lately
-        # For each NCCL group, a rank that has ended and the number of collectives that it made there.
-        self.ended: dict[Hashable, tuple[int, int]] = {}
-        self.notes: SimpleQueue[Any] = SimpleQueue()  # from `note_up` and `note_down`
+        self.ended: dict[Hashable, FinalCount] = {}  # for each NCCL group, of the first rank that has ended
         self.attached: deque[Any] = deque(maxlen=1000)  # to go along with the next round on the main channel
-        self.read_attached: Callable[[Notes], object] = lambda notes: None
-        self.latest: dict[str, tuple[int, bool]] = {}  # per channel: this rank's round, and whether it waits
+        self.read_attached: Callable[[Attachments], object] = lambda attachments: None
+        self.latest: dict[str, Turn] = {}  # by channel
         self.idle = threading.Event()  # nobody needs this process any more
-        self._rounds = None if parent else Rounds(size, lambda notes: self.read_attached(notes))
+        self._rounds: Rounds | None = None  # only at the root
+        if parent is None:
+            self._rounds = Rounds(size, lambda attachments: self.read_attached(attachments))
         self.bells: dict[str, Callable[[int], object]] = {}  # what `ring` calls; it must not block
         self._rung: dict[str, int] = {}
         self._children: dict[int, Neighbour] = {}
         self._members = {rank}  # of this subtree
         self._left: set[int] = set()
-        self._batches: dict[Key, list[Arrival]] = {}
-        self._counts: dict[str, tuple[int, int]] = {}  # per channel: the latest round, and arrivals at it
+        self._batches: dict[RoundKey, list[Arrival]] = {}
+        self._attendance: dict[str, _Attendance] = {}  # by channel
         self._inboxes: dict[str, SimpleQueue[RoundResult | None]] = {}
         self._work: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._wake, self._woken = map(sockets.private, socket.socketpair())
@@ -104,69 +133,62 @@ class Tree:
         self._members.add(child.rank)
         self._watch(child.sock, child)
         if self.failure:
-            self._send(child, "fail", self.failure)
+            self._send(child, self.failure)
 
     def attach_lifeline(self, rank: int, sock: socket.socket) -> None:
-        if child := self._children.get(rank):
+        child = self._children.get(rank)
+        if child:
             child.lifeline = sock
             self._watch(sock, child)
         else:
             sock.close()
 
-    def arrive(self, key: Key, arrivals: list[Arrival], combine: Combine | None = None) -> None:
+    def arrive(self, key: RoundKey, arrivals: list[Arrival], combine: Combine | None = None) -> None:
+        """A relay holds arrivals back until its whole subtree has come, or until its next tick."""
         if self._rounds:
             self._announce(self._rounds.arrive(key, arrivals, time.monotonic(), combine))
             return
         self._batches.setdefault(key, []).extend(arrivals)
-        number, count = self._counts.get(key[0], (-1, 0))
-        if key[1] >= number:
-            count = len(arrivals) + (count if key[1] == number else 0)
-            self._counts[key[0]] = key[1], count
-        if count >= len(self._members):
+        latest = self._attendance.get(key.channel, _Attendance(-1, 0))
+        if key.number > latest.number:
+            latest = _Attendance(key.number, len(arrivals))
+        elif key.number == latest.number:
+            latest = _Attendance(key.number, latest.ranks + len(arrivals))
+        self._attendance[key.channel] = latest
+        if latest.ranks >= len(self._members):
             self._send_up()
 
-    def cancel(self, key: Key, kind: str, detail: Any) -> None:
+    def cancel(self, key: RoundKey, verdict: RankRaised | TimeIsUp | RankLeft) -> None:
         if self._rounds:
-            self._announce(self._rounds.cancel(key, kind, detail))
+            self._announce(self._rounds.cancel(key, verdict))
         else:
-            self._send_up("cancel", key, kind, detail)
+            self._send_up(CancelRound(key, verdict))
 
     def leave(self, ranks: dict[int, str], but_for_threads: bool = False) -> None:
-        self._left.update([] if but_for_threads else ranks)
+        if not but_for_threads:
+            self._left.update(ranks)
         if self._rounds:
             self._announce(self._rounds.leave(ranks, but_for_threads))
         else:
-            self._send_up("leave", ranks, but_for_threads)
+            self._send_up(Departures(ranks, but_for_threads))
         if len(self._left) >= len(self._members):
             self.idle.set()
 
-    def end(self, counts: dict[Hashable, tuple[int, int]]) -> None:
+    def end(self, counts: dict[Hashable, FinalCount]) -> None:
         """Tell all ranks. Only the first to end in each group counts."""
-        if news := {group: count for group, count in counts.items() if group not in self.ended}:
-            self.ended = self.ended | news
-            for link in set(self._links.values()):
-                self._send(link, "end", news)
-
-    def note_up(self, note: Any) -> None:
-        """Tell the root something, outside any round."""
-        if self.parent:
-            self._send(self.parent, "note_up", note)
-        else:
-            self.notes.put(note)
-
-    def note_down(self, note: Any) -> None:
-        """Tell this rank's subtree something, outside any round."""
-        self.notes.put(note)
-        for child in self._children.values():
-            self._send(child, "note_down", note)
+        fresh = {group: count for group, count in counts.items() if group not in self.ended}
+        if fresh:
+            self.ended = (
+                self.ended | fresh
+            )  # It is replaced and not changed, because another thread reads it.
+            self._spread(FinalCounts(fresh))
 
     def ring(self, bell: str, number: int) -> None:
         """Call all ranks to a meeting, outside any round. Each hears a number once, however many ranks ring it."""
         if number <= self._rung.get(bell, 0):
             return
         self._rung[bell] = number
-        for link in set(self._links.values()):
-            self._send(link, "ring", bell, number)
+        self._spread(BellRung(bell, number))
         if bell in self.bells:
             self.bells[bell](number)
 
@@ -174,8 +196,8 @@ class Tree:
         """Only the first failure counts: later ones are its victims."""
         if self.failure:
             return
-        for link in set(self._links.values()):
-            self._send(link, "fail", failure)
+        debug(f"the job has failed: rank={failure.rank}, host={failure.host}, lost={failure.is_node_lost}")
+        self._spread(failure)
         self._stop_waiters(failure)
         self.failed.set()
         self.idle.set()
@@ -202,15 +224,17 @@ class Tree:
             self._woken.close()
 
     def _step(self) -> None:
-        for fd, events in self._poll.poll(1000 * (_BATCH_FOR if self._batches or self._close_by else 1)):
+        pause = _BATCH_FOR if self._batches or self._close_by else 1
+        for fd, events in self._poll.poll(1000 * pause):
             if fd == self._woken.fileno():
                 self._woken.recv(4096)
                 while self._work:
                     action, arguments = self._work.popleft()
                     action(*arguments)
-            elif link := self._links.get(fd):
-                self._serve(link, fd, events)
-        if (now := time.monotonic()) >= self._next_tick:
+            elif fd in self._links:
+                self._serve(self._links[fd], fd, events)
+        now = time.monotonic()
+        if now >= self._next_tick:
             self._next_tick = now + _BATCH_FOR
             if self._rounds:
                 self._announce(self._rounds.notices(now))
@@ -234,39 +258,61 @@ class Tree:
         except BlockingIOError:
             return
         except OSError as error:
+            note_swallowed(error)
             self._lose(link, silent=not isinstance(error, ConnectionError))
         for body in bodies:
-            self._handle(link, *pickle.loads(body))
+            self._handle(link, pickle.loads(body))
 
-    def _handle(self, link: Neighbour, kind: str, *fields: Any) -> None:
-        if kind == "arrive" and fields[0][0] == "start":  # this is how a rank learns its subtree
-            link.ranks |= {arrival[0] for arrival in fields[1]}
-            self._members |= link.ranks
-        if kind == "result":
-            self._announce([RoundResult(*fields)])
-        else:
-            getattr(self, kind)(*fields)  # one of the methods for `post`
+    def _handle(self, link: Neighbour, message: TreeMessage) -> None:
+        match message:
+            case Arrivals(key, arrivals):
+                if key.channel == START:  # This is how a rank learns its subtree.
+                    link.ranks |= {arrival.rank for arrival in arrivals}
+                    self._members |= link.ranks
+                self.arrive(key, arrivals)
+            case RoundResult():
+                self._announce([message])
+            case CancelRound(key, verdict):
+                self.cancel(key, verdict)
+            case Departures(ranks, but_for_threads):
+                self.leave(ranks, but_for_threads)
+            case JobFailure():
+                self.fail(message)
+            case FinalCounts(counts):
+                self.end(counts)
+            case BellRung(bell, number):
+                self.ring(bell, number)
 
     def _announce(self, results: list[RoundResult]) -> None:
-        for key, kind, detail in results:
-            if kind == "broken":
-                kind, detail = "raised", RemoteError.of(detail, self.rank, self.host)
-            alike = [] if kind == "ok" else in_parts(("result", key, kind, detail))
-            for child in self._children.values():
+        for key, verdict in results:
+            if isinstance(verdict, RootRaised):
+                verdict = RankRaised(RemoteError.of(verdict.error, self.rank, self.host))
+            if isinstance(verdict, Completed):
                 # A large value that many ranks share is in memory only once, and is sent to each child once.
-                parts = alike or in_parts(("result", key, kind, {rank: detail[rank] for rank in child.ranks}))
-                self._post(child, parts)
+                for child in self._children.values():
+                    theirs = {rank: verdict.values[rank] for rank in child.ranks}
+                    self._send(child, RoundResult(key, Completed(theirs)))
+                verdict = Completed({self.rank: verdict.values[self.rank]})
+            else:
+                parts = in_parts(RoundResult(key, verdict))
+                for child in self._children.values():
+                    self._post(child, parts)
             if self.rank not in self._left:
-                self.inbox(key[0]).put(RoundResult(key, kind, detail[self.rank] if kind == "ok" else detail))
+                self.inbox(key.channel).put(RoundResult(key, verdict))
 
-    def _send_up(self, *message: Any) -> None:
+    def _send_up(self, message: TreeMessage | None = None) -> None:
+        """The arrivals that were held back go first, so that the root sees each rank's deeds in order."""
         assert self.parent
         for key in sorted(self._batches):
-            self._send(self.parent, "arrive", key, self._batches.pop(key))
-        if message:
-            self._send(self.parent, *message)
+            self._send(self.parent, Arrivals(key, self._batches.pop(key)))
+        if message is not None:
+            self._send(self.parent, message)
 
-    def _send(self, link: Neighbour, *message: Any) -> None:
+    def _spread(self, message: TreeMessage) -> None:
+        for link in set(self._links.values()):
+            self._send(link, message)
+
+    def _send(self, link: Neighbour, message: TreeMessage) -> None:
         self._post(link, in_parts(message))
 
     def _post(self, link: Neighbour, parts: list[memoryview]) -> None:
@@ -276,8 +322,11 @@ class Tree:
                 self._after_writing(link)
 
     def _after_writing(self, link: Neighbour) -> None:
-        self._poll.modify(link.sock, select.POLLIN | (select.POLLOUT if link.connection.outbox else 0))
-        if self._close_by and not link.connection.outbox:
+        if link.connection.outbox:
+            self._poll.modify(link.sock, select.POLLIN | select.POLLOUT)
+            return
+        self._poll.modify(link.sock, select.POLLIN)
+        if self._close_by:
             # Closing with unread input would reset the connection, and our last words could be lost.
             with swallow(OSError):
                 link.sock.shutdown(socket.SHUT_WR)
@@ -290,7 +339,9 @@ class Tree:
     def _lose(self, link: Neighbour, *, silent: bool) -> None:
         self._unwatch(link.sock, link.lifeline)
         self._children.pop(link.rank, None)
-        if self._close_by or self._left >= (self._members if link is self.parent else link.ranks):
+        # A link is needed until the ranks below it have left. For the link to the parent, those are this subtree's.
+        below = self._members if link is self.parent else link.ranks
+        if self._close_by or below <= self._left:
             return
         how = "its process ended without a clean finish: look in its log for a kill, a crash or a lack of memory"
         if silent:

@@ -8,9 +8,11 @@ from typing import Any
 from ..._base import sockets
 from ..._base.connection import Connection, Server, Service
 from ..._base.text import warn
-from ..protocol.tree import JobFailure, Neighbour, Tree
+from ..protocol.messages import JobFailure
+from ..protocol.tree import Neighbour, Tree
 from .secret import REMEDY
 
+PROTOCOL = 3  # of the messages in the tree. A greeting that names none is of an earlier one.
 FAN_OUT = 32  # children per rank: two levels hold 1,057 ranks, with 66 sockets each at most
 # After a refusal, this many seconds pass before the start fails, so that ranks which come later learn why too.
 _AFTER_A_REFUSAL = 10.0
@@ -34,7 +36,7 @@ class Admission:
         self._lock = threading.Lock()
         self._has_refused = False
         self._closed = threading.Event()
-        self._server = Server(listener, service, self._admit, self._give_up, self._note_refusal)
+        self._server = Server(listener, service, self._admit, self._give_up, self._on_refusal)
 
     def close(self) -> None:
         self._closed.set()
@@ -46,7 +48,7 @@ class Admission:
             tree.fail, JobFailure(f"The job cannot start, because rank {tree.rank} on {tree.host} {problem}")
         )
 
-    def _note_refusal(self, address: str) -> None:
+    def _on_refusal(self, address: str) -> None:
         with self._lock:
             if self._has_refused:
                 return
@@ -63,14 +65,15 @@ class Admission:
     def _admit(self, connection: Connection) -> bool:
         tree = self._tree
         hello = json.loads(connection.receive())
-        answer = {"rank": tree.rank, "host": tree.host}
+        answer = {"rank": tree.rank, "host": tree.host, "protocol": PROTOCOL}
         if hello.get("lifeline"):
             sockets.keep_alive(connection.sock, idle_only=True)
             connection.send(b"{}")
             tree.post(tree.attach_lifeline, hello["rank"], connection.sock)
             return True
         if tree.parent is None:
-            peer, own = connection.sock.getpeername()[0], connection.sock.getsockname()[0]
+            peer = connection.sock.getpeername()[0]
+            own = connection.sock.getsockname()[0]
             # Others reach a rank on this node where they reached us, which may not be where it did.
             answer.update(self._place(hello, sockets.LOOPBACK if peer == own else sockets.plain(peer)))
         if "refused" in answer or "go" in answer:
@@ -82,23 +85,38 @@ class Admission:
         return True
 
     def _place(self, hello: dict[str, Any], address: str) -> dict[str, Any]:
-        rank, host, problem = hello["rank"], hello["host"], None
+        """What the root adds to its answer: a refusal, the relay to go to, or nothing for a child of its own."""
         with self._lock:
-            if hello["size"] != self._size:
-                problem = (
-                    f"Rank {rank} on {host} has a world size of {hello['size']}, but rank {self._tree.rank} on "
-                    f"{self._tree.host} has {self._size}. Set WORLD_SIZE alike on all ranks."
-                )
-            elif rank in self._hosts:
-                problem = (
-                    f"Two processes say that they are rank {rank}, on {self._hosts[rank]} and on {host}. Give each "
-                    "rank its own RANK, and each job its own MASTER_PORT or NODEWISE_RENDEZVOUS. A rank's child "
-                    "process must make no collective call."
-                )
+            problem = self._objection(hello)
             if problem:
                 self._tree.post(self._tree.fail, JobFailure(problem))
                 return {"refused": problem}
-            self._hosts[rank] = host
+            self._hosts[hello["rank"]] = hello["host"]
+            # The first FAN_OUT to come are the root's children, the next are the children of the first, and so on.
+            batch = len(self._relays) // FAN_OUT
             self._relays.append((address, hello["port"]))
-            parent = (len(self._relays) - 1) // FAN_OUT
-            return {"go": self._relays[parent - 1]} if parent else {}
+            if batch == 0:
+                return {}
+            return {"go": self._relays[batch - 1]}
+
+    def _objection(self, hello: dict[str, Any]) -> str | None:
+        rank = hello["rank"]
+        host = hello["host"]
+        if hello.get("protocol") != PROTOCOL:
+            return other_version(rank, host)
+        if hello["size"] != self._size:
+            return (
+                f"Rank {rank} on {host} has a world size of {hello['size']}, but rank {self._tree.rank} on "
+                f"{self._tree.host} has {self._size}. Set WORLD_SIZE alike on all ranks."
+            )
+        if rank in self._hosts:
+            return (
+                f"Two processes say that they are rank {rank}, on {self._hosts[rank]} and on {host}. Give each "
+                "rank its own RANK, and each job its own MASTER_PORT or NODEWISE_RENDEZVOUS. A rank's child "
+                "process must make no collective call."
+            )
+        return None
+
+
+def other_version(rank: int, host: str) -> str:
+    return f"Rank {rank} on {host} runs another version of nodewise. Install the same one on all nodes."

@@ -4,19 +4,17 @@ import contextlib
 import errno
 import hmac
 import json
-import math
 import os
 import secrets
 import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from ..._base import sockets
 from ..._base.connection import Connection, Forged, Service, authenticate, read_banner
-from ..._base.debug import swallow
+from ..._base.debug import note_swallowed, swallow
 from ..._base.errors import NodewiseError, RankLost, TimedOut, shortage
 from ..._base.sockets import Endpoint
 from ..._base.text import warn
@@ -24,6 +22,7 @@ from ..._base.waiting import Notices, polling
 from ..._placement.cpus import affinity
 from ..._placement.placement import Placement
 from ..protocol.call import Call
+from ..protocol.messages import START
 from ..protocol.tree import Neighbour, Tree
 from . import admission
 from .rendezvous import Rendezvous
@@ -49,11 +48,25 @@ class _Entry(NamedTuple):
     root_address: str | None = None
 
 
+class _Whereabouts(NamedTuple):
+    """What each rank says of itself in the first round."""
+
+    host: str
+    node: int | None  # if its launcher says
+    address: str  # from which it reached its parent
+    root_address: str | None  # at which it found the root; None for the root itself
+    mask: frozenset[int]
+
+
 def join(
     placement: Placement, size: int, rendezvous: Rendezvous, timeout: float | None
 ) -> tuple[Tree, Roster]:
-    limit = min(sockets.connect_timeout(), math.inf if timeout is None else timeout)
-    host, listener, secret = sockets.host_name(), None, job_secret()
+    limit = sockets.connect_timeout()
+    if timeout is not None:
+        limit = min(limit, timeout)
+    host = sockets.host_name()
+    secret = job_secret()
+    listener = None
     sockets.lost_after()  # refuse a bad value here, not in a thread
     with contextlib.ExitStack() as stack:
         if rendezvous.is_root:
@@ -63,7 +76,13 @@ def join(
             if size > admission.FAN_OUT + 1:  # this rank may have to relay for others
                 listener = stack.enter_context(sockets.listen(local=rendezvous.local))
             port = listener and listener.getsockname()[1]
-            hello = {"rank": placement.rank, "host": host, "size": size, "port": port}
+            hello = {
+                "rank": placement.rank,
+                "host": host,
+                "size": size,
+                "port": port,
+                "protocol": admission.PROTOCOL,
+            }
             root, name = _find_root(rendezvous, secret, placement.rank, limit)
             entry = _enter(root, Service(name, secret), hello)
         address = entry.parent.sock.getsockname()[0] if entry.parent else sockets.LOOPBACK
@@ -75,8 +94,8 @@ def join(
                     listener, tree, service, size, has_unique_name=rendezvous.has_unique_name
                 )
                 stack.callback(door.close)
-            facts = host, placement.node_rank, address, entry.root_address, affinity()
-            call = Call(tree, [], "start-up", "start", 0, limit)
+            facts = _Whereabouts(host, placement.node_rank, address, entry.root_address, affinity())
+            call = Call(tree, [], "start-up", START, 0, limit)
             call.advice = rendezvous.advice
             hosts, nodes, address, masks, nonce = call.round(facts, _introduce)
         except BaseException:
@@ -85,33 +104,46 @@ def join(
     return tree, Roster(hosts, nodes, address, masks, hmac.digest(secret, nonce, "sha256"))
 
 
-def _introduce(facts: list[Any]) -> list[Any]:
-    hosts, nodes, addresses, root_addresses, masks = map(list, zip(*facts, strict=True))
-    if None in nodes or set(nodes) != set(range(len(set(nodes)))):
-        labels = hosts if None in nodes else nodes
-        order = {label: index for index, label in enumerate(dict.fromkeys(labels))}
-        nodes = [order[label] for label in labels]
-    # On the root's own node its name may resolve to an address that no other node can reach. So its ranks are
-    # where a rank from another node found the root.
-    root_node = nodes[root_addresses.index(None)]
-    found = sorted((node == root_node, rank) for rank, node in enumerate(nodes) if root_addresses[rank])
-    outside = next(
-        filterfalse(sockets.is_loopback, (root_addresses[rank] for _, rank in found)), sockets.LOOPBACK
-    )
-    by_node: dict[int, list[frozenset[int]]] = {}
-    for node, mask in zip(nodes, masks, strict=True):
-        by_node.setdefault(node, []).append(mask)
+def _introduce(ranks: list[_Whereabouts]) -> list[Any]:
+    """For each rank: all hosts, all nodes, its own address, its node's masks, and the job's nonce."""
+    hosts = [one.host for one in ranks]
+    nodes = _number_nodes(ranks)
+    root_node = next(node for one, node in zip(ranks, nodes, strict=True) if one.root_address is None)
+    root_address = _root_address(ranks, nodes, root_node)
+    masks: dict[int, list[frozenset[int]]] = {}
+    for one, node in zip(ranks, nodes, strict=True):
+        masks.setdefault(node, []).append(one.mask)
     nonce = secrets.token_bytes(32)
-    return [
-        (
-            hosts,
-            nodes,
-            outside if node == root_node or sockets.is_loopback(address) else address,
-            by_node[node],
-            nonce,
-        )
-        for node, address in zip(nodes, addresses, strict=True)
-    ]
+    answers = []
+    for one, node in zip(ranks, nodes, strict=True):
+        is_beside_root = node == root_node or sockets.is_loopback(one.address)
+        address = root_address if is_beside_root else one.address
+        answers.append((hosts, nodes, address, masks[node], nonce))
+    return answers
+
+
+def _number_nodes(ranks: list[_Whereabouts]) -> list[int]:
+    """The launcher's numbers if they run from 0 without a gap. Otherwise nodes are numbered as they first appear."""
+    given = [one.node for one in ranks if one.node is not None]
+    labels: list[Any] = given
+    if len(given) < len(ranks):
+        labels = [one.host for one in ranks]
+    elif set(given) == set(range(len(set(given)))):
+        return given
+    order = {label: index for index, label in enumerate(dict.fromkeys(labels))}
+    return [order[label] for label in labels]
+
+
+def _root_address(ranks: list[_Whereabouts], nodes: list[int], root_node: int) -> str:
+    """On the root's own node, its name may resolve to an address that no other node can reach.
+
+    So the address at which a rank from another node found the root is preferred.
+    """
+    elsewhere = [one for one, node in zip(ranks, nodes, strict=True) if node != root_node]
+    for one in [*elsewhere, *ranks]:
+        if one.root_address and not sockets.is_loopback(one.root_address):
+            return one.root_address
+    return sockets.LOOPBACK
 
 
 def _open(rendezvous: Rendezvous, stack: contextlib.ExitStack) -> tuple[socket.socket, str]:
@@ -146,21 +178,30 @@ def _refuse_twin(host: str, port: int, name: str, rendezvous: Rendezvous) -> Non
 
 
 def _candidates(rendezvous: Rendezvous) -> Iterator[tuple[str, int, str]]:
+    """Each host and port at which the root may be, with the name that it would answer to."""
     if rendezvous.registry:
         for entry in rendezvous.registry.entries():
-            yield from ((host, entry.port, entry.token) for host in sockets.routes(entry.names))
+            for host, port in entry.places():
+                yield host, port, entry.token
     elif rendezvous.host:
-        yield from ((rendezvous.host, port, rendezvous.name) for port in rendezvous.ports)
+        for port in rendezvous.ports:
+            yield rendezvous.host, port, rendezvous.name
 
 
 def _find_root(rendezvous: Rendezvous, secret: bytes, rank: int, limit: float) -> tuple[Connection, str]:
     """A connection to the root, and the name that the job answers to."""
-    start, notices, problem = time.monotonic(), Notices(), "nothing is there"
-    where = f"on {rendezvous.host}, port {rendezvous.ports[0]}"
-    where = f"through {rendezvous.registry}" if rendezvous.registry else where
+    start = time.monotonic()
+    notices = Notices()
+    problem = "nothing is there"
+    if rendezvous.registry:
+        where = f"through {rendezvous.registry}"
+    else:
+        where = f"on {rendezvous.host}, port {rendezvous.ports[0]}"
 
     def is_in_time() -> bool:
-        if (waited := time.monotonic() - start) < limit and notices.is_due(waited):
+        """It also says, now and then, what this rank is waiting for."""
+        waited = time.monotonic() - start
+        if waited < limit and notices.is_due(waited):
             warn(f"rank {rank} has waited {waited:.0f} s for rank 0 {where} ({problem}).{rendezvous.advice}")
         return waited <= limit
 
@@ -178,6 +219,7 @@ def _find_root(rendezvous: Rendezvous, secret: bytes, rank: int, limit: float) -
             except (OSError, UnicodeError) as error:
                 if shortage(error):
                     raise
+                note_swallowed(error)
                 problem = str(error)
             if not is_in_time():
                 break
@@ -202,7 +244,8 @@ def _connect(host: str, port: int, service: Service, patience: float) -> Connect
     while True:
         with contextlib.ExitStack() as stack:
             sock = stack.enter_context(sockets.connect(host, port, patience))
-            if not (challenge := read_banner(sock, service)):
+            challenge = read_banner(sock, service)
+            if not challenge:
                 return None
             sock.settimeout(sockets.connect_timeout())
             # A crowded listener drops those who are slow to answer.
@@ -217,22 +260,30 @@ def _enter(root: Connection, service: Service, hello: dict[str, Any]) -> _Entry:
         if not connection:
             raise ConnectionRefusedError
         connection.send(json.dumps(hello | more).encode())
-        if "refused" in (answer := json.loads(connection.receive())):
+        answer = json.loads(connection.receive())
+        if "refused" in answer:
             connection.sock.close()
             raise NodewiseError(answer["refused"])
         return connection, answer
 
-    host, port, patience = "its address", 0, sockets.connect_timeout()
+    host = "its address"
+    patience = sockets.connect_timeout()
     try:
         host, port = root.sock.getpeername()[:2]
         root_address = host
         connection, answer = greet(root)
+        if answer.get("protocol") != admission.PROTOCOL:
+            root.sock.close()
+            raise NodewiseError(admission.other_version(answer["rank"], answer["host"]))
         if "go" in answer:
             root.sock.close()
-            host, port = host if sockets.is_loopback(answer["go"][0]) else answer["go"][0], answer["go"][1]
+            relay_host, port = answer["go"]
+            if not sockets.is_loopback(relay_host):  # Otherwise it is on the root's node.
+                host = relay_host
             connection, answer = greet(_connect(host, port, service, patience))
         parent = Neighbour(connection, answer["rank"], answer["host"])
-        parent.lifeline = greet(_connect(host, port, service, patience), lifeline=True)[0].sock
+        lifeline, _ = greet(_connect(host, port, service, patience), lifeline=True)
+        parent.lifeline = lifeline.sock
         sockets.keep_alive(parent.lifeline, idle_only=True)
     except OSError as error:
         if shortage(error):

@@ -21,24 +21,25 @@ from ..._placement.placement import Placement
 _PMIX_STRING = 3
 
 
-class Answer(NamedTuple):
+class PmiAnswer(NamedTuple):
     host: str
     launch: str  # differs between launches
 
 
-def ask(placement: Placement, env: Env) -> Answer | None:
+def ask(placement: Placement, env: Env) -> PmiAnswer | None:
     fd = number(env, "PMI_FD")
     with swallow(OSError):
         if fd is not None and stat.S_ISSOCK(os.fstat(fd).st_mode):
             return _ask_hydra(fd, placement)
-    if (launch := text(env, "PMIX_NAMESPACE")) and any(name.startswith("PMIX_SERVER_URI") for name in env):
+    launch = text(env, "PMIX_NAMESPACE")
+    if launch and any(name.startswith("PMIX_SERVER_URI") for name in env):
         # Rank 0 asks too: Open MPI fails a job in which only some ranks have spoken to it.
         host = socket.gethostname() if placement.num_nodes == 1 else _ask_pmix(env)
-        return Answer(host, launch) if host else None
+        return PmiAnswer(host, launch) if host else None
     return None
 
 
-def _ask_hydra(fd: int, placement: Placement) -> Answer:
+def _ask_hydra(fd: int, placement: Placement) -> PmiAnswer:
     """Put, barrier, get, in version 1 of the PMI wire protocol."""
     if not _mpi_is_started():
         _command(fd, "init pmi_version=1 pmi_subversion=1")
@@ -48,12 +49,14 @@ def _ask_hydra(fd: int, placement: Placement) -> Answer:
         _command(fd, f"put kvsname={space} key=nodewise value={secrets.token_hex(8)}@{socket.gethostname()}")
     _command(fd, "barrier_in")
     launch, _, host = _command(fd, f"get kvsname={space} key=nodewise")["value"].partition("@")
-    return Answer(host, launch)
+    return PmiAnswer(host, launch)
 
 
 def _command(fd: int, command: str) -> dict[str, str]:
     os.write(fd, f"cmd={command}\n".encode())
-    limit, notices, poll = connect_timeout(), Notices(), select.poll()
+    limit = connect_timeout()
+    notices = Notices()
+    poll = select.poll()
     poll.register(fd, select.POLLIN)
     for waited in polling(limit, 0):
         if poll.poll(100):
@@ -66,9 +69,15 @@ def _command(fd: int, command: str) -> dict[str, str]:
             "NODEWISE_RENDEZVOUS to learn which are missing."
         )
     reply = b""
-    while not reply.endswith(b"\n") and (byte := os.read(fd, 1)):
+    while not reply.endswith(b"\n"):
+        byte = os.read(fd, 1)  # What follows the line may be meant for MPI.
+        if not byte:
+            break
         reply += byte
-    fields = dict(field.partition("=")[::2] for field in reply.decode(errors="replace").split())
+    fields = {}
+    for field in reply.decode(errors="replace").split():  # such as "cmd=get_result rc=0 value=node1"
+        name, _, value = field.partition("=")
+        fields[name] = value
     if not fields or fields.get("rc", "0") != "0":
         raise NodewiseError(
             f"The MPI launcher answered {reply!r} to {command.split()[0]!r}. Set NODEWISE_RENDEZVOUS on every "
@@ -117,10 +126,10 @@ def _ask_pmix(env: Env) -> str | None:
     """`PMIx_Get` of rank 0's host name."""
     import ctypes
 
-    class Process(ctypes.Structure):
+    class PmixProcess(ctypes.Structure):
         _fields_ = [("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32)]
 
-    class Value(ctypes.Structure):
+    class PmixValue(ctypes.Structure):
         _fields_ = [("type", ctypes.c_uint16), ("string", ctypes.c_char_p)]
 
     for path in _pmix_libraries():
@@ -129,16 +138,18 @@ def _ask_pmix(env: Env) -> str | None:
             break
     else:
         return None
-    process, value, none = Process(), ctypes.POINTER(Value)(), (None, ctypes.c_size_t(0))
-    if library.PMIx_Init(ctypes.byref(process), *none) != 0:
+    process = PmixProcess()
+    value = ctypes.POINTER(PmixValue)()
+    no_options = None, ctypes.c_size_t(0)  # an array and its length
+    if library.PMIx_Init(ctypes.byref(process), *no_options) != 0:
         return None
     process.rank = 0
-    status = library.PMIx_Get(ctypes.byref(process), b"pmix.hname", *none, ctypes.byref(value))
+    status = library.PMIx_Get(ctypes.byref(process), b"pmix.hname", *no_options, ctypes.byref(value))
     host = value.contents.string.decode() if status == 0 and value.contents.type == _PMIX_STRING else None
     # A later MPI_Init must work. Open MPI 4's launcher, ORTE, forgets a rank that has finalized. Open MPI 5
     # never learns its own rank if it finds PMIx started.
     if any(name.startswith("OMPI_MCA_orte_") for name in env):
-        exit_hooks.at_exit(lambda: library.PMIx_Finalize(*none))
+        exit_hooks.at_exit(lambda: library.PMIx_Finalize(*no_options))
     else:
-        library.PMIx_Finalize(*none)
+        library.PMIx_Finalize(*no_options)
     return host

@@ -15,10 +15,11 @@ from ..._base.files import names_in
 from ..._base.own_folders import make_own_folder
 from ..._base.sockets import Endpoint
 from ..._base.variables import Env, number, shown, text
+from ..._placement.detect import is_in_step_shell
 from ..._placement.launchers.platforms import sagemaker_hosts
 from ..._placement.launchers.slurm import step_hosts, step_name
 from ..._placement.placement import Placement
-from ..._schedulers.slurm.controller import node_address
+from ..._schedulers import current
 
 # For each launcher, the variables that are the same on all ranks of a launch and differ between launches.
 _NAMED_BY = {
@@ -31,6 +32,7 @@ _NAMED_BY = {
     "sagemaker": ["TRAINING_JOB_NAME"],
     "skypilot": ["SKYPILOT_TASK_ID"],
 }
+_SPEAK_PMI = "openmpi", "hydra", "mvapich", "flux", "pals", "jsrun"
 _IN_A_SHELL = (
     " This is an `srun --pty` shell with several tasks, and only this one runs your commands. Set "
     "NODEWISE_LAUNCHER=single to run as one process, or use `salloc` and then `srun python`."
@@ -89,7 +91,9 @@ class StoreRegistry:
         self._store.set(self._KEY, json.dumps(entry))
 
     def entries(self) -> list[Endpoint]:
-        entry = self._store.check([self._KEY]) and Endpoint.parse(self._store.get(self._KEY))
+        if not self._store.check([self._KEY]):
+            return []
+        entry = Endpoint.parse(self._store.get(self._KEY))
         return [entry] if entry else []
 
     def withdraw(self, entry: Endpoint) -> None:
@@ -124,40 +128,26 @@ def choose_rendezvous(
 ) -> Rendezvous:
     """`store` is that of a live torch group, if there is one. `fallback` is a shared folder, as a last resort."""
     launcher = placement.launcher
-    parts = [env.get(name, "") for name in _NAMED_BY.get(launcher, ["MASTER_PORT"])]
-    step = step_name(env) if launcher == "slurm" else None
-    name = step or " ".join(parts)
-    job = "" if launcher in ("torchrun", "nodewise") or not placement.job_id else placement.job_id
-    rendezvous = Rendezvous(f"{launcher} {name}", placement.rank == 0, placement.num_nodes == 1, job)
-    rendezvous = replace(rendezvous, has_unique_name=bool(step))
-    if launcher == "slurm" and text(env, "SLURM_PTY_PORT"):
-        rendezvous = replace(rendezvous, advice=_IN_A_SHELL)
-
-    if given := asked or text(env, "NODEWISE_RENDEZVOUS"):
+    rendezvous = _named_after_launch(placement, env)
+    given = asked or text(env, "NODEWISE_RENDEZVOUS")
+    if given:
         place = parse_rendezvous(given, "rendezvous" if asked else "NODEWISE_RENDEZVOUS")
         if isinstance(place, Path):
             return replace(rendezvous, registry=FolderRegistry(place, rendezvous.name))
-        return _at(replace(rendezvous, name=f"{rendezvous.name} {place[1]}", port=place[1]), place[0])
+        host, port = place
+        return _at(replace(rendezvous, name=f"{rendezvous.name} {port}", port=port), host)
     if store is not None:
         return replace(rendezvous, name="torch group", job="", registry=StoreRegistry(store))
-    if launcher == "slurm" and (hosts := step_hosts(env)):
-        # MASTER_ADDR is ignored: scripts set it to the job's first host, which may be outside this step.
-        # Rank 0 need not be on the step's first host either, so whoever is first there is the root.
-        is_first = placement.node_rank == 0 and placement.local_rank == 0
-        host = hosts[0] if is_first or rendezvous.local else node_address(hosts[0])
-        return _at(replace(rendezvous, is_root=is_first), host)
-    if head := text(env, "MASTER_ADDR") or _platform_head(launcher, env):
-        if rendezvous.local or launcher == "nodewise" or not sockets.is_loopback(head):
-            return _at(rendezvous, head)
-        # torch lets rank 0 alone have "localhost", and Kubeflow's older operator gives it that in a pod so named.
-        is_kubeflow = text(env, "KUBERNETES_SERVICE_HOST") and env.get("HOSTNAME", "").endswith("-master-0")
-        is_spread = placement.num_nodes or placement.local_world_size or is_kubeflow
-        advice = _ONLY_HERE.format(shown(env, "MASTER_ADDR"))
-        return replace(rendezvous, host=sockets.LOOPBACK, local=not is_spread, advice=advice)
-    if launcher in ("openmpi", "hydra", "mvapich", "flux", "pals", "jsrun"):
+    if launcher == "slurm" and step_hosts(env):
+        return _on_first_host(rendezvous, placement, step_hosts(env)[0])
+    head = text(env, "MASTER_ADDR") or _platform_head(launcher, env)
+    if head:
+        return _at_head(rendezvous, placement, env, head)
+    if launcher in _SPEAK_PMI:
         from . import pmi
 
-        if answer := pmi.ask(placement, env):
+        answer = pmi.ask(placement, env)
+        if answer:
             return _at(replace(rendezvous, name=f"{launcher} {answer.launch}", job=""), answer.host)
     if rendezvous.local:
         return _at(rendezvous, sockets.LOOPBACK)
@@ -170,6 +160,44 @@ def choose_rendezvous(
     )
 
 
+def _named_after_launch(placement: Placement, env: Env) -> Rendezvous:
+    """One that has its name, and no place yet."""
+    launcher = placement.launcher
+    step = step_name(env) if launcher == "slurm" else ""
+    name = step or " ".join(env.get(variable, "") for variable in _NAMED_BY.get(launcher, ["MASTER_PORT"]))
+    job = placement.job_id or ""
+    if launcher in ("torchrun", "nodewise"):  # The name holds the launch's own id already.
+        job = ""
+    return Rendezvous(
+        name=f"{launcher} {name}",
+        is_root=placement.rank == 0,
+        local=placement.num_nodes == 1,
+        job=job,
+        advice=_IN_A_SHELL if is_in_step_shell(placement, env) else "",
+        has_unique_name=bool(step),
+    )
+
+
+def _on_first_host(rendezvous: Rendezvous, placement: Placement, host: str) -> Rendezvous:
+    """MASTER_ADDR is ignored in a step. Scripts set it to the job's first host, which may be outside the step.
+
+    Rank 0 need not be on the step's first host either, so whoever is first there is the root.
+    """
+    is_first = placement.node_rank == 0 and placement.local_rank == 0
+    address = host if is_first or rendezvous.local else current.address(host)
+    return _at(replace(rendezvous, is_root=is_first), address)
+
+
+def _at_head(rendezvous: Rendezvous, placement: Placement, env: Env, head: str) -> Rendezvous:
+    if rendezvous.local or placement.launcher == "nodewise" or not sockets.is_loopback(head):
+        return _at(rendezvous, head)
+    # torch lets rank 0 alone have "localhost", and Kubeflow's older operator gives it that in a pod so named.
+    is_kubeflow = text(env, "KUBERNETES_SERVICE_HOST") and env.get("HOSTNAME", "").endswith("-master-0")
+    is_spread = placement.num_nodes or placement.local_world_size or is_kubeflow
+    advice = _ONLY_HERE.format(shown(env, "MASTER_ADDR"))
+    return replace(rendezvous, host=sockets.LOOPBACK, local=not is_spread, advice=advice)
+
+
 def _at(rendezvous: Rendezvous, host: str) -> Rendezvous:
     local = rendezvous.local or sockets.is_loopback(host)
     return replace(rendezvous, host=sockets.LOOPBACK if local else host, local=local)
@@ -178,20 +206,21 @@ def _at(rendezvous: Rendezvous, host: str) -> Rendezvous:
 def _platform_head(launcher: str, env: Env) -> str | None:
     if launcher == "sagemaker":
         return sagemaker_hosts(env)[0]
-    return next(iter(env.get("SKYPILOT_NODE_IPS", "").split()), None) if launcher == "skypilot" else None
+    addresses = env.get("SKYPILOT_NODE_IPS", "").split()
+    if launcher == "skypilot" and addresses:
+        return addresses[0]
+    return None
 
 
 def parse_rendezvous(value: object, source: str) -> Path | tuple[str, int]:
     if isinstance(value, str):
         if value.startswith("file://") and value != "file://":
             return user_path(value.removeprefix("file://"), source)
-        try:
+        with swallow(ValueError):
             url = urlsplit(value)
             if url.scheme == "tcp" and url.hostname and url.port and url.path in ("", "/"):
                 url.hostname.encode("idna")
                 return url.hostname, url.port
-        except ValueError:
-            pass
     raise BadValue(
         f"{source}={value!r} is no meeting place. Write tcp://HOST:PORT with rank 0's host, or file://FOLDER "
         "with a folder that all nodes share."
