@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import nodewise as nw
 from nodewise._placement.detect import as_single_process
-from nodewise._schedulers.slurm.allocation import allocation, unused_tasks
+from nodewise._schedulers.current import allocation, unused_tasks
 
 ROWS = [
     json.loads(line)

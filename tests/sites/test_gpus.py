@@ -172,11 +172,11 @@ def test_the_nodes_that_remain_after_a_loss_keep_all_their_gpus(cluster):
     cluster.write(
         "step.py",
         """
-        import os, subprocess, sys
-        from nodewise._schedulers.slurm.allocation import allocation
-        from nodewise._schedulers.slurm.srun import per_node_step
-        argv, env = per_node_step(allocation(os.environ), sys.argv[1:])
-        subprocess.run([*argv, "sh", "-c", "echo $SLURMD_NODENAME=$CUDA_VISIBLE_DEVICES"], env=env, check=True)
+        import subprocess, sys
+        from nodewise._schedulers import current
+        command = ["sh", "-c", "echo $SLURMD_NODENAME=$CUDA_VISIBLE_DEVICES"]
+        argv, env = current.allocation().step(command, sys.argv[1:])
+        subprocess.run(argv, env=env, check=True)
         """,
     )
     result = cluster.run(

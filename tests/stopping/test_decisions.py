@@ -5,7 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nodewise import NodewiseError
-from nodewise._schedulers.slurm.controller import JobRecord, max_requeues, own_job, parse_records
+from nodewise._jobs.requeue_limit import max_requeues
+from nodewise._schedulers.current import own_job
+from nodewise._schedulers.jobs import QueuedJob
+from nodewise._schedulers.slurm.answers import from_scontrol
 from nodewise._stopping.signals import next_stride
 
 
@@ -21,20 +24,20 @@ def test_a_quick_loop_reaches_the_longest_stride():
 
 
 def test_the_last_element_of_an_array_does_not_name_the_whole_array():
-    assert own_job({"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}) == "7_0"
-    assert own_job({"SLURM_JOB_ID": "7"}) == "7"
+    assert own_job({"SLURM_JOB_ID": "7", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "0"}).id == "7_0"
+    assert own_job({"SLURM_JOB_ID": "7"}).id == "7"
     assert own_job({}) is None
 
 
 def test_the_users_text_in_a_record_is_not_read_as_fields():
-    (record,) = parse_records(
+    (record,) = from_scontrol(
         "JobId=7 JobName=a JobState=RUNNING b\n"
         "   JobState=COMPLETING Reason=None Dependency=(null)\n"
         "   Requeue=1 Restarts=4 BatchFlag=1 Reboot=0 ExitCode=75:0\n"
         "   Comment=Reason=TimeLimit Restarts=0\n"
         "   StdOut=/logs/a b.out\n\n"
     )
-    assert record == JobRecord("7", state="COMPLETING", restarts=4, exit_code="75:0", stdout="/logs/a b.out")
+    assert record == QueuedJob("7", "7", state="COMPLETING", restarts=4, exit_code=75, stdout="/logs/a b.out")
 
 
 @pytest.mark.parametrize("text", ["many", "-1", "1.5", "9" * 5000])
@@ -47,7 +50,7 @@ def test_only_the_first_component_of_a_heterogeneous_job_has_a_batch_host():
     text = "".join(
         f"JobId={2 + n} HetJobId=2 HetJobOffset={n} JobName=a\n   BatchHost=node{n}\n" for n in (0, 1)
     )
-    assert [record.batch_host for record in parse_records(text)] == ["node0", ""]
+    assert [record.host for record in from_scontrol(text)] == ["node0", ""]
 
 
 def test_a_fork_in_another_thread_does_not_hold_up_a_slurm_command(shell):

@@ -29,10 +29,7 @@ class SlurmAllocation:
     cpus: list[int]
 
     def step(self, command: Sequence[str], hosts: Sequence[str] | None = None, name: str = "") -> StepCommand:
-        options = ["--input=all"]
-        if name:
-            options.append(f"--job-name={name}")
-        srun, env = per_node_step(self, list(hosts or self.hosts), options)
+        srun, env = per_node_step(self.hosts, list(hosts or self.hosts), name)
         debug(f"a step is to run as `{' '.join(srun)} ...`")
         return StepCommand([*srun, *command], env)
 
@@ -48,9 +45,6 @@ class SlurmAllocation:
         with swallow(SlurmError):
             return any(part.phase is JobPhase.PAUSED for part in SlurmQueue().describe(self.job_id))
         return False
-
-
-Allocation = SlurmAllocation  # This goes once its last users have moved to `protocols`.
 
 
 def allocation(env: Env) -> SlurmAllocation | None:

@@ -2,17 +2,15 @@
 
 import os
 import re
-import socket
 import subprocess
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from subprocess import PIPE
 
-from ..._base.debug import debug, swallow
+from ..._base.debug import debug
 from ..._base.redaction import without_secrets
-from ..._base.variables import Env, number
+from ..._base.variables import Env
 from ..errors import SchedulerError, SchedulerMissing, SchedulerSilent
 
 _PATIENCE = 60  # seconds; Slurm's own commands give up on a silent controller sooner
@@ -22,7 +20,6 @@ _NO_ANSWER = re.compile(
     r"timed out|unable to contact|connection (refused|reset)|temporarily|zero bytes|backup controller",
     re.IGNORECASE,
 )
-_COMMENT = re.compile(r"^ +Comment=(.*?) ?(?=\n +[\w/:]+=|\s*\Z)", re.M | re.S)
 
 # A loader worker that was forked while another thread starts a command would keep the command's pipes open.
 _starting = threading.Lock()
@@ -87,111 +84,3 @@ def run(
 def is_no_answer(said: str) -> bool:
     """Whether a command's message says that it could not get through, and not that it was refused."""
     return bool(_NO_ANSWER.search(said))
-
-
-# What follows goes once its last users have moved to `current`.
-@dataclass(frozen=True)
-class JobRecord:
-    """One job, one element of an array or one component of a heterogeneous job."""
-
-    job_id: str = ""
-    array_id: str = ""
-    array_index: str = ""
-    state: str = "UNKNOWN"
-    reason: str = "None"
-    is_batch: bool = True
-    may_requeue: bool = True
-    restarts: int = 0
-    exit_code: str = "0:0"  # status:signal
-    batch_host: str = ""
-    stdout: str = ""
-    stderr: str = ""
-
-
-def own_job(env: Env) -> str | None:
-    """The id that names this job and no other."""
-    # One element of an array has the array's id as its own, and Slurm takes that to mean all elements.
-    if env.get("SLURM_ARRAY_JOB_ID") and env.get("SLURM_ARRAY_TASK_ID"):
-        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    return env.get("SLURM_JOB_ID") or None
-
-
-def max_requeues(env: Env) -> int:
-    limit = number(env, "NODEWISE_MAX_REQUEUES")
-    return 100 if limit is None else limit
-
-
-def show_job(job: str, *options: str) -> list[JobRecord]:
-    """The job's records, or none if the controller has forgotten it."""
-    try:
-        return parse_records(ask("scontrol", *options, "show", "job", job))
-    except SlurmError as error:
-        if "Invalid job id" in str(error):
-            return []
-        raise
-
-
-def node_address(name: str) -> str:
-    """What to connect to, to reach a node. Slurm's name for a node need not be a host name."""
-    try:
-        socket.getaddrinfo(name, None)
-    except (OSError, UnicodeError):
-        with swallow(SlurmError):
-            if found := re.search(r"^ +NodeAddr=(\S+)", ask("scontrol", "show", "node", name), re.M):
-                return found[1]
-    return name
-
-
-def task_pids(job: str) -> list[int]:
-    """The tasks of the job's steps on this node."""
-    rows = (line.split() for line in ask("scontrol", "listpids", job).splitlines())
-    return [int(row[0]) for row in rows if len(row) > 3 and (row[2] + row[3]).isdecimal()]
-
-
-def requeue_job(job: str) -> None:
-    ask("scontrol", "requeue", job)
-
-
-def read_comment(job: str) -> str:
-    found = _COMMENT.search(ask("scontrol", "show", "job", job))
-    return found[1] if found else ""
-
-
-def write_comment(job: str, comment: str) -> bool:
-    """False if the job has ended. One that ran out of time takes a comment again once it is requeued."""
-    try:
-        ask("scontrol", "update", f"JobId={job}", f"Comment={comment}")
-    except SlurmError as error:
-        if "already finished" in str(error):
-            return False
-        raise
-    return True
-
-
-def parse_records(text: str) -> list[JobRecord]:
-    return [_parse_record(part) for part in re.split(r"^(?=JobId=)", text, flags=re.M) if part.strip()]
-
-
-def _parse_record(text: str) -> JobRecord:
-    # The name is the user's text, and stands before the fields that we read: "JobId=7 JobName=a b=c".
-    text = re.sub(r"JobName=.*\n(?=\s+\w+=)", "\n", text, count=1)
-
-    def field(name: str, default: str, value: str = r"\S+") -> str:
-        found = re.search(rf"(?<!\S){name}=({value})", text)
-        return found[1] if found else default
-
-    return JobRecord(
-        job_id=field("JobId", ""),
-        array_id=field("ArrayJobId", ""),
-        array_index=field("ArrayTaskId", ""),
-        state=field("JobState", "UNKNOWN"),
-        reason=field("Reason", "None"),
-        is_batch=field("BatchFlag", "1") != "0",
-        may_requeue=field("Requeue", "1") != "0",
-        restarts=int(field("Restarts", "0", r"\d+")),
-        exit_code=field("ExitCode", "0:0", r"\d+:\d+"),
-        # Only the first component of a heterogeneous job runs the script, and so has a log.
-        batch_host=field("BatchHost", "") if field("HetJobOffset", "0") == "0" else "",
-        stdout=field("StdOut", "", ".+"),
-        stderr=field("StdErr", "", ".+"),
-    )

@@ -113,23 +113,3 @@ class SlurmQueue:
     def _ask(self, program: str, *words: str) -> str:
         """Dates come as seconds since the epoch, whatever the user has chosen."""
         return ask(program, *self._where, *words, env={**os.environ, "SLURM_TIME_FORMAT": "%s"})
-
-
-# What follows goes once its last users have moved to `current.queue()`.
-def has_ended(state: str) -> bool:
-    return phase_of(state) is JobPhase.ENDED
-
-
-def own_jobs() -> dict[str, QueuedJob]:
-    return SlurmQueue().jobs()
-
-
-def accounted(jobs: Collection[str]) -> dict[str, QueuedJob]:
-    return SlurmQueue().history(jobs)
-
-
-def cancel(*jobs: str) -> None:
-    SlurmQueue().cancel(*jobs)
-
-
-__all__ = ["QueuedJob", "SlurmQueue"]

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from ..._base.errors import NodewiseError
 from ..._base.text import listed, warn
 from ..._base.variables import Env
-from ..protocols import Allocation
 from . import gres
 from .controller import SlurmError, ask
 
@@ -23,9 +22,7 @@ _GRES_REQUEST = "SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GRES", "SLURM_GRES_F
 _MEMORY = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU"
 
 
-def per_node_step(
-    allocation: Allocation, hosts: list[str] | None = None, options: Sequence[str] = ()
-) -> tuple[list[str], dict[str, str]]:
+def per_node_step(all_hosts: list[str], hosts: list[str], name: str) -> tuple[list[str], dict[str, str]]:
     """The start of a command, and its environment. It warns if the step cannot have all the job's GPUs.
 
     The step outlives a failed task or node: the caller decides what then happens to the rest.
@@ -35,16 +32,18 @@ def per_node_step(
             f"This is Slurm job {os.environ.get('SLURM_JOB_ID')}, but srun is not on PATH. Add it, or unset "
             "SLURM_JOB_ID to use this machine alone."
         )
-    hosts = hosts or allocation.hosts
     argv = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
-    left_out = sorted(set(allocation.hosts) - set(hosts))
+    left_out = sorted(set(all_hosts) - set(hosts))
     if left_out:
         # Without --exclude, Slurm 22.05 refuses a step whose GPUs would not fit on those nodes too.
         argv += [f"--nodelist={','.join(hosts)}", f"--exclude={','.join(left_out)}"]
     argv += ["--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
     argv += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--quiet"]
     argv, env = _with_gpus(argv, step_environment(os.environ), hosts)
-    return [*argv, *options], env
+    argv.append("--input=all")
+    if name:
+        argv.append(f"--job-name={name}")
+    return argv, env
 
 
 def step_environment(env: Env) -> dict[str, str]:
