@@ -46,7 +46,10 @@ def command(module: bool, script: str, args: tuple[str, ...], **options: Any) ->
       nodewise run --restarts 3 --preload torch --log-dir logs train.py
       nodewise run --restarts 10 --spares 1 --stall-after 600 train.py
     """
-    options["preload"] = [name for names in options["preload"] for name in names.split(",") if name]
-    options["log_dir"] = options["log_dir"] and user_path(options["log_dir"], "--log-dir")
+    preload = ",".join(options["preload"]).split(",")
+    options["preload"] = [name for name in preload if name]
+    if options["log_dir"]:
+        options["log_dir"] = user_path(options["log_dir"], "--log-dir")
     options["stall_after"] = optional_seconds(options["stall_after"], "--stall-after", positive=True)
-    sys.exit(run(Launch([*(["-m"] if module else []), script, *args], **options)))
+    words = ["-m", script, *args] if module else [script, *args]
+    sys.exit(run(Launch(words, **options)))

@@ -95,13 +95,17 @@ class Statistics:
     def add_tasks(self, pool: PoolStatistics, count: int, first: float, last: float, seconds: float) -> None:
         """Count tasks that have ended. They ran between `first` and `last`, and together took `seconds`."""
         pool.tasks += count
-        pool.joined = min(pool.joined, first)
-        pool.last = max(pool.last, last)
         self.task_seconds += seconds
         self.core_seconds += seconds * pool.threads
-        self.last = max(self.last, last)
+        # A journal calls this for each of millions of tasks, and comparing is much quicker than `min` and `max`.
+        if first < pool.joined:
+            pool.joined = first
+        if last > pool.last:
+            pool.last = last
         if self.first is None or first < self.first:
             self.first = first
+        if last > self.last:
+            self.last = last
 
     @property
     def now(self) -> float:

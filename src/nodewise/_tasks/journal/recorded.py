@@ -13,7 +13,7 @@ from ..._lease import owner
 from . import format_1, records
 from .keys import function_name
 from .records import CHANGED, DAMAGE, HEADER, KEY, KEY_SIZE, RESULT, TASK, Place
-from .staleness import Change, Changes, Doubt, Finding, Fingerprint, differences
+from .staleness import Change, Changes, Doubt, Fingerprint, Objection, differences
 from .tracking import PATHLESS, Stamps, Tracker, stamps
 
 
@@ -23,7 +23,7 @@ class _EarlierRun:
     rewritten: list[str] = field(default_factory=list)
     results: int = 0
     is_plain: bool = True  # None of its results has an alias, or names a file.
-    finding: Finding | None = None  # This is what stands against its code.
+    objection: Objection | None = None  # This is what stands against its code.
     is_own: bool = False  # It is an earlier attempt of this job.
     overtaken_by: int = (
         0  # This is the number of the latest run after it that had other code, if there is one.
@@ -38,7 +38,7 @@ class _EarlierRun:
 
     @property
     def is_stale(self) -> bool:
-        return bool(self.finding and self.finding.kind is Change.CODE)
+        return bool(self.objection and self.objection.kind is Change.CODE)
 
 
 class Recorded:
@@ -112,34 +112,34 @@ class Recorded:
             # Format 1 has no fingerprint. Its results count as those of the first run that reused them.
             fingerprint = run.fingerprint or fingerprint
             if fingerprint:
-                run.finding = self._compare_fingerprint(fingerprint, attempts)
-            if not run.finding and run.results and not run.fingerprint:
-                run.finding = self._compare_format_1(run.header["function"])
+                run.objection = self._compare_fingerprint(fingerprint, attempts)
+            if not run.objection and run.results and not run.fingerprint:
+                run.objection = self._compare_format_1(run.header["function"])
             run.overtaken_by = overtaken_by
             if run.is_stale and not overtaken_by:
                 overtaken_by = number
 
-    def _compare_fingerprint(self, theirs: Fingerprint, attempts: list[Fingerprint]) -> Finding | None:
+    def _compare_fingerprint(self, theirs: Fingerprint, attempts: list[Fingerprint]) -> Objection | None:
         """`attempts` has the fingerprints of this job's earlier attempts, whose code is excused."""
         changed = differences(theirs, self._tracker.fingerprint)
         if not changed:
             return None
         is_excused = any(not differences(theirs, attempt) for attempt in attempts)
-        return Finding(Doubt.ATTEMPT if is_excused else Change.CODE, changed)
+        return Objection(Doubt.ATTEMPT if is_excused else Change.CODE, changed)
 
-    def _compare_format_1(self, theirs: dict[str, Any]) -> Finding | None:
+    def _compare_format_1(self, theirs: dict[str, Any]) -> Objection | None:
         ours = format_1.identify(self._tracker.fn, self._tracker.setup)
         name = ours["name"]
         if theirs.get("arguments") != ours["arguments"]:
             if not self._on_change:
                 raise self._refusal(f"{name} with other arguments")
-            return Finding(Change.CODE, [f"the arguments of {name}"])
+            return Objection(Change.CODE, [f"the arguments of {name}"])
         if theirs.get("source") != ours["source"]:
             if self._on_change in ("rerun", "error"):
-                return Finding(Change.CODE, [f"the source of {name}"])
-            return Finding(Doubt.RELEASED, [name])
+                return Objection(Change.CODE, [f"the source of {name}"])
+            return Objection(Doubt.RELEASED, [name])
         if ours["opaque"]:
-            return Finding(Doubt.OPAQUE, [f"{kind} given to {name}" for kind in ours["opaque"]])
+            return Objection(Doubt.OPAQUE, [f"{kind} given to {name}" for kind in ours["opaque"]])
         return None
 
     def _refusal(self, whose: str) -> BadValue:
@@ -159,7 +159,7 @@ class Recorded:
         newest = self.places.get(key)
         if newest is not None:
             run = self._runs[records.run_of(newest)]
-            if run.is_plain and not run.finding and type(item) in PATHLESS:
+            if run.is_plain and not run.objection and type(item) in PATHLESS:
                 return newest  # The disk is not looked at, since there may be millions.
             return self._choose(item, [newest, *self._older.get(key, ())], by_alias=False)
         newest = self._aliases.get(alias) or self.places.get(alias)
@@ -173,18 +173,20 @@ class Recorded:
         stale = []
         for place in places:
             seconds, details = self.reader.details(place)
-            finding = self._judge(item, self._runs[records.run_of(place)], details, place == newest, by_alias)
-            if not finding:
+            objection = self._judge(
+                item, self._runs[records.run_of(place)], details, place == newest, by_alias
+            )
+            if not objection:
                 return place
-            if isinstance(finding.kind, Doubt):
-                self.changes.add(finding, seconds)
+            if isinstance(objection.kind, Doubt):
+                self.changes.add(objection, seconds)
                 return place
-            stale.append((finding, seconds))
-        finding, seconds = stale[0]
-        if finding.kind is Change.OUTPUT and self._tracker.remakes_outputs:
-            self.changes.add(Finding(Doubt.REMADE, finding.names), 0)
+            stale.append((objection, seconds))
+        objection, seconds = stale[0]
+        if objection.kind is Change.OUTPUT and self._tracker.remakes_outputs:
+            self.changes.add(Objection(Doubt.REMADE, objection.names), 0)
             return None
-        self.changes.add(finding, seconds)
+        self.changes.add(objection, seconds)
         return newest if self.changes.keeps else None
 
     def find_next(self, item: Any, key: bytes) -> Place | None:
@@ -198,34 +200,34 @@ class Recorded:
 
     def _judge(
         self, item: Any, run: _EarlierRun, details: bytes | None, is_newest: bool, by_alias: bool
-    ) -> Finding | None:
+    ) -> Objection | None:
         """What stands against one result of this run, which has these details about its files."""
         if details is None:  # Format 1 knows nothing of files.
-            return run.finding
+            return run.objection
         read: Stamps = {}
         made: Stamps = {}
         if details:
             read, made = json.loads(details)
         lost = _lost_outputs(made, is_overtaken=bool(run.overtaken_by) or not is_newest)
         if lost and (not run.is_stale or (self._tracker.remakes_outputs and self.changes.keeps)):
-            return Finding(Change.OUTPUT, lost)
+            return Objection(Change.OUTPUT, lost)
         if run.is_stale:
-            return run.finding
+            return run.objection
         now = {} if type(item) in PATHLESS else self._tracker.inputs(item)
         if by_alias:
             if _has_moved(item, read, now):
-                return run.finding
-            return Finding(Doubt.ATTEMPT if run.is_own else Change.ITEM, [label(item)])
+                return run.objection
+            return Objection(Doubt.ATTEMPT if run.is_own else Change.ITEM, [label(item)])
         changed = [path for path in now if now[path] != read.get(path)]
         if changed:
-            return Finding(Change.INPUT, changed)
-        if run.finding:
-            return run.finding
+            return Objection(Change.INPUT, changed)
+        if run.objection:
+            return run.objection
         gone = [path for path in read if path not in now and path not in made]
         if gone:
-            return Finding(Doubt.NO_INPUT, gone)
+            return Objection(Doubt.NO_INPUT, gone)
         if not is_newest and not made and run.overtaken_by:
-            return Finding(Doubt.REVERTED, [f"run {run.overtaken_by}"])
+            return Objection(Doubt.REVERTED, [f"run {run.overtaken_by}"])
         return None
 
     @functools.cached_property

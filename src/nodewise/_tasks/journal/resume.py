@@ -125,7 +125,8 @@ class Journal:
             paths = records.paths(folder)
         except OSError as error:
             raise self._unusable(error) from None
-        if paths and (who := live_run.live_owner(paths[-1], lost_after(), waiting)):
+        who = live_run.live_owner(paths[-1], lost_after(), waiting) if paths else None
+        if who:
             raise NodewiseError(
                 printable(f"{folder} is in use by a run that is still going ({who}). ")
                 + "Wait for it or end it, or resume in another folder."

@@ -60,7 +60,9 @@ class Doubt(enum.Enum):
     )
 
 
-class Finding(NamedTuple):
+class Objection(NamedTuple):
+    """What stands against reusing a result."""
+
     kind: Change | Doubt
     names: Iterable[str]
 
@@ -79,8 +81,8 @@ class Changes:
         self.found = 0
         self._told: Counter[Change | Doubt] = Counter()
 
-    def add(self, finding: Finding, seconds: float) -> None:
-        kind, names = finding
+    def add(self, objection: Objection, seconds: float) -> None:
+        kind, names = objection
         self.found += 1
         self._counts[kind] += 1
         if isinstance(kind, Change):

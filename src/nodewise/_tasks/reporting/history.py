@@ -23,6 +23,8 @@ _OTHER_ERRORS = "other errors"
 _COMMAND_FUNCTION = "nodewise.run_command"
 
 Facts = dict[str, Any]
+# These are the fields of an `EndedTask`. A plain tuple is quicker to make, and there may be millions.
+_TaskFields = tuple[float, float, int, int, int | None, int]
 
 
 class EndedTask(NamedTuple):
@@ -33,19 +35,18 @@ class EndedTask(NamedTuple):
     index: int | None  # type: ignore[assignment]  # Format 1 has none.
     peak_memory: int
 
-    @classmethod
-    def of_result(cls, body: bytes) -> "EndedTask":
-        # There may be millions, so the fields are not first made into a `ResultHead`.
-        if body[0] == TASK:
-            _, _, start, seconds, node, worker, index, peak, _, _ = records.TASK_FIELDS.unpack_from(body)
-            return cls(start, seconds, node, worker, index, peak)
-        _, _, start, seconds, node, worker = records.RESULT_FIELDS.unpack_from(body)
-        return cls(start, seconds, node, worker, None, 0)
 
-    @classmethod
-    def of_failure(cls, facts: Facts) -> "EndedTask":
-        peak = facts["peak_memory"] or 0
-        return cls(facts["start"], facts["seconds"], facts["node"], facts["worker"], facts["index"], peak)
+def _fields_of_result(body: bytes) -> _TaskFields:
+    if body[0] == TASK:
+        _, _, start, seconds, node, worker, index, peak, _, _ = records.TASK_FIELDS.unpack_from(body)
+        return start, seconds, node, worker, index, peak
+    _, _, start, seconds, node, worker = records.RESULT_FIELDS.unpack_from(body)
+    return start, seconds, node, worker, None, 0
+
+
+def _fields_of_failure(facts: Facts) -> _TaskFields:
+    peak = facts["peak_memory"] or 0
+    return facts["start"], facts["seconds"], facts["node"], facts["worker"], facts["index"], peak
 
 
 class RunHistory:
@@ -73,7 +74,7 @@ class RunHistory:
 
     def add_result(self, body: bytes) -> None:
         self.statistics.succeeded += 1
-        self._add_task(EndedTask.of_result(body))
+        self._add_task(_fields_of_result(body))
 
     def add_damage(self, offset: int) -> None:
         if len(self.damage) < _LISTED:
@@ -95,7 +96,7 @@ class RunHistory:
         elif kind == FAILURE:
             self.statistics.failed += 1
             if facts["node"] is not None:  # An item that could not be sent has never run.
-                self._add_task(EndedTask.of_failure(facts))
+                self._add_task(_fields_of_failure(facts))
 
     def finish(self) -> None:
         """Call this after the last record."""
@@ -115,12 +116,12 @@ class RunHistory:
         """Reads the journal again. A task that failed comes with its failure."""
         for kind, _, body in records.read(self.path):
             if kind in (TASK, RESULT):
-                yield EndedTask.of_result(body), None
+                yield EndedTask._make(_fields_of_result(body)), None
             elif kind == FAILURE:
                 facts = records.facts(body)
                 if facts["node"] is not None:
                     self._remove_secrets(kind, facts)
-                    yield EndedTask.of_failure(facts), facts
+                    yield EndedTask._make(_fields_of_failure(facts)), facts
 
     def _remove_secrets(self, kind: int, facts: Facts) -> None:
         if self._old_secrets:
@@ -139,11 +140,12 @@ class RunHistory:
             key = ("setup", place) if index is None else index
             self.running[key] = row
 
-    def _add_task(self, task: EndedTask) -> None:
-        pool = self._pool(task.node)
-        self.statistics.add_tasks(pool, 1, task.start, task.start + task.seconds, task.seconds)
-        self.peak_memory = max(self.peak_memory, task.peak_memory)
-        self.running.pop(task.index, None)
+    def _add_task(self, fields: _TaskFields) -> None:
+        start, seconds, node, _, index, peak_memory = fields
+        self.statistics.add_tasks(self._pool(node), 1, start, start + seconds, seconds)
+        if peak_memory > self.peak_memory:
+            self.peak_memory = peak_memory
+        self.running.pop(index, None)
 
     def _add_pool(self, facts: Facts) -> None:
         pool = self._pool(facts["node"])
