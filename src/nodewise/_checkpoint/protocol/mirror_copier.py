@@ -13,7 +13,7 @@ from ..storage.disk import Disk
 from ..storage.lease import InUse, lease_on
 from ..storage.manifest import Damaged
 from ..storage.store import Store
-from .mirror_ledger import Copy, MirrorLedger
+from .mirror_ledger import MirrorCopy, MirrorLedger
 from .storage_groups import StorageGroups
 from .upload import DOING, Uploader
 
@@ -28,7 +28,7 @@ class Copier:
         self._uploader = Uploader(store)
         self._is_known_shared = not (storage.session.tree and isinstance(store, Disk))
 
-    def copy(self, *, with_newest: bool) -> list[Copy] | None:
+    def copy(self, *, with_newest: bool) -> list[MirrorCopy] | None:
         """One pass. Returns None if the mirror is another job's, and this one has only resumed."""
         try:
             copies = self._choose_and_copy(with_newest)
@@ -80,18 +80,18 @@ class Copier:
             scratch.remove_abandoned(self.storage.folder)
             self.storage.disk.remove_if_ours()
 
-    def _choose_and_copy(self, with_newest: bool) -> list[Copy] | None:
+    def _choose_and_copy(self, with_newest: bool) -> list[MirrorCopy] | None:
         if not self._is_known_shared:
             self._check_shared()
         choose = partial(self.ledger.choose, with_newest=with_newest)
-        copies: list[Copy] | None = self.storage.decide(DOING, choose)
+        copies: list[MirrorCopy] | None = self.storage.decide(DOING, choose)
         if copies:
             for copy in copies:
                 self._copy_one(copy)
             self.storage.decide(DOING, partial(self.ledger.finish, copies))
         return copies
 
-    def _copy_one(self, copy: Copy) -> None:
+    def _copy_one(self, copy: MirrorCopy) -> None:
         try:
             self._uploader.copy(self.storage, copy.name, copy.target)
         except Damaged as error:

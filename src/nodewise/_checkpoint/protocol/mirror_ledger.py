@@ -15,7 +15,7 @@ from ..storage.store import Store
 from . import marker
 
 
-class Copy(NamedTuple):
+class MirrorCopy(NamedTuple):
     name: Name
     target: Name  # its name in the mirror
     is_newest: bool  # and saved by this run, so that it must not fail
@@ -68,7 +68,7 @@ class MirrorLedger:
         """Those of the checkpoints that the mirror holds. A checkpoint may have another sequence there."""
         return {name.token for name in catalog.usable(self._mirrored, self.lineage.unusable)}
 
-    def choose(self, *, with_newest: bool) -> list[Copy] | None:
+    def choose(self, *, with_newest: bool) -> list[MirrorCopy] | None:
         """Begin a pass. Returns None if the mirror is another job's, and this one has only resumed."""
         self.learn(self._survey(again=self._spot_checks()))
         if self.lineage.saved or self._lacking(with_newest=with_newest):
@@ -88,7 +88,7 @@ class MirrorLedger:
             self._remove_unfinished(but={copy.target for copy in copies})
         return copies
 
-    def finish(self, copies: list[Copy]) -> None:
+    def finish(self, copies: list[MirrorCopy]) -> None:
         """After they are made. A job that has only resumed prunes nothing, for its rules may not be the run's."""
         found = self._survey(again=[copy.target for copy in copies])
         own = [copy for copy in copies if copy.name.token in self.lineage.saved]
@@ -114,9 +114,9 @@ class MirrorLedger:
             self.local, self._mirrored, self._rules, self.lineage, with_newest=with_newest
         )
 
-    def _with_targets(self, names: list[Name], newest: Name | None) -> list[Copy]:
+    def _with_targets(self, names: list[Name], newest: Name | None) -> list[MirrorCopy]:
         """A run that did not see the mirror in `resume` may have begun below what it holds, and must end above."""
-        copies: list[Copy] = []
+        copies: list[MirrorCopy] = []
         for name in names:
             is_own = name.token in self.lineage.saved
             sequence = name.sequence
@@ -124,7 +124,7 @@ class MirrorLedger:
                 taken = [*self._mirrored, *(copy.target for copy in copies)]
                 above = [other.sequence + 1 for other in taken if other.token != name.token]
                 sequence = max([sequence, *above])
-            copies.append(Copy(name, name._replace(sequence=sequence), is_own and name == newest))
+            copies.append(MirrorCopy(name, name._replace(sequence=sequence), is_own and name == newest))
         return copies
 
     def _remove_unfinished(self, but: Collection[Name]) -> None:

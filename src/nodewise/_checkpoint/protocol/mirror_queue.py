@@ -55,11 +55,11 @@ class _Clear(NamedTuple):
     ticket: Ticket
 
 
-class _Stop:
+class _StopServing:
     pass
 
 
-_Request = _Offer | _Flush | _Ring | _Clear | _Stop
+_Request = _Offer | _Flush | _Ring | _Clear | _StopServing
 
 
 class _Wish(NamedTuple):
@@ -114,7 +114,7 @@ class MirrorQueue:
         """The thread ends after the pass that it is in."""
         if self.is_served:
             self.is_served = False
-            self._requests.put(_Stop())
+            self._requests.put(_StopServing())
 
     def offer(self, number: int) -> None:
         self._requests.put(_Offer(number))
@@ -157,7 +157,7 @@ class MirrorQueue:
                     self._rung = number
                 case _Clear(ticket):
                     self._clear(ticket)
-                case _Stop():
+                case _StopServing():
                     return
 
     def _seconds_to_pass(self) -> float:
