@@ -46,7 +46,7 @@ def measure(mebibytes, folder):
     state = build(mebibytes)
     tensors = tensors_of(state)
     twins = [tensor.clone() for tensor in tensors]
-    making, ours = timed(lambda: nw.Checkpoints(folder / "ours", state, keep=1))
+    ours = nw.Checkpoints(folder / "ours", state, keep=1)
 
     def copy():
         for twin, tensor in zip(twins, tensors, strict=True):
@@ -89,7 +89,7 @@ def measure(mebibytes, folder):
         rounds.append(times)
 
     warm = {name: statistics.median(times[name] for times in rounds[1:]) for name in rounds[0]}
-    warm |= {"save: first stall": rounds[0]["save: stall"], "stall in Checkpoints()": making}
+    warm["save: first stall"] = rounds[0]["save: stall"]  # That one gets its buffer from the kernel.
     del ours
     mirrored = nw.Checkpoints(folder / "near", state, keep=1, mirror=folder / "far")
     stalls = [copy_and_stall(mirrored, step)[1] for step in range(6 if mebibytes <= 256 else 2)]
