@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._base.variables import Env
 from . import torch_private
-from .protocol import Copy, GroupCounts, RankDevice
+from .protocol import GroupCounts, HostCopy, RankDevice
 
 if TYPE_CHECKING:
     import torch
@@ -64,7 +64,7 @@ class Cpu:
     def unpin(self, address: int) -> None:
         pass
 
-    def copy_out(self, copies: Sequence[Copy]) -> Callable[[], None]:
+    def copy_out(self, copies: Sequence[HostCopy]) -> Callable[[], None]:
         for source, target in copies:
             target.copy_(source)
         return self.synchronize

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from .._base.debug import swallow
 from .._base.variables import Env
 from . import torch_private
-from .protocol import Copy, GroupCounts, RankDevice
+from .protocol import GroupCounts, HostCopy, RankDevice
 
 if TYPE_CHECKING:
     import torch
@@ -127,7 +127,7 @@ class Cuda:
 
         torch.cuda.cudart().cudaHostUnregister(address)
 
-    def copy_out(self, copies: Sequence[Copy]) -> Callable[[], None]:
+    def copy_out(self, copies: Sequence[HostCopy]) -> Callable[[], None]:
         import torch
 
         devices = {copy.source.device for copy in copies}

@@ -25,7 +25,7 @@ class GroupCounts(NamedTuple):
     ended: int
 
 
-class Copy(NamedTuple):
+class HostCopy(NamedTuple):
     """A tensor on a device, and the host's tensor that is to get its values."""
 
     source: "torch.Tensor"
@@ -91,7 +91,7 @@ class Accelerator(Protocol):
     def unpin(self, address: int) -> None:
         """Undo a `pin` that succeeded, before the memory is freed."""
 
-    def copy_out(self, copies: Sequence[Copy]) -> Callable[[], None]:
+    def copy_out(self, copies: Sequence[HostCopy]) -> Callable[[], None]:
         """Queue the copies behind the work that makes their sources. Returns the call that waits for them."""
 
     def synchronize(self) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from ..._base.debug import swallow
 from ..._devices import accelerators
-from ..._devices.protocol import Accelerator, Copy
+from ..._devices.protocol import Accelerator, HostCopy
 from ..state import tensor_file
 from ..storage import disk
 from .weights import Weights
@@ -78,7 +78,7 @@ class Staging:
         for slots, tensors in zip(self._slots, files.values(), strict=True):
             for slot, tensor in zip(slots, tensors.values(), strict=True):
                 if gpu.holds(tensor):
-                    from_gpus.append(Copy(source=tensor, target=slot))
+                    from_gpus.append(HostCopy(source=tensor, target=slot))
                 else:
                     slot.copy_(tensor)
         if from_gpus:

@@ -23,7 +23,7 @@ from .streams import StreamSource
 T = TypeVar("T")
 
 
-class _Phase(enum.Enum):
+class _EpochPhase(enum.Enum):
     """Where this process stands with the position's epoch."""
 
     READY = enum.auto()  # The next pass is over it, unless the position is at its end.
@@ -63,7 +63,7 @@ class PreparedLoader(DataLoader[T]):
         self._source = kind(loader, self._member, even=even, split=split)
         self._own_epoch = self._source.own_epoch()  # what the sampler or the stream was last told
         self._at = Position(seed, self._own_epoch or 0, 0, world_size)
-        self._phase = _Phase.READY
+        self._phase = _EpochPhase.READY
         self._loads = 0  # how often a state has been loaded
         self._handed = 0  # batches since the last load, or since the start
         self._resumed: Position | None = None  # the last one that was loaded, if it was inside an epoch
@@ -106,8 +106,8 @@ class PreparedLoader(DataLoader[T]):
                 own["_share"] = share
                 if share is None:
                     self._at = at.start_of(at.epoch + 1)
-                    if self._phase is _Phase.BEGUN:
-                        self._phase = _Phase.READY
+                    if self._phase is _EpochPhase.BEGUN:
+                        self._phase = _EpochPhase.READY
                     return
                 own["_at"] = at
                 own["_handed"] += 1
@@ -120,9 +120,9 @@ class PreparedLoader(DataLoader[T]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A position that was loaded for that epoch is kept."""
-        if epoch != self._at.epoch or self._phase is _Phase.BEGUN:
+        if epoch != self._at.epoch or self._phase is _EpochPhase.BEGUN:
             self._leave_for(int(epoch))
-        self._phase = _Phase.NAMED
+        self._phase = _EpochPhase.NAMED
 
     def skip(self, batches: int) -> None:
         """Move past the next batches without loading them. Every rank must give the same number.
@@ -166,7 +166,7 @@ class PreparedLoader(DataLoader[T]):
             self._at = at
             if not at.is_at_end:
                 self._resumed = at
-        self._phase = _Phase.READY
+        self._phase = _EpochPhase.READY
         self._loads += 1
         self._handed = 0
 
@@ -193,10 +193,10 @@ class PreparedLoader(DataLoader[T]):
         told = self._source.own_epoch()
         if told is not None and told != self._own_epoch:
             self.set_epoch(told)  # The script calls the sampler's or the stream's set_epoch itself.
-        was_finished = self._at.is_at_end and self._phase is _Phase.READY
-        if was_finished or self._phase is _Phase.BEGUN:
+        was_finished = self._at.is_at_end and self._phase is _EpochPhase.READY
+        if was_finished or self._phase is _EpochPhase.BEGUN:
             self._leave_for(self._at.epoch + 1)
-        self._phase = _Phase.BEGUN
+        self._phase = _EpochPhase.BEGUN
         self._source.set_epoch(self._at)
         self._own_epoch = self._source.own_epoch()
         return self._at
