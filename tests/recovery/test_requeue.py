@@ -7,7 +7,7 @@ import sys
 import threading
 
 import pytest
-from fake_scheduler import FakeScheduler
+from fake_scheduler import FakeQueue, FakeScheduler
 from harness import wait_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -19,6 +19,7 @@ from nodewise._recovery import hosts, notes, sentinel
 from nodewise._recovery.decision import Cause
 from nodewise._recovery.requeue import RequeueOutcome, request
 from nodewise._schedulers import current
+from nodewise._schedulers.errors import SchedulerSilent
 from nodewise._stopping import batch
 
 pytestmark = pytest.mark.timeout(60)  # A wait that never ends would spin on the driven clock.
@@ -148,6 +149,19 @@ def test_a_sentinel_waits_for_the_scheduler_to_lose_the_first_node_and_says_so_i
     sentinel.see_to_job(1, is_back=lambda: False)
     assert site.requests == [("requeue", "1")] and site.now >= site.patience
     assert "Job 1 has lost a, so asking" in (tmp_path / "log").read_text()
+
+
+def test_a_sentinel_goes_on_while_only_questions_about_the_lost_node_fail(site, monkeypatch):
+    def has_lost(queue, job, host):
+        if host in queue.hosts(job):
+            raise SchedulerSilent("that node does not acknowledge")
+        return True
+
+    monkeypatch.setattr(FakeQueue, "has_lost", has_lost)
+    site.enter(hosts=["a", "b"], node="b")
+    site.lose("a")
+    sentinel.see_to_job(1, is_back=lambda: False)
+    assert site.requests == [("requeue", "1")]
 
 
 @pytest.mark.parametrize("turn", [1, 9])

@@ -80,9 +80,13 @@ def see_to_job(turn: int, is_back: Callable[[], bool]) -> None:
     answered_at = time.monotonic()
     for _ in polling(requeue.LONGEST_WATCH, 1, 15):
         try:
-            if is_back() or _is_seen_to(job, turn_in_group):
+            if is_back():
                 return
+            found = requeue.still_running(job)
+            # Later questions may fail for the lost node's sake, which does not mean that this one is cut off.
             answered_at = time.monotonic()
+            if found is None or _is_seen_to(job, found.host, turn_in_group):
+                return
         except NodewiseError as error:
             note_swallowed(error)
             may_answer_later = isinstance(error, SchedulerError) and not isinstance(error, SchedulerMissing)
@@ -164,16 +168,15 @@ def _after_no_contact(names: list[str], turn: int) -> bool:
     return not is_back() and _is_cut_off()
 
 
-def _is_seen_to(job: OwnJob, turn: int) -> bool:
+def _is_seen_to(job: OwnJob, first_node: str, turn: int) -> bool:
     """Ask the scheduler once. False if there may still be something to do for this node."""
     queue = current.queue()
     here = current.node_name()
-    found = requeue.still_running(job)
-    if found is None or here == found.host or here not in queue.hosts(job.id):
+    if here == first_node or here not in queue.hosts(job.id):
         return True
-    if not queue.has_lost(job.id, found.host):
+    if not queue.has_lost(job.id, first_node):
         return False
-    outcome = requeue.request(Cause.FIRST_NODE_LOST, lost=[found.host], turn=turn)
+    outcome = requeue.request(Cause.FIRST_NODE_LOST, lost=[first_node], turn=turn)
     return outcome is not requeue.RequeueOutcome.UNANSWERED
 
 
