@@ -46,7 +46,7 @@ class _Wait(NamedTuple):
     for_ranks: list[int]
 
 
-class _Phase(enum.Enum):
+class _StopPhase(enum.Enum):
     """Where the attempt stands with a stop signal."""
 
     UNWARNED = enum.auto()
@@ -74,7 +74,7 @@ class Watcher:
         self._hosts: Sequence[str] = ()
         self._latest: dict[int, Sample] = {}  # of the ranks that have ended too
         self._is_reported = False  # whether the present stall is
-        self._phase = _Phase.UNWARNED
+        self._phase = _StopPhase.UNWARNED
         self._time_left: Future[int | None] | None = None  # The scheduler can take a minute to answer.
         # These times are on a clock that stands while this process is stopped.
         self._awake = AwakeClock(_PERIOD)
@@ -102,8 +102,8 @@ class Watcher:
 
     def warn_of_the_end(self) -> None:
         """The job has had a stop signal."""
-        if self._phase is _Phase.UNWARNED:
-            self._phase = _Phase.WARNED
+        if self._phase is _StopPhase.UNWARNED:
+            self._phase = _StopPhase.WARNED
             self._warned_at = self._looked_at
 
     def look(self, cut_for: Callable[[], float]) -> Stall | None:
@@ -174,8 +174,8 @@ class Watcher:
 
     def _see_progress(self, now: float) -> None:
         self._moved_at = now
-        if self._phase is _Phase.WARNED and now > self._warned_at + _REPORTS_IN_FLIGHT:
-            self._phase = _Phase.SETTLED
+        if self._phase is _StopPhase.WARNED and now > self._warned_at + _REPORTS_IN_FLIGHT:
+            self._phase = _StopPhase.SETTLED
         if self._is_reported:
             self._is_reported = False
             self._say("the ranks are making progress again.")
@@ -183,8 +183,8 @@ class Watcher:
     def _verdict(self, now: float) -> Stall | None:
         """What follows now that the job stands still."""
         is_over_limit = self.clock.quiet >= self._limit
-        if self._phase is _Phase.WARNED and (is_over_limit or self._cannot_heed_warning(now)):
-            self._phase = _Phase.SETTLED
+        if self._phase is _StopPhase.WARNED and (is_over_limit or self._cannot_heed_warning(now)):
+            self._phase = _StopPhase.SETTLED
             if self._has_saved():
                 return self._stall("It was asked to stop, and cannot.", is_fatal=True, wants_requeue=True)
             return self._stall("It was asked to stop, and has saved nothing new.")
