@@ -25,7 +25,7 @@ _previous: dict[signal.Signals, Any] = {}  # for each signal that we handle, the
 
 
 @dataclass
-class _Agreement:
+class _StopVote:
     """`stop`, `stride` and `calls` are the same on all ranks, so all exchange at the same call."""
 
     signalled: bool = False  # A stop signal has reached this process.
@@ -36,7 +36,7 @@ class _Agreement:
     since: float = float("-inf")  # when that was
 
 
-_state = per_process(_Agreement())
+_state = per_process(_StopVote())
 
 
 def should_stop() -> bool:
