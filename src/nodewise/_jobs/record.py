@@ -30,6 +30,7 @@ VERSION = 1
 LARGEST = 1 << 20
 MOST_FILES = 200
 MOST_ENTRIES = 500  # saves, and events, of one attempt
+WENT_BACK, SKIPPED = "went back", "skipped"
 
 _MOST_ARGUMENTS = 1000  # that are searched for secrets
 _NAME = re.compile(r"record-(\d+)-(\d+)-\w+\.json")
@@ -40,13 +41,14 @@ Seconds = Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]
 
 
 class Event(msgspec.Struct):
-    """Something that happened to a rank or a node."""
+    """Something that happened to a rank, a node or a step."""
 
-    kind: str  # stall, straggler, lost or error; as a cause also signal
+    kind: str  # stall, straggler, lost, error, WENT_BACK or SKIPPED; as a cause also signal
     time: Time
     text: str
     rank: int | None = None
     host: str | None = None
+    step: int | None = None
 
 
 class Save(msgspec.Struct, array_like=True):

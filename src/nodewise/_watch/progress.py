@@ -157,6 +157,16 @@ def resumed(step: int) -> None:
     _tell("resumed", step)
 
 
+def went_back(step: int) -> None:
+    """The run has gone back to this step's checkpoint, and given up what came after it."""
+    _tell("went back", step)
+
+
+def skipped(step: int) -> None:
+    """This step's batches are left out. It may be said again after a restart."""
+    _tell("skipped", step)
+
+
 def finish(outcome: str = "finished") -> None:
     """The script is over, so no more progress is due. Only the first outcome counts."""
     if not own().has_finished:
@@ -170,7 +180,7 @@ def _tell(what: str, step: int) -> None:
 
 
 def listen(listener: Callable[[str, int], object]) -> None:
-    """Have `listener` called with "saved" or "resumed" and the step, with `STEPPED`, and with the outcome."""
+    """Have `listener` called with news such as "saved" and its step, with `STEPPED`, and with the outcome."""
     _own.listeners.append(listener)
 
 

@@ -13,6 +13,11 @@ from .stalls import Samples
 _WITH_NEWS = 1.0
 _WITHOUT_NEWS = 10.0
 
+_STEP_EVENTS = {
+    record.WENT_BACK: "The run went back to step {:,}.",
+    record.SKIPPED: "The batches of step {:,} were left out.",
+}
+
 
 class Recorder:
     def __init__(self, writer: record.Writer, restart: int) -> None:
@@ -42,6 +47,9 @@ class Recorder:
             record.add(self._entry.saves, record.Save(step, time.time()))
         elif what == "resumed":
             self._entry.resumed = step
+        elif what in _STEP_EVENTS:
+            text = _STEP_EVENTS[what].format(step)
+            self.add_event(record.Event(what, time.time(), text, step=step))
         elif what == "unfinished":  # Its requeue may end this process before `end` is called.
             self._entry.outcome = self._entry.outcome or what
             self._write()
