@@ -1,3 +1,3 @@
-from checkpoint.conftest import process_is_left_as_it_was, said
+from checkpoint.conftest import jobs, process_is_left_as_it_was, said
 
-__all__ = ["process_is_left_as_it_was", "said"]
+__all__ = ["jobs", "process_is_left_as_it_was", "said"]

@@ -25,6 +25,12 @@ class Cpu:
     def rank_variables(self, entries: Sequence[str], local_rank: int) -> dict[str, str]:
         return {}
 
+    def recording_variables(self, env: Env) -> dict[str, str]:
+        return {}
+
+    def memory_in_use(self, entries: Sequence[str]) -> int | None:
+        return None
+
     def driver_versions(self) -> dict[str, str]:
         return {}
 
@@ -74,6 +80,12 @@ class Cpu:
 
     def is_idle(self) -> bool:
         return True
+
+    def mark(self) -> Any:
+        return None
+
+    def seconds_between(self, first: Any, second: Any) -> float | None:
+        return None
 
     def collectives_begun(self, group: Any) -> int | None:
         return torch_private.sequence_number(group)

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 CUDA_LIST = "CUDA_VISIBLE_DEVICES"
 
+_MEMORY_TOLD_WITHIN = 3  # seconds
+_CAPTURE_MODE_THREAD_LOCAL = 1
+
 
 class Cuda:
     name = "cuda"
@@ -39,6 +42,27 @@ class Cuda:
         if len(entries) > 1 and any(entry.startswith("MIG-") for entry in entries):
             return {CUDA_LIST: entries[local_rank % len(entries)]}
         return {}
+
+    def recording_variables(self, env: Env) -> dict[str, str]:
+        wanted = {
+            "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"
+        }  # Older releases of torch keep no record by default.
+        # Timing shows whose GPU has not reached a collective. With a single connection to the GPU, as Megatron
+        # asks for, its events would keep collectives from overlapping other kernels.
+        if env.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1":
+            wanted["TORCH_NCCL_ENABLE_TIMING"] = "1"
+        return {name: value for name, value in wanted.items() if name not in env}
+
+    def memory_in_use(self, entries: Sequence[str]) -> int | None:
+        """The driver's list of processes would not do, because its ids mean nothing inside a container."""
+        query = "--query-gpu=memory.used", "--format=csv,noheader,nounits", f"--id={','.join(entries)}"
+        with swallow(OSError, subprocess.SubprocessError, ValueError):
+            answer = subprocess.run(
+                ["nvidia-smi", *query], capture_output=True, check=True, timeout=_MEMORY_TOLD_WITHIN
+            )
+            mebibytes = sum(map(int, answer.stdout.split()))
+            return mebibytes << 20
+        return None
 
     def driver_versions(self) -> dict[str, str]:
         with swallow(OSError):
@@ -156,6 +180,20 @@ class Cuda:
         used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
         return bool(used) and all(torch.cuda.default_stream(index).query() for index in used)
 
+    def mark(self) -> Any:
+        import torch
+
+        if torch.cuda.is_current_stream_capturing():  # The event would become a part of the script's graph.
+            return None
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float | None:
+        if not (second.query() and first.query()):
+            return None
+        return float(first.elapsed_time(second)) / 1000
+
     def collectives_begun(self, group: Any) -> int | None:
         return torch_private.sequence_number(group)
 
@@ -163,7 +201,24 @@ class Cuda:
         return torch_private.recorded_counts(self.backend)
 
     def finished_collectives(self) -> list[str] | None:
+        # Reading the names queries the events of pending collectives. That would spoil a graph that another
+        # thread is capturing.
+        is_pending = any(count.begun > count.ended for count in self.collective_counts())
+        if is_pending and not _stand_apart_from_captures():
+            return []
         return torch_private.recorded_names(self.backend)
+
+
+def _stand_apart_from_captures() -> bool:
+    """Let this thread query events while another captures a graph, as NCCL's watchdog does. False if it may not."""
+    import ctypes
+
+    with swallow(OSError, AttributeError):
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
+        mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
+        status: int = driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        return status == 0
+    return False
 
 
 @functools.cache

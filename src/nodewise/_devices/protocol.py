@@ -21,8 +21,9 @@ class RankDevice(NamedTuple):
 class GroupCounts(NamedTuple):
     """The numbers of the last collectives that began and ended in one of torch's groups. They are -1 at first."""
 
-    begun: int
+    begun: int  # by the host
     ended: int
+    started: int = -1  # by the device. It stays -1 unless the backend times its collectives.
 
 
 class HostCopy(NamedTuple):
@@ -49,6 +50,12 @@ class Accelerator(Protocol):
 
     def rank_variables(self, entries: Sequence[str], local_rank: int) -> dict[str, str]:
         """What a rank's environment needs before the driver starts, for it to reach its own one of these."""
+
+    def recording_variables(self, env: Env) -> dict[str, str]:
+        """What to add to these variables before a group starts, for torch to keep its `collective_counts`."""
+
+    def memory_in_use(self, entries: Sequence[str]) -> int | None:
+        """The bytes that all processes hold on these entries of `visible`, or None if the driver does not tell."""
 
     def driver_versions(self) -> dict[str, str]:
         """By what the doctor calls them."""
@@ -99,6 +106,12 @@ class Accelerator(Protocol):
 
     def is_idle(self) -> bool:
         """Whether the devices in use are known to have nothing queued. It never waits."""
+
+    def mark(self) -> Any:
+        """Have the current device note when it gets to this point of its queue. None if it cannot do so now."""
+
+    def seconds_between(self, first: Any, second: Any) -> float | None:
+        """On the device's own clock, or None if it has yet to pass both marks. It never waits."""
 
     def collectives_begun(self, group: Any) -> int | None:
         """How many this rank has begun in one of torch's groups, or None if torch does not tell."""

@@ -1,4 +1,4 @@
-"""AMD's GPUs. torch drives them under CUDA's and NCCL's names, so only the way to find them differs."""
+"""AMD's GPUs. torch drives them under CUDA's and NCCL's names, so little but the way to find them differs."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 from .._base.debug import swallow
 from .._base.variables import Env
 from .cuda import CUDA_LIST, Cuda, parse_entries
+from .protocol import GroupCounts
 
 HIP_LIST = "HIP_VISIBLE_DEVICES"
 ROCR_LIST = "ROCR_VISIBLE_DEVICES"
@@ -38,6 +39,18 @@ class Rocm(Cuda):
     def variables_for(self, entries: Sequence[str]) -> dict[str, str]:
         listed = ",".join(entries) or "-1"  # HIP may take an empty list for no limit.
         return {CUDA_LIST: listed, HIP_LIST: listed}
+
+    def recording_variables(self, env: Env) -> dict[str, str]:
+        variables = super().recording_variables(env)
+        variables.pop("TORCH_NCCL_ENABLE_TIMING", None)  # Only the counts would show it.
+        return variables
+
+    def memory_in_use(self, entries: Sequence[str]) -> int | None:
+        return None
+
+    def collective_counts(self) -> list[GroupCounts]:
+        """Each look at the record makes RCCL dump its state, which can hang. So it is not polled."""
+        return []
 
     def is_built(self) -> bool:
         import torch

@@ -7,7 +7,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._base.debug import note_swallowed
@@ -110,7 +110,11 @@ def recorded_counts(backend: str) -> list[GroupCounts]:
     with _reading_record():
         groups = _flight_record(backend, with_entries=False).get("pg_status", {})
         return [
-            GroupCounts(int(group["last_enqueued_collective"]), int(group["last_completed_collective"]))
+            GroupCounts(
+                begun=int(group["last_enqueued_collective"]),
+                ended=int(group["last_completed_collective"]),
+                started=int(group["last_started_collective"]),
+            )
             for group in groups.values()
         ]
     return []
@@ -143,6 +147,25 @@ _FIXED_BUCKETS = Feature(
     "the first step after a resume may round its sums of gradients otherwise than an unbroken run",
     _has_bucket_methods,
 )
+
+
+def _engine() -> Any:
+    return _torch().autograd.Variable._execution_engine
+
+
+AFTER_BACKWARD = Feature(
+    "torch",
+    "a GPU's computing is not told apart from its waiting for the others",
+    lambda: _engine().queue_callback,
+)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Inside a backward pass, have this called at its end. It needs `AFTER_BACKWARD`.
+
+    Callbacks run in order, and one may add another. With its last gradient DDP adds one, which waits for the buckets.
+    """
+    _engine().queue_callback(callback)
 
 
 class FixedBuckets:
