@@ -251,3 +251,21 @@ def test_batches_reach_the_device_with_their_shape():
     assert moved["packed"].data.is_meta and not moved["packed"].batch_sizes.is_meta
     assert not batch["record"].x.is_meta
     assert next(iter(prepared(DataLoader(ITEMS), device="meta"))).is_meta
+
+
+def test_a_batch_is_named_and_can_be_left_out_and_a_skip_can_be_ignored():
+    loader, named = prepared(DataLoader(range(12), 2), 1, 2), {}
+    loader._watch = lambda held: named.update({loader._where(): held})
+    loader._leave_out([[0, 1]])
+    assert (flat(loader), flat(loader)) == ([1, 3, 9, 11], [1, 3, 5, 7, 9, 11])
+    assert str(named[0, 2]) == "samples 9, 11 of the dataset" and (0, 1) not in named
+
+    resumed = prepared(DataLoader(range(12), 2), 1, 2)
+    resumed.skip(1)
+    resumed.load_state_dict(loader.state_dict())
+    resumed._ignore_skips()
+    resumed.skip(1)
+    batches = iter(resumed)
+    assert take(batches, 1) == [1, 3]
+    resumed.skip(1)
+    assert take(batches, 1) == [9, 11]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ..._base.errors import BadValue
+from ..._base.text import label, listed
 from . import workers
 from .agreement import LoaderRank
 from .batches import Share, digest
@@ -49,6 +50,7 @@ class IndexedSource:
         self._drop_last: bool = getattr(order.batching, "drop_last", False)
         self.longest: int | None = None  # The most batches of any rank, as `prepare` found.
         self._head: tuple[Part, list[Any]] | None = None  # The order's first chunk in the latest pass.
+        self.origin: list[Any] = []  # the indices of the latest batch
         self._feed = workers.Feed()
         self.inner = workers.copy_of(loader)
         source = "sampler" if loader.batch_sampler is None else "batch_sampler"
@@ -94,6 +96,10 @@ class IndexedSource:
             return length - at.position
         samples = (self.order.length() or 0) - at.parts[self._part].samples
         return batch_count(samples, 0, self._size, self._batch_size, self._drop_last)
+
+    def describe(self, origin: list[Any]) -> str:
+        indices = [label(index) for item in origin for index in self.order.samples_in(item)]
+        return f"samples {listed(indices, most=256)} of the dataset"
 
     def own_epoch(self) -> int | None:
         return self.order.sampler_epoch()
@@ -256,6 +262,7 @@ class IndexedSource:
                 if ahead:  # A subclass may make more batches than it is given.
                     step = ahead.popleft()
                     move_past(step)
+                    self.origin = step.indices
                 yield batch, step.share
                 if at.skip:
                     break

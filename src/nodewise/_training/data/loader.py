@@ -1,8 +1,8 @@
 """The loader that `prepare` returns: this rank's share of the data, and a position that can be saved."""
 
 import enum
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -29,6 +29,16 @@ class _EpochPhase(enum.Enum):
     READY = enum.auto()  # The next pass is over it, unless the position is at its end.
     NAMED = enum.auto()  # The script has asked for it by number, so the next pass is over it in any case.
     BEGUN = enum.auto()  # A pass over it has started, so the next pass is over the following one.
+
+
+class HeldBatch(NamedTuple):
+    """As text, it names a batch's samples. It is cheap to make, and does not hold the samples themselves."""
+
+    describe: Callable[[Any], str]
+    origin: Any
+
+    def __str__(self) -> str:
+        return self.describe(self.origin)
 
 
 class PreparedLoader(DataLoader[T]):
@@ -68,6 +78,12 @@ class PreparedLoader(DataLoader[T]):
         self._handed = 0  # batches since the last load, or since the start
         self._resumed: Position | None = None  # the last one that was loaded, if it was inside an epoch
         self._share: Share | None = None  # of the batch that the script holds
+        # `Checkpoints` uses these, and the methods from `_where` to `_ignore_skips`, to get past bad numbers.
+        self._data_rank = rank if split else None
+        self._watch: Callable[[HeldBatch], object] | None = None  # It is called with each batch.
+        self._left_out: set[tuple[int, int]] = set()
+        self._ignores_skips = False
+        self._saved_skip = 0  # in the state that was loaded last
 
     def __getattr__(self, name: str) -> Any:
         if name == "_original":
@@ -110,8 +126,12 @@ class PreparedLoader(DataLoader[T]):
                         self._phase = _EpochPhase.READY
                     return
                 own["_at"] = at
-                own["_handed"] += 1
                 is_catching_up = False
+                if self._left_out and self._where() in self._left_out:
+                    continue
+                own["_handed"] += 1
+                if self._watch:
+                    self._watch(self._held())
                 if self._handed <= 2 and self._member.size > 1:
                     self._member.report_generators()
                 progress.tick(progress.BATCH)
@@ -129,7 +149,9 @@ class PreparedLoader(DataLoader[T]):
 
         It acts in the pass that is under way, or else in the next one, and goes on into the following epoch.
         """
-        self._at.skip += whole_number(batches, "batches", 0)
+        batches = whole_number(batches, "batches", 0)
+        if self._handed or not self._ignores_skips:
+            self._at.skip += batches
 
     def gather(self, values: Any) -> Any:
         """All ranks' values for this step, in the sampler's order and without the padding. Every rank must call it.
@@ -157,6 +179,8 @@ class PreparedLoader(DataLoader[T]):
         if reason:
             self._member.warn_of_restart(at.epoch, reason)
         at.world_size = self._member.size
+        self._saved_skip = at.skip
+        self._ignores_skips = False
         if not (self._loads or self._handed):  # The script may call skip() before resume().
             at.skip = max(at.skip, self._at.skip)
         self._resumed = None
@@ -169,6 +193,27 @@ class PreparedLoader(DataLoader[T]):
         self._phase = _EpochPhase.READY
         self._loads += 1
         self._handed = 0
+
+    def _where(self) -> tuple[int, int] | None:
+        """The epoch and the number, from 0, of the batch that the script holds. They are the same on all ranks."""
+        if self._share is None:
+            return None
+        return self._at.epoch, self._at.position - 1
+
+    def _held(self) -> HeldBatch:
+        return HeldBatch(self._source.describe, self._source.origin)
+
+    def _samples(self) -> str:
+        return str(self._held())
+
+    def _leave_out(self, batches: Iterable[Iterable[int]]) -> None:
+        """Never hand out these, which are as `_where` gave them. The loader's state does not hold them."""
+        self._left_out.update((epoch, number) for epoch, number in batches)
+
+    def _ignore_skips(self) -> None:
+        """The state just loaded already has the script's `skip`, so none counts until a batch is handed out."""
+        self._at.skip = self._saved_skip
+        self._ignores_skips = True
 
     def _agree(self, ranks: Session, name: str) -> None:
         """Collective. Check that the ranks hold the same data, where it is for us to split."""

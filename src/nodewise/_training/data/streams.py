@@ -51,6 +51,7 @@ class StreamSource:
         self._shards = count if count > 1 else 0  # It is 0 for a stream that is read whole.
         self.contents = datasets_private.contents(self._dataset) if self._shards else None
         self.longest: int | None = None  # The most batches of any rank, as `prepare` found.
+        self.origin: Any = None  # what `describe` needs to know of the latest batch
         self._feed = workers.Feed()
         self._pool: DataLoader[Any] | None = None
 
@@ -98,6 +99,16 @@ class StreamSource:
             return length - at.position
         samples = sum(cursor.samples for cursor in at.parts[0].cursors.values())
         return length - samples // (self._member.size * self._items_per_batch())
+
+    def describe(self, origin: Any) -> str:
+        if origin is None:
+            return "samples of the stream"
+        epoch, position, reader, moved = origin
+        ends = []
+        for piece, cursor in moved:
+            source = f"shard {piece}" if self._shards else f"reader {reader}"
+            ends.append(f", up to sample {cursor.samples - 1} of {source}")
+        return f"the samples of the stream's batch {position - 1} in epoch {epoch}{''.join(ends)}"
 
     def own_epoch(self) -> int | None:
         epoch = getattr(self._dataset, "epoch", None) if hasattr(self._dataset, "set_epoch") else None
@@ -210,6 +221,7 @@ class StreamSource:
                 at.skip -= 1
             elif step.size:
                 batch = reader.batch_of(step)
+                self.origin = at.epoch, at.position, step.reader, step.moved
                 if reader.batch_size:
                     yield batch, Share(member.rank, step.size, step.real, is_shared)
                 else:
