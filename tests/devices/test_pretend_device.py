@@ -142,6 +142,7 @@ def test_the_watcher_reads_nccls_counts_in_a_group_that_names_no_backend(monkeyp
         get_backend=lambda group=None: "undefined", get_backend_config=lambda group: backends
     )
     counts = {"gloo": [GroupCounts(3, 3)], "nccl": [GroupCounts(9, 8)]}
+    completed = {"gloo": 3, "nccl": 3 + 8}  # Beside GPUs, gloo's collectives are progress too.
     written = {}
     monkeypatch.setitem(sys.modules, "torch.distributed", dist)
     for kind in type(accelerators.CPU), type(accelerators.gpu()):
@@ -149,5 +150,5 @@ def test_the_watcher_reads_nccls_counts_in_a_group_that_names_no_backend(monkeyp
         monkeypatch.setattr(kind, "collective_counts", lambda self: counts[self.backend])
     monkeypatch.setattr(progress, "has_stepped", lambda: True)
     monkeypatch.setattr(progress, "put", written.update)
-    sampler._Sampler()._sample(group=None, seconds=0.1)
-    assert (written["completed"], written["in_torch"]) == (counts[read][0].ended, read == "nccl")
+    sampler._Sampler()._sample(SimpleNamespace(size=lambda: 2), seconds=0.1)
+    assert (written["completed"], written["in_torch"]) == (completed[read], read == "nccl")

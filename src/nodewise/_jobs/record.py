@@ -63,6 +63,7 @@ class Split(msgspec.Struct, array_like=True):
     compute: Seconds
     others: Seconds
     paused: Seconds  # in `once`, `first` and `ensure` bodies, saves and resumes
+    unsplit: Seconds = 0  # computing or waiting for the others, on a GPU where nothing has measured which
 
 
 class Attempt(msgspec.Struct, kw_only=True):

@@ -243,5 +243,6 @@ def _ranks(attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
         for rank, (host, split) in enumerate(zip(attempt.hosts, attempt.splits, strict=False)):
             row = ranks.setdefault((rank, host), {"rank": rank, "host": host})
             for part, seconds in msgspec.structs.asdict(split).items():
-                row[part] = row.get(part, 0) + seconds
+                if seconds or part != "unsplit":
+                    row[part] = row.get(part, 0) + seconds
     return [ranks[key] for key in sorted(ranks)]

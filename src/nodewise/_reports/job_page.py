@@ -32,7 +32,7 @@ def render(job_id: str, facts: Facts) -> str:
         timeline=job_timeline.lay_out(facts),
         incidents=_incidents(facts)[::-1],
         repeat_offenders=_repeat_offenders(facts),
-        parts=job_text.PARTS,
+        parts=job_text.measured_parts(facts["ranks"]),
         shown_ranks=_shown_ranks(ranks),
         slow_ratio=_SLOW_RATIO,
         slow_ranks=slow_ranks,

@@ -15,6 +15,7 @@ PARTS = {
     "data": "waiting for data",
     "compute": "computing",
     "others": "waiting for the others",
+    "unsplit": "computing or waiting",
     "paused": "saving, or in once",
 }
 ATTEMPT_COLUMNS = ["attempt", "began", "lasted", "ranks", "from step", "saves", "end"]
@@ -28,7 +29,7 @@ class RankTime(NamedTuple):
 
     rank: int
     host: str
-    shares: dict[str, float]  # It has each of PARTS.
+    shares: dict[str, float]  # It has each part that was measured in this job.
     ratio: float  # This is the share of its own work, divided by the median rank's.
 
 
@@ -64,7 +65,7 @@ def _rank_lines(facts: Facts) -> list[str]:
     ranks = busiest(facts["ranks"])
     if not ranks:
         return []
-    rows = [["rank", "host", *PARTS.values()]]
+    rows = [["rank", "host", *measured_parts(facts["ranks"]).values()]]
     for rank in ranks[:_RANKS_SHOWN]:
         shares = [f"{share:.0%}" for share in rank.shares.values()]
         rows.append([str(rank.rank), rank.host, *shares])
@@ -74,11 +75,22 @@ def _rank_lines(facts: Facts) -> list[str]:
     return lines
 
 
+def measured_parts(ranks: Sequence[Facts]) -> dict[str, str]:
+    """On GPUs, computing is not always told apart from waiting for the others."""
+    parts = dict(PARTS)
+    if not any(rank.get("unsplit") for rank in ranks):
+        del parts["unsplit"]
+    elif not any(rank["compute"] for rank in ranks):
+        del parts["compute"]
+    return parts
+
+
 def busiest(ranks: Sequence[Facts]) -> list[RankTime]:
     """The ranks, by the share of their own work. The others wait for those that come first."""
     if not ranks:
         return []
-    all_shares = [_shares(rank) for rank in ranks]
+    parts = measured_parts(ranks)
+    all_shares = [_shares(rank, parts) for rank in ranks]
     median = statistics.median_low(map(_own_work, all_shares))
     times = []
     for rank, shares in zip(ranks, all_shares, strict=True):
@@ -87,13 +99,14 @@ def busiest(ranks: Sequence[Facts]) -> list[RankTime]:
     return sorted(times, key=lambda rank: -rank.ratio)
 
 
-def _shares(rank: Facts) -> dict[str, float]:
-    total = sum(rank[part] for part in PARTS) or 1
-    return {part: rank[part] / total for part in PARTS}
+def _shares(rank: Facts, parts: dict[str, str]) -> dict[str, float]:
+    total = sum(rank.get(part, 0) for part in parts) or 1
+    return {part: rank.get(part, 0) / total for part in parts}
 
 
 def _own_work(shares: dict[str, float]) -> float:
-    return shares["data"] + shares["compute"]
+    """The most that it can be, so that no rank seems slow for what was not measured."""
+    return shares["data"] + shares.get("compute", 0) + shares.get("unsplit", 0)
 
 
 def clock(seconds: float) -> str:

@@ -12,6 +12,7 @@ from .._base.errors import NodewiseError
 from .._collective.alone import is_alone
 from .._devices import accelerators
 from .._devices.torch_private import FixedBuckets
+from .._watch import device_clock
 
 _guards = WeakIdKeyDictionary()  # the handle of each frozen parameter's hook
 
@@ -26,6 +27,7 @@ class DistributedDataParallel(FixedBuckets, nn.parallel.DistributedDataParallel)
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         is_on_gpu = device.type == accelerators.gpu().name
         super().__init__(module, device_ids=[device] if is_on_gpu else None)
+        device_clock.time_gradients(self)
 
 
 def guard_frozen(module: nn.Module) -> None:

@@ -117,8 +117,12 @@ class JobMonitor:
 
     def _report(self, stall: Stall, found: Stacks) -> Stall:
         """Where the counters did not tell the ranks apart, their stacks may."""
-        if len(stall.ranks) == len(found) > 1:
-            stall = stall._replace(ranks=_odd_ones(found))
+        if len(stall.ranks) == len(found) > 1 and not stall.is_tie:
+            # Hosts that run ahead stop at any line that needs the device, so their stacks say nothing about it.
+            samples = self._watcher.samples.values()
+            is_on_devices = all(one.runs_ahead and (one.in_torch or one.is_device_late) for one in samples)
+            ranks = stall.ranks if is_on_devices else _odd_ones(found)
+            stall = stall._replace(ranks=ranks, is_tie=len(ranks) == len(found))
         who = name_ranks(stall.ranks, self._hosts)
         debug(f"stall of {who}: fatal={stall.is_fatal}, requeue={stall.wants_requeue}")
         return self._watcher.announce(stall, self._show(found))

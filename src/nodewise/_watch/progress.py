@@ -1,7 +1,8 @@
 """What a rank tells its watcher: that it has moved on, and what it is spending its time on.
 
 The counters are a row of doubles. In a job that is watched they lie on the rank's `board`, so they can be read
-while the rank is stopped or holds the GIL. Each call here takes well under a microsecond.
+while the rank is stopped or holds the GIL. Each call here takes about a microsecond, and some more
+where it leaves a mark for the device's clock.
 """
 
 import array
@@ -11,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from .._base.exit_hooks import per_process
 
@@ -31,11 +32,18 @@ class Sample(NamedTuple):
     has_saved: float = 0
     has_finished: float = 0
     is_warned: float = 0  # a stop signal has reached it
+    runs_ahead: float = 0  # Its host does not wait in torch's collectives, so only its device can time them.
+    # The device's clock writes these.
+    hidden_data: float = 0  # how much of `data` the device spent at work all the same
+    hidden_others: float = 0  # the same for `others`
+    gradient_seconds: float = 0  # how long the device has waited for the other ranks' gradients
+    timed_passes: float = 0  # the backward passes in which that was measured
     # The sampler's thread writes these.
     sampled: float = 0  # when it last ran
-    issued: float = 0  # collectives begun in torch's default group
+    issued: float = 0  # collectives begun in torch's default group: by its device, where that is known
     completed: float = 0  # collectives finished in all of torch's groups
     in_torch: float = 0  # whether it waits in one of them now
+    is_device_late: float = 0  # whether its device has yet to reach one that its host has begun
     torch_seconds: float = 0  # how much of `compute` was such waiting
     # Whoever reads the counters fills in these.
     is_silent: float = 0
@@ -63,12 +71,22 @@ STEPPED = "stepped"  # the news that the first step is over
 _SILENT_AFTER = 1.0  # seconds without the sampler's thread
 
 
+class WaitTimer(Protocol):
+    """What `device_clock` gives this module, which lies below it."""
+
+    def begin_wait(self) -> None: ...
+
+    def end_wait(self, state: int) -> None: ...
+
+
 @dataclass
 class _Own:
     counters: Any = field(default_factory=lambda: list(Sample(since=time.monotonic())))
     marks: Counter[Hashable] | None = field(default_factory=Counter)  # None once the first step is over
     thread: int = field(default_factory=lambda: threading.main_thread().ident or 0)
     outer: list[int] = field(default_factory=list)  # the states to go back to
+    device_clock: WaitTimer | None = None
+    own_reductions: int = 0
     lock: Any = field(default_factory=threading.Lock)
     listeners: list[Callable[[str, int], object]] = field(default_factory=list)
 
@@ -103,6 +121,23 @@ def has_stepped() -> bool:
     return _own.marks is None
 
 
+def discount_reduction() -> None:
+    """The next of torch's reductions is nodewise's own, and so no sign of a step."""
+    _own.own_reductions += 1
+
+
+def own_reductions() -> int:
+    return _own.own_reductions
+
+
+def use_device_clock(clock: WaitTimer) -> None:
+    _own.device_clock = clock
+
+
+def device_clock() -> WaitTimer | None:
+    return _own.device_clock
+
+
 class _TimedBlock:
     """A block whose time counts as one kind. Only the main thread's time is split."""
 
@@ -118,10 +153,15 @@ class _TimedBlock:
             # Waiting for data inside a pause, as for an evaluation in a `once` body, is part of that pause.
             is_part_of_pause = self._kind == DATA and outer == PAUSED
             _switch(PAUSED if is_part_of_pause else self._kind)
+            if _own.device_clock and outer == COMPUTE and self._kind != PAUSED:
+                _own.device_clock.begin_wait()
 
     def __exit__(self, *_: object) -> None:
         if threading.get_ident() == _own.thread and _own.outer:  # a forked child has left no state
-            _switch(_own.outer.pop())
+            outer = _own.outer.pop()
+            if _own.device_clock and outer == COMPUTE and self._kind != PAUSED:
+                _own.device_clock.end_wait(self._kind)
+            _switch(outer)
         if self._kind == PAUSED:
             _count_pause(-1)
 
@@ -187,6 +227,10 @@ def listen(listener: Callable[[str, int], object]) -> None:
 def put(**values: float) -> None:
     for name, value in values.items():
         _own.counters[INDEX[name]] = value
+
+
+def add(name: str, amount: float) -> None:
+    _own.counters[INDEX[name]] += amount
 
 
 def own() -> Sample:

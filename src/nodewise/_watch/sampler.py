@@ -13,8 +13,8 @@ import time
 from typing import Any
 
 from .._base.debug import swallow
-from .._devices import accelerators
-from .._devices.torch_private import COLLECTIVES_FILE
+from .._devices import accelerators, torch_private
+from .._devices.protocol import Accelerator, GroupCounts
 from . import progress
 
 _PERIOD = 0.1  # seconds, on average. It varies, so that it cannot keep time with the steps.
@@ -55,23 +55,40 @@ class _Sampler:
                 if dist and dist.is_initialized():
                     self._sample(dist.group.WORLD, min(now - before, 3 * _PERIOD))
                 else:
-                    progress.put(in_torch=False)
+                    progress.put(in_torch=False, is_device_late=False)
             progress.put(sampled=now)
             before = now
 
     def _sample(self, group: Any, seconds: float) -> None:
         accelerator = accelerators.of_group(group)
-        issued = accelerator.collectives_begun(group) or 0
         counts = accelerator.collective_counts()
-        is_pending = any(count.begun > count.ended for count in counts)
-        # A host that runs ahead does not wait in the collective itself, so its frame would show nothing.
-        is_waiting = (is_pending and accelerator.is_asynchronous) or _main_thread_waits(is_pending)
-        if is_waiting and progress.own().state == progress.COMPUTE:
-            self._waited += seconds
-        completed = sum(max(0, count.ended) for count in counts) or issued
+        issued = accelerator.collectives_begun(group) or 0
+        completed = _completed(accelerator, counts)
         if not progress.has_stepped() and completed != progress.own().completed:
             self._look_for_a_step(accelerator.finished_collectives(), issued)
-        progress.put(issued=issued, completed=completed, in_torch=is_waiting, torch_seconds=self._waited)
+        if accelerator.is_asynchronous:
+            self._sample_device(counts, issued, group.size())
+        else:
+            self._sample_host(counts, issued, seconds)
+        progress.put(completed=completed)
+
+    def _sample_host(self, counts: list[GroupCounts], issued: int, seconds: float) -> None:
+        is_waiting = _main_thread_waits(any(count.begun > count.ended for count in counts))
+        if is_waiting and progress.own().state == progress.COMPUTE:
+            self._waited += seconds
+        progress.put(issued=issued, in_torch=is_waiting, torch_seconds=self._waited)
+
+    def _sample_device(self, counts: list[GroupCounts], issued: int, world_size: int) -> None:
+        """A collective is nearly always pending here. That says who waits in a stall, and nothing about time."""
+        pending = [count for count in counts if count.begun > count.ended]
+        is_timed = any(count.started >= 0 for count in counts)
+        is_late = is_timed and bool(pending) and all(count.started <= count.ended for count in pending)
+        if (
+            counts
+        ):  # Hosts run ahead by different amounts, so their own counts would single out a healthy rank.
+            issued = max(0, counts[0].started, counts[0].ended)
+        is_waiting = not is_late and (bool(pending) or _main_thread_waits(is_pending=False))
+        progress.put(issued=issued, in_torch=is_waiting, is_device_late=is_late, runs_ahead=world_size > 1)
 
     def _look_for_a_step(self, names: list[str] | None, issued: int) -> None:
         """Setting up takes broadcasts, gathers and a few barriers. Steps take reductions, or ever more calls."""
@@ -79,13 +96,27 @@ class _Sampler:
             reductions = 0
             calls = issued
         else:
-            reductions = sum("reduce" in name for name in names)
+            # NCCL's barrier is an all-reduce, with the name all_reduce_barrier.
+            reductions = sum("reduce" in name and "barrier" not in name for name in names)
+            reductions = max(0, reductions - progress.own_reductions())
             calls = sum("broadcast" not in name for name in names)
-        if calls >= _SURELY_STEPPING:
+        if calls - progress.own_reductions() >= _SURELY_STEPPING:
             reductions += _REDUCTIONS_OF_A_STEP
         for _ in range(min(_REDUCTIONS_OF_A_STEP, reductions - self._reductions)):
             progress.tick(progress.REDUCTION)
-        self._reductions = reductions
+        self._reductions = max(self._reductions, reductions)
+
+
+def _completed(accelerator: Accelerator, counts: list[GroupCounts]) -> int:
+    """In all of this rank's groups. Where torch keeps no record, those that have begun must do."""
+    completed = sum(max(0, count.ended) for count in counts)
+    if not counts:
+        for group in torch_private.process_groups():
+            with swallow(RuntimeError):  # Some backends keep no count.
+                completed += accelerator.collectives_begun(group) or 0
+    if accelerator.is_asynchronous:  # Such a job's tensors on the CPU go through gloo.
+        completed += sum(max(0, count.ended) for count in accelerators.CPU.collective_counts())
+    return completed
 
 
 def _main_thread_waits(is_pending: bool) -> bool:
@@ -94,6 +125,6 @@ def _main_thread_waits(is_pending: bool) -> bool:
     if frame is None:
         return False
     code = frame.f_code
-    if code.co_filename.endswith(COLLECTIVES_FILE):
+    if code.co_filename.endswith(torch_private.COLLECTIVES_FILE):
         return True
     return is_pending and (_IN_TORCH in code.co_filename or "wait" in code.co_names)

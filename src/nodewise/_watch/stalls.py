@@ -15,6 +15,8 @@ def is_waiting(sample: Sample) -> bool:
     # What a silent rank last said about torch is out of date.
     if sample.is_stopped or sample.is_silent:
         return False
+    if sample.is_device_late:  # Wherever its host has run on to, the others wait for its device.
+        return False
     return sample.state == OTHERS or bool(sample.in_torch)
 
 
@@ -45,6 +47,8 @@ def doing(sample: Sample) -> str:
         return "stopped by a signal or a debugger"
     if sample.is_silent:
         return "holding the GIL, or stuck in the kernel"
+    if sample.is_device_late:
+        return "its GPU has not finished its work"
     if is_waiting(sample):
         return "waiting in a collective call"
     return "waiting for data" if sample.state == DATA else "in its own code"

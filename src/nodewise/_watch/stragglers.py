@@ -24,14 +24,28 @@ class TimeSplit(NamedTuple):
     compute: float
     others: float
     paused: float
+    unsplit: float  # computing or waiting for the others, where nothing has measured which
 
 
 def split(sample: Sample, before: Sample) -> TimeSplit:
     """Where a rank's seconds went between two samples."""
-    compute = sample.compute - before.compute
-    in_torch = max(0, min(sample.torch_seconds - before.torch_seconds, compute))
-    others = sample.others - before.others + in_torch
-    return TimeSplit(sample.data - before.data, compute - in_torch, others, sample.paused - before.paused)
+    data = sample.data - before.data
+    others = sample.others - before.others
+    paused = sample.paused - before.paused
+    # A device that works on while its host waits has lost no time.
+    hidden_data = max(0, min(sample.hidden_data - before.hidden_data, data))
+    hidden_others = max(0, min(sample.hidden_others - before.hidden_others, others))
+    data -= hidden_data
+    others -= hidden_others
+    compute = sample.compute - before.compute + hidden_data + hidden_others
+    if sample.timed_passes:
+        in_torch = sample.gradient_seconds - before.gradient_seconds
+    elif sample.runs_ahead:
+        return TimeSplit(data, 0, others, paused, unsplit=compute)
+    else:
+        in_torch = sample.torch_seconds - before.torch_seconds
+    in_torch = max(0, min(in_torch, compute))
+    return TimeSplit(data, compute - in_torch, others + in_torch, paused, unsplit=0)
 
 
 class Straggler(NamedTuple):
@@ -73,7 +87,13 @@ class Stragglers:
         if self._seconds < _INTERVAL:
             return False
         start = self._marks[-1]
-        return all(moves(sample) >= moves(start[rank]) + 2 for rank, sample in samples.items())
+        return all(_has_moved_twice(sample, start[rank]) for rank, sample in samples.items())
+
+
+def _has_moved_twice(sample: Sample, before: Sample) -> bool:
+    if sample.timed_passes:  # A device's waits are added only after each pass.
+        return sample.timed_passes >= before.timed_passes + 2
+    return moves(sample) >= moves(before) + 2
 
 
 def _slow(before: Samples, after: Samples, ratio: float, least_cost: float) -> dict[int, Straggler]:
@@ -82,7 +102,23 @@ def _slow(before: Samples, after: Samples, ratio: float, least_cost: float) -> d
     for rank in after:
         parts = split(after[rank], before[rank])
         total = sum(parts) or math.inf
-        shares[rank] = parts.data / total, parts.compute / total
+        shares[rank] = TimeSplit(*(part / total for part in parts))
+    slow = {}
+    if any(sample.runs_ahead for sample in after.values()):
+        # A device can wait in collectives that nothing times. No rank computes for longer than the one that seems
+        # to do so least, unless it is slow at that too. So that much is enough to judge the waits for data by.
+        least = min(one.compute + one.unsplit for one in shares.values())
+        slow |= _above_usual({rank: (one.data, least) for rank, one in shares.items()}, ratio, least_cost)
+    if not any(one.unsplit for one in shares.values()):
+        own = {rank: (one.data, one.compute) for rank, one in shares.items()}
+        slow |= _above_usual(own, ratio, least_cost)
+    return slow
+
+
+def _above_usual(
+    shares: dict[int, tuple[float, float]], ratio: float, least_cost: float
+) -> dict[int, Straggler]:
+    """`shares` has each rank's for data and for compute."""
     usual = median_low(data + compute for data, compute in shares.values())
     usual_data = median_low(data for data, _ in shares.values())
     usual_compute = median_low(compute for _, compute in shares.values())

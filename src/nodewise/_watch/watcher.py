@@ -36,6 +36,7 @@ class Stall(NamedTuple):
     message: str
     is_fatal: bool = False
     wants_requeue: bool = False
+    is_tie: bool = False  # Nothing tells its ranks apart, so none of them is to blame.
 
 
 class _Wait(NamedTuple):
@@ -132,7 +133,10 @@ class Watcher:
         line = self.line(stall)
         self._say(line)
         self._say(stacks)
-        self.add_event("stall", line, stall.ranks[0], self._hosts[stall.ranks[0]])
+        if stall.is_tie:
+            self.add_event("stall", line)
+        else:
+            self.add_event("stall", line, stall.ranks[0], self._hosts[stall.ranks[0]])
         return stall._replace(message=line)
 
     def line(self, stall: Stall) -> str:
@@ -142,17 +146,20 @@ class Watcher:
             who = name_ranks(stall.ranks, self._hosts)
         states = {stalls.doing(self._latest[rank]) for rank in stall.ranks if rank in self._latest}
         state = f" ({states.pop()})" if len(states) == 1 else ""
-        return f"{who} stalled{state}: {stall.message}"
+        tie = " Nothing tells these ranks apart, so none is blamed." if stall.is_tie else ""
+        return f"{who} stalled{state}: {stall.message}{tie}"
 
     def waited_for(self, waiter: int | None, least: float) -> Stall | None:
         """Whom a rank was waiting for, if its wait has just timed out after `least` seconds or more."""
         wait = self._last_wait
-        if not wait.for_ranks or waiter in wait.for_ranks:
+        if not wait.for_ranks or wait.for_ranks == [waiter]:
             return None
         is_recent = self._looked_at - wait.until <= 2
-        if is_recent and wait.until - wait.since >= least:
-            return Stall(wait.for_ranks, "the others' wait for it timed out.")
-        return None
+        if not is_recent or wait.until - wait.since < least:
+            return None
+        if waiter in wait.for_ranks:  # It is only the first of them to give up.
+            return Stall(wait.for_ranks, "their wait for each other timed out.", is_tie=True)
+        return Stall(wait.for_ranks, "the others' wait for it timed out.")
 
     def end(self, outcome: str, cause: record.Event | None = None) -> None:
         self._follow(0)

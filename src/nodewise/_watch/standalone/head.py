@@ -201,7 +201,10 @@ class Head:
 
     def _end_job(self, stall: Stall) -> None:
         rank = stall.ranks[0]
-        self._close_record(record.event("stall", stall.message, rank, self._plan.hosts[rank]))
+        if stall.is_tie:
+            self._close_record(record.event("stall", stall.message))
+        else:
+            self._close_record(record.event("stall", stall.message, rank, self._plan.hosts[rank]))
         status = 1
         if stall.wants_requeue:
             requeue.request(Cause.HUNG_AT_WARNING)
