@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-sites lint lock bench chaos
+.PHONY: demo quick test test-sites test-gpu lint lock bench chaos
 
 INSTALL := pip install --quiet --constraint constraints.txt
 
@@ -41,6 +41,11 @@ test: .venv/ready
 # Some of it: make test-sites SITES='slurm-24.11 torch-2.6' TESTS='tests/sites -x'
 test-sites: .venv/ready
 	tools/test-sites $(SITES) -- $(TESTS)
+
+# On one real GPU, with a Python that has torch and nodewise's dependencies. It installs nothing.
+# Some of it: make test-gpu PYTHON=/path/to/python SCENARIOS='saving restarting'
+test-gpu:
+	$(PYTHON) tools/gpu_scenarios.py $(SCENARIOS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .
