@@ -203,6 +203,9 @@ class FakeScheduler:
     def held_gpus(self, env):
         return {}
 
+    def withholds_gpus(self, env):
+        return False
+
 
 class FakeAllocation:
     """An `Allocation`. The copies of a step are real processes on this machine."""

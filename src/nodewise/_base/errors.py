@@ -33,6 +33,10 @@ class Diverged(NodewiseError):
     __module__ = "nodewise"
 
 
+class NodeFault(NodewiseError):
+    """This node cannot do its part, and another could. A launcher gives its place to a spare."""
+
+
 class BadValue(NodewiseError, ValueError):
     """An argument or a variable has a value that cannot be used."""
 

@@ -42,6 +42,7 @@ class _Hooks:
     on_failure: list[Callable[[BaseException], object]] = field(default_factory=list)
     failure: BaseException | None = None
     last_exit: _Exit | None = None
+    clean_status: int | None = None
     lock: Any = field(default_factory=threading.RLock)
 
 
@@ -80,6 +81,8 @@ def note_failure(error: BaseException) -> None:
     """Say that this exception ends the process. An exit with status 0, 75 or 85 is no failure."""
     is_clean = isinstance(error, SystemExit) and error.code in (None, 0, UNFINISHED, REQUEUE_WANTED)
     with _hooks.lock:
+        if isinstance(error, SystemExit) and is_clean:
+            _hooks.clean_status = int(error.code or 0)
         if not has_failed() and not is_clean:
             _hooks.failure = error
             for action in _hooks.on_failure:
@@ -88,6 +91,11 @@ def note_failure(error: BaseException) -> None:
 
 def has_failed() -> bool:
     return _hooks.failure is not None
+
+
+def clean_status() -> int | None:
+    """The status of the exit that ends this process, if one was seen and it is no failure."""
+    return _hooks.clean_status
 
 
 def look_for_failure() -> None:

@@ -90,16 +90,23 @@ def by_value(value: object, reduce: Callable[[Any], Any] = lambda _: None, most:
     return dumps(value, reduce_code, cloudpickle.Pickler, most)
 
 
-def for_other_ranks(value: object) -> tuple[bytes, bool]:
-    """The pickle, and whether it is so plain that loading it cannot fail."""
-    objects: list[object] = []  # the parts that are not numbers, text or built-in containers
+def for_other_ranks(value: object, reduce: Callable[[Any], Any]) -> tuple[bytes, bool]:
+    """The pickle, and whether it is so plain that loading it cannot fail. `reduce` is as for `dumps`."""
+    is_plain = True
+
+    def note_and_reduce(part: object) -> Any:
+        nonlocal is_plain
+        is_plain = False
+        return reduce(part)
+
     try:
-        return dumps(value, objects.append), not objects
+        data = dumps(value, note_and_reduce)
+        return data, is_plain
     except pickle.PicklingError as error:
         if hasattr(sys.modules["__main__"], "__file__"):
             raise
         note_swallowed(error)
-        return by_value(value), False  # classes from a notebook have no name to be found by
+        return by_value(value, reduce), False  # classes from a notebook have no name to be found by
 
 
 # Journals name this module and the next two functions, so all three must stay importable.

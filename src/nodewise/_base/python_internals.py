@@ -108,6 +108,11 @@ def was_left_by_exception(frame: FrameType, instruction: int) -> bool:
     return frame.f_code.co_code[frame.f_lasti] == opcode.opmap.get("RERAISE")
 
 
+def has_returned(frame: FrameType) -> bool:
+    """Whether a frame that has ended did so without an exception."""
+    return opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+
+
 def is_shutting_down() -> bool:
     """Whether the main script is over. Python waits for thread pools before the main thread counts as ended."""
     if not threading.main_thread().is_alive():

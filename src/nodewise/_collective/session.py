@@ -19,7 +19,7 @@ from .._base.errors import BadValue, NodewiseError, RankLost, shortage
 from .._base.remote_errors import RemoteError
 from .._base.sockets import host_name
 from .._base.text import warn
-from .._devices import torch_private
+from .._devices import crossing, torch_private
 from .._placement.cpus import affinity
 from .._placement.placement import SINGLE, Placement
 from .._schedulers import current as scheduler
@@ -73,9 +73,10 @@ class Session:
             return call.share(value, None)
 
         def combine_packed(parts: list[bytes]) -> list[bytes]:
-            return _map_shared(_dumps, combine([pickle.loads(part) for part in parts]))
+            return _map_shared(_dumps, combine([crossing.loads_in_transit(part) for part in parts]))
 
-        return pickle.loads(call.round(call.attempt(lambda: _dumps(value)), combine_packed))
+        packed = call.attempt(lambda: crossing.dumps_for_ranks(value))
+        return pickle.loads(call.round(packed, combine_packed))
 
     def together(
         self, name: str, action: Callable[[], Any], combine: Combine | None = None, *, channel: str = "main"

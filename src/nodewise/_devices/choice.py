@@ -3,13 +3,17 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._base.errors import BadValue
-from .._base.text import name_ranks, warn
+from .._base.errors import BadValue, NodeFault
+from .._base.exit_hooks import per_process
+from .._base.sockets import host_name
+from .._base.text import counted, error_line, name_ranks, warn
 from .._base.variables import shown
+from .._placement.detect import detect
 from . import accelerators
-from .accelerators import CPU, MPS
+from .accelerators import MPS
 from .gpus import BINDING_ADVICE, GPU_VARIABLES
 from .protocol import Accelerator, RankDevice
 
@@ -25,9 +29,22 @@ class _Obstacle(NamedTuple):
     is_surprising: bool
 
 
+@dataclass
+class _Selection:
+    device: str | None = None  # what `select_device` chose for this process
+
+
+_selection = per_process(_Selection())
+_ON_CPUS = 'To train on CPUs, call nw.init(device="cpu").'
+
+
+def _lists() -> str:
+    return ", ".join(shown(os.environ, name) for name in GPU_VARIABLES if name in os.environ)
+
+
 def choose_device(wanted: str, local_rank: int, gpus: int) -> str:
     if wanted == "cuda" and not gpus:
-        lists = ", ".join(shown(os.environ, name) for name in GPU_VARIABLES if name in os.environ)
+        lists = _lists()
         raise BadValue(
             f'device="cuda", but torch sees no GPU ({lists or "CUDA_VISIBLE_DEVICES is unset"}). Ask Slurm for '
             'GPUs, install a CUDA or ROCm build of torch, or use device="auto".'
@@ -78,25 +95,80 @@ def _binding_warning(devices: Sequence[RankDevice], hosts: Sequence[str]) -> str
     return f"{name_ranks(bound, hosts)} each see only their own GPU. {BINDING_ADVICE}"
 
 
-def select_device(wanted: str, local_rank: int, *, keep_current: bool) -> RankDevice:
-    """Make this rank's device the current one. With `keep_current`, a GPU that the script chose stays."""
+def select_device(wanted: str, local_rank: int, *, keep_current: bool, is_in_job: bool = False) -> RankDevice:
+    """Make this rank's device the current one. With `keep_current`, a GPU that the script chose stays.
+
+    Raises a `NodeFault` if this rank was given a GPU that torch cannot use.
+    """
+    device = _find_device(wanted, local_rank, keep_current, is_in_job)
+    try:
+        selected = accelerators.of_type(device.partition(":")[0]).select(device)
+    except RuntimeError as error:
+        raise NodeFault(
+            f"torch cannot open {device} on {host_name()} ({error_line(error)}). Check that GPU with "
+            f"`nodewise doctor`, or leave the node out. {_ON_CPUS}"
+        ) from error
+    _selection.device = device
+    return selected
+
+
+def own_device() -> str:
+    """This rank's device. Before `nw.init`, it is the one that that would choose, and it is not selected."""
+    if _selection.device:
+        return _selection.device
+    gpu = accelerators.gpu()
+    return _scripts_choice(gpu) or choose_device("auto", detect().local_rank or 0, gpu.count())
+
+
+def _scripts_choice(gpu: Accelerator) -> str | None:
+    """Device 0 is current by default, so only another one shows that the script has chosen."""
+    if gpu.is_in_use() and gpu.current() != 0:
+        return f"{gpu.name}:{gpu.current()}"
+    return None
+
+
+def _find_device(wanted: str, local_rank: int, keep_current: bool, is_in_job: bool) -> str:
     if wanted == "cpu":
-        return CPU.select("cpu")
+        return "cpu"
     if wanted == "mps":
         if not MPS.count():
             raise BadValue('device="mps", but torch sees no Apple GPU here. Use device="auto".')
-        return MPS.select("mps")
+        return "mps"
     gpu = accelerators.gpu()
-    was_in_use = gpu.is_in_use()
-    if not was_in_use and gpu.is_built():
+    chosen = _scripts_choice(gpu) if keep_current else None
+    if chosen:
+        return chosen
+    if not gpu.is_in_use() and gpu.is_built():
         _take_own_slice(gpu, local_rank)
-    device = choose_device(wanted, local_rank, gpu.count())
-    if device == "cpu":
-        return CPU.select("cpu")
-    # Device 0 is current by default, so only another one shows that the script has chosen.
-    if was_in_use and keep_current and gpu.current() != 0:
-        device = f"{gpu.name}:{gpu.current()}"
-    return gpu.select(device)
+    usable = gpu.count()
+    if local_rank >= usable:
+        _check_missing_gpu(gpu, local_rank, usable, is_in_job)
+    return choose_device(wanted, local_rank, usable)
+
+
+def _check_missing_gpu(gpu: Accelerator, local_rank: int, usable: int, is_in_job: bool) -> None:
+    """torch has no GPU of its own for this rank. That is a fault unless the rank was given none of its own."""
+    held = gpu.visible(os.environ)
+    is_sliced = bool(gpu.rank_variables(held, local_rank))  # A process can use only one slice.
+    if not held or local_rank % len(held) < usable or (is_sliced and usable):
+        return
+    lists = _lists()
+    if not (is_in_job or lists or gpu.is_built()):
+        # Nobody gave these GPUs to the script. They are only in the machine, whose owner installed this torch.
+        if local_rank == 0:
+            warn(
+                f"this torch is built for CPUs only, so the machine's {counted(len(held), 'GPU')} will be idle."
+            )
+        return
+    if gpu.is_built():
+        remedy = "Check the driver and the GPUs with `nodewise doctor`, or leave the node out."
+    else:
+        remedy = "Install a CUDA or ROCm build of torch, or ask for no GPUs."
+    source = f" ({lists})" if lists else ""
+    raise NodeFault(
+        f"This job has {counted(len(held), 'GPU')} on {host_name()}{source}, but torch can use "
+        f"{usable or 'none'}. {remedy} {_ON_CPUS}"
+    )
 
 
 def _take_own_slice(gpu: Accelerator, local_rank: int) -> None:

@@ -55,6 +55,9 @@ class Cpu:
     def select(self, device: str) -> RankDevice:
         return RankDevice(device)
 
+    def model(self, device: str) -> str:
+        return self.name
+
     def generator_state(self) -> "torch.Tensor | None":
         return None  # The CPU draws from torch's global generator, which every process has anyway.
 
@@ -74,6 +77,9 @@ class Cpu:
         for source, target in copies:
             target.copy_(source)
         return self.synchronize
+
+    def copy_in(self, tensor: "torch.Tensor", device: str) -> "torch.Tensor":
+        return tensor.to(device)
 
     def synchronize(self) -> None:
         pass

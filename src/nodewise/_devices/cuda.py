@@ -118,7 +118,14 @@ class Cuda:
         if "MIG" in properties.name:
             # Slices of one card may report the card's UUID, so this rank's list tells them apart.
             return RankDevice(device, f"{properties.uuid}{os.environ.get(CUDA_LIST, '')}", is_slice=True)
-        return RankDevice(device, str(properties.uuid), sees_one=self.count() == 1)
+        # NCCL takes ranks that name different hosts for ranks on different GPUs, even on one card.
+        identity = f"{properties.uuid}{os.environ.get('NCCL_HOSTID', '')}"
+        return RankDevice(device, identity, sees_one=self.count() == 1)
+
+    def model(self, device: str) -> str:
+        import torch
+
+        return torch.cuda.get_device_name(device)
 
     def generator_state(self) -> "torch.Tensor | None":
         import torch
@@ -169,15 +176,23 @@ class Cuda:
 
         return wait
 
+    def copy_in(self, tensor: "torch.Tensor", device: str) -> "torch.Tensor":
+        return tensor.to(device)
+
     def synchronize(self) -> None:
         import torch
 
-        torch.cuda.synchronize()
+        # A script need not have made its GPU the current one, and waiting for another would make a context there.
+        used = _with_memory()
+        for index in used:
+            torch.cuda.synchronize(index)
+        if not used:
+            torch.cuda.synchronize()
 
     def is_idle(self) -> bool:
         import torch
 
-        used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+        used = _with_memory()
         return bool(used) and all(torch.cuda.default_stream(index).query() for index in used)
 
     def mark(self) -> Any:
@@ -219,6 +234,13 @@ def _stand_apart_from_captures() -> bool:
         status: int = driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
         return status == 0
     return False
+
+
+def _with_memory() -> list[int]:
+    """The GPUs on which this process has tensors, or has had some."""
+    import torch
+
+    return [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
 
 
 @functools.cache

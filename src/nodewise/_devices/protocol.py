@@ -83,6 +83,9 @@ class Accelerator(Protocol):
     def select(self, device: str) -> RankDevice:
         """Make that device the current one, and describe it."""
 
+    def model(self, device: str) -> str:
+        """Devices of one model are expected to be equally fast."""
+
     def generator_state(self) -> "torch.Tensor | None":
         """The bytes of the current device's own random generator, or None if it has none in use."""
 
@@ -101,8 +104,11 @@ class Accelerator(Protocol):
     def copy_out(self, copies: Sequence[HostCopy]) -> Callable[[], None]:
         """Queue the copies behind the work that makes their sources. Returns the call that waits for them."""
 
+    def copy_in(self, tensor: "torch.Tensor", device: str) -> "torch.Tensor":
+        """The values of a CPU tensor, on that device. The tensor may be changed as soon as this returns."""
+
     def synchronize(self) -> None:
-        """Wait for all the work that is queued on the current device, and raise its error if it had one."""
+        """Wait for all the work that is queued on the devices in use, and raise its error if it had one."""
 
     def is_idle(self) -> bool:
         """Whether the devices in use are known to have nothing queued. It never waits."""

@@ -14,6 +14,7 @@ from .._base.pickling import by_value
 from .._base.remote_errors import RemoteError
 from .._base.sockets import host_name
 from .._base.text import error_line
+from .._devices import crossing
 from . import contents
 
 CALL, OUTCOME, COLLECTED = "call.pickle", "outcome.pickle", "collected"
@@ -45,7 +46,7 @@ def main() -> None:
     except Exception as error:
         for _ in range(_OWN_FRAMES):
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-        _store(folder, b"", vars(RemoteError.of(error, host=host_name(), dumps=by_value)))
+        _store(folder, b"", vars(RemoteError.of(error, host=host_name(), dumps=crossing.by_value_to_cpu)))
         raise
 
 
@@ -55,7 +56,7 @@ def _call(folder: Path) -> bytes:
     fn, args, kwargs = pickle.loads(call)
     value = fn(*args, **kwargs)
     try:
-        return by_value(value)
+        return by_value(value, crossing.to_cpu)
     except Exception as error:
         raise NodewiseError(
             f"Cannot pickle the {type(value).__name__} that the function returned ({error}). {_ADVICE}"

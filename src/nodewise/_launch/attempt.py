@@ -263,6 +263,7 @@ class RunningAttempt:
                 death = self._death_of(rank)
                 death.trace = message.trace
                 death.is_victim = message.is_victim
+                death.is_nodes_fault = message.is_nodes_fault
                 death.error = message.error or death.error
                 self._blame_for_timeout(death)
 

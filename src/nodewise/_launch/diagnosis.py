@@ -27,6 +27,7 @@ class Death:
     error: str | None = None  # the exception, for nw.spawn
     is_stall: bool = False
     node: str = ""  # as the allocation names it
+    is_nodes_fault: bool = False  # The rank has found its node unfit, as when torch cannot use its GPUs.
 
     @property
     def status(self) -> int:

@@ -66,12 +66,13 @@ def ending_of(result: AttemptResult, active: list[str], fates: Fates) -> Ending:
     lost = [name for name in active if fates[name] is Fate.LOST]
     if result.was_aborted and not lost:
         lost = [first.node]  # It is a spare, but the step has ended on all nodes for it.
-    broken = [name for name in active if fates[name] in (Fate.DIED, Fate.FAILED)]
+    unfit = {death.node for death in result.deaths if death.is_nodes_fault}
+    broken = [name for name in active if fates[name] in (Fate.DIED, Fate.FAILED) or name in unfit]
     if not result.hosts and not lost:
         cause = Cause.NOT_STARTED
     elif result.hung_at_warning:
         cause = Cause.HUNG_AT_WARNING
-    elif first.rank is not None:
+    elif first.rank is not None and not first.is_nodes_fault:
         cause = Cause.RANK_FAILED
     elif first.node in lost or result.was_aborted:
         cause = Cause.NODE_LOST

@@ -1,7 +1,7 @@
 """The one way to the scheduler that this process runs under, and to its job, allocation and queue.
 
 Import the module and not its functions, as in `current.own_job()`. Nothing is cached, so the answers follow the
-environment. Only `address`, `tasks_behind` and `held_gpus` may ask the scheduler, and so take time.
+environment. Only `address`, `tasks_behind` and those about GPUs may ask the scheduler, and so take time.
 """
 
 import os
@@ -81,3 +81,8 @@ def holdings(env: Env = os.environ) -> Holdings:
 def held_gpus(env: Env = os.environ) -> dict[str, int]:
     """How many GPUs this process's job holds on each host. Raises a `SchedulerError` if the scheduler does not say."""
     return scheduler().held_gpus(env)
+
+
+def withholds_gpus(env: Env = os.environ) -> bool:
+    """Whether the scheduler deals this machine's GPUs out, and gave our job none. It may raise as `held_gpus` does."""
+    return scheduler().withholds_gpus(env)

@@ -41,12 +41,15 @@ PEAK: Final = 6  # the most memory that it held, in bytes
 
 # From a worker: status, start, seconds, peak memory and the size of the payload that follows.
 ANSWER = struct.Struct("<BddQQ")
+BROKE = 254  # as RAISED, from a worker whose GPU is of no more use to it. Only its pool sees this.
 NOTICE = 255  # the status of an answer that is a warning for the user
 # A worker sends these on its control socket.
 STARTED = ord("s")
 READY = ord("r")  # It has loaded a work.
 READ_NOW = ord("!")  # Its pipe is full, or holds a notice.
 SAVED = ord("v")
+GPU_IDLE = ord("i")  # Its tasks use torch, but have not used its GPU so far.
+GPU_USED = ord("g")
 FINISHED = ord(".")  # It starts no more tasks of its batch.
 
 

@@ -10,6 +10,7 @@ from .._base import pickling
 from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.pickling import PROTOCOL, by_value
+from .._devices import crossing
 from . import script_classes
 
 LARGEST_ITEM = 2 << 30  # bytes of its pickle
@@ -55,14 +56,17 @@ def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
             return None
         return pkgutil.resolve_name, (f"__main__:{part.__qualname__}",)
 
-    return _pickler(by_name)
+    return _pickler(by_name, reduce_tensor=lambda part: crossing.to_cpu(part) or _reduce_view(part))
 
 
 def _is_main_class(value: object) -> bool:
     return isinstance(value, type) and value.__module__ == "__main__"
 
 
-def _pickler(reduce: Callable[[Any], Any], most: int | None = None) -> Callable[[object], bytes]:
+def _pickler(
+    reduce: Callable[[Any], Any], most: int | None = None, reduce_tensor: Callable[[Any], Any] | None = None
+) -> Callable[[object], bytes]:
+    reduce_tensor = reduce_tensor or _reduce_view
     unimportable = [name.encode() for name in _modules_that_go_by_value()]
 
     def dumps(value: object) -> bytes:
@@ -74,10 +78,10 @@ def _pickler(reduce: Callable[[Any], Any], most: int | None = None) -> Callable[
                 raise pickling.TooLarge
             return pickle.dumps(value, PROTOCOL)
         # Plain pickle is ten times quicker, and gives the same unless it names a module that workers lack.
-        data = _plain_pickle(value, most)
+        data = _plain_pickle(value, reduce_tensor, most)
         if data is not None and not any(name in data for name in unimportable):
             return data
-        return by_value(value, lambda part: reduce(part) or _reduce_view(part), most)
+        return by_value(value, lambda part: reduce(part) or reduce_tensor(part), most)
 
     return dumps
 
@@ -89,10 +93,10 @@ def _modules_that_go_by_value() -> list[str]:
     return ["__main__", *cloudpickle.list_registry_pickle_by_value()]
 
 
-def _plain_pickle(value: object, most: int | None) -> bytes | None:
+def _plain_pickle(value: object, reduce_tensor: Callable[[Any], Any], most: int | None) -> bytes | None:
     try:
         if "torch" in sys.modules:
-            return pickling.dumps(value, _reduce_view, most=most)
+            return pickling.dumps(value, reduce_tensor, most=most)
         return pickling.plain(value, most)
     except pickling.TooLarge:
         raise

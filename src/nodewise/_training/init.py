@@ -19,6 +19,8 @@ from .._devices.choice import BACKENDS, DEVICES, choose_backend, select_device
 from .._devices.protocol import RankDevice
 from .._placement.cpus import cpu_share
 from .._placement.placement import Placement
+from .._schedulers import current as scheduler
+from .._schedulers.own_gpus import hide_others_gpus
 from . import process_group
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class Job(Placement):
 @dataclass
 class _InitState:
     job: Job | None = None
+    backends: str = ""  # what torch's group is started with
     lock: Any = field(default_factory=threading.Lock)
 
 
@@ -97,7 +100,7 @@ def init(
         ranks = session.current(rendezvous=rendezvous)
         if job:
             if not identity.live_group():  # The script has destroyed it.
-                process_group.start(_torch(), ranks, job.backend, str(job.device), group_timeout)
+                process_group.start(_torch(), ranks, _state.backends, str(job.device), group_timeout)
             return job
         if ranks.tree and watchdog is not None:
             arm_watchdog(ranks.tree, ranks.hosts, watchdog)
@@ -135,18 +138,22 @@ def _start(ranks: session.Session, device: str, backend: str, group_timeout: flo
                 "before any other nodewise call."
             )
         _torch()  # If it is missing on one rank, all raise that.
-        return select_device(device, local_rank, keep_current=bool(existing))
+        return _select(device, local_rank, keep_current=bool(existing))
 
     devices = ranks.together("init", prepare_rank)
     torch = _torch()
+    own = torch.device(devices[ranks.rank].device)
     if existing:
         process_group.adopt(ranks)
-        backend = str(existing.get_backend())
+        _state.backends = str(existing.get_backend_config())
+        backend = process_group.backend_for(own.type, _state.backends)
     else:
+        is_named = backend != "auto"
         backend, warning = choose_backend(backend, devices, ranks.hosts)
+        _state.backends = backend if is_named else process_group.beside_gloo(backend, own.type)
         if warning and ranks.rank == 0:
             warn(warning)
-        process_group.start(torch, ranks, backend, devices[ranks.rank].device, group_timeout)
+        process_group.start(torch, ranks, _state.backends, str(own), group_timeout)
     job = Job(
         launcher=placement.launcher,
         rank=ranks.rank,
@@ -159,13 +166,21 @@ def _start(ranks: session.Session, device: str, backend: str, group_timeout: flo
         restart_count=placement.restart_count,
         host=ranks.hosts[ranks.rank],
         cpus=cpu_share(placement, ranks.masks),
-        device=torch.device(devices[ranks.rank].device),
+        device=own,
         backend=backend,
     )
     for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK":
         os.environ[name] = str(getattr(job, name.lower()))
     _set_threads(torch, job)
     return job
+
+
+def _select(device: str, local_rank: int, *, keep_current: bool) -> RankDevice:
+    is_in_job = scheduler.node_name() is not None
+    # A driver that has started already still shows the GPUs that were hidden just now.
+    if is_in_job and device == "auto" and hide_others_gpus():
+        device = "cpu"
+    return select_device(device, local_rank, keep_current=keep_current, is_in_job=is_in_job)
 
 
 def _set_threads(torch: Any, job: Job) -> None:

@@ -3,13 +3,16 @@
 import os
 import socket
 import threading
+import time
 import weakref
 from datetime import timedelta
 from typing import Any
 
-from .._base import exit_hooks, sockets
+from .._base import exit_hooks, quick_exit, sockets
 from .._base.debug import swallow
 from .._base.sockets import connect_timeout
+from .._base.text import warn
+from .._base.waiting import Notices
 from .._collective.session import Session
 from .._collective.startup.rendezvous import master_port
 from .._devices import accelerators
@@ -17,8 +20,31 @@ from .._devices import accelerators
 # Rank 0's store serves the others until its process ends, even after its group is destroyed.
 _stores: list[Any] = []
 
+_GPU_TIMEOUT = (
+    600.0  # It is torch's for NCCL alone. A group with two backends would get gloo's, which is longer.
+)
+_SLOW_FIRST_SUM = 60.0
+_DESTROY_SECONDS = 10.0
+
+
+def beside_gloo(backend: str, device_type: str) -> str:
+    """The backends to start a group with, so that a collective on a CPU tensor works as it does without GPUs."""
+    if backend == accelerators.CPU.backend or device_type == accelerators.CPU.name:
+        return backend
+    return f"cpu:gloo,{device_type}:{backend}"
+
+
+def backend_for(device_type: str, backends: str) -> str:
+    """Of a group's backends, as in "cpu:gloo,cuda:nccl", the one for this type of device, or else the first."""
+    by_type = dict(pair.split(":") for pair in backends.split(","))
+    return by_type.get(device_type) or next(iter(by_type.values()))
+
 
 def start(torch: Any, session: Session, backend: str, device: str, timeout: float | None) -> None:
+    gpu = accelerators.gpu()
+    joins_gpus = gpu.backend != accelerators.CPU.backend and gpu.backend in backend
+    if joins_gpus and timeout is None:
+        timeout = _GPU_TIMEOUT
     _choose_interface(session.address)
     dist = torch.distributed
     patience = timedelta(seconds=connect_timeout())
@@ -44,6 +70,8 @@ def start(torch: Any, session: Session, backend: str, device: str, timeout: floa
     address, port = session.together("init", serve)[0]
     if session.rank != 0:
         _stores.append(dist.TCPStore(address, port, timeout=patience))
+    if joins_gpus:
+        os.environ.update(gpu.recording_variables(os.environ))
     dist.init_process_group(
         backend,
         store=dist.PrefixStore("nodewise", _stores[-1]),
@@ -53,13 +81,42 @@ def start(torch: Any, session: Session, backend: str, device: str, timeout: floa
         timeout=None if timeout is None else timedelta(seconds=timeout),
     )
     _destroy_at_exit(dist)
-    if backend == accelerators.gpu().backend and session.tree:
-        # Until a collective has shown it this rank's GPU, torch's barrier guesses one from the rank. `device_id`
-        # would tell it too, but also changes how every later group is made.
-        dist.all_reduce(torch.zeros(1, device=device))
+    if joins_gpus and session.tree:
+        _join_gpus(torch, session, device)
     # torchrun's own store is at its MASTER_PORT, and libraries will expect it there.
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+
+
+def _join_gpus(torch: Any, session: Session, device: str) -> None:
+    """Make a first all-reduce, and wait for it. A broken network then shows here, and not on a line of the script.
+
+    It also shows torch this rank's GPU, which its barrier would otherwise guess from the rank. `device_id` would
+    do that too, but changes how every later group is made.
+    """
+    done = threading.Event()
+
+    def report_wait() -> None:
+        notices = Notices(_SLOW_FIRST_SUM)
+        start = time.monotonic()
+        while not done.wait(_SLOW_FIRST_SUM / 10):
+            waited = time.monotonic() - start
+            if notices.is_due(waited):
+                warn(
+                    f"nw.init() has waited {waited:.0f} s for the GPUs' first all-reduce, so the network between "
+                    "them may be broken. Run `nodewise doctor` in such a job, or set NCCL_DEBUG=INFO."
+                )
+
+    if session.rank == 0:
+        threading.Thread(target=report_wait, name="nodewise-first-sum", daemon=True).start()
+    try:
+        torch.distributed.all_reduce(torch.zeros(1, device=device))
+        accelerators.gpu().synchronize()
+    except RuntimeError as error:
+        error.add_note("This was the GPUs' first all-reduce. Run `nodewise doctor`, or set NCCL_DEBUG=INFO.")
+        raise
+    finally:
+        done.set()
 
 
 def _release(torch: Any) -> tuple[int, int]:
@@ -74,6 +131,7 @@ def _destroy_at_exit(dist: Any) -> None:
     """
     group = weakref.ref(dist.group.WORLD)
     asked = threading.Event()
+    script = quick_exit.script_frame()
 
     def destroy() -> None:
         asked.wait()
@@ -84,7 +142,10 @@ def _destroy_at_exit(dist: Any) -> None:
     def ask() -> None:
         if not exit_hooks.has_failed():
             asked.set()
-            thread.join(10)
+            thread.join(_DESTROY_SECONDS)
+            if thread.is_alive():
+                # If it came back from torch while Python shuts down, the process would abort.
+                quick_exit.after_handlers(script)
 
     thread = threading.Thread(target=destroy, name="nodewise-group", daemon=True)
     thread.start()

@@ -14,6 +14,7 @@ from ..._base.errors import BadValue, NodewiseError, OutOfStep, RankLost, TimedO
 from ..._base.pickling import for_other_ranks
 from ..._base.remote_errors import RemoteError, note_origin, trace_of
 from ..._base.text import name_ranks, warn
+from ..._devices import crossing
 from ..._watch import progress
 from .messages import (
     EVERY_ROUND,
@@ -110,7 +111,7 @@ class Call:
 
     def _pack(self, value: Any) -> tuple[bytes, bool]:
         try:
-            return for_other_ranks(value)
+            return for_other_ranks(value, crossing.to_own_device)
         except Exception as error:
             raise BadValue(
                 f"{self._name} cannot send its {type(value).__name__} to the other ranks, because it cannot be "

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._base import exit_hooks
 from ..._base.debug import swallow
-from ..._base.errors import RankLost
+from ..._base.errors import NodeFault, RankLost
 from ..._collective import identity
 from ..._watch import board, progress
 from .rank_messages import Joining, Milestone, Raised, Returned, send
@@ -120,7 +120,8 @@ def _report_error(channel: int, error: BaseException) -> None:
         message = "" if isinstance(error.code, int) else str(error.code)
         raised = Raised(printable(clip(message, 20_000), keep="\n\t"), is_victim)
     else:
-        raised = Raised(trace_of(error), is_victim, dump_error(error, rank))
+        is_nodes_fault = not is_victim and any(isinstance(link, NodeFault) for link in chain)
+        raised = Raised(trace_of(error), is_victim, dump_error(error, rank), is_nodes_fault)
     with swallow(OSError):
         send(channel, raised)
 

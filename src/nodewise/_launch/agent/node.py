@@ -22,6 +22,7 @@ from ..._placement.cpus import usable_cpus
 from ..._placement.detect import without_launcher
 from ..._placement.launchers.slurm import step_name
 from ..._schedulers import current
+from ..._schedulers.own_gpus import hide_others_gpus
 from .bootstrap import is_runnable, search_folder
 from .protocol import AgentOptions, Ready
 
@@ -40,6 +41,7 @@ def prepare(options: AgentOptions, command: list[str]) -> Ready:
     if not is_runnable(command[0]):
         raise BadValue(f"{os.path.abspath(command[0])} is not there. Put it on storage that all nodes share.")
     simulated = options.simulated
+    hide_others_gpus()
     gpus = visible_gpus()
     if simulated > 1 and len(gpus) >= simulated:
         gpus = gpus[options.pretend_node :: simulated][: len(gpus) // simulated]
@@ -82,7 +84,9 @@ def _preload(modules: list[str], command: list[str]) -> None:
             raise BadValue(
                 f"--preload {module} failed: {error}. Install it, or leave the option out."
             ) from None
-        if threading.active_count() > 1 or accelerators.gpu().is_in_use():
+        # Merely asking torch whether there is a GPU starts the driver.
+        gpu = accelerators.gpu()
+        if threading.active_count() > 1 or gpu.is_in_use() or gpu.driver_is_started():
             raise BadValue(
                 f"--preload {module} started a thread or CUDA, and neither survives the fork that makes the ranks. "
                 "Leave it out of --preload."

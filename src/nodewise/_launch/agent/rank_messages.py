@@ -35,6 +35,7 @@ class Raised(_RankMessage):
     trace: str
     is_victim: bool  # The error only follows from another rank's.
     error: str | None = None  # the exception, for nw.spawn
+    is_nodes_fault: bool = False
 
 
 FromRank = Joining | Milestone | Returned | Raised

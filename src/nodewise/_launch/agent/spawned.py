@@ -10,10 +10,12 @@ from typing import Any
 from ..._base.errors import BadValue
 from ..._base.pickling import by_value
 from ..._base.remote_errors import RemoteError
+from ..._devices import crossing
 
 
 def dump_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
-    call = _dumps((fn, args), f"the function {getattr(fn, '__name__', fn)} and its arguments to the ranks")
+    what = f"the function {getattr(fn, '__name__', fn)} and its arguments to the ranks"
+    call = _dumps((fn, args), what, crossing.to_own_device)
     return _text(pickle.dumps(([os.path.abspath(path) for path in sys.path], sys.argv, call)))
 
 
@@ -22,21 +24,21 @@ def call(fd: int) -> str:
         sys.path[:], sys.argv, call = load(file.read())
     fn, args = pickle.loads(call)
     result = fn(*args)
-    return _text(_dumps(result, f"the {type(result).__name__} that this rank returned"))
+    return _text(_dumps(result, f"the {type(result).__name__} that this rank returned", crossing.to_cpu))
 
 
 def dump_error(error: BaseException, rank: int) -> str:
     # By value, because its class may be from the caller's notebook.
-    return _text(pickle.dumps(RemoteError.of(error, rank, dumps=by_value)))
+    return _text(pickle.dumps(RemoteError.of(error, rank, dumps=crossing.by_value_to_cpu)))
 
 
 def load(text: str | bytes) -> Any:
     return pickle.loads(base64.b64decode(text))
 
 
-def _dumps(value: object, what: str) -> bytes:
+def _dumps(value: object, what: str, reduce: Callable[[Any], Any]) -> bytes:
     try:
-        return by_value(value)
+        return by_value(value, reduce)
     except Exception as error:
         raise BadValue(
             f"nw.spawn cannot send {what}: pickling failed ({error}). Use plain data, and open files, locks and "

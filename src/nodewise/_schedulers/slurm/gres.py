@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ..._base.variables import Env
+from ..._base.variables import Env, text
 from ..._placement.hostlist import expand_hosts
 from .controller import ask
 from .variables import own_job
@@ -28,9 +28,18 @@ def held(env: Env) -> Gres:
     return parse(ask("scontrol", "--details", "show", "job", job.id), job.number)
 
 
-def parse(text: str, job_id: str) -> Gres:
+def are_withheld(env: Env) -> bool:
+    """Whether this node's GPUs are Slurm's to give, and the job has none. Some sites give only whole nodes."""
+    node = text(env, "SLURMD_NODENAME")
+    if not node or not own_job(env) or text(env, "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS"):
+        return False
+    is_dealt_out = re.search(r"^ +Gres=(\S+,)?gpu[:(,\s]", ask("scontrol", "show", "node", node), re.M)
+    return bool(is_dealt_out) and not held(env).gpus.get(node)
+
+
+def parse(answer: str, job_id: str) -> Gres:
     # A heterogeneous job has a record for each component.
-    record = next((part for part in text.split("\n\n") if part.startswith(f"JobId={job_id} ")), "")
+    record = next((part for part in answer.split("\n\n") if part.startswith(f"JobId={job_id} ")), "")
     gpus = {
         host: sum(map(int, _GPUS.findall(gres)))
         for nodes, gres in _NODES.findall(record)

@@ -68,3 +68,6 @@ class SlurmScheduler:
 
     def held_gpus(self, env: Env) -> dict[str, int]:
         return gres.held(env).gpus
+
+    def withholds_gpus(self, env: Env) -> bool:
+        return gres.are_withheld(env)

@@ -18,6 +18,7 @@ from ..scheduling.fleet import Fleet
 from ..scheduling.scheduler import Start
 from ..workers import remote_pool
 from ..workers.pool import Pool
+from .idle_gpus import warn_of_idle_gpus
 
 
 def is_collective() -> bool:
@@ -53,7 +54,10 @@ def choose_engine(options: Options) -> Start:
             from .dask_link import DaskLink
 
             return Fleet(DaskLink(engine, with_gpus), work)
-        if job and job.hosts != [current.node_name()]:
+        is_spread = job is not None and job.hosts != [current.node_name()]
+        if job:
+            warn_of_idle_gpus(needs, is_spread=is_spread)
+        if job and is_spread:
             from .step_link import StepLink
 
             return Fleet(StepLink(job, with_gpus, resumes=bool(options.resume)), work)

@@ -23,6 +23,7 @@ from ..payloads import result_pickler
 from ..scheduling import feeder
 from ..scheduling.fleet import Event, Fleet
 from ..workers import remote_pool
+from .idle_gpus import warn_of_idle_gpus
 
 _CHANNEL = "map"
 # The pause between rounds grows from the first of these to the second while nothing happens.
@@ -42,6 +43,8 @@ def collect(options: Options, items: Iterable[Any], ranks: Session, own_engine: 
                 while rounds.round({}) is not None:
                     pass
             else:
+                if not options.engine:
+                    warn_of_idle_gpus(options.needs, is_spread=False)
                 where = own_engine if options.engine else partial(Fleet, rounds)
                 results = feeder.collect(options, items, where)
         except Exception as raised:

@@ -16,11 +16,14 @@ from ..._base.own_folders import ForeignFolder, make_own_folder
 from ..._base.processes import Reaper
 from .. import messages, policy
 from ..messages import (
+    BROKE,
+    DONE,
     ID,
     ITEM,
     KILLED,
     NO_MEMORY,
     RAISED,
+    STATUS,
     STOPPED,
     UNPREPARED,
     WORK,
@@ -33,6 +36,7 @@ from ..messages import (
     Work,
 )
 from ..payloads import dump_task_error
+from .gpu_health import GpuHealth
 from .process import WorkerProcess
 from .sessions import Sessions
 
@@ -83,6 +87,7 @@ class Pool:
         self._notices: list[str] = []
         self._active: tuple[tuple[TaskId, float], ...] = ()
         self._stacks: tuple[tuple[TaskId, str], ...] | None = None
+        self._gpus = GpuHealth(slots)
         self._sessions = Sessions()
         self._reaper = Reaper()
         self._selector = selectors.DefaultSelector()
@@ -170,7 +175,8 @@ class Pool:
         elif slow:
             usable = ready
         else:
-            usable = self.size
+            usable = self.size - len(self._gpus.resting())
+        self._gpus.name_idle(now, is_ending=not self._works)
         if self._active:
             doing = {worker.doing for worker in self._workers.values()}
             self._active = tuple((id, start) for id, start in self._active if id in doing)
@@ -182,12 +188,13 @@ class Pool:
             active=self._active,
             blocked=self.size - usable,
             saved=tuple(self._saved),
-            notices=tuple(self._notices),
+            notices=(*self._notices, *self._gpus.notices),
             stacks=self._stacks,
         )
         self._outcomes = []
         self._saved.clear()
         self._notices.clear()
+        self._gpus.notices.clear()
         self._stacks = None
         return report
 
@@ -234,7 +241,8 @@ class Pool:
 
     def _start_workers(self, most: int) -> None:
         if len(self._workers) + len(self._ending) < self.size:
-            vacant = sorted(set(range(self.size)) - self._workers.keys() - self._ending.keys())
+            taken = self._workers.keys() | self._ending.keys() | self._gpus.resting()
+            vacant = sorted(set(range(self.size)) - taken)
             for number in vacant[:most]:
                 self._start(number)
 
@@ -292,6 +300,10 @@ class Pool:
             return
         if messages.SAVED in events:
             self._saved.append(worker.batch[0][ID] if worker.batch else worker.latest)
+        if messages.GPU_USED in events:
+            self._gpus.note_use(worker.number)
+        elif messages.GPU_IDLE in events:
+            self._gpus.note_idle(worker.number, time.monotonic())
         self._collect(worker)
         worker.started |= messages.STARTED in events
         if worker.loading and worker.problem:
@@ -372,7 +384,16 @@ class Pool:
         self._stacks = tuple(stacks)
 
     def _collect(self, worker: WorkerProcess) -> None:
-        self._outcomes += worker.answers()
+        outcomes = worker.answers()
+        if self._slots.gpus[worker.number] and any(outcome[STATUS] == DONE for outcome in outcomes):
+            self._gpus.note_success(worker.number)
+        if outcomes and worker.broken_by and outcomes[-1][STATUS] == BROKE:
+            last = outcomes.pop()
+            if self._slots.gpus[worker.number] and self._gpus.excuses(worker.number, last[ID]):
+                self._returned.append(worker.broken_by)
+            else:
+                outcomes.append((last[ID], RAISED, *last[messages.WORKER :]))
+        self._outcomes += outcomes
         if worker.notices:
             self._notices += worker.notices
             worker.notices.clear()

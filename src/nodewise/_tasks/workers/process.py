@@ -25,6 +25,7 @@ from ..._devices.gpus import gpu_variables
 from ..._placement.detect import as_single_process
 from ..messages import (
     ANSWER,
+    BROKE,
     DONE,
     ID,
     INDEX,
@@ -64,7 +65,7 @@ class WorkerProcess:
         self.started = False  # whether it has set up its handlers for signals
         self.busy = False  # whether it may still start a task of its batch
         self.alone = False  # whether that batch is a task that has the node to itself
-        self.told = False  # to stop. It takes no more tasks, since `should_stop` would stay true in them.
+        self.told = False  # to stop, or its GPU is broken. It takes no more tasks, since either would last.
         self.batch: deque[Task] = deque()  # not yet answered; the first is running
         self.since = time.monotonic()  # when that one, or the loading, started
         self.deadline = 0.0
@@ -74,6 +75,7 @@ class WorkerProcess:
         self.spent = 0.0  # the seconds that this batch's tasks took
         self.notices: list[str] = []
         self.problem: bytes | None = None  # why it could not load a work
+        self.broken_by: Task | None = None  # the task after which its GPU was of no more use
         self.unsent = memoryview(b"")
         self._reaper = reaper
         self._buffer = bytearray()
@@ -173,7 +175,9 @@ class WorkerProcess:
                 if status == UNPREPARED:
                     self.problem = payload
                     continue
-                self.told |= status == STOPPED
+                if status == BROKE:
+                    self.broken_by = self.batch[0]
+                self.told |= status in (STOPPED, BROKE)
                 failed += 1
             spent += seconds
             id, _ = self.batch.popleft()

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable
 
 from ..._base.sockets import host_name
-from ..._devices.gpus import visible_gpus
 from ..._placement.gpu_binding import gpu_scope
 from ..._placement.memory import memory_limit
+from ..._schedulers.own_gpus import own_gpus
 from ..._stopping import signals
 from ..messages import DONE, ID, SECONDS, STATUS, Offer, Order, Report, Slots, Task, TaskId, Work
 from ..payloads import dump_task_error
@@ -20,7 +20,7 @@ _SIGNAL_LAG = 0.1  # a stop signal may kill a task just before it reaches this p
 
 
 def offer(cpus: int, with_gpus: bool) -> Offer:
-    gpus = visible_gpus() if with_gpus else []
+    gpus = own_gpus() if with_gpus else []
     return Offer(host_name(), cpus, gpus, gpu_scope(), memory=memory_limit(os.environ))
 
 

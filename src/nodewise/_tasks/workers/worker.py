@@ -23,10 +23,11 @@ from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL
 from ..._stopping import task
 from .. import messages, script_classes
-from ..messages import ANSWER, DONE, NO_MEMORY, NOTICE, RAISED, STOPPED, UNPREPARED, Work
+from ..messages import ANSWER, BROKE, DONE, NO_MEMORY, NOTICE, RAISED, STOPPED, UNPREPARED, Work
 from ..payloads import cannot_load, dump_task_error, result_pickler
 from .memory import PeakMeter
 from .output import TaskOutput
+from .own_gpu import OwnGpu
 
 # True while a worker imports the user's modules. One that calls `map` then would start workers without end.
 importing = False
@@ -70,6 +71,7 @@ class _Worker:
         self._scratch = scratch
         self._loaded: dict[int, _LoadedWork] = {}
         self._meter = PeakMeter()
+        self._gpu = OwnGpu(self.notify)
         self._has_warned_of_columns = False
         self._forked = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
@@ -88,6 +90,8 @@ class _Worker:
             self._send_at_once(UNPREPARED, dump_task_error(error.with_traceback(None)))
             return
         self._loaded[work.number] = _LoadedWork(fn, work.batched, result_pickler(work.main_classes), folder)
+        if work.needs.gpus_per_task:
+            self._gpu.give()
         self._output.mark("setup")
         self._meter.read()
         self.notify(messages.READY)
@@ -116,10 +120,11 @@ class _Worker:
                 status = NO_MEMORY if _ran_out_of_memory(error) else RAISED
             if self._forked:  # The task has forked, and its child has come back here.
                 os._exit(status)
+            if status != DONE or self._gpu.is_given:
+                status, answer = self._check_gpu(status, answer)
             if task.was_told:
                 answer = _wind_up()
                 status = STOPPED
-                deadline = 0.0
             elif unfinished_saves:
                 status, answer = self._finish_saves(status, answer, dumps)
             if self._output.needs_mark:
@@ -136,9 +141,18 @@ class _Worker:
             # The clock is read after the answer is written. So if the pool has seen no answer by the deadline,
             # the next task does not start here.
             start = clock()
-            if start > deadline:
+            if start > deadline or status in (STOPPED, BROKE):
                 break
         self.notify(messages.FINISHED)
+
+    def _check_gpu(self, status: int, answer: bytes) -> tuple[int, bytes]:
+        """A task that has raised keeps its own error."""
+        fault = self._gpu.fault(has_raised=status != DONE)
+        if fault is None:
+            return status, answer
+        if status == DONE:
+            answer = dump_task_error(fault, output=self._output.last())
+        return BROKE, answer
 
     def _finish_saves(
         self, status: int, answer: bytes, dumps: Callable[[object], bytes]
