@@ -40,6 +40,7 @@ class FakeJob:
     is_batch: bool = True
     may_requeue: bool = True
     is_exclusive: bool = False  # Then a requeue must wait until its lost hosts have been given up.
+    excluded: list[str] = field(default_factory=list)
     stdout: str = ""
     stderr: str = ""
     script: str = ""
@@ -307,9 +308,20 @@ class FakeQueue:
         self._scheduler.answer("requeue_must_wait")
         return self._find(job).is_exclusive
 
-    def requeue(self, job):
+    def avoid(self, job, hosts):
         def request():
             found = self._find(job)
+            new = [host for host in hosts if host not in found.excluded and self._seen(found).is_queued]
+            found.excluded += new
+            return new
+
+        return self._scheduler.answer("avoid", request)
+
+    def requeue(self, job, if_running=False):
+        def request():
+            found = self._find(job)
+            if if_running and found.phase is not JobPhase.RUNNING:
+                return
             if not (found.is_batch and found.may_requeue) or found.phase is JobPhase.WAITING:
                 raise SchedulerError(f"`requeue` failed: job {job} cannot be requeued")
             found.restarts += 1

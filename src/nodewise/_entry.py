@@ -11,6 +11,8 @@ from importlib import import_module
 PROGRAMS = {
     "pass-on-signal": ("_stopping.batch", "pass_on_signal"),  # SIGNAL PID
     "after-failure": ("_stopping.batch", "after_failure"),  # STATUS
+    "stamp-checkpoints": ("_stopping.batch", "stamp_checkpoints"),
+    "keep-time": ("_stopping.batch", "keep_time"),
     "submitted-function": ("_jobs.call", "main"),  # FOLDER
     "worker-job": ("_tasks.links.daemons", "worker_job"),  # It reads the run's keys from standard input.
 }

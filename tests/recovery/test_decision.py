@@ -1,6 +1,7 @@
 """How an attempt or a job ends, by table and by property."""
 
 import signal
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -16,6 +17,7 @@ from nodewise._schedulers.jobs import QueuedJob
 
 CRASH = Ending(Cause.RANK_FAILED, blamed="b")
 LOSS = Ending(Cause.NODE_LOST, lost=["b"], blamed="b")
+ONE_MORE = Reserves("abc", restarts=1)
 DEAD_AGENT = Ending(Cause.NODE_FAILED, broken=["b"], blamed="b")
 
 
@@ -28,7 +30,8 @@ DEAD_AGENT = Ending(Cause.NODE_FAILED, broken=["b"], blamed="b")
         (CRASH, Reserves("abc", "s", restarts=1, blamed_before="b"), Action.SWAP, "asc"),
         (CRASH, Reserves("abc", restarts=1, blamed_before="b"), Action.RESTART, "abc"),
         (LOSS, Reserves("abc", "s"), Action.SWAP, "asc"),
-        (LOSS, Reserves("abc", restarts=1), Action.RESTART, "ac"),
+        (LOSS, Reserves("abc", restarts=1), Action.REQUEUE, None),
+        (LOSS, Reserves("abc", restarts=1, min_nodes=1), Action.RESTART, "ac"),
         (LOSS, Reserves("abc", restarts=1, min_nodes=3), Action.REQUEUE, None),
         (LOSS, Reserves("b", restarts=1), Action.REQUEUE, None),
         (LOSS, Reserves("abc"), Action.REQUEUE, None),
@@ -39,7 +42,20 @@ DEAD_AGENT = Ending(Cause.NODE_FAILED, broken=["b"], blamed="b")
         (Ending(Cause.RANK_FAILED, lost=["b"], blamed="a"), Reserves("abc", "s"), Action.REQUEUE, None),
         (Ending(Cause.NODE_LOST, lost=["s"], blamed="s"), Reserves("abc"), Action.RESTART, "abc"),
         (Ending(Cause.NOT_STARTED, broken=["b"]), Reserves("abc", "s", restarts=1), Action.STOP, None),
-        (Ending(Cause.RANK_FAILED, stop_signal=signal.SIGUSR1), Reserves("a", restarts=1), Action.STOP, None),
+        (replace(CRASH, stop_signal=signal.SIGUSR1), ONE_MORE, Action.REQUEUE, None),
+        (replace(CRASH, stop_signal=signal.SIGUSR1, has_progressed=False), ONE_MORE, Action.STOP, None),
+        (replace(CRASH, stop_signal=signal.SIGUSR1, why_final="it diverged."), ONE_MORE, Action.STOP, None),
+        (replace(CRASH, stop_signal=signal.SIGTERM), ONE_MORE, Action.STOP, None),
+        (replace(CRASH, stop_signal=signal.SIGTERM, seconds_left=100), ONE_MORE, Action.REQUEUE, None),
+        (replace(CRASH, seconds_left=0), ONE_MORE, Action.REQUEUE, None),
+        (replace(CRASH, seconds_left=40), ONE_MORE, Action.RESTART, "abc"),
+        (replace(CRASH, seconds_left=40), None, Action.STOP, None),
+        (replace(CRASH, repeats=2), ONE_MORE, Action.RESTART, "abc"),
+        (replace(CRASH, repeats=3), ONE_MORE, Action.STOP, None),
+        (replace(CRASH, why_final="it diverged."), ONE_MORE, Action.STOP, None),
+        (replace(LOSS, repeats=3), Reserves("abc", "s"), Action.SWAP, "asc"),
+        (Ending(Cause.TIME_UP), None, Action.REQUEUE, None),
+        (Ending(Cause.TIME_UP, has_progressed=False), None, Action.STOP, None),
         (
             Ending(Cause.HUNG_AT_WARNING, stop_signal=signal.SIGUSR1),
             Reserves("a", restarts=1),
@@ -88,7 +104,12 @@ endings = st.builds(
     Ending, st.sampled_from(Cause), st.booleans(), st.sampled_from([None, 15]), some_nodes, some_nodes, a_node
 )
 all_reserves = st.builds(
-    Reserves, st.just("abcd"), st.sampled_from(["", "s", "st"]), st.integers(-1, 2), st.integers(1, 4), a_node
+    Reserves,
+    st.just("abcd"),
+    st.sampled_from(["", "s", "st"]),
+    st.integers(-1, 2),
+    st.none() | st.integers(1, 4),
+    a_node,
 )
 
 
@@ -100,7 +121,7 @@ def test_a_restart_has_enough_living_nodes_and_time_and_is_paid_for(ending, rese
         return
     nodes = decision.layout.active
     assert not ending.stop_signal and not set(nodes) & set(ending.lost)
-    assert len(set(nodes)) == len(nodes) >= reserves.min_nodes
+    assert len(set(nodes)) == len(nodes) >= (reserves.min_nodes or 4)
     assert len(nodes) == 4 or not decision.layout.spares
     if reserves.restarts <= 0:
         assert (

@@ -1,10 +1,12 @@
 """Requeues, the sentinel and the memory of losses, on the fake scheduler."""
 
 import contextlib
+import os
 import signal
 import socket
 import sys
 import threading
+import time
 
 import pytest
 from fake_scheduler import FakeQueue, FakeScheduler
@@ -15,11 +17,12 @@ from hypothesis import strategies as st
 from nodewise._base import sockets
 from nodewise._base.sockets import Answer
 from nodewise._jobs import record
-from nodewise._recovery import hosts, notes, sentinel
+from nodewise._recovery import hosts, notes, restarts, saves, sentinel, timekeeper
 from nodewise._recovery.decision import Cause
 from nodewise._recovery.requeue import RequeueOutcome, request
 from nodewise._schedulers import current
 from nodewise._schedulers.errors import SchedulerSilent
+from nodewise._schedulers.slurm import exclusion, queue
 from nodewise._stopping import batch
 
 pytestmark = pytest.mark.timeout(60)  # A wait that never ends would spin on the driven clock.
@@ -40,6 +43,8 @@ def fake_site(home):
             hosts, "answer_of", lambda host: Answer.SILENT if fake.is_lost(host) else Answer.ACCEPTED
         )
         patch.setattr(hosts, "_seen_lost", set())
+        patch.setattr(saves, "_seen", saves._Seen())
+        patch.setattr(signal, "signal", lambda *_: None)
         yield fake
 
 
@@ -51,7 +56,6 @@ def site(tmp_path):
 
 def run_batch_script(monkeypatch, status):
     monkeypatch.setattr(sys, "argv", ["after-failure", str(status)])
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     batch.after_failure()
 
 
@@ -60,19 +64,19 @@ def run_batch_script(monkeypatch, status):
     causes=st.lists(st.sampled_from(Cause), min_size=1, max_size=4),
     progressed=st.booleans(),
     state=st.sampled_from(["RUNNING", "RUNNING", "RUNNING", "TIMEOUT", "CANCELLED", "PREEMPTED"]),
-    restarts=st.integers(0, 4),
+    requeues=st.integers(0, 4),
     may_requeue=st.booleans(),
     is_exclusive=st.booleans(),
 )
 def test_whoever_asks_a_job_is_requeued_at_most_once_and_only_if_it_may_be(
-    tmp_path, causes, progressed, state, restarts, may_requeue, is_exclusive
+    tmp_path, causes, progressed, state, requeues, may_requeue, is_exclusive
 ):
     losses = {Cause.NODE_LOST: ["b"], Cause.FIRST_NODE_LOST: ["a"]}
     with fake_site(tmp_path / "home") as site:
         job = site.enter(
             hosts=["a", "b", "c"],
             node="c",
-            restarts=restarts,
+            restarts=requeues,
             may_requeue=may_requeue,
             is_exclusive=is_exclusive,
         )
@@ -83,9 +87,9 @@ def test_whoever_asks_a_job_is_requeued_at_most_once_and_only_if_it_may_be(
             request(cause, progressed=progressed, lost=losses.get(cause, []), turn=turn)
     has_loss = state == "RUNNING" and any(cause in losses for cause in causes)
     has_stopped = state in ("RUNNING", "TIMEOUT") and bool(
-        {Cause.UNFINISHED, Cause.HUNG_AT_WARNING} & set(causes)
+        {Cause.UNFINISHED, Cause.HUNG_AT_WARNING, Cause.TIME_UP} & set(causes)
     )
-    if may_requeue and restarts < 3 and (has_loss or (has_stopped and progressed)):
+    if may_requeue and requeues < 3 and (has_loss or (has_stopped and progressed)):
         assert site.requests == [("requeue", "1")]
     elif state == "RUNNING" and Cause.FIRST_NODE_LOST in causes:
         assert site.requests == [("cancel", "1")]
@@ -152,8 +156,8 @@ def test_a_sentinel_waits_for_the_scheduler_to_lose_the_first_node_and_says_so_i
 
 
 def test_a_sentinel_goes_on_while_only_questions_about_the_lost_node_fail(site, monkeypatch):
-    def has_lost(queue, job, host):
-        if host in queue.hosts(job):
+    def has_lost(self, job, host):
+        if host in self.hosts(job):
             raise SchedulerSilent("that node does not acknowledge")
         return True
 
@@ -215,3 +219,173 @@ def test_a_loss_is_known_to_later_processes_until_the_node_answers_again(site):
     assert hosts.living_hosts(current.allocation()) == ["a", "c"]
     site.restore("b")
     assert hosts.living_hosts(current.allocation()) == ["a", "b", "c"]
+
+
+class CommandEnded(Exception):
+    pass
+
+
+LIMIT = 600
+EVENTS = st.sampled_from(["save", "save", "warn", "busy", "cancel", "crash", "finish"])
+MOMENTS = st.sampled_from([5, 200, 480, 500, 585, 588, 596])
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(events=st.lists(st.tuples(MOMENTS, EVENTS), max_size=5), acts_while_busy=st.booleans())
+def test_in_any_order_of_events_a_job_goes_on_only_if_it_saved_and_ran_out_of_time(
+    tmp_path_factory, events, acts_while_busy
+):
+    events = sorted(events, key=lambda event: event[0])
+    past = []
+    with fake_site(tmp_path_factory.mktemp("home")) as site, pytest.MonkeyPatch.context() as patch:
+        job = site.enter(limit=LIMIT)
+
+        def sleep(seconds):
+            until = site.now + max(seconds, 1e-6)
+            while events and events[0][0] <= until:
+                moment, name = events.pop(0)
+                site.advance(max(0, moment - site.now))
+                past.append(name)
+                if name == "save":
+                    notes.leave(notes.SAVED.format(0))
+                elif name == "warn":
+                    patch.setenv("NODEWISE_RUN_SIGNAL", "USR1")
+                elif name == "busy":
+                    site.be_busy(5, acts=acts_while_busy)
+                elif name == "cancel":
+                    site.end(job, "CANCELLED")
+                    patch.setenv("NODEWISE_RUN_SIGNAL", "TERM")
+                    raise CommandEnded(143)
+                else:
+                    raise CommandEnded(int(name == "crash"))
+            site.advance(until - site.now)
+            if job.state == "TIMEOUT":
+                raise CommandEnded(143)
+
+        status = 143
+        with pytest.MonkeyPatch.context() as while_it_runs:
+            while_it_runs.setattr(time, "sleep", sleep)
+            try:
+                timekeeper.keep()
+            except CommandEnded as ended:
+                (status,) = ended.args
+        ended_at = site.now
+        if status:
+            run_batch_script(patch, status)
+    is_late = "warn" in past or site.now >= LIMIT - 10
+    goes_on = "save" in past and is_late and not {"cancel", "finish"} & set(past)
+    assert site.requests == ([("requeue", "1")] if goes_on else [])
+    assert site.now - ended_at < 10  # Nothing holds the allocation once the command has ended.
+    if goes_on and "busy" not in past:
+        assert site.now < LIMIT
+
+
+def test_a_limit_that_is_raised_puts_the_requeue_off(site, monkeypatch):
+    job = site.enter(limit=600)
+    saves.note()
+    monkeypatch.setattr(time, "sleep", lambda seconds: (setattr(job, "limit", 2000), site.advance(seconds)))
+    timekeeper.keep()
+    assert site.requests == [("requeue", "1")] and site.now == 1990
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_busy_scheduler_is_asked_again_unless_the_job_was_cancelled_meanwhile(
+    site, monkeypatch, is_cancelled
+):
+    job = site.enter()
+    site.be_busy(5)
+    if is_cancelled:
+        monkeypatch.setattr(
+            time, "sleep", lambda seconds: (site.end(job, "CANCELLED"), site.advance(seconds))
+        )
+    request(Cause.UNFINISHED)
+    assert job.state == ("CANCELLED" if is_cancelled else "PENDING")
+
+
+@pytest.mark.parametrize(
+    ("before", "is_requeued"), [("", True), ("refused", False), ("folder", False), ("new file", True)]
+)
+def test_status_75_asks_for_a_requeue_unless_the_job_is_seen_to_have_saved_nothing(
+    site, monkeypatch, tmp_path, before, is_requeued
+):
+    site.enter()
+    if before == "refused":
+        request(Cause.UNFINISHED, progressed=False)
+    elif before:
+        monkeypatch.setenv(saves.FOLDER, str(tmp_path / "saves"))
+        monkeypatch.setenv("NODEWISE_RUN_STAMP", " ".join(map(str, saves.stamp())))
+    if before == "new file":
+        (tmp_path / "saves").mkdir()
+        (tmp_path / "saves/last.pt").touch()
+    run_batch_script(monkeypatch, 75)
+    assert bool(site.requests) == is_requeued
+
+
+def test_a_new_or_rewritten_file_is_a_save_and_a_removal_a_log_or_a_record_is_not(
+    site, monkeypatch, tmp_path
+):
+    site.enter()
+    monkeypatch.setenv(saves.FOLDER, str(tmp_path))
+    monkeypatch.setenv("NODEWISE_RUN_LOGS", str(tmp_path / "log"))
+    for name in "old", "last.pt":
+        (tmp_path / name).write_text("1")
+    first = saves.stamp()
+    (tmp_path / "log").write_text("a line")
+    notes.leave(notes.WARNED)
+    assert saves.stamp() == first
+    (tmp_path / "old").unlink()
+    second = saves.stamp()
+    assert not second.has_more_than(first)
+    os.utime(tmp_path / "last.pt", (1, 1))  # as from a node whose clock is behind
+    assert saves.stamp().has_more_than(second)
+
+
+def test_a_save_before_the_last_requeue_does_not_count(site):
+    job = site.enter()
+    notes.leave(notes.SAVED.format(0))
+    assert saves.has_saved()
+    job.restarts = 1
+    site.enter(job)
+    assert not saves.has_saved()
+
+
+def test_restarts_add_up_over_requeues(site):
+    job = site.enter()
+    earlier = []
+    for made in 2, 0, 1, 0:
+        earlier.append(restarts.earlier())
+        restarts.note(made)
+        assert restarts.earlier() == earlier[-1]
+        job.restarts += 1
+        site.enter(job)
+    assert earlier == [0, 2, 2, 3]
+
+
+def test_nodes_that_broke_the_job_are_avoided_at_its_requeue(site):
+    job = site.enter(hosts=["a", "b", "c"])
+    hosts.remember_to_avoid(["c"])
+    request(Cause.NODE_LOST, lost=["b"])
+    assert job.excluded == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("facts", "third", "avoided"),
+    [
+        ("", "idle|gpu", ["n2"]),
+        ("", "down*|gpu", []),
+        ("", "idle|cpu", []),
+        ("ReqNodeList=n[1-2]", "idle|gpu", []),
+        ("ExcNodeList=n3", "idle|gpu", []),
+    ],
+)
+def test_a_node_is_avoided_only_if_the_job_can_do_without_it(facts, third, avoided):
+    wish = exclusion.wish_in(
+        f"JobId=1 JobName=a NumNodes=9\n JobState=PENDING Partition=p NumNodes=2-2 {facts}"
+    )
+    assert exclusion.dispensable(["n2"], wish, f"n1|comp|gpu\nn2|alloc|gpu\nn3|{third}\n") == avoided
+
+
+@pytest.mark.parametrize(("version", "must_wait"), [("slurm-wlm 22.05.8", True), ("slurm 26.05.1", False)])
+def test_only_an_old_slurm_makes_a_requeue_wait_for_the_lost_node(monkeypatch, version, must_wait):
+    monkeypatch.setattr(queue, "ask", lambda *words, **_: version if "--version" in words else "NO")
+    assert queue.SlurmQueue().requeue_must_wait("1") == must_wait

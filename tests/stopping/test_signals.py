@@ -68,6 +68,24 @@ def test_handlers_come_and_go_and_do_not_reach_into_children(shell):
     shell.run("python job.py", limit=60)
 
 
+def test_sigterm_ends_a_script_that_saves_and_never_asks_once_its_save_is_done(shell):
+    shell.write(
+        "job.py",
+        """
+        import signal, sys, time, nodewise as nw
+        from nodewise._stopping import signals
+
+        signals._TIME_TO_ASK = 1
+        signals.hold_for(lambda: print("saved", flush=True))  # as making an nw.Checkpoints does
+        signal.raise_signal(signal.SIGTERM)
+        if sys.argv[1] == "asks":
+            assert nw.should_stop()
+        time.sleep(float(sys.argv[2]))
+        """,
+    )
+    assert shell.run("python job.py deaf 500 || echo $?; python job.py asks 1.5").out == "saved\n143\n"
+
+
 def test_a_failed_save_is_raised_instead_of_requeueing(shell):
     shell.write(
         "job.py",

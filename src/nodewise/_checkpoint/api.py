@@ -69,7 +69,7 @@ class Checkpoints:
         mirror_every = seconds(mirror_every, "mirror_every", endless=True)
         self._folder = RunFolder(path, rules, copies, arguments.mirror(mirror, path), mirror_every)
         self._saver = Saver(self._folder, self._state, self._per_rank)
-        signals.install()
+        signals.hold_for(background.settle)
         before_requeue(background.wait_for_all)
         before_requeue(marker.flush)
         after_requeue(marker.flush)

@@ -1,5 +1,6 @@
 """`nodewise submit`."""
 
+import itertools
 import os
 import stat
 import sys
@@ -7,11 +8,15 @@ import sys
 import click
 
 from .._base.debug import swallow
+from .._base.errors import BadValue
 from .._base.text import warn
 from .._jobs import logs, sending
 from .._jobs.following import LogCopier, follow
+from .._recovery import saves
 from .._schedulers.slurm.sbatch import Refused
 from .._schedulers.slurm.submit import log_patterns
+
+_CHECKPOINTS = "--checkpoints"
 
 
 class _Submit(click.Command):
@@ -19,11 +24,16 @@ class _Submit(click.Command):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
-        ours = {name for param in self.get_params(ctx) for name in param.opts}
-        super().parse_args(ctx, [word for word in args[:split] if word in ours])
-        ctx.params.update(
-            options=[word for word in args[:split] if word not in ours], words=args[split + 1 :]
-        )
+        names = {name for param in self.get_params(ctx) for name in [*param.opts, *param.secondary_opts]}
+        ours = []
+        theirs = []
+        for before, word in itertools.pairwise(["", *args[:split]]):
+            if word in names or before == _CHECKPOINTS or word.startswith(f"{_CHECKPOINTS}="):
+                ours.append(word)
+            else:
+                theirs.append(word)
+        super().parse_args(ctx, ours)
+        ctx.params.update(options=theirs, words=args[split + 1 :])
         return []
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
@@ -36,6 +46,7 @@ class _Submit(click.Command):
     "--wait", "-W", is_flag=True, help="Follow the log across requeues; exit with the job's status."
 )
 @click.option("--snapshot", is_flag=True, help="Run a copy of the project's code as it is now.")
+@click.option(_CHECKPOINTS, metavar="FOLDER", help="Count a new file in this folder as a save.")
 @click.option("--parsable", is_flag=True, help="Print only the job's id.")
 @click.option("--quiet", "-Q", is_flag=True, help="Do not print the job's id.")
 def command(
@@ -44,6 +55,7 @@ def command(
     dry_run: bool,
     wait: bool,
     snapshot: bool,
+    checkpoints: str | None,
     parsable: bool,
     quiet: bool,
 ) -> None:
@@ -58,7 +70,7 @@ def command(
       nodewise submit -N10 --exclusive --wait -- python filter.py
       nodewise submit -N2 --dry-run -- nodewise run train.py > job.sh
     """
-    job, receipt = sending.prepare(options, words, frozen=snapshot)
+    job, receipt = sending.prepare(options, words, frozen=snapshot, variables=_saves_in(checkpoints))
     if dry_run:
         click.echo(os.fsencode(job.script), nl=False)
         return
@@ -83,6 +95,20 @@ def command(
         except KeyboardInterrupt:
             click.echo(f"\nnodewise: job {number} goes on. To end it: scancel {number}", err=True)
             sys.exit(130)
+
+
+def _saves_in(folder: str | None) -> dict[str, str]:
+    """The batch script resolves the path, because the job may have another working folder."""
+    if folder is None:
+        return {}
+    if not folder or folder.startswith("-") or "://" in folder:
+        raise BadValue(
+            f"{_CHECKPOINTS} {folder!r} is not a folder's path. Give the folder that the script saves into, as "
+            "the job's first node sees it."
+        )
+    if os.path.isfile(folder):
+        raise BadValue(f"{_CHECKPOINTS} {folder!r} is a file. Give the folder that the script saves into.")
+    return {saves.FOLDER: os.path.expanduser(folder)}
 
 
 def _announcement(number: str, cluster: str, parsable: bool) -> str:

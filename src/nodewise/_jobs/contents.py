@@ -14,7 +14,10 @@ from .._schedulers import current
 RECEIPT, EXIT = "submission.json", "exit"
 
 _RECORD = r"record-\d+-\d+-\w+\.json"
-_NOTES = r"exit|tasks|warned|requeue|progress|lost|element-\d+-\d+|stacks-(wanted-)?[0-9a-f]{16}"
+_NOTES = (
+    r"exit|tasks|warned|requeue|progress|lost|refused|saved-\d+|avoid|restarts"
+    r"|element-\d+-\d+|stacks-(wanted-)?[0-9a-f]{16}"
+)
 _NAMES = rf"submission\.json|{_RECORD}|{_NOTES}"
 _OURS = re.compile(rf"{_NAMES}|\.({_NAMES})\.[0-9a-f]{{8}}")  # the second is a draft of `files.replace`
 

@@ -135,9 +135,9 @@ def _job_id(env: Env) -> str | None:
 
 
 def _restarts(env: Env, launcher: str) -> int | None:
-    """Slurm's requeues plus the launcher's own restarts."""
+    """Slurm's requeues, plus the launcher's own restarts, plus those of launchers before the last requeue."""
     own = {"torchrun": "TORCHELASTIC_RESTART_COUNT", "nodewise": "NODEWISE_RUN_RESTARTS"}.get(launcher)
     counts = [number(env, own) if own else None, number(env, "SLURM_RESTART_COUNT")]
     if counts == [None, None] and not text(env, "SLURM_JOB_ID"):
         return None
-    return sum(count or 0 for count in counts)
+    return sum(count or 0 for count in [*counts, number(env, "NODEWISE_RUN_EARLIER")])

@@ -1,7 +1,7 @@
 """Which of an allocation's hosts live. The scheduler takes minutes to notice a loss, so we look and remember too."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 from .._base import sockets
 from .._base.debug import debug
@@ -10,10 +10,8 @@ from .._jobs import record
 from .._schedulers import current
 from .._schedulers.protocols import Allocation
 from . import notes
-from .background import in_background
 
 _PROBES_AT_ONCE = 64
-_LONGEST_WRITE = 2.0  # seconds; a dead mount must not hold up a restart
 
 # The losses that this process has seen. Its note has them too, unless the job's folder cannot be written.
 _seen_lost: set[str] = set()
@@ -39,7 +37,17 @@ def remember_lost(hosts: Collection[str]) -> None:
     def write() -> None:
         notes.leave(notes.LOST, " ".join([str(record.requeues()), *sorted(_known_lost())]))
 
-    wait([in_background("nodewise-losses", write)], _LONGEST_WRITE)
+    notes.write_soon(write)
+
+
+def remember_to_avoid(hosts: Collection[str]) -> None:
+    """These have broken the job, so its later runs should have others."""
+    if hosts and current.own_job():
+        notes.write_soon(lambda: notes.leave(notes.AVOID, " ".join(sorted({*hosts, *to_avoid()}))))
+
+
+def to_avoid() -> list[str]:
+    return (notes.find(notes.AVOID) or "").split()
 
 
 def living_hosts(allocation: Allocation) -> list[str]:

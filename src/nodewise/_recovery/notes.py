@@ -3,17 +3,26 @@
 A signal would kill a command that does not expect it, and neither leaves a container nor outlasts a requeue.
 """
 
+from collections.abc import Callable
+from concurrent.futures import wait
+
 from .._base.debug import swallow
 from .._base.files import exists, read_start, replace
 from .._jobs import contents, record
+from .background import in_background
 
-# The batch script removes these two each time it starts.
-WARNED = "warned"  # The job has had a stop signal.
+# The batch script removes these each time it starts.
+WARNED = "warned"  # The job has had a stop signal. The note has its name, such as USR1.
 REQUEUE = "requeue"  # The batch script is to ask for a requeue. The note names the lost nodes, if any.
-# These two outlast a requeue.
+REFUSED = "refused"  # A requeue was refused. The note has the reason, which the user has been told.
+SAVED = "saved-{}"  # The run after that many requeues has saved something new.
+# These outlast a requeue.
 PROGRESS = "progress"  # It holds the highest number that was given to `nw.requeue`.
 LOST = "lost"  # It holds the job's count of requeues, and then the nodes that were lost since the last one.
+AVOID = "avoid"  # It names the nodes that have broken the job.
+RESTARTS = "restarts"  # It holds a count of requeues, the restarts before the last of them, and those since.
 
+_LONGEST_WRITE = 2.0  # seconds
 _LARGEST = 1 << 20  # bytes
 
 
@@ -34,3 +43,9 @@ def find(name: str) -> str | None:
             if exists(folder / name):
                 return read_start(folder / name, _LARGEST).decode(errors="replace")
     return None
+
+
+def write_soon(write: Callable[[], object]) -> None:
+    """Call `write`, and wait for it only briefly, since a dead mount must not hold up a restart or a save."""
+    with swallow(RuntimeError):  # Python may be exiting, and then starts no thread.
+        wait([in_background("nodewise-notes", write)], _LONGEST_WRITE)

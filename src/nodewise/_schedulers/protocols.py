@@ -101,8 +101,11 @@ class Queue(Protocol):
     def requeue_must_wait(self, job: str) -> bool:
         """Whether the job would never start again if it were requeued while it still holds a lost host."""
 
-    def requeue(self, job: str) -> None:
-        """End the job's run, and queue it again. This revives even a job that was cancelled."""
+    def requeue(self, job: str, *, if_running: bool = False) -> None:
+        """End the job's run, and queue it again. Unless it is `if_running`, this revives even a cancelled job."""
+
+    def avoid(self, job: str, hosts: Sequence[str]) -> list[str]:
+        """Keep a job that waits off those of these hosts that it can do without. Returns those that are new."""
 
     def end_step(self, job: str, step: str) -> None:
         """Kill the step's processes on all hosts, even if the caller is one of them."""

@@ -1,5 +1,6 @@
 """What the batch script of `nodewise submit` runs beside its command. It is outside any container."""
 
+import os
 import re
 import signal
 import sys
@@ -12,10 +13,11 @@ from .._base.errors import NodewiseError
 from .._base.exit_hooks import REQUEUE_WANTED, UNFINISHED
 from .._base.processes import handles
 from .._base.text import warn
+from .._base.variables import text
 from .._base.waiting import polling
 from .._jobs import record
-from .._recovery import notes, requeue
-from .._recovery.decision import Cause
+from .._recovery import notes, requeue, saves, timekeeper
+from .._recovery.decision import Cause, Ending
 from .._schedulers import current
 from .._schedulers.jobs import OwnJob
 
@@ -30,11 +32,22 @@ def pass_on_signal() -> None:
     name, pid = sys.argv[1:]
     with swallow(psutil.Error):
         _relay(signal.Signals[f"SIG{name}"], psutil.Process(int(pid)))
-    notes.leave(notes.WARNED)  # A rank that hangs runs no handler, so its watcher learns of it from this.
+    notes.leave(
+        notes.WARNED, name
+    )  # A rank that hangs runs no handler, so its watcher learns of it from this.
+
+
+def stamp_checkpoints() -> None:
+    """Print what the folder of `--checkpoints` holds before the command starts."""
+    print(*saves.stamp() or ())
+
+
+def keep_time() -> None:
+    timekeeper.keep()
 
 
 def after_failure() -> None:
-    """Requeue the job if its command wanted that and could not ask, or failed for a lost node."""
+    """Requeue the job if its command wanted that and could not ask, ran out of time, or lost a node."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The scheduler answers a requeue with this signal.
     status = int(sys.argv[1])
     job = current.own_job()
@@ -45,8 +58,27 @@ def after_failure() -> None:
         requeue.request(Cause.NODE_LOST, lost=note.split(), is_script=True)
     elif note is not None or status == REQUEUE_WANTED:
         requeue.request(Cause.UNFINISHED, is_script=True)
-    elif status != UNFINISHED:
-        requeue.request(Cause.NODE_LOST, lost=_losses_to_blame(job), is_script=True)
+    elif status == UNFINISHED:
+        requeue.request_for_status_75(is_script=True)
+    elif status:
+        lost = _losses_to_blame(job)
+        cause = Cause.NODE_LOST if lost else Cause.RANK_FAILED
+        requeue.request_after(Ending(cause, stop_signal=_stop_signal(), lost=lost), is_script=True)
+    elif _has_timed_out(job):  # A script may answer the limit's SIGTERM by saving, and exit with 0.
+        requeue.request_after(Ending(Cause.TIME_UP), is_script=True)
+    requeue.avoid_bad_nodes(job)  # The process that had the job requeued may have been ended before it could.
+
+
+def _stop_signal() -> int | None:
+    """The last one that the batch script has had, or else the ranks."""
+    name = text(os.environ, "NODEWISE_RUN_SIGNAL") or notes.find(notes.WARNED)
+    return signal.Signals.__members__.get(f"SIG{name}")
+
+
+def _has_timed_out(job: OwnJob) -> bool:
+    with swallow(NodewiseError):
+        return any(part.has_timed_out for part in current.queue().describe(job.id))
+    return False
 
 
 def _losses_to_blame(job: OwnJob) -> list[str]:

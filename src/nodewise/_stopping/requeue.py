@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, SupportsFloat
@@ -15,11 +16,14 @@ from .._base.variables import text
 from .._collective import session
 from .._collective.alone import inside_once
 from .._jobs.record import requeues
-from .._recovery import notes
+from .._placement.detect import detect
+from .._recovery import notes, saves, timekeeper
 from .._recovery.decision import Cause
 from .._recovery.requeue import RequeueOutcome, request, seconds_left
 from .._watch import progress as counters
 from . import signals, task
+
+_TIME_TO_ASK = 20.0  # seconds that are kept for the request, or half of what is left
 
 
 @dataclass
@@ -35,9 +39,32 @@ _attempt = per_process(_ThisAttempt())
 
 def note_progress() -> None:
     """Record that this attempt has saved work that the next one will not repeat."""
+    is_first = not _attempt.progressed
     _attempt.progressed = True
     counters.put(has_saved=True)
     task.note_progress()
+    if is_first and not text(os.environ, "NODEWISE_TASK"):
+        _tell_the_job()
+
+
+def _tell_the_job() -> None:
+    """One rank on each node tells, since the batch script's node may share no folder with the others."""
+    with swallow(NodewiseError):
+        placement = detect()
+        if not placement.local_rank:
+            saves.note()
+        if placement.launcher == "single":  # A map's caller has no launcher or monitor to keep its time.
+            timekeeper.see_save()
+
+
+def deadline_for_waits() -> float:
+    """Collective. The value of `time.monotonic` at which a wait must give way to the requeue."""
+    ranks = session.current()
+    own = seconds_left() if ranks.rank == 0 else None
+    left: float | None = ranks.exchange("the time that is left", own)[0]
+    if left is None:
+        return math.inf
+    return time.monotonic() + max(left - _TIME_TO_ASK, left / 2)
 
 
 def before_requeue(fn: Callable[[], object]) -> None:
@@ -58,7 +85,7 @@ def seconds_to_time_limit() -> float | None:
 def requeue(*, progress: SupportsFloat | None = None) -> NoReturn:
     """Wait for saves, ask Slurm to run this job again, and exit with status 75. Every rank must call it.
 
-    Rank 0 asks only if the job is running or has hit its time limit, this attempt has made progress, and the job
+    Rank 0 asks only if the job is running or has hit its time limit, has made progress since it left the queue, and
     was requeued fewer than `NODEWISE_MAX_REQUEUES` (100) times. Otherwise it says why not, and the status is still
     75. A failed save is raised on all ranks instead.
 
@@ -109,8 +136,9 @@ def _has_progressed(votes: list[tuple[bool, float | None]]) -> bool:
     """Each rank's vote says whether it has saved, and gives its `progress` argument."""
     numbers = [number for _, number in votes if number is not None]
     if numbers and _has_grown(max(numbers)):
+        saves.note()
         return True
-    return any(has_saved for has_saved, _ in votes)
+    return any(has_saved for has_saved, _ in votes) or saves.has_saved()
 
 
 def _has_grown(number: float) -> bool:

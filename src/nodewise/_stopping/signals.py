@@ -5,21 +5,27 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from .._base.debug import swallow
 from .._base.exit_hooks import per_process
 from .._base.processes import STOP_SIGNALS
 from .._collective import session
 from .._collective.alone import is_alone
 from .._collective.protocol.rounds import to_all
+from .._recovery.background import in_background
 from .._watch import progress
 from . import task
 
 _LONGEST_STRIDE = 16  # calls
 _STRIDE_SECONDS = 0.1
+# Seconds for which SIGTERM is held back from a script that has never asked for it, and then for its saves.
+_TIME_TO_ASK = 5.0
+_TIME_FOR_SAVES = 20.0
 
 _previous: dict[signal.Signals, Any] = {}  # for each signal that we handle, the handler before ours
 
@@ -30,6 +36,10 @@ class _StopVote:
 
     signalled: bool = False  # A stop signal has reached this process.
     for_good: bool = False  # Our handlers stay when a `listening` block ends.
+    is_asked: bool = False  # The script asks whether a signal has come.
+    blocks: int = 0  # how many `listening` blocks are open
+    settle: Callable[[], object] | None = None  # waits for the saves that are under way
+    has_waited: bool = False  # Nobody has asked about a SIGTERM in time, so it is to take its course.
     stop: bool = False  # The ranks have agreed to stop.
     stride: int = 1  # how many calls there are to an exchange
     calls: int = 0  # since the last exchange
@@ -88,6 +98,14 @@ def signalled() -> bool:
 
 def install() -> None:
     """Handle stop signals from now on. Handlers that were there are still called."""
+    _state.is_asked = True
+    _state.for_good = True
+    _take_over()
+
+
+def hold_for(settle: Callable[[], object]) -> None:
+    """`install`, for a script that may never call `should_stop`. SIGTERM then ends it, once `settle` has returned."""
+    _state.settle = settle
     _state.for_good = True
     _take_over()
 
@@ -98,9 +116,11 @@ def listening() -> Iterator[None]:
     if not _previous:
         _state.signalled = False
     taken = _take_over()
+    _state.blocks += 1
     try:
         yield
     finally:
+        _state.blocks -= 1
         if not _state.for_good and _on_main_thread():
             for number in taken:
                 _give_back(number)
@@ -148,6 +168,27 @@ def _note(number: int, frame: FrameType | None) -> None:
             previous(number, frame)
         finally:
             _chaining.discard(number)
+    if number == signal.SIGTERM and previous == signal.SIG_DFL and _is_unheeded():
+        if _state.has_waited:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        with swallow(RuntimeError):  # Python may be exiting, and then starts no thread.
+            in_background("nodewise-sigterm", _end_unless_asked)
+
+
+def _is_unheeded() -> bool:
+    if _state.is_asked or _state.blocks or signal.getsignal(signal.SIGTERM) is not _note:
+        return False
+    return _state.settle is not None
+
+
+def _end_unless_asked() -> None:
+    """The first `should_stop` may be only a step away. Only the main thread can restore the signal's action."""
+    time.sleep(_TIME_TO_ASK)
+    if _state.settle and _is_unheeded():
+        wait([in_background("nodewise-sigterm", _state.settle)], _TIME_FOR_SAVES)
+        _state.has_waited = True
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 # multiprocessing ends its children with SIGTERM and then waits for them, so they must not inherit our handler for

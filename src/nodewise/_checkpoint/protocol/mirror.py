@@ -14,7 +14,7 @@ from ..._base.debug import swallow
 from ..._base.errors import BadValue, NodewiseError, OutOfStep, RankLost
 from ..._base.text import error_line, warn
 from ..._base.waiting import Notices
-from ..._stopping.requeue import before_requeue
+from ..._stopping.requeue import before_requeue, deadline_for_waits
 from ..._watch import progress
 from ..storage.catalog import Lineage, Rules
 from ..storage.lease import InUse
@@ -43,7 +43,7 @@ def mirror_of(storage: StorageGroups, store: Store, every: float) -> "Mirror":
     else:
         mirror = Mirror(dataclasses.replace(storage, channel=f"mirror-{len(ours)}"), store)
         _mirrors.append(mirror)
-        before_requeue(mirror.close_for_requeue)
+        before_requeue(mirror.close_in_time)
     mirror.open(storage, every)
     return mirror
 
@@ -118,6 +118,10 @@ class Mirror:
                 self.flush()
             except NodewiseError as failure:
                 warn(error_line(failure))
+
+    def close_in_time(self) -> None:
+        """Collective. A mirror that is slow or hangs must not hold a requeue back until the time limit."""
+        self.close_for_requeue(deadline_for_waits())
 
     def close_for_requeue(self, deadline: float = math.inf) -> None:
         try:

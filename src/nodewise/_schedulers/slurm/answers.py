@@ -72,6 +72,12 @@ def from_scontrol(text: str) -> list[QueuedJob]:
     return [_from_record(record) for record in records if record.strip()]
 
 
+def version_in(text: str) -> tuple[int, int]:
+    """The year and the month in "slurm-wlm 22.05.8", or zeros."""
+    found = re.search(r"(\d+)\.(\d+)", text)
+    return (int(found[1]), int(found[2])) if found else (0, 0)
+
+
 def comment_in(record: str) -> str:
     found = _COMMENT.search(record)
     return found[1] if found else ""

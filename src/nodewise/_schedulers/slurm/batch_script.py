@@ -30,7 +30,11 @@ _SNAPSHOT = """
 
 _RELAY = r"""
 notes=${NODEWISE_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/nodewise}/jobs/$SLURM_JOB_ID
-rm -f "$notes"/{exit,requeue,warned}
+rm -f "$notes"/{exit,requeue,warned,refused,saved-[0-9]*}
+if ((${SLURM_RESTART_COUNT:-0} == 0)); then rm -f "$notes"/{avoid,restarts}; fi
+if [[ $(cat "$notes/restarts" 2>/dev/null) =~ ^[0-9]+\ ([0-9]+)\ ([0-9]+)$ ]]; then
+  export NODEWISE_RUN_EARLIER=$((BASH_REMATCH[1] + BASH_REMATCH[2]))  # for restart_count
+fi
 element=${notes%/*}/${SLURM_ARRAY_JOB_ID:-none}/element-$SLURM_ARRAY_TASK_ID-$SLURM_JOB_ID  # only in an array
 : 2>/dev/null >"$element"
 
@@ -40,13 +44,32 @@ relay() {
     kill -s "$1" "$job"  # on a node that lacks that Python
 }
 
-(trap - INT QUIT; work) <&0 &
-job=$!
-for name in @SIGNALS@; do trap "woken=1; relay $name &" "$name"; done
-until woken=; wait "$job"; status=$?; [[ ! $woken ]]; do :; done
+# A new file in the folder of --checkpoints counts as a save, unless it is this job's log.
+if [[ $NODEWISE_RUN_CHECKPOINTS ]]; then
+  export NODEWISE_RUN_CHECKPOINTS=$(realpath -m -- "$NODEWISE_RUN_CHECKPOINTS")
+  export NODEWISE_RUN_LOGS=$(readlink /proc/$$/fd/{1,2})
+  export NODEWISE_RUN_STAMP=$(@STAMP@)
+fi
 
-# The command may be in a container, where it cannot ask Slurm for a requeue, or may have failed for a lost node.
-if ((status)); then @AFTER@ $status; fi
+# Once the job may have saved, the timekeeper has it requeued just before its time limit, whatever it is doing.
+keep_time() {
+  trap '' @SIGNALS@
+  until [[ $NODEWISE_RUN_CHECKPOINTS || -e $notes/saved-${SLURM_RESTART_COUNT:-0} ]]; do
+    sleep 2 &>/dev/null
+    kill -0 $$ 2>/dev/null || return
+  done
+  exec @KEEP@
+}
+
+(trap - INT QUIT; work) <&0 &
+job=$! signal=
+for name in @SIGNALS@; do trap "woken=1 signal=$name; relay $name &" "$name"; done
+if [[ $SLURM_JOB_ID ]]; then keep_time & keeper=$!; disown; fi
+until woken=; wait "$job"; status=$?; [[ ! $woken ]]; do :; done
+if [[ $SLURM_JOB_ID ]]; then kill -KILL "$keeper" 2>/dev/null; fi
+
+# The command may want a requeue that it cannot ask for, or may have run out of time or lost a node.
+if ((status)) || [[ $signal == TERM ]]; then (trap '' TERM; NODEWISE_RUN_SIGNAL=$signal @AFTER@ $status); fi
 if ((status == @WANTED@)); then status=@UNFINISHED@; fi
 # If this node was cut off, the job may have been requeued and have ended meanwhile. That status stays.
 for note in "$notes/exit" "$element"; do
@@ -86,6 +109,8 @@ def render(
     parts = {
         "RELAY": " ".join(map(quote, entry_command("pass-on-signal"))),
         "AFTER": " ".join(map(quote, entry_command("after-failure"))),
+        "STAMP": " ".join(map(quote, entry_command("stamp-checkpoints"))),
+        "KEEP": " ".join(map(quote, entry_command("keep-time"))),
         "SIGNALS": " ".join(dict.fromkeys(["USR1", "USR2", "TERM", warning])),
         "WANTED": str(REQUEUE_WANTED),
         "UNFINISHED": str(UNFINISHED),

@@ -10,10 +10,13 @@ from ..._base.variables import Env
 from ..._placement.hostlist import expand_hosts
 from ..jobs import JobPhase, QueuedJob, phase_of
 from ..protocols import Submitted
-from . import answers
+from . import answers, exclusion
 from .controller import SlurmError, ask
 from .sbatch import sbatch
 from .sbatch_options import parse_time
+
+# From this version on, squeue says that a job may not share its nodes whether or not it is exclusive.
+_SAYS_NO_FOR_ALL = 26, 5
 
 
 class SlurmQueue:
@@ -90,10 +93,25 @@ class SlurmQueue:
     def requeue_must_wait(self, job: str) -> bool:
         """Slurm 22.05 holds an exclusive job for good if it is requeued before its lost node has been given up."""
         may_share_nodes = self._fields(job, "%h")
-        return may_share_nodes[:1] == ["NO"]
+        if may_share_nodes[:1] != ["NO"]:
+            return False
+        return answers.version_in(ask("squeue", "--version")) < _SAYS_NO_FOR_ALL
 
-    def requeue(self, job: str) -> None:
-        self._ask("scontrol", "requeue", job)
+    def requeue(self, job: str, *, if_running: bool = False) -> None:
+        condition = ["Incomplete"] if if_running else []
+        self._ask("scontrol", "requeue", *condition, job)
+
+    def avoid(self, job: str, hosts: Sequence[str]) -> list[str]:
+        wish = exclusion.wish_in(self._ask("scontrol", "show", "job", job))
+        if wish is None:
+            return []
+        listing = self._ask("sinfo", "-hN", f"--partition={wish.partition}", f"--format={exclusion.FORMAT}")
+        chosen = exclusion.dispensable(hosts, wish, listing)
+        if chosen:
+            self._ask(
+                "scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join([*wish.excluded, *chosen])}"
+            )
+        return chosen
 
     def end_step(self, job: str, step: str) -> None:
         # Without --ctld, scancel goes to the nodes itself. As part of the step, it may die before it reaches all.

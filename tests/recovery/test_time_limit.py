@@ -1,0 +1,78 @@
+"""Jobs that reach a real time limit, or fail near it, side by side on the real cluster."""
+
+import pytest
+
+# Progress is noted as `Checkpoints` does it, so that an attempt does not cost an import of torch.
+JOB = """
+    import os, sys, time
+    from pathlib import Path
+    import nodewise as nw
+    from nodewise._stopping.requeue import note_progress
+    from probe import report
+
+    name, place = sys.argv[1], nw.detect()
+    is_requeued = "SLURM_RESTART_COUNT" in os.environ
+    report(name=name, count=place.restart_count)
+    if name == "counted" and os.environ["NODEWISE_RUN_RESTARTS"] == "0":
+        os.kill(os.getpid(), 9)
+    if is_requeued:
+        sys.exit()
+    if name in ("status", "counted"):
+        sys.exit(75)
+    if name == "own":
+        Path("own").mkdir()
+        Path("own/last.pt").write_text("1")
+        time.sleep(500)
+    nw.should_stop()
+    if name != "unsaved":
+        note_progress()
+    if name == "broken":
+        sys.exit(3)
+    Path(f"{name}.up").touch()
+    if name in ("crash", "cancelled", "unsaved"):
+        while not nw.should_stop():
+            time.sleep(0.05)
+        os.kill(os.getpid(), 9)
+    while True:  # as in a long epoch
+        nw.barrier()
+        time.sleep(0.5)
+    """
+
+
+@pytest.mark.timeout(400)
+def test_a_job_that_has_saved_is_requeued_whatever_it_was_doing_and_no_other_is(cluster):
+    cluster.write("job.py", JOB)
+    cluster.run(
+        """
+        submit() { nodewise submit -Q -J $1 -o $1.log "${@:2}" job.py $1; }
+        submit own -t1 --checkpoints own -- python
+        submit busy -t1 -- srun python
+        sbatch -Q -J plain -o plain.log --open-mode=append -t1 --wrap 'nodewise run job.py plain'
+        submit crash -t30 -- srun python
+        submit unsaved -t30 -- nodewise run --restarts 1
+        submit cancelled -t30 -- nodewise run
+        submit broken -t30 -- python
+        submit status -- python
+        submit counted -- nodewise run --restarts 1
+        wait_for test -e crash.up -a -e cancelled.up -a -e unsaved.up
+        scancel --batch --signal=USR1 --name=crash
+        scancel --name=cancelled
+        scancel --batch --signal=USR1 --name=unsaved
+        until ! squeue -h | grep -q .; do
+          sleep 1
+        done
+        squeue -h -t all -O name,state,restartcnt > ends
+        """,
+        limit=350,
+        nodes=1,
+        cpus=9,
+        quick_requeue=True,
+    )
+    logs = {path.stem: path.read_text() for path in cluster.folder.glob("*.log")}
+    ends = {name: rest for name, *rest in map(str.split, (cluster.folder / "ends").read_text().splitlines())}
+    expected = {name: ["COMPLETED", "1"] for name in ("own", "busy", "plain", "crash", "status", "counted")}
+    expected |= {"unsaved": ["FAILED", "0"], "cancelled": ["CANCELLED", "0"], "broken": ["FAILED", "0"]}
+    assert ends == expected, logs
+    assert [row["count"] for row in cluster.reports(name="counted")] == [0, 1, 2, 3]
+    for name in "own", "busy", "plain":
+        assert "at the time limit, and asking Slurm" in logs[name] and "Traceback" not in logs[name]
