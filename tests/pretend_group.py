@@ -38,7 +38,8 @@ class PretendGroup(dist.ProcessGroup):
         # The calls that this class does not define go straight to gloo.
         self._register_backend(torch.device("cpu"), self.BackendType.GLOO, self._for_host)
         self._set_default_backend(self.BackendType.GLOO)
-        self._is_recorded = int(os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", 0)) > 0
+        size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE", 0)
+        self._is_recorded = int(size) > 0
         self._is_timed = os.environ.get("TORCH_NCCL_ENABLE_TIMING") == "1"
         self._names = []
         self._started = self._ended = -1

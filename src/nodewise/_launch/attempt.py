@@ -10,13 +10,14 @@ from queue import Empty, SimpleQueue
 
 from .._base.exit_hooks import REQUEUE_WANTED, UNFINISHED
 from .._base.processes import STOP_SIGNALS
-from .._base.text import warn
+from .._base.text import name_ranks, warn
+from .._base.waiting import AwakeClock
 from .._watch.job_monitor import JobMonitor
 from .._watch.watcher import Stall, Watcher
 from .agent import protocol, rank_messages
 from .agent.bootstrap import STACKS
 from .diagnosis import Death, explain, is_timeout
-from .nodes import Node, Nodes
+from .nodes import TICK, Node, Nodes
 from .output import RankOutput
 from .result import AttemptResult, Fate
 
@@ -24,6 +25,7 @@ _GRACE = 2.0  # seconds for ranks to end by themselves, having learnt of a failu
 _LAST_CHANCE = 5.0  # between asking ranks to end and killing them
 _ABORT_AFTER = 20.0  # A rank that aborts after a shorter wait than this has not timed out.
 _STACKS_WITHIN = 10.0
+_UNKILLABLE_AFTER = 60.0  # A process on a failed GPU can outlast SIGKILL for good.
 
 
 class AttemptPhase(enum.Enum):
@@ -73,6 +75,7 @@ class RunningAttempt:
         *,
         number: int,
         may_restart: bool,
+        has_spare: bool,
     ) -> None:
         """`names` are the nodes that get ranks, by node rank. `number` counts the attempts from 0."""
         self._nodes = nodes
@@ -82,11 +85,15 @@ class RunningAttempt:
         self._interruptions = interruptions
         self._number = number
         self._may_restart = may_restart
+        self._has_spare = has_spare
         self._result = AttemptResult()
         self._phase = AttemptPhase.STARTING
         self._deadline = math.inf  # of the phase
         self._active = [nodes.named[name] for name in names]
         self._busy = set(self._active)  # the nodes whose ranks have yet to end
+        self._freeing: set[Node] = set()  # those whose GPUs may still hold the last attempt's memory
+        self._awake = AwakeClock(TICK)
+        self._killed_at = math.inf  # when all ranks got SIGKILL, on that clock
         self._port: int | None = None
         self._ranks: list[_LaunchedRank] = []
         self._absent: int | None = None  # the first rank that has finished without a collective call
@@ -94,6 +101,9 @@ class RunningAttempt:
     def run(self) -> AttemptResult:
         try:
             self._output.begin()
+            if self._number:
+                self._freeing = set(self._active)
+                self._nodes.order(protocol.AwaitMemory())
             self._nodes.order(protocol.FindPort(self._active[0].number))
             while self._busy:
                 self._step()
@@ -130,7 +140,7 @@ class RunningAttempt:
             self._busy.clear()
             return
         facts = [node.facts for node in self._active if node.facts]
-        if len(facts) < len(self._active) or self._port is None:
+        if len(facts) < len(self._active) or self._port is None or self._freeing:
             return
         for node, ready in zip(self._active, facts, strict=True):
             self._ranks += [_LaunchedRank(ready.host, node.name) for _ in range(ready.count)]
@@ -191,10 +201,10 @@ class RunningAttempt:
             self._force(signal.SIGKILL)  # SIGTERM would only ask for a save, which a hung job cannot make.
 
     def _go_on_ending(self) -> None:
-        may_be_restarted = self._may_restart and self._result.deaths and not self._result.stopped_by
-        if may_be_restarted and not self._monitor.is_collecting:
+        if self._may_be_restarted() and not self._monitor.is_collecting:
             self._hurry()
         self._monitor.deliver_stacks()
+        self._give_up_on_unkillable()
         if time.monotonic() < self._deadline:
             return
         if self._phase is AttemptPhase.FAILING:
@@ -203,25 +213,53 @@ class RunningAttempt:
             self._deadline = math.inf
             self._signal(signal.SIGKILL)
 
+    def _may_be_restarted(self) -> bool:
+        if not self._result.deaths or self._result.stopped_by:
+            return False
+        cause = self._result.cause
+        return self._may_restart or (self._has_spare and (cause.rank is None or cause.is_nodes_fault))
+
     def _hurry(self) -> None:
-        """A restart follows, so do not wait for ranks that have nothing left to do but to shut Python down."""
+        """A restart follows, so once the cause is known there is nothing to wait for."""
         cause = self._result.cause
         if cause.rank is None or cause.is_stall:
             if self._phase is not AttemptPhase.FORCED:
                 self._force(signal.SIGKILL)
         elif cause.code is not None and not cause.is_victim:
-            self._kill_victims()
+            self._kill_survivors()
 
-    def _kill_victims(self) -> None:
+    def _kill_survivors(self) -> None:
+        """Under NCCL they sit in a synchronize, where they notice nothing and run no handler.
+
+        A rank that has an error of its own is on its way out, and may run its exit handlers.
+        """
+        leaving = {death.rank for death in self._result.deaths if not death.is_victim}
         numbers = []
-        for death in self._result.deaths:
-            if death.is_victim and death.rank is not None:
-                rank = self._ranks[death.rank]
-                if rank.is_running and not rank.was_killed:
-                    rank.was_killed = True
-                    numbers.append(death.rank)
+        for number, rank in enumerate(self._ranks):
+            if rank.is_running and not rank.was_killed and number not in leaving:
+                rank.was_killed = True
+                numbers.append(number)
         if numbers:
             self._signal(signal.SIGKILL, numbers)
+
+    def _give_up_on_unkillable(self) -> None:
+        now = self._awake()
+        if self._killed_at == math.inf:
+            return
+        if any(map(self._nodes.silence, self._busy)):  # The order may not have reached that node yet.
+            self._killed_at = now
+        if now - self._killed_at < _UNKILLABLE_AFTER:
+            return
+        for node in list(self._busy):
+            left = [at for at, rank in enumerate(self._ranks) if rank.is_running and rank.node == node.name]
+            if left:
+                problem = (
+                    f"SIGKILL has not ended {name_ranks(left, [])} in {_UNKILLABLE_AFTER:g} s, as happens when a "
+                    "GPU or a mount has failed. The node counts as lost, and may need a reboot."
+                )
+                warn(f"{node.name}: {problem}")
+                self._nodes.dismiss(node, Fate.LOST)
+                self._agent_gone(node, problem)
 
     def _force(self, number: int) -> None:
         self._phase = AttemptPhase.FORCED
@@ -229,6 +267,8 @@ class RunningAttempt:
         self._signal(number)
 
     def _signal(self, number: int, ranks: list[int] | None = None) -> None:
+        if number == signal.SIGKILL and ranks is None:
+            self._killed_at = min(self._killed_at, self._awake())
         self._nodes.order(protocol.Signal(int(number), ranks))
 
     def _hear(self, node: Node, message: protocol.FromAgent) -> None:
@@ -248,8 +288,18 @@ class RunningAttempt:
                 self._result.stopped_by = self._result.stopped_by or number
             case protocol.Idle():
                 self._busy.discard(node)
+            case protocol.MemoryBack(missing):
+                self._memory_back(node, missing)
             case protocol.Done(problem):
                 self._agent_gone(node, problem)
+
+    def _memory_back(self, node: Node, missing: int) -> None:
+        if missing and node in self._freeing:
+            warn(
+                f"the GPUs of {node.name} still hold {missing >> 20:,} MiB more than when the job began. Its ranks "
+                "start all the same. If they run out of memory, look there with nvidia-smi."
+            )
+        self._freeing.discard(node)
 
     def _hear_rank(self, rank: int, message: rank_messages.FromRank) -> None:
         match message:
@@ -274,7 +324,7 @@ class RunningAttempt:
             self._result.unfinished = max(self._result.unfinished, code)
             if self._absent is None and not self._ranks[rank].has_joined:
                 self._absent = rank
-        elif self._phase is not AttemptPhase.FORCED:
+        elif self._phase is not AttemptPhase.FORCED and not self._ranks[rank].was_killed:
             death = self._death_of(rank)
             death.code = code
             self._blame_for_timeout(death)
@@ -316,9 +366,10 @@ class RunningAttempt:
     def _blame(self, stall: Stall) -> None:
         number = stall.ranks[0]
         rank = self._ranks[number]
-        self._result.deaths.insert(
-            0, Death(rank.host, number, trace=stall.message, is_stall=True, node=rank.node)
-        )
+        death = Death(rank.host, number, trace=stall.message, is_stall=True, is_tie=stall.is_tie)
+        if not stall.is_tie and all(self._ranks[other].node == rank.node for other in stall.ranks):
+            death.node = rank.node
+        self._result.deaths.insert(0, death)
 
     def _blame_for_timeout(self, death: Death) -> None:
         """The rank whose wait has timed out is only the first to notice."""

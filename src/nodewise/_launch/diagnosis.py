@@ -26,7 +26,10 @@ class Death:
     is_victim: bool = False  # Its error only follows from another rank's.
     error: str | None = None  # the exception, for nw.spawn
     is_stall: bool = False
-    node: str = ""  # as the allocation names it
+    is_tie: bool = (
+        False  # Nothing tells a stall's ranks apart, so `rank` and `host` only stand for all of them.
+    )
+    node: str = ""  # as the allocation names it. It is empty for a stall that points to no one node.
     is_nodes_fault: bool = False  # The rank has found its node unfit, as when torch cannot use its GPUs.
 
     @property

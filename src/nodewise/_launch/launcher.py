@@ -150,7 +150,8 @@ class Launcher:
             self._output,
             self._interruptions,
             number=state.restarts,
-            may_restart=state.restarts < self._launch.restarts or bool(state.layout.spares),
+            may_restart=state.restarts < self._launch.restarts,
+            has_spare=bool(state.layout.spares),
         )
         result = attempt.run()
         fates = nodes.fates()
@@ -225,7 +226,8 @@ def _record_end(result: AttemptResult, watcher: Watcher, active: list[str], fate
             kind = "lost"
         else:
             kind = "error"
-        watcher.end("failed", record.event(kind, result.why, cause.rank, cause.host))
+        culprit = (None, None) if cause.is_tie else (cause.rank, cause.host)
+        watcher.end("failed", record.event(kind, result.why, *culprit))
     else:
         watcher.end("finished")
 

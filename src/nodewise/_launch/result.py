@@ -78,4 +78,4 @@ def ending_of(result: AttemptResult, active: list[str], fates: Fates) -> Ending:
         cause = Cause.NODE_LOST
     else:
         cause = Cause.NODE_FAILED
-    return Ending(cause, stop_signal=result.stopped_by, lost=lost, broken=broken, blamed=first.node)
+    return Ending(cause, stop_signal=result.stopped_by, lost=lost, broken=broken, blamed=first.node or None)

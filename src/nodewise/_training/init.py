@@ -15,12 +15,14 @@ from .._collective import identity, session
 from .._collective.alone import is_alone
 from .._collective.leaving import arm_watchdog
 from .._collective.startup.rendezvous import master_port, parse_rendezvous
+from .._devices import accelerators
 from .._devices.choice import BACKENDS, DEVICES, choose_backend, select_device
 from .._devices.protocol import RankDevice
 from .._placement.cpus import cpu_share
 from .._placement.placement import Placement
 from .._schedulers import current as scheduler
 from .._schedulers.own_gpus import hide_others_gpus
+from .._watch import device_clock
 from . import process_group
 
 if TYPE_CHECKING:
@@ -154,6 +156,9 @@ def _start(ranks: session.Session, device: str, backend: str, group_timeout: flo
         if warning and ranks.rank == 0:
             warn(warning)
         process_group.start(torch, ranks, _state.backends, str(own), group_timeout)
+    gpu = accelerators.gpu()
+    if devices[ranks.rank].gpu is not None and gpu.is_asynchronous:
+        device_clock.start(gpu, runs_ahead=backend == gpu.backend and ranks.world_size > 1)
     job = Job(
         launcher=placement.launcher,
         rank=ranks.rank,

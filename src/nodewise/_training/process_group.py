@@ -16,6 +16,7 @@ from .._base.waiting import Notices
 from .._collective.session import Session
 from .._collective.startup.rendezvous import master_port
 from .._devices import accelerators
+from .._watch import progress
 
 # Rank 0's store serves the others until its process ends, even after its group is destroyed.
 _stores: list[Any] = []
@@ -109,6 +110,7 @@ def _join_gpus(torch: Any, session: Session, device: str) -> None:
 
     if session.rank == 0:
         threading.Thread(target=report_wait, name="nodewise-first-sum", daemon=True).start()
+    progress.discount_reduction()
     try:
         torch.distributed.all_reduce(torch.zeros(1, device=device))
         accelerators.gpu().synchronize()

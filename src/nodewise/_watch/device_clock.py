@@ -75,10 +75,10 @@ class DeviceClock:
                 progress.add("hidden_others", wait.host_seconds - seconds)
 
 
-def start(accelerator: Accelerator, world_size: int) -> None:
-    """Time this rank's waits on its current device from here on."""
+def start(accelerator: Accelerator, *, runs_ahead: bool) -> None:
+    """Time this rank's waits on its current device from here on. `runs_ahead` is that of its `Sample`."""
     progress.use_device_clock(DeviceClock(accelerator))
-    progress.put(runs_ahead=world_size > 1)
+    progress.put(runs_ahead=runs_ahead)
 
 
 def time_gradients(ddp: Any) -> None:

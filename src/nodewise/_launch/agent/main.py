@@ -18,6 +18,7 @@ from ..._schedulers import current
 from ..._watch import board
 from ..._watch.node_monitor import NodeMonitor
 from . import bootstrap, node, protocol
+from .gpu_memory import GpuMemory
 
 _STREAMS: tuple[protocol.Stream, ...] = "out", "err", "report"
 _WHILE_WARNINGS_WAIT = 0.1  # seconds between looks at the handlers of ranks that are starting
@@ -63,6 +64,7 @@ class Agent:
         self._setup = protocol.Setup(command, {}, None)
         self._reaper = Reaper()
         self._monitor = NodeMonitor(0)  # Its reports are the agent's heartbeat, even when there are no ranks.
+        self._gpu_memory = GpuMemory([])
 
     def run(self) -> None:
         os.set_blocking(self._wake, False)
@@ -71,7 +73,10 @@ class Agent:
             signal.signal(number, lambda *_: None)
         adopt_orphans()
         self._send(protocol.Hello(node.open_lifeline() if self._options.launcher else None))
-        self._send(node.prepare(self._options, self.command))
+        ready = node.prepare(self._options, self.command)
+        if self._options.may_restart:
+            self._gpu_memory = GpuMemory(node.own_gpus())
+        self._send(ready)
         self._poll.register(self._orders, select.POLLIN)
         self._poll.register(self._woken, select.POLLIN)
         while True:
@@ -86,9 +91,15 @@ class Agent:
                 elif fd in self._pipes:
                     self._relay(fd)
             self._deliver_warnings()
-            report = self._monitor.report()
-            if report is not None:
-                self._send(protocol.Alive(report))
+            self._report()
+
+    def _report(self) -> None:
+        missing = self._gpu_memory.look()
+        if missing is not None:
+            self._send(protocol.MemoryBack(missing))
+        report = self._monitor.report()
+        if report is not None:
+            self._send(protocol.Alive(report))
 
     def finish(self, problem: str | None, *, orphaned: bool = False) -> NoReturn:
         try:
@@ -147,6 +158,8 @@ class Agent:
                 self._signal(number, ranks)
             case protocol.WantStacks():
                 self._monitor.ask_for_stacks()
+            case protocol.AwaitMemory():
+                self._gpu_memory.begin_wait()
             case protocol.Dismiss(None | self._number):
                 self.finish(None)
 

@@ -52,6 +52,8 @@ def prepare(options: AgentOptions, command: list[str]) -> Ready:
     os.environ.setdefault("OMP_NUM_THREADS", cpus)
     if simulated > 1:
         os.environ["NODEWISE_CPUS"] = cpus
+    if gpus:  # A script that starts torch's group itself is watched through that record too.
+        os.environ.update(accelerators.gpu().recording_variables(os.environ))
     _allow_open_files(4 * count + 64)  # For each rank there are three pipes and its board.
     _preload(options.preload, command)
     if options.may_restart and options.preload:
@@ -59,6 +61,11 @@ def prepare(options: AgentOptions, command: list[str]) -> Ready:
     if not options.launcher:
         return Ready(host, count, 0, sockets.LOOPBACK)
     return Ready(host, count, len(gpus), current.address(current.node_name() or host))
+
+
+def own_gpus() -> list[str]:
+    """Those of this node's ranks, once `prepare` has found them."""
+    return list(_gpus)
 
 
 def open_lifeline() -> sockets.Endpoint:

@@ -64,6 +64,10 @@ class WantStacks(_Message):
     """The ranks' stacks are to come with the next reports."""
 
 
+class AwaitMemory(_Message):
+    """Before a restart: answer when the last ranks' GPU memory is free, or when it is no use to wait any longer."""
+
+
 class Dismiss(_Message):
     agent: int | None  # None for all
 
@@ -104,12 +108,16 @@ class Idle(_Message):
     """The attempt's ranks have ended, and all that they started."""
 
 
+class MemoryBack(_Message):
+    missing: int  # bytes
+
+
 class Done(_Message):
     problem: str | None
 
 
-ToAgent = Setup | FindPort | Start | Signal | WantStacks | Dismiss
-FromAgent = Hello | Alive | Ready | Port | Wrote | Exited | Signal | Idle | Done
+ToAgent = Setup | FindPort | Start | Signal | WantStacks | AwaitMemory | Dismiss
+FromAgent = Hello | Alive | Ready | Port | Wrote | Exited | Signal | Idle | MemoryBack | Done
 
 
 class Said(NamedTuple):
