@@ -81,7 +81,7 @@ class Checkpoints:
         cannot be saved, or another live job saves to the folder, every rank raises that and nothing new is saved.
         If parameters or optimizer state are not finite, this save fails behind training, with `Diverged`.
         """
-        with progress.paused:
+        with progress.saving:
             self._saver.begin(_ranks("save"), step, metrics)
         progress.tick("save")
 
@@ -90,7 +90,7 @@ class Checkpoints:
 
         A failed save is raised here on every rank, once. Raises `RankLost` if a rank went during the save.
         """
-        with progress.paused:
+        with progress.saving:
             self._saver.wait()
             if self._folder.mirror:
                 self._folder.mirror.flush()
@@ -114,7 +114,7 @@ class Checkpoints:
         whole, it raises. With another world size, saved `per_rank` state is an error unless `drop_per_rank`.
         """
         ranks = _ranks("resume")
-        with progress.paused:
+        with progress.saving:
             wanted = self._agree(ranks, "resume", lambda: arguments.step(step))
             start = resuming.resume(
                 ranks, self._folder, wanted, self._state, self._per_rank, drop_per_rank=drop_per_rank
@@ -126,7 +126,7 @@ class Checkpoints:
     def steps(self) -> list[int]:
         """The steps that `resume` could load, in the order of saving. Every rank must call it. It checks files."""
         ranks = _ranks("steps")
-        with progress.paused:
+        with progress.saving:
             self._agree(ranks, "steps", lambda: None)
             return resuming.whole_steps(ranks, self._folder)
 
@@ -139,7 +139,7 @@ class Checkpoints:
         of another shape are skipped, and their paths are returned.
         """
         ranks = _ranks("load")
-        with progress.paused:
+        with progress.saving:
             wanted, names, strict = self._agree(
                 ranks, "load", lambda: (arguments.step(step), arguments.only(only), bool(strict))
             )
@@ -155,7 +155,7 @@ class Checkpoints:
         store = locate(folder, "nw.Checkpoints.read")
         wanted = arguments.step(step)
         names = arguments.only(only)
-        with progress.paused:
+        with progress.saving:
             background.settle()
             return one_process.with_whole(store, wanted, partial(one_process.plain_state, names))
 

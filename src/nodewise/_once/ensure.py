@@ -46,7 +46,7 @@ def ensure(path: str | os.PathLike[str], build: Callable[[Path], object], *, ove
             )
         _building.add(me)
         try:
-            with progress.paused:
+            with progress.working_alone:
                 _Ensuring(target, build, overwrite).run()
         finally:
             _building.discard(me)
@@ -93,7 +93,8 @@ class _Ensuring:
             _, latest = last_claim(self._hidden, self._dead)
             return latest != entry
 
-        outcome = wait_for(place, entry, self._target, has_moved_on)
+        with progress.paused:  # The builder may belong to another job.
+            outcome = wait_for(place, entry, self._target, has_moved_on)
         if isinstance(outcome, RemoteError) and not self._overwrite:
             raise outcome.rebuild()
         if outcome is BuildOutcome.BUILT:

@@ -53,11 +53,11 @@ def once(fn: Any = None, *, per: Per = "job", timeout: float | None = None) -> A
         limit = optional_seconds(timeout, "timeout")
         session = current(timeout=limit)
         if not session.tree:
-            with progress.paused:
+            with progress.working_alone:
                 return lead()
         call = session.call(name, timeout=limit)
         leader, followed = _gather(call, session, per)
-        with progress.paused:
+        with progress.working_alone:
             if leader == session.rank:
                 additions = _watch_folder(per if followed else None)
                 result = call.attempt(lead)
@@ -85,12 +85,12 @@ def first(*, per: Per = "job", timeout: float | None = None) -> Iterator[None]:
         return
     session = current(timeout=timeout)
     if not session.tree:
-        with progress.paused, block(per):
+        with progress.working_alone, block(per):
             yield
         return
     call = session.call(f"first(per={_kind(per)})", timeout=timeout)
     leader, followed = _gather(call, session, per)
-    with progress.paused:
+    with progress.working_alone:
         if leader != session.rank:
             [added] = call.share(None, [leader], offer=False)
             _catch_up(per, added, None)

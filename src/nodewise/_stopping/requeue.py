@@ -99,7 +99,7 @@ def requeue(*, progress: SupportsFloat | None = None) -> NoReturn:
         )
     number = None if progress is None else _finite(progress)
     signals.install()
-    with counters.paused:
+    with counters.saving:
         for wait in list(_attempt.before):
             wait()
     if text(os.environ, "NODEWISE_TASK"):  # the caller of the map requeues the job

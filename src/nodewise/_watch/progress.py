@@ -26,8 +26,11 @@ class Sample(NamedTuple):
     paused: float = 0  # in a `once` body, a save and the like
     state: float = 0  # the index of the one of those that it is in now
     since: float = 0  # when it entered that state, on its node's monotonic clock
-    pauses: float = 0  # how many `paused` blocks are open, in any thread
+    pauses: float = 0  # how many such blocks are open, in any thread
+    saves: float = 0  # how many of them are `saving`
+    announced: float = 0  # and how many are `working_alone`
     ticks: float = 0
+    marks: float = 0  # those of the ticks that the same steps always repeat
     has_stepped: float = 0
     has_saved: float = 0
     has_finished: float = 0
@@ -42,12 +45,15 @@ class Sample(NamedTuple):
     sampled: float = 0  # when it last ran
     issued: float = 0  # collectives begun in torch's default group: by its device, where that is known
     completed: float = 0  # collectives finished in all of torch's groups
+    begun: float = 0  # calls begun in the groups that run on the host. Sends and receives show only here.
+    sampler_cpu: float = 0  # the seconds that this thread has used
     in_torch: float = 0  # whether it waits in one of them now
     is_device_late: float = 0  # whether its device has yet to reach one that its host has begun
     torch_seconds: float = 0  # how much of `compute` was such waiting
     # Whoever reads the counters fills in these.
     is_silent: float = 0
     is_stopped: float = 0
+    efforts: float = 0  # It grows while the rank uses the CPU, a device or a disk.
 
 
 INDEX = {name: index for index, name in enumerate(Sample._fields)}
@@ -60,6 +66,7 @@ _STATE = INDEX["state"]
 _SINCE = INDEX["since"]
 _PAUSES = INDEX["pauses"]
 _TICKS = INDEX["ticks"]
+_MARKS = INDEX["marks"]
 SIZE = 8 * len(INDEX)
 
 # Marks, for `tick`.
@@ -97,8 +104,12 @@ _own = per_process(_Own())
 def tick(mark: Hashable = None) -> None:
     """Note progress. `mark` names something that a training loop repeats, such as `BATCH` or a call's line."""
     _own.counters[_TICKS] += 1
+    if mark is None:
+        return
+    if mark is not REDUCTION:  # The sampler finds those in its own time.
+        _own.counters[_MARKS] += 1
     marks = _own.marks
-    if marks is None or mark is None or _own.counters[_PAUSES]:
+    if marks is None or _own.counters[_PAUSES]:
         return
     marks[mark] += 1
     if is_past_first_step(marks, mark):
@@ -141,12 +152,13 @@ def device_clock() -> WaitTimer | None:
 class _TimedBlock:
     """A block whose time counts as one kind. Only the main thread's time is split."""
 
-    def __init__(self, kind: int) -> None:
+    def __init__(self, kind: int, counter: str | None = None) -> None:
         self._kind = kind
+        self._counters = [_PAUSES, INDEX[counter]] if counter else [_PAUSES]
 
     def __enter__(self) -> None:
         if self._kind == PAUSED:
-            _count_pause(1)
+            _count_pause(self._counters, 1)
         if threading.get_ident() == _own.thread:
             outer = int(_own.counters[_STATE])
             _own.outer.append(outer)
@@ -163,10 +175,13 @@ class _TimedBlock:
                 _own.device_clock.end_wait(self._kind)
             _switch(outer)
         if self._kind == PAUSED:
-            _count_pause(-1)
+            _count_pause(self._counters, -1)
 
 
-paused = _TimedBlock(PAUSED)  # the stall clock stands: a `once`, `first` or `ensure` body, a save or a resume
+# No progress is due in these three. They differ in how long the rank may also be idle.
+paused = _TimedBlock(PAUSED)  # for ever, since it waits for something outside the job, as a map's caller does
+working_alone = _TimedBlock(PAUSED, "announced")  # at least for the default limit: a `once` body and the like
+saving = _TimedBlock(PAUSED, "saves")  # for the job's limit: a save or a resume
 waiting_for_data = _TimedBlock(DATA)
 waiting_for_others = _TimedBlock(OTHERS)
 
@@ -181,9 +196,10 @@ def _switch(state: int) -> None:
     counters[before] += now - since
 
 
-def _count_pause(change: int) -> None:
+def _count_pause(counters: list[int], change: int) -> None:
     with _own.lock:
-        _own.counters[_PAUSES] = max(0, _own.counters[_PAUSES] + change)
+        for index in counters:
+            _own.counters[index] = max(0, _own.counters[index] + change)
     if threading.get_ident() == _own.thread:
         tick()
 

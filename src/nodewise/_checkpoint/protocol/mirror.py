@@ -112,7 +112,7 @@ class Mirror:
             self._close(math.inf)
             return
         # The other ranks may not come here, so copy without meeting them to clear the folder.
-        with progress.paused:
+        with progress.saving:
             background.settle()
             try:
                 self.flush()
@@ -133,7 +133,7 @@ class Mirror:
 
     def _close(self, deadline: float) -> None:
         try:
-            with progress.paused:
+            with progress.saving:
                 background.settle()
                 if not self._is_closed:
                     self._is_closed = True

@@ -22,6 +22,7 @@ from ..._base.text import printable, warn
 from ..._lease import liveness, owner
 from ..._lease.liveness import Sighting
 from ..._lease.locks import Locks
+from ..._watch import progress
 from .disk import Disk
 from .store import Store
 
@@ -112,7 +113,9 @@ class StoreLease:
         if seen is None or (seen.owner and owner.is_me(seen.owner)):
             return
         look = functools.partial(self._look, number)
-        if who := liveness.live_owner(seen, look, self._file(number), lost_after(), waiting):
+        with progress.paused:  # This wait has its own limit.
+            who = liveness.live_owner(seen, look, self._file(number), lost_after(), waiting)
+        if who:
             raise InUse(
                 printable(f"{self._store} is in use by a job that is still going ({who}). ")
                 + "Wait for it or end it, or save to another place."
