@@ -231,6 +231,16 @@ class PretendDevice(Cpu):
             self.launch(lambda source=source, target=target: target.copy_(source))
         return self.synchronize
 
+    def read_later(self, tensor):
+        values = []
+        kernel = self.submit(lambda: values.append(float(tensor)))
+
+        def read():
+            kernel.wait()
+            return values[0]
+
+        return read
+
     def synchronize(self):
         self.synchronizes += 1
         self.submit(lambda: None).wait()

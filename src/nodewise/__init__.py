@@ -33,6 +33,7 @@ _HOMES = {
     "should_stop": "_stopping.signals",
     "Job": "_training.init",
     "init": "_training.init",
+    "log": "_training.log",
     "prepare": "_training.prepare",
     "reduce": "_training.reduce",
     "Checkpoints": "_checkpoint.api",
@@ -77,6 +78,7 @@ if _TYPE_CHECKING:
     from ._tasks.executor.api import Executor as Executor
     from ._training.init import Job as Job
     from ._training.init import init as init
+    from ._training.log import log as log
     from ._training.prepare import prepare as prepare
     from ._training.reduce import reduce as reduce
 else:

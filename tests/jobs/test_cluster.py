@@ -35,6 +35,10 @@ SUBMIT = """
     killed, command = slurm.submit(os._exit, 3), slurm.submit(["echo", "$HOME", ""])
     ranks = nw.Slurm(nodes=2, mem="100M").submit(nw.spawn, lambda: nw.all_gather(nw.detect().node_rank), per_node=2)
     held, unread = nw.Slurm(hold=True).submit(int), slurm.submit(str, 7)
+    exited, gave_up = slurm.submit(sys.exit, 0), slurm.submit(sys.exit, 2)
+    assert exited.result() is None
+    with pytest.raises(nw.NodewiseError, match="FAILED, status 2"):
+        gave_up.result()
     assert good.result() == Answer(3, "node1") and good.state() == "COMPLETED" and good.log() == "adding\\n"
     with pytest.raises(Oops, match="1 and 2") as caught:
         bad.result()
@@ -161,6 +165,7 @@ def test_an_array_fails_with_an_element_that_slurm_has_forgotten_and_has_only_it
     cluster.write("logs/999.out", "another job's")
     cluster.write(
         "job.sh",
+        'python -c "import nodewise as nw; nw.log(7, loss=$SLURM_ARRAY_TASK_ID + 0.5)"\n'
         'echo "element $SLURM_ARRAY_TASK_ID"; ((SLURM_ARRAY_TASK_ID)) || exit 3\n'
         "until test -e go; do sleep 0.1; done",
     )
@@ -170,12 +175,23 @@ def test_an_array_fails_with_an_element_that_slurm_has_forgotten_and_has_only_it
         is_forgotten() { [[ $(squeue -h -r -t all -o %i) == 1_1 ]]; }; wait_for is_forgotten
         touch go
         if python -c 'import nodewise as nw; nw.Submission(1).result()'; then exit 1; fi
+        is_empty() { [[ ! $(squeue -h -t all) ]]; }; wait_for is_empty
         nodewise logs 1 | sort; nodewise logs 1_1
+        nodewise status 1 --json --html page.html > status; nodewise status 1 > text; nodewise jobs --json > jobs
+        python -c 'import nodewise as nw; nw.Submission("1_1").result()'
         """,
         nodes=1,
         conf=["MinJobAge=2"],
     )
     assert "FAILED, status 3" in result.err and result.out == "element 0\nelement 1\nelement 1\n"
+    read = {name: (cluster.folder / name).read_text() for name in ("status", "text", "jobs", "page.html")}
+    for rows in json.loads(read["status"])["elements"], json.loads(read["jobs"]):
+        assert [(row["id"], row["state"], row["last_logged"]) for row in rows] == [
+            ("1_0", "FAILED", {"loss": 0.5}),
+            ("1_1", "COMPLETED", {"loss": 1.5}),
+        ]
+    assert read["text"].splitlines()[-1].split() == ["1_1", "COMPLETED", "1", "step", "7", "1.5"]
+    assert read["page.html"].count('class="line run') == 2
 
 
 def test_a_job_from_plain_sbatch_is_not_taken_for_an_earlier_one_with_its_id(cluster):
@@ -206,3 +222,43 @@ def test_a_job_from_plain_sbatch_is_not_taken_for_an_earlier_one_with_its_id(clu
         grep -c '"confirmed": [1-9]' .state/jobs/4/submission.json
     """
     assert cluster.run(script, nodes=1).out.splitlines() == ["None None", "new", "1"]
+
+
+def test_a_folder_named_like_a_logs_field_and_an_earlier_jobs_log_hide_nothing(cluster):
+    cluster.write("run%j 100%/slurm-1.out", "an earlier job\n")
+    script = """
+        cd run*
+        nodewise submit -Q --wait -- echo one; nodewise logs 1
+        nodewise submit -Q --wait -o logs/%j.txt -- echo two; nodewise logs; cat logs/2.txt
+    """
+    assert cluster.run(script, nodes=1).out.split() == ["one"] * 2 + ["two"] * 3
+
+
+def test_a_driver_shows_all_its_maps_and_a_worker_job_its_stacks(cluster):
+    cluster.write(
+        "driver.py",
+        """
+        import os, nodewise as nw
+        from probe import wait_for
+
+        def rest_here(item):
+            open("started", "w").close()
+            wait_for(lambda: os.path.exists("go"))
+
+        nw.map(abs, range(3), progress=False)
+        nw.map(rest_here, range(2), engine=nw.Slurm(mem="500M"), progress=False)
+        nw.map(abs, [], progress=False)
+        print("all done")
+        """,
+    )
+    result = cluster.run(
+        """
+        nodewise submit -Q --wait --mem=500M -- python driver.py > /dev/null &
+        wait_for test -e started
+        nodewise stacks 2 > stacks; touch go; wait $!
+        nodewise logs; nodewise status 1
+        """,
+        nodes=2,
+    )
+    assert "in rest_here" in (cluster.folder / "stacks").read_text()
+    assert result.out.startswith("all done\n") and "COMPLETED: 5/5 tasks, 2 maps" in result.out

@@ -20,7 +20,7 @@ from nodewise._reports import job_page, job_text
 from nodewise._schedulers.slurm import submit
 from nodewise._watch.watcher import Watcher
 
-ROW = {"id": "7", "name": "x", "state": "COMPLETED", "step": 9, "tasks_done": None, "reason": None}
+ROW = {"id": "7", "name": "x", "state": "COMPLETED", "step": 9, "tasks_done": None, "maps": 0, "reason": None}
 
 
 def attempt(started, seen, outcome, *saves, requeue=0, resumed=0):
@@ -162,7 +162,7 @@ def test_a_log_or_a_command_beyond_its_limit_is_refused(tmp_path):
         logs.text("7")
     assert logs.tail("7", 1) == "last line"
     with pytest.raises(nw.NodewiseError, match="the limit is 2 MiB"):
-        sending.prepare([], ["bash", "-c", "x " * (2 << 20)], frozen=False)
+        sending.prepare([], ["bash", "-c", "x " * (2 << 20)], snapshot=False)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_errors_and_records_name_settings_without_their_values(monkeypatch):
         lambda: nw.Slurm(wrap="login --password hunter2"),
         lambda: nw.Slurm.from_words(["A=hunter2"]),
         lambda: nw.Slurm().submit(["login", "hunter2", 3]),
-        lambda: sending.prepare([], ["--token=hunter2"], frozen=False),
+        lambda: sending.prepare([], ["--token=hunter2"], snapshot=False),
     ):
         with pytest.raises(nw.NodewiseError) as caught:
             refused()

@@ -24,6 +24,7 @@ FUNCTIONS = {
     "imap": MAP,
     "init": "* device backend group_timeout rendezvous watchdog",
     "is_main": "",
+    "log": "step",
     "map": MAP,
     "once": "fn * per timeout",
     "prepare": "objects * even split",

@@ -11,13 +11,16 @@ from released.interface import interface
 from nodewise._tasks.journal import records
 
 HERE = Path(__file__).parent
+# The changelog has an upgrade step for each of these.
+CHANGED = {"Slurm.__init__(snapshot): keyword, False": "Slurm.__init__(snapshot): keyword, True"}
 needs_its_python = pytest.mark.skipif(
     sys.version_info[:2] != (3, 11), reason="a pickled function holds one Python's bytecode"
 )
 
 
 def test_every_released_name_argument_and_flag_is_still_there():
-    released, now = (HERE / "interface.txt").read_text().splitlines(), interface()
+    released = [CHANGED.get(line, line) for line in (HERE / "interface.txt").read_text().splitlines()]
+    now = interface()
     with_defaults_dropped = {
         line.partition(", ")[0] + ", required" for line in now
     }  # a required one may gain one

@@ -7,7 +7,7 @@ from nodewise import _entry
 from nodewise._jobs import sending
 
 # Scripts in the queue hold these, so none may ever leave this list.
-NAMES = ["pass-on-signal", "after-failure", "submitted-function", "worker-job"]
+NAMES = ["pass-on-signal", "after-failure", "submitted-function", "worker-job", "as-submitted"]
 
 
 def test_each_name_that_a_script_may_hold_leads_to_a_function():
@@ -17,7 +17,7 @@ def test_each_name_that_a_script_may_hold_leads_to_a_function():
 
 
 def test_a_batch_script_names_no_other_private_module():
-    job, _ = sending.prepare([], ["true"], frozen=False)
+    job, _ = sending.prepare([], ["true"], snapshot=True)
     assert set(re.findall(r"nodewise\._[\w.]+", job.script)) == {"nodewise._entry"}
 
 

@@ -69,7 +69,7 @@ def test_the_status_is_known_without_sacct_and_a_refusal_is_slurms_own(cluster):
     assert ours == plain
 
 
-def test_a_script_that_was_edited_in_the_queue_is_pointed_out(cluster):
+def test_a_script_that_was_edited_in_the_queue_runs_as_submitted(cluster):
     cluster.write("edited.py", "print('old')")
     cluster.write("same.py", "print('same')")
     cluster.run("""
@@ -80,7 +80,7 @@ def test_a_script_that_was_edited_in_the_queue_is_pointed_out(cluster):
         wait $!
         nodewise submit --wait -- python same.py > same.log
     """)
-    assert "edited.py has changed since this job was submitted" in (cluster.folder / "edited.log").read_text()
+    assert (cluster.folder / "edited.log").read_text().endswith("uses it as submitted.\nold\n")
     assert (cluster.folder / "same.log").read_text() == "Submitted batch job 2\nsame\n"
 
 

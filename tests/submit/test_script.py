@@ -77,17 +77,6 @@ def test_what_belongs_to_the_submitting_job_is_dropped_and_settings_stay():
     }
 
 
-def test_the_files_that_a_command_names_are_watched(tmp_path):
-    for name in "a.py", "b c.yaml", "pkg/m.py":
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text("x")
-    (tmp_path / "data").write_bytes(bytes(5 << 20))
-    command = ["python", "-m", "pkg.m", "--config=b c.yaml", "data", "pkg", "x" * 5000, "-c", "python a.py;'"]
-    assert set(submit.checksums(command[:-2], tmp_path)) == {"pkg/m.py", "b c.yaml"}
-    assert set(submit.checksums(["bash", "-ec", "python a.py; echo"], tmp_path)) == {"a.py"}
-    assert "pkg/m.py" in submit.checksums(command, tmp_path)
-
-
 @pytest.mark.parametrize(
     ("state", "code", "status"),
     [
@@ -157,7 +146,7 @@ def test_a_script_that_outlives_the_requeued_job_leaves_its_status_alone(shell):
     out = shell.run("""
         mkdir -p $NODEWISE_HOME/jobs/7
         outlive='test $SLURM_RESTART_COUNT = 1 || ! SLURM_RESTART_COUNT=1 bash job.sh'
-        nodewise submit --dry-run -- sh -c "$outlive" > job.sh
+        nodewise submit --no-snapshot --dry-run -- sh -c "$outlive" > job.sh
         SLURM_JOB_ID=7 SLURM_RESTART_COUNT=0 bash job.sh || cat $NODEWISE_HOME/jobs/7/exit
     """).out
     assert out == "0 1\n"

@@ -1,6 +1,9 @@
 """The command line: one file per command, each with a click command named `command`."""
 
+import errno
 import importlib
+import os
+import sys
 from typing import Any
 
 import click
@@ -25,10 +28,35 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        _open_closed_streams()
         try:
             return super().invoke(ctx)
         except NodewiseError as error:
             raise click.ClickException(printable(str(error), keep="\n\t")) from None
+        except (OSError, RuntimeError) as error:
+            advice = _advice_on_limits(error)
+            if not advice:
+                raise
+            raise click.ClickException(f"{printable(str(error))}. {advice}") from None
+
+
+def _open_closed_streams() -> None:
+    """Otherwise the next file or socket that is opened would get all that is printed."""
+    for number, name in enumerate(["stdin", "stdout", "stderr"]):
+        if getattr(sys, name) is None:
+            null = os.open(os.devnull, os.O_RDWR)
+            os.dup2(null, number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
+
+
+def _advice_on_limits(error: Exception) -> str | None:
+    number = getattr(error, "errno", None)
+    if number == errno.EMFILE:
+        return "Raise `ulimit -n`, the limit on open files, or run fewer processes at once."
+    if number == errno.EAGAIN or "can't start new thread" in str(error):
+        return "Raise `ulimit -u`, the limit on your processes and threads, or run fewer at once."
+    return None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

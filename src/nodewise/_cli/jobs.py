@@ -14,7 +14,7 @@ from .._reports import job_text
     "-n", "--last", type=click.IntRange(min=1), default=20, metavar="N", help="Go back this many jobs."
 )
 def command(as_json: bool, last: int) -> None:
-    """List your recent jobs, how far each has got, and why it waits or has ended.
+    """List your recent jobs, how far each has got, its last logged values, and why it waits or has ended.
 
     \b
     Examples:

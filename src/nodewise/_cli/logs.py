@@ -22,11 +22,11 @@ def command(job_id: str | None, following: bool, rank: int | None) -> None:
       nodewise logs
       nodewise logs -f 4711 --rank 0
     """
-    job = report.find(job_id)
+    job = report.find(job_id) if job_id else report.latest_with_log()
     job_id = job_id or job.id
     is_over = job.has_ended or job.state == states.UNKNOWN
     found = logs.find(job_id)
-    receipt = receipts.read(job_id)
+    receipt = receipts.read(job_id.partition("_")[0])
     older = receipt.offsets if receipt and receipt.appends else {}
     output = LogCopier(older | found, rank)
     for path in found:
@@ -40,6 +40,8 @@ def command(job_id: str | None, following: bool, rank: int | None) -> None:
             sys.exit(130)
     elif not found and not is_over:
         warn(f"job {job_id} is {job.state}, and has no log yet. With -f this waits for it.")
+    elif not found and receipts.is_of_a_map(job_id):
+        warn(f"job {job_id} worked for a map, and printed nothing. Such a job's empty log is removed.")
     elif not found:
         raise BadValue(
             f"No log of job {job_id} can be found. It may never have started, have run outside Slurm, or have "

@@ -4,7 +4,7 @@ import click
 
 from .._base.errors import NodewiseError
 from .._base.text import printable
-from .._jobs import record, report
+from .._jobs import receipts, record, report
 from .._watch.stack_requests import ask_for_stacks
 
 
@@ -23,6 +23,9 @@ def command(job_id: str | None) -> None:
     if state != "RUNNING":
         raise NodewiseError(f"Job {job.id} is {state}, so it has no stacks. See `nodewise logs {job.id}`.")
     folder = record.folder(job.number)
+    receipt = receipts.read(job.whole_id)
+    if receipt and receipt.answered_in is not None:  # The map's caller answers for all its worker jobs.
+        folder = record.folder(receipt.answered_in or job.whole_id)
     stacks = ask_for_stacks(folder) if folder else None
     if stacks is None:
         raise NodewiseError(

@@ -27,11 +27,9 @@ class _Status(NamedTuple):
 @click.command("status")
 @click.argument("what", metavar="FOLDER|JOB", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print everything, as JSON.")
-@click.option(
-    "--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a page with a timeline."
-)
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a page with plots.")
 def command(what: str, as_json: bool, html: Path | None) -> None:
-    """Show a job's attempts, the progress and failures of a map, or the checkpoints in a folder.
+    """Show a job's attempts and logged values, an array's elements, a map's progress, or a folder's checkpoints.
 
     It works while the job is running, and changes nothing. A folder wins over a job of the same name.
 
@@ -64,9 +62,13 @@ def _status_of(what: str) -> _Status:
 def _of_job(job_id: str) -> _Status:
     # These are imported here, because a folder's status needs nothing of the scheduler's queue.
     from .._jobs import report
-    from .._reports import job_page, job_text
+    from .._reports import array_report, job_page, job_text
 
-    facts = report.describe(report.find(job_id))
+    job = report.find(job_id)
+    array = report.describe_array(job_id)
+    if array:
+        return _Status(array, array_report.render(array), partial(array_report.render_page, array))
+    facts = report.describe(job)
     return _Status(facts, job_text.render(facts), partial(job_page.render, job_id, facts))
 
 

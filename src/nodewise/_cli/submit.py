@@ -45,7 +45,9 @@ class _Submit(click.Command):
 @click.option(
     "--wait", "-W", is_flag=True, help="Follow the log across requeues; exit with the job's status."
 )
-@click.option("--snapshot", is_flag=True, help="Run a copy of the project's code as it is now.")
+@click.option(
+    "--snapshot/--no-snapshot", default=True, help="Run the code as it is now (the default), or at the start."
+)
 @click.option(_CHECKPOINTS, metavar="FOLDER", help="Count a new file in this folder as a save.")
 @click.option("--parsable", is_flag=True, help="Print only the job's id.")
 @click.option("--quiet", "-Q", is_flag=True, help="Do not print the job's id.")
@@ -70,7 +72,7 @@ def command(
       nodewise submit -N10 --exclusive --wait -- python filter.py
       nodewise submit -N2 --dry-run -- nodewise run train.py > job.sh
     """
-    job, receipt = sending.prepare(options, words, frozen=snapshot, variables=_saves_in(checkpoints))
+    job, receipt = sending.prepare(options, words, snapshot=snapshot, variables=_saves_in(checkpoints))
     if dry_run:
         click.echo(os.fsencode(job.script), nl=False)
         return

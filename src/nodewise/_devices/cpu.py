@@ -81,6 +81,10 @@ class Cpu:
     def copy_in(self, tensor: "torch.Tensor", device: str) -> "torch.Tensor":
         return tensor.to(device)
 
+    def read_later(self, tensor: "torch.Tensor") -> Callable[[], float]:
+        value = float(tensor)
+        return lambda: value
+
     def synchronize(self) -> None:
         pass
 

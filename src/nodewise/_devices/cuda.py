@@ -181,6 +181,20 @@ class Cuda:
     def copy_in(self, tensor: "torch.Tensor", device: str) -> "torch.Tensor":
         return tensor.to(device)
 
+    def read_later(self, tensor: "torch.Tensor") -> Callable[[], float]:
+        import torch
+
+        on_host = tensor.to("cpu", non_blocking=True)
+        copied = torch.cuda.Event(blocking=True)  # Its waiter sleeps, where another would spin.
+        copied.record(torch.cuda.current_stream(tensor.device))
+
+        def read() -> float:
+            _stand_apart_from_captures()
+            copied.synchronize()
+            return float(on_host)
+
+        return read
+
     def synchronize(self) -> None:
         import torch
 

@@ -107,6 +107,9 @@ class Accelerator(Protocol):
     def copy_in(self, tensor: "torch.Tensor", device: str) -> "torch.Tensor":
         """The values of a CPU tensor, on that device. The tensor may be changed as soon as this returns."""
 
+    def read_later(self, tensor: "torch.Tensor") -> Callable[[], float]:
+        """Queue a copy of a tensor's one value. Returns the call, for any thread, that waits for it."""
+
     def synchronize(self) -> None:
         """Wait for all the work that is queued on the devices in use, and raise its error if it had one."""
 

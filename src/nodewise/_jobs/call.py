@@ -18,6 +18,7 @@ from .._devices import crossing
 from . import contents
 
 CALL, OUTCOME, COLLECTED = "call.pickle", "outcome.pickle", "collected"
+EXITED = "exited"  # The function has called sys.exit. The job's status then says whether it succeeded.
 _OWN_FRAMES = 2  # `main` and `_call`, which the user need not see in a traceback
 _ADVICE = "Use plain data, and open files, locks and connections inside the function."
 
@@ -40,9 +41,13 @@ def main() -> None:
             f"nodewise: {host_name()} cannot see the submitted function, in {folder}. Set NODEWISE_HOME to a "
             "folder that the nodes share with the machine that submits."
         )
-    (folder / OUTCOME).unlink(missing_ok=True)  # an earlier attempt's
+    for name in OUTCOME, EXITED:  # An earlier attempt may have left them.
+        (folder / name).unlink(missing_ok=True)
     try:
         _store(folder, _call(folder), None)
+    except SystemExit:
+        files.replace(folder / EXITED, b"", synced=True)
+        raise
     except Exception as error:
         for _ in range(_OWN_FRAMES):
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
@@ -69,7 +74,7 @@ def _store(folder: Path, value: bytes, error: dict[str, Any] | None) -> None:
 
 def remove(folder: Path) -> None:
     """Remove a function's files and their drafts, and nothing else: the folder's name comes from a receipt."""
-    ours = rf"\.?({CALL}|{OUTCOME}|{COLLECTED})(\.[0-9a-f]{{8}})?"
+    ours = rf"\.?({CALL}|{OUTCOME}|{COLLECTED}|{EXITED})(\.[0-9a-f]{{8}})?"
     contents.remove(folder, [folder / name for name in files.names_in(folder) if re.fullmatch(ours, name)])
 
 

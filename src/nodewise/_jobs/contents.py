@@ -11,14 +11,16 @@ from .._base.debug import swallow
 from .._base.files import make_folder, names_in
 from .._schedulers import current
 
-RECEIPT, EXIT = "submission.json", "exit"
+RECEIPT, EXIT, STARTED = "submission.json", "exit", "started"
 
 _RECORD = r"record-\d+-\d+-\w+\.json"
 _NOTES = (
     r"exit|tasks|warned|requeue|progress|lost|refused|saved-\d+|avoid|restarts"
+    r"|started|tasks-\d+-\w+"
     r"|element-\d+-\d+|stacks-(wanted-)?[0-9a-f]{16}"
 )
-_NAMES = rf"submission\.json|{_RECORD}|{_NOTES}"
+_LOGGED = r"logged-\d+-\w+\.msgpack"
+_NAMES = rf"submission\.json|{_RECORD}|{_LOGGED}|{_NOTES}"
 _OURS = re.compile(rf"{_NAMES}|\.({_NAMES})\.[0-9a-f]{{8}}")  # the second is a draft of `files.replace`
 
 
@@ -36,7 +38,7 @@ def our_files(place: Path) -> list[Path]:
 
 
 def has_record(place: Path) -> bool:
-    return any(re.fullmatch(_RECORD, path.name) for path in our_files(place))
+    return any(re.fullmatch(f"{_RECORD}|{_LOGGED}", path.name) for path in our_files(place))
 
 
 def changed_at(path: Path) -> float:

@@ -14,7 +14,7 @@ from .._base.waiting import polling
 from .._schedulers import current
 from .._schedulers.errors import SchedulerError, SchedulerMissing
 from .._schedulers.jobs import JobPhase, QueuedJob
-from . import states
+from . import logs, receipts, states
 
 _LOG_PAUSE = 0.2
 _LONGEST_PAUSE = 5  # between questions to the queue, which the whole cluster shares
@@ -75,10 +75,10 @@ class LogCopier:
 
 
 class _Follower:
-    def __init__(self, job: str, cluster: str, logs: LogCopier, appends: bool) -> None:
+    def __init__(self, job: str, cluster: str, copier: LogCopier, appends: bool) -> None:
         self._job = job
         self._cluster = cluster
-        self._logs = logs
+        self._logs = copier
         self._appends = appends
         self._runs: set[tuple[str, int]] = set()  # the parts whose logs we know, each with its requeues
         self._restarts = 0
@@ -111,8 +111,13 @@ class _Follower:
         runs = {(part.id, part.restarts) for part in started}
         if runs <= self._runs:
             return
+        receipt = receipts.read(self._job.partition("_")[0])
         for part in current.queue(self._cluster).describe(self._job):
-            for path, stream in (part.stdout, sys.stdout), (part.stderr, sys.stderr):
+            paths = [part.stdout, part.stderr]
+            if receipt and any("%%" in pattern for pattern in receipt.logs):
+                # The queue's own word would have a field filled in that is only a part of a folder's name.
+                paths = logs.names_for(part, receipt)
+            for path, stream in zip(paths, [sys.stdout, sys.stderr], strict=False):
                 if part.host and path:
                     self._logs.add(path, stream.buffer)
         self._runs |= runs
@@ -128,15 +133,15 @@ class _Follower:
             self._said = news
 
 
-def follow(job: str, cluster: str, logs: LogCopier, appends: bool) -> int:
+def follow(job: str, cluster: str, copier: LogCopier, appends: bool) -> int:
     """Copy the job's logs to our own output as they grow, and return its exit status."""
-    follower = _Follower(job, cluster, logs, appends)
+    follower = _Follower(job, cluster, copier, appends)
     began = time.monotonic()
     while (status := follower.look()) is None:
         pause = min(_LONGEST_PAUSE, 0.3 + (time.monotonic() - began) / 30)
         for _ in polling(pause, _LOG_PAUSE):
-            logs.copy()
-    for path in logs.never_seen():
+            copier.copy()
+    for path in copier.never_seen():
         warn(f"The log {path} is not visible from here. It may be on the node's own disk, or not writable.")
     return status
 

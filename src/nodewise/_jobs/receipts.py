@@ -1,11 +1,12 @@
 """What is noted about a job when it is submitted, in its folder under NODEWISE_HOME, and pruning those."""
 
+import functools
 import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ from .._base import files
 from .._base.debug import swallow
 from .._base.home import home
 from .._schedulers import current
-from . import call, contents, record, snapshot
+from . import call, contents, record
 from .contents import EXIT, RECEIPT
+from .snapshots import hook, taking
 
 KEEP_DAYS, KEEP_JOBS = 30, 1000
+_KEEP_MARKS_DAYS = 365
 _LARGEST_RECEIPT, _LARGEST_NOTE = 16 << 20, 1024  # bytes
 _JOB = r"[0-9][0-9_+]*|local-\w+"
 
@@ -38,6 +41,8 @@ class Receipt(msgspec.Struct):
     version: int = 1
     tag: str = ""  # random, and in the job's script too
     confirmed: float = 0  # Slurm's time of submission, when its script was last seen to have the tag
+    # Only a map's worker job has this: the job in whose folder the map answers. Its first names none but itself.
+    answered_in: str | None = None
 
 
 class ScriptEnding(NamedTuple):
@@ -74,10 +79,15 @@ def read(job: str) -> Receipt | None:
 
 def ending(job: str) -> ScriptEnding | None:
     """How the batch script ended, if it lived to note that. Of an array, the worst element's."""
-    folder = record.folder(job)
+    array, _, index = job.partition("_")
+    folder = record.folder(array)
     if not folder:
         return None
-    of_elements = [name for name in files.names_in(folder) if name.startswith("element-")]
+    of_elements = [
+        f"element-{each}-{number}" for each, number in elements(array).items() if index in ("", each)
+    ]
+    if index and not of_elements:
+        return None
     endings = []
     for name in of_elements or [EXIT]:
         with swallow(OSError, ValueError):
@@ -87,17 +97,31 @@ def ending(job: str) -> ScriptEnding | None:
     return max(endings, default=None)
 
 
-def elements(array: str) -> dict[str, str]:
+def elements(array: str) -> Mapping[str, str]:
     """The job numbers of an array's elements that have started, by their index."""
     folder = record.folder(array)
-    if not folder:
-        return {}
-    numbers = {}
-    for name in files.names_in(folder):
-        match name.split("-"):
-            case ["element", index, number]:
-                numbers[index] = number
-    return numbers
+    return _elements_among(tuple(files.names_in(folder))) if folder else {}
+
+
+@functools.lru_cache(1)
+def _elements_among(names: tuple[str, ...]) -> Mapping[str, str]:
+    """It is asked once for each element of a large array."""
+    found = map(re.compile("element-([0-9]+)-([0-9]+)").fullmatch, names)
+    return {match[1]: match[2] for match in found if match}
+
+
+def number_of(job: str) -> str:
+    """What the job's folder is named after. An element's number is not its own once another job has been given it."""
+    array, _, index = job.partition("_")
+    number = elements(array).get(index) if index else None
+    if not number or (number != array and read(number)):
+        return job
+    return number
+
+
+def is_of_a_map(job: str) -> bool:
+    receipt = read(job.partition("_")[0])
+    return receipt is not None and receipt.answered_in is not None
 
 
 def note_state(job: str, state: str) -> None:
@@ -114,24 +138,6 @@ def confirm(job: str, submitted: float) -> None:
     if receipt:
         receipt.confirmed = submitted
         write(job, receipt, reused=False)
-
-
-def note_tasks(done: int, total: int | None) -> None:
-    """For a map in a Slurm job, so that `nodewise jobs` can show how far it is."""
-    with swallow(OSError):
-        folder = record.own_folder()
-        if folder:
-            contents.make(folder)
-            files.replace(folder / "tasks", json.dumps([done, total]).encode())
-
-
-def tasks(job: str) -> tuple[int, int | None] | None:
-    with swallow(OSError, msgspec.DecodeError):
-        folder = record.folder(job)
-        if folder:
-            note = files.read_start(folder / "tasks", _LARGEST_NOTE)
-            return msgspec.json.decode(note, type=tuple[int, int | None])
-    return None
 
 
 def last_change(job: str) -> float:
@@ -182,10 +188,21 @@ def prune(live: Collection[str]) -> None:
         if receipt and receipt.call:
             call.remove(Path(receipt.call))
         contents.remove(folder, contents.our_files(folder))
-    for name in files.names_in(root / "snapshots"):
-        copy = root / "snapshots" / name
-        if snapshot.is_ours(copy) and str(copy) not in snapshots_in_use and _age(copy) > KEEP_DAYS:
+    _prune_snapshots(root / "snapshots", snapshots_in_use)
+
+
+def _prune_snapshots(store: Path, in_use: Collection[object]) -> None:
+    for name in files.names_in(store):
+        copy = store / name
+        if taking.is_ours(copy) and str(copy) not in in_use and _age(copy) > KEEP_DAYS:
             shutil.rmtree(copy, ignore_errors=True)
+    for name in files.names_in(store / hook.WRITTEN):
+        mark = store / hook.WRITTEN / name
+        with swallow(OSError):
+            # A job that has written a file may go on for months, and must never be given the old copy again.
+            days = _KEEP_MARKS_DAYS if mark.stat().st_size else KEEP_DAYS
+            if re.fullmatch("[0-9a-f]{16}", name) and _age(mark) > days:
+                mark.unlink()
 
 
 def _is_still_needed(job: str, receipt: Receipt) -> bool:

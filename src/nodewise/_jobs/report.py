@@ -1,6 +1,8 @@
 """The facts behind `nodewise jobs` and `nodewise status JOB`: the queue's word on a job, with its own record."""
 
+import re
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +15,12 @@ from .._base.text import clip, warn
 from .._schedulers import current
 from .._schedulers.errors import SchedulerError
 from .._schedulers.jobs import JobPhase, QueuedJob, phase_of
-from . import receipts, record, reuse, states
+from . import logged, logs, receipts, record, reuse, states, task_counts
 from .record import Attempt, Event
 
 _SILENT = 60  # After this many seconds, a record with no outcome is that of a launcher which was killed.
+_MOST_PASSED_OVER = 200
+_JUST_ASKED = 10  # seconds for which the answer that `find` got will do
 _OUTCOMES = {"finished": "COMPLETED", "interrupted": "CANCELLED", "failed": "FAILED", "unfinished": "FAILED"}
 _ENDINGS = {
     "TIMEOUT": "it reached its time limit",
@@ -28,13 +32,19 @@ _ENDINGS = {
 }
 
 
-def recent(most: int) -> list[QueuedJob]:
-    """The user's latest jobs, oldest first. All that are queued or running are among them."""
-    jobs = _known_to_scheduler(most)
-    numbers = set()
-    for job in jobs.values():
-        array_number, _, _ = job.id.partition("_")
-        numbers |= {job.number, array_number}
+def recent(most: int, *, must_ask: bool = False) -> list[QueuedJob]:
+    """The user's latest jobs, oldest first. All that are queued or running are among them.
+
+    If only local runs are recorded, the scheduler is left alone unless we `must_ask`. Its commands can take long to
+    fail on a machine that has them and no cluster.
+    """
+    known = receipts.known_jobs()
+    are_all_local = bool(known) and all(map(_is_local, known))
+    jobs = {} if are_all_local and not must_ask else _known_to_scheduler(most)
+    for number in known:
+        if not _is_local(number):
+            jobs |= {element.id: element for element in states.forgotten_elements(number, jobs, most)}
+    numbers = {name for job in jobs.values() for name in (job.number, job.id.partition("_")[0])}
     only_recorded = sorted(set(receipts.known_jobs()) - numbers, key=receipts.last_change)
     for job_id in only_recorded[-most:]:
         jobs[job_id] = _on_another_cluster(job_id) or states.from_own_files(job_id)
@@ -58,19 +68,26 @@ def _known_to_scheduler(most_ended: int) -> dict[str, QueuedJob]:
         return {}
 
 
-def _is_local(job: QueuedJob) -> bool:
+def _is_local(job: str) -> bool:
     """Whether it is a run that no scheduler started."""
-    return not job.number.isdecimal()
+    return job.startswith("local-")
+
+
+def _order_of(job: QueuedJob) -> list[int]:
+    """A scheduler numbers its jobs in order, and an array's elements stay together."""
+    return [int(number) for number in re.findall("[0-9]+", job.id)]
 
 
 def _oldest_first(jobs: list[QueuedJob]) -> list[QueuedJob]:
-    """A scheduler numbers its jobs in order. A local run goes before the first job that has changed after it."""
-    ordered = sorted((job for job in jobs if not _is_local(job)), key=lambda job: int(job.number))
-    for run in filter(_is_local, jobs):
-        changed = receipts.last_change(run.id)
-        later = (place for place, job in enumerate(ordered) if receipts.last_change(job.number) > changed)
-        ordered.insert(next(later, len(ordered)), run)
-    return ordered
+    """A local run goes before the first of the scheduler's jobs that has changed after it."""
+    changed = {job.id: receipts.last_change(job.id) for job in jobs if _is_local(job.id)}
+    local_runs = deque(sorted((job for job in jobs if job.id in changed), key=lambda job: changed[job.id]))
+    ordered = []
+    for job in sorted((job for job in jobs if job.id not in changed), key=_order_of):
+        while local_runs and changed[local_runs[0].id] < receipts.last_change(job.whole_id):
+            ordered.append(local_runs.popleft())
+        ordered.append(job)
+    return [*ordered, *local_runs]
 
 
 def _on_another_cluster(job: str) -> QueuedJob | None:
@@ -79,6 +96,15 @@ def _on_another_cluster(job: str) -> QueuedJob | None:
         with swallow(SchedulerError):
             return states.look_up(job, receipt.cluster, 60)
     return None
+
+
+def latest_with_log() -> QueuedJob:
+    """The latest job, unless that is a local run or a map's worker job that has printed nothing."""
+    jobs = recent(_MOST_PASSED_OVER, must_ask=True)
+    for job in reversed(jobs):
+        if not _is_local(job.id) and (not receipts.is_of_a_map(job.id) or logs.text(job.id, 1)):
+            return job
+    return jobs[-1] if jobs else find(None)
 
 
 def find(job: str | None) -> QueuedJob:
@@ -97,34 +123,41 @@ def find(job: str | None) -> QueuedJob:
             found = states.look_up(job, receipt.cluster if receipt else "", 0)
     except SchedulerError as error:
         warn(f"showing only what the job has recorded: {error}")
-    if found.state == states.UNKNOWN and job not in receipts.known_jobs():
+    if found.state == states.UNKNOWN and found.number not in receipts.known_jobs() and not found.name:
         raise BadValue(
             f"There is no job {job}, in Slurm or under NODEWISE_HOME. `nodewise jobs` lists yours."
         )
     return found
 
 
-def summary(job: QueuedJob, attempts: Sequence[Attempt] | None = None) -> dict[str, Any]:
+def summary(job: QueuedJob) -> dict[str, Any]:
     """A row of `nodewise jobs`."""
-    if attempts is None:
-        attempts = record.read(record.folder(job.number))
+    folder = record.folder(job.number)
+    return _summary(job, record.read(folder), logged.read(folder))
+
+
+def _summary(job: QueuedJob, attempts: Sequence[Attempt], curves: logged.Curves) -> dict[str, Any]:
     last = attempts[-1] if attempts else None
     state = job.state
-    if last and _is_local(job):
+    if last and _is_local(job.id):
         state = _state_of_local_run(last)
     was_cancelled_unstarted = state == "CANCELLED" and not (job.host or job.used or attempts)
     starts = job.restarts
     if state != "PENDING" and not was_cancelled_unstarted:
         starts += 1
-    done, total = receipts.tasks(job.number) or (None, None)
+    done, total, maps = task_counts.read(job.number) or (None, None, 0)
+    last_points = {name: points[-1] for name, points in curves.points.items()}
+    logged_step = max((step for step, _ in last_points.values()), default=None)
     return {
         "id": job.id,
         "name": job.name,
         "state": state,
         "attempts": max(len(attempts), starts),
-        "step": _latest_step(attempts) or done,
+        "step": _latest_step(attempts) or done or logged_step,
         "tasks_done": done,
         "tasks_total": total,
+        "maps": maps,
+        "last_logged": {name: logged.as_json(value) for name, (_, value) in last_points.items()},
         "reason": _reason(job, state, last),
     }
 
@@ -209,15 +242,73 @@ def running_time(attempts: Sequence[Attempt]) -> float:
 
 def describe(job: QueuedJob) -> dict[str, Any]:
     """As JSON data. Times are seconds since the epoch."""
-    attempts = record.read(record.folder(job.number))
-    return with_attempts(summary(job, attempts), attempts)
+    folder = record.folder(job.number)
+    attempts = record.read(folder)
+    curves = logged.read(folder)
+    return with_attempts(_summary(job, attempts, curves), attempts, curves)
 
 
-def with_attempts(row: dict[str, Any], attempts: Sequence[Attempt]) -> dict[str, Any]:
+def describe_array(job: str) -> dict[str, Any] | None:
+    """As JSON data, or None if this is not the id of a whole array."""
+    if not job.isdecimal():
+        return None
+    receipt = receipts.read(job)
+    parts = []
+    with swallow(SchedulerError):
+        if current.queue().is_installed():
+            parts = states.look_up_parts(job, receipt.cluster if receipt else "", _JUST_ASKED)
+    known = {part.id: part for part in parts if part.id.startswith(f"{job}_")}
+    elements = sorted([*known.values(), *states.forgotten_elements(job, known)], key=_order_of)
+    if not elements:
+        return None
+    described = []
+    for element in elements:
+        folder = record.folder(element.number)
+        curves = logged.read(folder)
+        described.append(_summary(element, record.read(folder), curves) | {"logged": _logged(curves)})
+    whole = states.combined(elements)
+    return {"kind": "array", "id": job, "name": whole.name, "state": whole.state, "elements": described}
+
+
+def _logged(curves: logged.Curves) -> dict[str, list[list[float | str]]]:
+    return {
+        name: [[step, logged.as_json(value)] for step, value in points]
+        for name, points in curves.points.items()
+    }
+
+
+def _steps_of(kind: str, attempts: Sequence[Attempt]) -> set[int]:
+    events = (event for attempt in attempts for event in attempt.events)
+    return {event.step for event in events if event.kind == kind and event.step is not None}
+
+
+def _went_back(attempts: Sequence[Attempt]) -> list[int]:
+    """A run also goes back when it resumes from an older checkpoint than its last, which may have been damaged."""
+    steps = _steps_of(record.WENT_BACK, attempts)
+    last_saved = 0
+    for attempt in attempts:
+        if attempt.resumed is not None:
+            if attempt.resumed < last_saved:
+                steps.add(attempt.resumed)
+            last_saved = attempt.resumed
+        if attempt.saves:
+            last_saved = attempt.saves[-1].step
+        if attempt.outcome == "finished":  # A later launch in the same job has checkpoints of its own.
+            last_saved = 0
+    return sorted(steps)
+
+
+def with_attempts(
+    row: dict[str, Any], attempts: Sequence[Attempt], curves: logged.Curves | None = None
+) -> dict[str, Any]:
+    curves = curves or logged.Curves()
     described = []
     for attempt, until in zip(attempts, kept_until(attempts, row["state"] == "RUNNING"), strict=True):
         facts = msgspec.to_builtins(attempt)
         del facts["splits"]
+        for event in filter(None, [facts["cause"], *facts["events"]]):
+            if event["step"] is None:  # Most events are about no step.
+                del event["step"]
         facts["saves"] = [msgspec.structs.asdict(save) for save in attempt.saves]
         described.append(facts | {"kept_until": until, "kept_seconds": _kept_seconds(attempt, until)})
     seconds = running_time(attempts)
@@ -233,6 +324,10 @@ def with_attempts(row: dict[str, Any], attempts: Sequence[Attempt]) -> dict[str,
             save | {"attempt": number} for number, each in enumerate(described, 1) for save in each["saves"]
         ],
         "ranks": _ranks(attempts),
+        "logged": _logged(curves),
+        "restarted_at": curves.restarts,
+        "went_back": _went_back(attempts),
+        "skipped": sorted(_steps_of(record.SKIPPED, attempts)),
     }
 
 

@@ -11,43 +11,36 @@ from .._base.home import home
 from .._schedulers import current, log_names
 from .._schedulers.errors import SchedulerError
 from .._schedulers.slurm import sbatch_options, submit
-from .._schedulers.slurm.sbatch_options import given
-from . import logs, receipts, snapshot
+from .._schedulers.slurm.sbatch_options import Option, given
+from . import logs, receipts
 from .receipts import Receipt
 from .requeue_limit import max_requeues
+from .snapshots import taking
+from .snapshots.taking import Snapshot
 
 
 def prepare(
     words: Sequence[str],
     command: Sequence[str],
     *,
-    frozen: bool,
+    snapshot: bool | Snapshot,
     call: Path | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> tuple[submit.BatchJob, Receipt]:
-    """With `frozen`, this takes the snapshot. One that was taken before can be among the `variables`."""
+    """`snapshot` says whether to take one, or is one that was taken for this command before."""
     submit.check_size([*words, *command])
+    options = sbatch_options.parse(words)
+    submit.check_command(command)
     max_requeues(os.environ)  # A bad value should not wait for the first time limit to show.
     root = home()
     exported = {"NODEWISE_HOME": str(root)} if root else {}
     exported.update(variables or {})
 
-    inlined: Path | None = None  # a shell script whose text the command carries along
-    if frozen and command:
-        options = sbatch_options.parse(words)
-        folder = Path(given(options, "chdir") or ".").absolute()
-        exported |= snapshot.take(command, folder)
-        inline = snapshot.with_script_inline(command, folder)
-        if inline != list(command):
-            inlined = folder / inline[inline.index("-c") + 2]  # Its name follows its text.
-            if not sbatch_options.is_chosen(options, "job-name", os.environ):
-                words = [f"--job-name={submit.job_name(command)}", *words]
-            command = inline
-
-    def is_frozen(path: Path) -> bool:
-        return path == inlined or snapshot.holds(exported, path)
-
-    job = submit.plan(words, command, os.environ, exported, is_frozen)
+    if snapshot is True:
+        snapshot = take_snapshot(options, command)
+    snapshot = snapshot or Snapshot("", list(command), "")
+    env = taking.without_snapshots(os.environ)
+    job = submit.plan(words, snapshot.command, env, exported, snapshot.prelude)
     name = given(job.options, "job-name") or os.environ.get("SBATCH_JOB_NAME") or submit.job_name(command)
     patterns = submit.log_patterns(job)
     # A log with the job's number in its name is new, and a sweep's thousands of others are slow to look at.
@@ -59,9 +52,18 @@ def prepare(
         offsets=logs.sizes_before(may_be_old),
         appends=submit.appends(job),
         call=str(call) if call else None,
-        snapshot=exported.get("PYTHONPATH"),
+        snapshot=snapshot.place or None,
     )
     return job, receipt
+
+
+def take_snapshot(options: Sequence[Option], command: Sequence[str]) -> Snapshot:
+    return taking.take(
+        command,
+        submit.working_folder(options),
+        is_dependent=any(given(options, name) for name in ("dependency", "d")),
+        exports_all=submit.exports_all(options, os.environ),
+    )
 
 
 def send(job: submit.BatchJob, receipt: Receipt) -> str:
@@ -74,6 +76,7 @@ def send(job: submit.BatchJob, receipt: Receipt) -> str:
     words = [word for option in job.options for word in option.words]
     number, receipt.cluster = queue.submit(f"{job.script}# Receipt {receipt.tag}\n", words, job.env)
     if number:
+        receipt.offsets |= logs.sizes_left_by_others(number, receipt, before=receipt.submitted)
         receipt.submitted = time.time()  # sbatch may have waited for the controller.
         receipts.write(number, receipt, reused=number in earlier)
     prune()

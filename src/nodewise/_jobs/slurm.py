@@ -20,13 +20,13 @@ _MOST_JOBS = 10_000
 class Slurm:
     """Jobs to submit. A keyword is any long option of sbatch, with underscores. `True` is a bare flag.
 
-    Give it to `nw.map` as `engine=`, which keeps up to `jobs` of them at work, or call `submit`. With `snapshot`,
-    they run a copy of the project's code as it is when they are submitted.
+    Give it to `nw.map` as `engine=`, which keeps up to `jobs` of them at work, or call `submit`. They run the
+    project's code as it is when they are submitted, unless `snapshot` is False.
     """
 
     __module__ = "nodewise"
 
-    def __init__(self, *, jobs: int = 1, snapshot: bool = False, **options: Any) -> None:
+    def __init__(self, *, jobs: int = 1, snapshot: bool = True, **options: Any) -> None:
         self.jobs = whole_number(jobs, "jobs", 1, _MOST_JOBS)
         if not isinstance(snapshot, bool):
             raise unusable("snapshot", snapshot, "True or False")
@@ -38,8 +38,9 @@ class Slurm:
 
     @classmethod
     def from_words(cls, words: Sequence[str], jobs: int = 1) -> "Slurm":
-        """From options as they are typed after `sbatch`."""
-        slurm = cls(jobs=jobs)
+        """From options as they are typed after `sbatch`. `--no-snapshot` may be among them."""
+        slurm = cls(jobs=jobs, snapshot="--no-snapshot" not in words)
+        words = [word for word in words if word != "--no-snapshot"]
         slurm.words = [word for option in sbatch_options.parse(words) for word in option.words]
         return slurm
 

@@ -7,7 +7,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from .._schedulers.errors import SchedulerError
 from .._schedulers.jobs import UNKNOWN, JobPhase, QueuedJob
 from . import logs, receipts, reuse
 
-__all__ = ["UNKNOWN", "combined", "from_own_files", "look_up", "look_up_parts", "watch"]
+__all__ = ["UNKNOWN", "combined", "forgotten_elements", "from_own_files", "look_up", "look_up_parts", "watch"]
 
 # What slurmstepd writes into the log of a job that it ends.
 _ENDINGS = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL", "": "CANCELLED"}
@@ -147,17 +147,26 @@ def from_own_files(job: str, accounted: QueuedJob | None = None) -> QueuedJob:
     state = UNKNOWN
     if ending:
         state = "FAILED" if status else "COMPLETED"
-    receipt = receipts.read(job)
-    if receipt and receipt.state and not (receipt.state == "COMPLETED" and status):
-        state = receipt.state
+    receipt = receipts.read(job.partition("_")[0])
+    noted = receipt.state if receipt and "_" not in job else None  # That of an array is its worst element's.
+    number = receipts.number_of(job)
+    if noted and not (noted == "COMPLETED" and status):
+        state = noted
     elif receipt and state != "COMPLETED":
-        state = _state_in_log(job, restarts) or state
-    name = receipt.name if receipt else ""
-    return QueuedJob(job, job, state, restarts=restarts, exit_code=status, name=name)
+        state = _state_in_log(job, number, restarts) or state
+    name = receipt.name if receipt and (number != job or "_" not in job) else ""
+    return QueuedJob(job, number, state, restarts=restarts, exit_code=status, name=name)
 
 
-def _state_in_log(job: str, restarts: int) -> str | None:
-    notice = rf"\*\*\* JOB {job} ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?"
+def forgotten_elements(array: str, known: Container[str], most: int | None = None) -> list[QueuedJob]:
+    """The elements of an array that have started and are not `known`, or the last `most` of those."""
+    ids = [f"{array}_{index}" for index in sorted(receipts.elements(array), key=int)]
+    forgotten = [job for job in ids if job not in known]
+    return [from_own_files(job) for job in forgotten[-most if most else 0 :]]
+
+
+def _state_in_log(job: str, number: str, restarts: int) -> str | None:
+    notice = rf"\*\*\* JOB {re.escape(number)} ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?"
     causes = re.findall(notice, logs.text(job, 1 << 20))
     # Each requeue has left a notice too, so only one more than that is of the last attempt.
     return _ENDINGS.get(causes[-1]) if len(causes) > restarts else None

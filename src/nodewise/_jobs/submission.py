@@ -33,7 +33,7 @@ class Submission:
 
     def __init__(self, id: str | int) -> None:
         self.id = job_id(id)
-        self._receipt = receipts.read(self.id)
+        self._receipt = receipts.read(self.id.partition("_")[0])
         self._cluster = self._receipt.cluster if self._receipt else ""
         self._is_from_submit = False
         states.watch(self.id, self._cluster)
@@ -53,6 +53,8 @@ class Submission:
         folder = Path(self._receipt.call) if self._receipt and self._receipt.call else None
         job = self._wait(math.inf if timeout is None else timeout, folder)
         if folder and job.state == "COMPLETED" and files.exists(folder):
+            if files.exists(folder / call.EXITED):
+                return None
             files.await_visible(folder / call.OUTCOME)
         if folder and files.exists(folder / call.OUTCOME):
             return call.collect(folder)
@@ -90,7 +92,7 @@ class Submission:
         if self._receipt and not self._is_from_submit:
             with swallow(SchedulerError):
                 self.state()
-            self._receipt = receipts.read(self.id)
+            self._receipt = receipts.read(self.id.partition("_")[0])
 
     def _wait(self, limit: float, folder: Path | None) -> QueuedJob:
         notices = Notices()
@@ -152,7 +154,7 @@ def submit(
             'a function and its arguments, or only a command such as ["python", "train.py"]',
         )
     try:
-        job, receipt = sending.prepare(words, command, frozen=snapshot, call=folder)
+        job, receipt = sending.prepare(words, command, snapshot=snapshot, call=folder)
         submission = Submission(sending.send(job, receipt))
     except NodewiseError:
         if folder:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .._jobs.record import Event
 from .._jobs.report import first_line
-from . import job_text, job_timeline, pages
+from . import job_text, job_timeline, pages, plots
 from .job_text import Facts, RankTime
 
 _MOST_RANKS = 12
@@ -28,6 +28,8 @@ def render(job_id: str, facts: Facts) -> str:
         title=f"Job {job_id} {facts['name']}",
         job=facts,
         headline=job_text.headline(facts),
+        plots=plots.lay_out([("", facts["logged"])], _marks(facts)),
+        size=(plots.WIDTH, plots.HEIGHT),
         width=job_timeline.WIDTH,
         timeline=job_timeline.lay_out(facts),
         incidents=_incidents(facts)[::-1],
@@ -40,6 +42,13 @@ def render(job_id: str, facts: Facts) -> str:
         attempt_columns=job_text.ATTEMPT_COLUMNS,
         attempt_rows=job_text.attempt_rows(facts)[::-1],
     )
+
+
+def _marks(facts: Facts) -> list[tuple[str, int, str]]:
+    marks = [("restart", step, f"It started again with step {step:,}.") for step in facts["restarted_at"]]
+    marks += [("back", step, f"It went back to step {step:,}.") for step in facts["went_back"]]
+    marks += [("skip", step, f"Step {step:,} was skipped.") for step in facts["skipped"]]
+    return marks
 
 
 def _incidents(facts: Facts) -> list[Incident]:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from .._base.text import counted, duration, printable, table
+from .._base.text import counted, duration, listed, printable, table
 from .._jobs.record import Event
 from .._jobs.report import first_line
+from .plots import number_text
 
 Facts = dict[str, Any]
 
@@ -22,6 +23,7 @@ ATTEMPT_COLUMNS = ["attempt", "began", "lasted", "ranks", "from step", "saves", 
 
 _EVENTS_SHOWN = 20
 _RANKS_SHOWN = 8
+_VALUES_LISTED = 3  # in a row of `nodewise jobs`
 
 
 class RankTime(NamedTuple):
@@ -36,22 +38,41 @@ class RankTime(NamedTuple):
 def render_list(jobs: Sequence[Facts]) -> str:
     if not jobs:
         return "You have no recent job."
-    rows = [["id", "name", "state", "attempts", "step", "reason"]]
+    rows = [["id", "name", "state", "attempts", "step", "logged", "reason"]]
     for job in jobs:
-        reason = job["reason"] or ""
-        rows.append([job["id"], job["name"], job["state"], str(job["attempts"]), progress_of(job), reason])
+        values = [f"{name}={number_text(value)}" for name, value in job["last_logged"].items()]
+        known = [job["id"], job["name"], job["state"], str(job["attempts"]), progress_of(job)]
+        rows.append([*known, listed(values, _VALUES_LISTED), job["reason"] or ""])
+    if not any(job["last_logged"] for job in jobs):
+        rows = [[*row[:-2], row[-1]] for row in rows]
     return "\n".join(table(rows))
 
 
 def render(facts: Facts) -> str:
-    lines = [f"job {facts['id']} {facts['name']}", headline(facts), ""]
+    lines = [f"job {facts['id']} {facts['name']}", headline(facts)]
+    lines += _logged_lines(facts)
     if facts["attempts"]:
-        lines += table([ATTEMPT_COLUMNS, *attempt_rows(facts)])
+        lines += ["", *table([ATTEMPT_COLUMNS, *attempt_rows(facts)])]
         lines += _event_lines(facts)
         lines += _rank_lines(facts)
+    elif facts["logged"] or facts["maps"]:
+        lines += ["", f"`nodewise logs {facts['id']}` shows its output."]
     else:
-        lines.append(f"It has recorded no attempt. `nodewise logs {facts['id']}` shows its output.")
+        lines += ["", f"It has recorded no attempt. `nodewise logs {facts['id']}` shows its output."]
     return "\n".join(map(printable, lines))
+
+
+def _logged_lines(facts: Facts) -> list[str]:
+    lines = []
+    if facts["skipped"]:
+        lines.append(f"Skipped steps: {listed([str(step) for step in facts['skipped']], _EVENTS_SHOWN)}")
+    rows = [["logged", "last value", "at step"]]
+    for name, points in facts["logged"].items():
+        step, value = points[-1]
+        rows.append([name, number_text(value), f"{step:,}"])
+    if facts["logged"]:
+        lines += ["", *table(rows)]
+    return lines
 
 
 def _event_lines(facts: Facts) -> list[str]:
@@ -120,6 +141,8 @@ def headline(facts: Facts) -> str:
     progress = progress_of(facts)
     if progress:
         parts.append(progress)
+    if facts["maps"] > 1:
+        parts.append(counted(facts["maps"], "map"))
     if facts["goodput"] is not None:
         parts.append(f"goodput {facts['goodput']:.0%}")
     line = str(facts["state"])

@@ -20,6 +20,12 @@ _PAUSE = 1.0  # seconds between looks for a question
 _ANSWER_WITHIN = 20.0
 _LARGEST = 64 << 20  # bytes of an answer
 
+maps: set[Callable[[], str]] = set()  # Each gives the stacks of one of this process's running maps.
+
+
+def of_all_maps() -> str:
+    return "\n\n".join(stacks() for stacks in maps.copy())
+
 
 def ask_for_stacks(folder: Path) -> str | None:
     """The stacks of the job's ranks or tasks, or None if nothing in the job answers in time."""

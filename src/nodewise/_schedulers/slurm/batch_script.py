@@ -12,22 +12,6 @@ export NODEWISE_SECRET=${NODEWISE_SECRET:-$(od -An -N32 -tx1 /dev/urandom | tr -
 export NODEWISE_RUN_BATCH=$SLURM_JOB_ID
 """
 
-_UNCHANGED = """
-# Slurm keeps a copy of this script, but not of the files that it runs.
-check() {
-  [[ $(sha256sum <"$2") == "$1"* ]] ||
-    echo "nodewise: $2 has changed since this job was submitted. Running it as it is now." >&2
-}
-"""
-
-_SNAPSHOT = """
-# Python would pass over a folder that is missing, and run the code as it is now.
-[[ -e ${PYTHONPATH%%:*}/sitecustomize.py ]] || {
-  echo "nodewise: the snapshot ${PYTHONPATH%%:*} is not on $HOSTNAME. Set NODEWISE_HOME to a shared folder." >&2
-  exit 1
-}
-"""
-
 _RELAY = r"""
 notes=${NODEWISE_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/nodewise}/jobs/$SLURM_JOB_ID
 rm -f "$notes"/{exit,requeue,warned,refused,saved-[0-9]*}
@@ -83,29 +67,19 @@ exit $status
 def render(
     options: Sequence[Option],
     command: Sequence[str],
-    checksums: Mapping[str, str],
+    prelude: str,
     warning: str = "USR1",
     variables: Mapping[str, str] | None = None,
 ) -> str:
-    """`checksums` are the SHA-256 of files that the command names. `warning` is Slurm's signal.
-
-    `variables` are exported, and a PYTHONPATH among them goes before the one that the job gets.
-    """
+    """`prelude` runs before the command, and may replace `work`. `warning` is Slurm's signal."""
     script = "#!/bin/bash\n" + "".join(f"#SBATCH {_directive(option)}\n" for option in options)
     script += _COMMON
-    variables = variables or {}
-    for name, value in variables.items():
-        inherited = "${PYTHONPATH:+:$PYTHONPATH}" if name == "PYTHONPATH" else ""
-        script += f"export {name}={quote(value)}{inherited}\n"
-    if "PYTHONPATH" in variables:
-        script += _SNAPSHOT
+    for name, value in (variables or {}).items():
+        script += f"export {name}={quote(value)}\n"
     if re.match(r"[A-Za-z_]\w*=", command[0]):
         command = ["env", *command]
     script += f"\nwork() {{\n  exec {' '.join(map(quote, command))}\n}}\n"
-    if checksums:
-        script += _UNCHANGED + "".join(
-            f"check {digest} {quote(path)}\n" for path, digest in checksums.items()
-        )
+    script += prelude
     parts = {
         "RELAY": " ".join(map(quote, entry_command("pass-on-signal"))),
         "AFTER": " ".join(map(quote, entry_command("after-failure"))),

@@ -1,26 +1,24 @@
 """Checks a command and its options, and makes of them a batch job that can be warned, stopped and requeued."""
 
-import hashlib
 import os
 import re
-import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..._base.debug import swallow
 from ..._base.errors import BadValue
+from ..._base.files import read_start
 from ..._base.text import byte_size, warn
 from ..._placement.detect import without_launcher
+from .. import log_names
 from . import batch_script, sbatch_options
-from .sbatch_options import Option, given, names_only
+from .sbatch_options import NEXT_COMPONENT, Option, given, names_only
 
-# Larger files, and longer lists of them, are data. Reading them would delay every start.
-_LARGEST_WATCHED = 4 << 20
-_MOST_WATCHED = 16
+_MOST_SCRIPTS, _HEAD = 16, 64 << 10  # the words that may name a batch script, and the bytes read of each
 _LARGEST_REQUEST = 2 << 20  # bytes of options and command, which is what Linux lets a program be given
 
 # Settings of the user or the site, which say nothing about the job that we may be in.
@@ -51,13 +49,33 @@ def plan(
     command: Sequence[str],
     env: Mapping[str, str],
     variables: Mapping[str, str] | None = None,
-    is_frozen: Callable[[Path], bool] = lambda path: False,
+    prelude: str = "",
 ) -> BatchJob:
-    """Check the request and write its script, which exports `variables`. This changes nothing.
-
-    The script points out edits to the files that the command names, unless the job has its own `is_frozen` copy.
-    """
+    """Check the request and write its script, which exports `variables` and runs `prelude`. This changes nothing."""
     options = sbatch_options.parse(words)
+    folder = working_folder(options)
+    options = _with_folder_escaped(options, folder, env)
+    added = sbatch_options.defaults(options, env, job_name(command))
+    _warn_of_files(command, folder)
+    script = batch_script.render(
+        [*added, *options],
+        _findable(command, options, env, folder),
+        prelude,
+        _warning(options, env),
+        variables or {},
+    )
+    return BatchJob(options, script, folder, fresh_environment(env))
+
+
+def working_folder(options: Sequence[Option]) -> Path:
+    return Path(given(options, "chdir") or ".").absolute()
+
+
+def exports_all(options: Sequence[Option], env: Mapping[str, str]) -> bool:
+    return (given(options, "export") or env.get("SBATCH_EXPORT") or "ALL").upper().startswith("ALL")
+
+
+def check_command(command: Sequence[str]) -> None:
     if not command or not command[0] or command[0].startswith("-"):
         problem = (
             f"{names_only(command[0])!r} is not a command" if command else "There is no command to submit"
@@ -66,19 +84,6 @@ def plan(
             f"{problem}. Put sbatch's options first, then `--`, then the command, as in: "
             "nodewise submit -N2 -- nodewise run train.py"
         )
-    folder = Path(given(options, "chdir") or ".").absolute()
-    added = sbatch_options.defaults(options, env, job_name(command))
-    watched = checksums(command, folder)
-    _warn_of_files(command, watched, folder)
-    watched = {name: digest for name, digest in watched.items() if not is_frozen(folder / name)}
-    script = batch_script.render(
-        [*added, *options],
-        _findable(command, options, env, folder),
-        watched,
-        _warning(options, env),
-        variables or {},
-    )
-    return BatchJob(options, script, folder, fresh_environment(env))
 
 
 def check_size(words: Sequence[str]) -> None:
@@ -121,41 +126,15 @@ def fresh_environment(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def checksums(command: Sequence[str], folder: Path) -> dict[str, str]:
-    """The small files that the command names, such as its script and its configuration."""
-    found: dict[str, str] = {}
-    for name in _possible_files(command):
-        path = folder / name
-        with swallow(OSError, ValueError):
-            if path.is_file() and 0 < path.stat().st_size <= _LARGEST_WATCHED:
-                content = path.read_bytes()
-                if not content.startswith(b"\x7fELF"):  # an interpreter may differ from node to node
-                    found[name] = hashlib.sha256(content).hexdigest()
-        if len(found) == _MOST_WATCHED:
-            break
-    return found
-
-
-def _possible_files(command: Sequence[str]) -> Iterator[str]:
-    for before, word in zip(["", *command], command, strict=False):
-        yield from (word, word.partition("=")[2])
-        if before == "-m":
-            yield from (word.replace(".", "/") + end for end in (".py", "/__main__.py"))
-        elif re.fullmatch(r"-\w*c", before):  # bash -c 'python train.py'
-            words = shlex.shlex(word, posix=True, punctuation_chars=True)
-            words.whitespace_split = True
-            with swallow(ValueError):
-                yield from _possible_files(list(words))
-
-
-def _warn_of_files(command: Sequence[str], watched: Iterable[str], folder: Path) -> None:
+def _warn_of_files(command: Sequence[str], folder: Path) -> None:
     """Say now what would otherwise show only after hours in the queue."""
     script = next((word for word in command if re.fullmatch(r"[\w./][\w./-]*\.py", word)), None)
     if script and script != command[0] and not os.path.exists(folder / script):
         warn(f"{script!r} is not a file in {folder}. The job will fail unless it is one when the job starts.")
-    for name in watched:
-        with swallow(OSError):
-            if re.search(rb"^#SBATCH\s", (folder / name).read_bytes(), flags=re.MULTILINE):
+    for name in command[:_MOST_SCRIPTS]:
+        with swallow(OSError, ValueError):
+            path = folder / name
+            if path.is_file() and re.search(rb"^#SBATCH\s", read_start(path, _HEAD), flags=re.MULTILINE):
                 warn(f"The #SBATCH lines in {name!r} have no effect here. Give those options before `--`.")
 
 
@@ -163,8 +142,7 @@ def _findable(
     command: Sequence[str], options: Sequence[Option], env: Mapping[str, str], folder: Path
 ) -> list[str]:
     program = command[0]
-    exported = (given(options, "export") or env.get("SBATCH_EXPORT") or "ALL").upper().startswith("ALL")
-    if program == "nodewise" and not (exported and shutil.which(program)):
+    if program == "nodewise" and not (exports_all(options, env) and shutil.which(program)):
         return [sys.executable, "-m", "nodewise", *command[1:]]
     if "=" not in program and not shutil.which(folder / program if "/" in program else program):
         advice = f" Did you mean `python {program}`?" if program.endswith(".py") else ""
@@ -193,9 +171,9 @@ def _warning(options: Sequence[Option], env: Mapping[str, str]) -> str:
 def make_log_folders(job: BatchJob) -> None:
     """Before Slurm 23.02, a job whose log has no folder fails without a word."""
     for pattern in log_patterns(job):
-        if "%" not in str(pattern.parent) and job.folder.is_dir():
+        if "%" not in str(pattern.parent).replace("%%", "") and job.folder.is_dir():
             with swallow(OSError):
-                pattern.parent.mkdir(parents=True, exist_ok=True)
+                Path(log_names.fill(str(pattern.parent), {})).mkdir(parents=True, exist_ok=True)
 
 
 def appends(job: BatchJob) -> bool:
@@ -206,7 +184,24 @@ def appends(job: BatchJob) -> bool:
 
 def log_patterns(job: BatchJob) -> list[Path]:
     """The job's logs, in sbatch's notation."""
-    usual = "slurm-%A_%a.out" if given(job.options, "array") else "slurm-%j.out"
-    output = given(job.options, "output") or job.env.get("SBATCH_OUTPUT", usual)
-    error = given(job.options, "error") or job.env.get("SBATCH_ERROR")
-    return [job.folder / name for name in (output, error) if name]
+    return [job.folder / name for name in _log_names(job.options, job.env).values()]
+
+
+def _log_names(options: Sequence[Option], env: Mapping[str, str]) -> dict[str, str]:
+    usual = "slurm-%A_%a.out" if given(options, "array") else "slurm-%j.out"
+    names = {
+        "output": given(options, "output") or env.get("SBATCH_OUTPUT", usual),
+        "error": given(options, "error") or env.get("SBATCH_ERROR"),
+    }
+    return {option: name for option, name in names.items() if name}
+
+
+def _with_folder_escaped(options: list[Option], folder: Path, env: Mapping[str, str]) -> list[Option]:
+    """Slurm puts the working folder before a log's name, and then fills in any field that the folder seems to have."""
+    if "%" not in str(folder):
+        return options
+    escaped = Path(str(folder).replace("%", "%%"))
+    logs = [f"--{option}={escaped / name}" for option, name in _log_names(options, env).items()]
+    end = options.index(NEXT_COMPONENT) if NEXT_COMPONENT in options else len(options)
+    first = [option for option in options[:end] if option.name not in ("output", "error")]
+    return [*first, *sbatch_options.parse(logs), *options[end:]]

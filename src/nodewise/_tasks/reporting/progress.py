@@ -30,6 +30,7 @@ class Progress:
         self._notebook = self._on and not self._terminal and _in_notebook()
         self._due = _BAR_AFTER if self._terminal or self._notebook else _LINE_AFTER
         self._note_due = 0.0
+        self._counter: Any = None
         self._display: Any = None
         self._bar: Any = None
 
@@ -70,9 +71,10 @@ class Progress:
         statistics = self._statistics
         self._note_due = statistics.now + _NOTE_EVERY
         if current.own_job() and not os.environ.get("NODEWISE_TASK"):
-            from ..._jobs.receipts import note_tasks
+            from ..._jobs.task_counts import MapCounter
 
-            note_tasks(statistics.skipped + statistics.succeeded, statistics.total)
+            self._counter = self._counter or MapCounter()
+            self._counter.note(statistics.skipped + statistics.succeeded, statistics.total)
 
     def _show(self) -> None:
         """A notebook's own bar, which needs no widgets."""

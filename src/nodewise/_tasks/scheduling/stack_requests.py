@@ -20,8 +20,6 @@ from ..statistics import Statistics
 _PATIENCE = 5.0
 _NO_STACK = "(no answer: its process may be stopped)"
 
-_answering: set["StackRequests"] = set()  # A process may have several schedulers, and each answer covers all.
-
 
 class StackRequests:
     """Any thread may `ask`. The scheduler's thread calls the rest."""
@@ -37,11 +35,11 @@ class StackRequests:
     def answering(self) -> Iterator[None]:
         """Answer `nodewise stacks`, unless that is for the job's ranks or for an outer map to do."""
         with contextlib.ExitStack() as cleanup:
+            stack_requests.maps.add(self.ask)
+            cleanup.callback(stack_requests.maps.discard, self.ask)
             with swallow(NodewiseError, OSError):
                 if _speaks_for_its_job():
-                    _answering.add(self)
-                    cleanup.callback(_answering.discard, self)
-                    cleanup.enter_context(stack_requests.answering(_ask_all))
+                    cleanup.enter_context(stack_requests.answering(stack_requests.of_all_maps))
             yield
 
     def ask(self) -> str:
@@ -88,7 +86,3 @@ class StackRequests:
 def _speaks_for_its_job() -> bool:
     in_a_job = current.own_job() is not None
     return in_a_job and "NODEWISE_TASK" not in os.environ and detect(os.environ).world_size == 1
-
-
-def _ask_all() -> str:
-    return "\n\n".join(requests.ask() for requests in _answering.copy())

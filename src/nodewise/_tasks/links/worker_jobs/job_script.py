@@ -1,5 +1,6 @@
 """What `nw.Slurm` submits for a map: a worker job's options, its script and its log."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -17,11 +18,12 @@ from ...._base.home import home
 from ...._base.own_folders import ForeignFolder, make_own_folder
 from ...._base.processes import entry_command
 from ...._base.text import printable
-from ...._jobs import logs, sending, snapshot
+from ...._jobs import logs, record, sending
 from ...._jobs.slurm import Slurm
 from ...._schedulers.errors import SchedulerMissing
 from ...._schedulers.slurm import sbatch_options
 from ...._schedulers.slurm.sbatch_options import Option, given, is_chosen
+from ...._watch import stack_requests
 
 _LOGS = "nodewise-logs"
 _UNFIT = {
@@ -77,7 +79,12 @@ class JobScript:
         if given(options, "requeue") is None:
             # A new job starts sooner than a requeued one, which Slurm holds back for two minutes.
             self._words.append("--no-requeue")
-        self._variables = snapshot.take([], Path(folder)) if slurm.snapshot else {}
+        self._command = entry_command("worker-job")
+        self._snapshot = slurm.snapshot and sending.take_snapshot(
+            sbatch_options.parse(self._words), self._command
+        )
+        self._first_job = ""
+        self._answering = contextlib.ExitStack()
 
     def submit(self, count: int, avoid: Collection[str]) -> list[str]:
         """Several jobs go as one array."""
@@ -90,13 +97,18 @@ class JobScript:
         if self._logs:
             log = "%A_%a.log" if count > 1 else "%j.log"
             words.append(f"--output={str(self._logs).replace('%', '%%')}/{log}")
-        command = entry_command("worker-job")
-        job, receipt = sending.prepare(words, command, frozen=False, variables=self._variables)
+        job, receipt = sending.prepare(words, self._command, snapshot=self._snapshot)
+        receipt.answered_in = self._first_job
         # Slurm keeps a script from other users, and brings it to nodes that share no disk with us.
         keys = f"exec <<'CREDENTIALS'\n{json.dumps(self.credentials)}\nCREDENTIALS\n"
         # The keys go before the first line that is no comment, since sbatch reads options only up to there.
         script = re.sub(r"^(?!#)", lambda _: keys, job.script, count=1, flags=re.MULTILINE)
         number = sending.send(dataclasses.replace(job, script=script), receipt)
+        if not self._first_job:
+            self._first_job = number
+            folder = record.folder(number)
+            if folder:
+                self._answering.enter_context(stack_requests.answering(stack_requests.of_all_maps, folder))
         return [f"{number}_{index}" for index in range(count)] if count > 1 else [number]
 
     def last_words(self, job: str) -> str:
@@ -109,7 +121,9 @@ class JobScript:
             return f"Its log, {paths[0]}, is empty."
         return f"Its log, {paths[0]}, ends:\n" + printable(tail, keep="\n\t")
 
-    def remove_empty_logs(self) -> None:
+    def close(self) -> None:
+        """Stop answering `nodewise stacks`, and remove the logs that are empty."""
+        self._answering.close()
         with swallow(OSError):
             if self._logs:
                 for log in self._logs.iterdir():

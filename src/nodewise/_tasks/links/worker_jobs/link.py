@@ -99,7 +99,7 @@ class SlurmJobs:
                 self._connected.set_exception(error)
 
         with contextlib.ExitStack() as stack:
-            stack.callback(script.remove_empty_logs)
+            stack.callback(script.close)
             self._queue = JobQueue(current.queue(), script, slurm.jobs, Janitor())
             stack.callback(self._queue.close)
             self._stack = stack.pop_all()
