@@ -1,5 +1,6 @@
 """Each of these fails when a private part of Python or pytest changes. test_exit_hooks.py covers seeing an exit."""
 
+import multiprocessing
 import sys
 import traceback
 
@@ -42,6 +43,12 @@ def caller_of_a_fixture():
 def test_a_fixture_is_told_from_other_generators(caller_of_a_fixture):
     assert python_internals.drives_a_fixture(caller_of_a_fixture)
     assert not python_internals.drives_a_fixture(sys._getframe())
+
+
+def test_a_value_travels_with_a_new_process_ahead_of_its_target():
+    python_internals.give_to_children("test", "given")
+    state = repr(vars(multiprocessing.Process(target=abs)))
+    assert state.index("given") < state.index("abs")
 
 
 def test_a_message_is_cut_before_it_is_formatted():

@@ -2,7 +2,8 @@
 
 import pickle
 
-from nodewise._tasks.payloads import item_pickler, result_pickler
+from nodewise._tasks.payloads import result_pickler
+from nodewise._tasks.program.packing import ItemPacker, pack_work
 
 SCRIPT = """
     import functools, nodewise as nw
@@ -39,7 +40,7 @@ def test_a_row_of_a_tensor_travels_without_the_other_rows():
     import torch
 
     table = torch.arange(100_000.0).reshape(1000, 100)
-    for dumps in item_pickler(), result_pickler(frozenset()):
+    for dumps in ItemPacker(pack_work(len, None, None)).dumps, result_pickler(frozenset()):
         for beside in None, lambda: "needs cloudpickle":
             data = dumps({"row": table[7], "column": table[:100, 3], "beside": beside})
             loaded = pickle.loads(data)

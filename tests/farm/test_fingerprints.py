@@ -98,7 +98,7 @@ CASES = [
         "def task(x):\n from helpers import N\n return N\n---\nN = <1|2>\nraise SystemExit",
     ),
     (
-        "helpers.N",  # edited after the caller imported it, as in a notebook: the workers will see the new value
+        None,  # edited after the caller imported it, as in a notebook: the workers have the caller's value
         "import helpers\nopen(helpers.__file__, 'w').write('N = <1|2>')\ndef task(x): return helpers.N\n---\nN = 1",
     ),
     (None, "def task(x):\n '<Old|New> words.'\n return x"),

@@ -6,7 +6,6 @@ import itertools
 import os
 import pickle
 import queue
-import random
 import signal
 import sqlite3
 import threading
@@ -322,19 +321,23 @@ def test_imap_reads_large_items_a_bounded_number_of_bytes_ahead():
     assert sum(nw.imap(len, items(), workers_per_node=2)) == 300 << 20 and most < 80
 
 
-def test_a_data_frame_as_items_is_warned_about(caplog):
-    class Frame(list):
+def test_a_data_frame_as_items_is_refused_but_a_table_that_gives_rows_is_not():
+    class DataFrame(list):
         columns = "a", "b"
 
-    assert nw.map(str.upper, Frame("ab")) == ["A", "B"] and "its columns, not its rows" in caplog.text
+    class Rows(list):
+        columns = "a", "b"
+
+    for call in nw.map, nw.imap:
+        with pytest.raises(ValueError, match=r"its columns, not its rows.*to_dict"):
+            call(str.upper, DataFrame("ab"))
+    assert nw.map(str.upper, Rows("ab")) == ["A", "B"]
 
 
-def test_a_random_generator_that_every_worker_would_copy_is_warned_about(caplog):
-    rng = random.Random(0)
-    nw.map(lambda seed: random.Random(seed).random() + random.random(), [1])
-    assert not caplog.text
-    nw.map(lambda _: rng.random(), [1])
-    assert "random generator rng in" in caplog.text and "same numbers" in caplog.text
+def test_a_tuple_from_a_batch_function_is_refused_but_a_list_of_tuples_is_not():
+    with pytest.raises(nw.TasksFailed, match=r"returned a tuple.*list\(zip"):
+        nw.map(lambda batch: (batch, batch), [1, 2], batch_size=2)
+    assert nw.map(lambda batch: [(x, x) for x in batch], [1, 2], batch_size=2) == [(1, 1), (2, 2)]
 
 
 @pytest.mark.parametrize(

@@ -80,10 +80,10 @@ def test_a_script_without_a_guard_runs_once_with_its_own_classes_and_no_extras(s
 
 
 def test_a_module_that_workers_cannot_import_or_that_maps_on_import(shell):
-    shell.write("gone.py", "def task(x): return x")
+    shell.write("site-packages/gone.py", "def task(x): return x")
     shell.write("eager.py", "import nodewise as nw\ndef task(x): return x")
-    script = "import gone, os, nodewise as nw; os.unlink('gone.py'); nw.map(gone.task, range(500))"
-    err = shell.run(f'python -B -c "{script}"', status=1).err
+    script = "import gone, os, nodewise as nw; os.unlink(gone.__file__); nw.map(gone.task, range(500))"
+    err = shell.run(f'PYTHONPATH=site-packages python -B -c "{script}"', status=1).err
     assert f"On {os.uname().nodename}, a worker cannot load the function" in err and "'gone'" in err
     shell.write("eager.py", "import nodewise as nw\ndef task(x): return x\nnw.map(task, [1])")
     assert "while it is being imported" in shell.run("python -c 'import eager'", status=1).err

@@ -52,6 +52,17 @@ _REPLACING_TERMINATE = Feature(
 )
 
 
+def _has_config() -> bool:
+    from multiprocessing import process
+
+    return isinstance(vars(process.current_process())["_config"], dict)
+
+
+_GIVING_TO_CHILDREN = Feature(
+    "Python", "a process that a task spawns has neither the script's functions nor its values", _has_config
+)
+
+
 def watch_exits(remember: Callable[[SystemExit, list[Position]], object]) -> None:
     """Call `remember` with each SystemExit of the main thread, and with where its frames were. It may yet be caught.
 
@@ -134,6 +145,14 @@ def replace_terminate(process: Any, terminate: Callable[[], object]) -> None:
     """Change how a started `multiprocessing.Process` is terminated, also by Python itself at exit."""
     if can_replace_terminate():
         process._popen.terminate = terminate
+
+
+def give_to_children(name: str, value: object) -> None:
+    """Have it pickled with each process that `multiprocessing` spawns from here on, and loaded before the target."""
+    from multiprocessing import process
+
+    if _GIVING_TO_CHILDREN.is_on():
+        vars(process.current_process())["_config"][name] = value
 
 
 def drives_a_fixture(frame: FrameType) -> bool:

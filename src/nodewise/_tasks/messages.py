@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Final, NamedTuple, Protocol
 
+from .parcel import Parcel
+
 # How a try ended. The payload is the pickled result for DONE, and a packed error for the rest.
 DONE = 0
 RAISED = 1  # or timed out
@@ -67,7 +69,7 @@ class Needs(NamedTuple):
 class Work(NamedTuple):
     """What every worker of a run is told."""
 
-    functions: bytes  # `fn` and `setup` in one pickle, so that they share their globals
+    functions: Parcel  # `fn` and `setup`
     batched: bool
     task_timeout: float | None
     log_dir: str | None
@@ -78,6 +80,7 @@ class Work(NamedTuple):
     needs: Needs  # what each of its tasks must have
     grace: float | None = None
     needs_folder: bool = True  # the user's own Dask cluster need not have the caller's folder
+    one_task_each: bool = False  # whether a worker ends after its first task
     number: int = 0
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from .._base.arguments import is_path, optional_seconds, unusable, user_path, wh
 from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.own_folders import refuse_foreign
-from .._base.pickling import by_value
 from .._base.text import error_line
 from .journal.keys import NoEncoding, encode, function_name
 from .journal.tracking import Tracker
 from .messages import Needs, Work
+from .parcel import Parcel
+from .program.packing import pack_work
 
 Folder = str | os.PathLike[str]
 
@@ -50,6 +51,7 @@ class Options:
     progress: bool | None = None
     halt: int | None = None  # the number of failures that ends the run; only `nodewise map` sets it
     tracker: Tracker | None = None  # likewise, for what its commands' results depend on
+    one_task_each: bool = False  # whether every task gets a new worker; only the Hydra launcher sets it
 
     def __post_init__(self) -> None:
         for name in "fn", "key", "setup":
@@ -105,9 +107,10 @@ class Options:
     def needs(self) -> Needs:
         return Needs(self.workers_per_node, self.cpus_per_task, self.gpus_per_task, self.mem_per_task)
 
-    def work(self) -> Work:
+    def work(self, items: Sequence[Any] = ()) -> Work:
+        """With the program as it is now. `items` are those that are known so far."""
         return Work(
-            self._functions(),
+            self._functions(items),
             batched=bool(self.batch_size),
             task_timeout=self.task_timeout,
             log_dir=os.fspath(self.log_dir) if self.log_dir else None,
@@ -118,11 +121,12 @@ class Options:
             needs=self.needs,
             grace=self.grace,
             needs_folder=not is_dask_client(self.engine),
+            one_task_each=self.one_task_each,
         )
 
-    def _functions(self) -> bytes:
+    def _functions(self, items: Sequence[Any]) -> Parcel:
         try:
-            return by_value((self.fn, self.setup))
+            return pack_work(self.fn, self.setup, os.fspath(self.resume) if self.resume else None, items)
         except Exception as error:
             name = getattr(self.fn, "__qualname__", None) or function_name(self.fn)
             raise BadValue(

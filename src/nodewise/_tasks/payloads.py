@@ -1,6 +1,5 @@
 """Pickling of items, results and errors. Workers import this, so what few runs need is imported late."""
 
-import functools
 import pickle
 import sys
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.pickling import PROTOCOL, by_value
 from .._devices import crossing
-from . import script_classes
 
 LARGEST_ITEM = 2 << 30  # bytes of its pickle
 TOO_LARGE = "larger than the limit of 2 GiB. Write the data to a file, and pass its path."
@@ -20,30 +18,9 @@ _NUMBERS = {int, float, bool, type(None)}
 _TEXTS = {str, bytes}
 
 
-def item_pickler() -> Callable[[object], bytes]:
-    """For one map's items. A script's own classes go by value, but are pickled and rebuilt once, not per item.
-
-    An item beyond the limit raises `pickling.TooLarge`.
-    """
-    pickled = functools.cache(by_value)
-
-    def once(part: Any) -> Any:
-        if not _is_main_class(part):
-            return None
-        return script_classes.rebuild, (pickled(part),)
-
-    return _pickler(once, LARGEST_ITEM)
-
-
-def call_pickler(
-    reduce: Callable[[Any], Any] = lambda _: None, most: int | None = None
-) -> Callable[[object], bytes]:
-    """For an executor's calls. It remembers nothing, so each pickle has the values of its own moment.
-
-    `reduce` is asked about the parts of a value that plain pickle refuses, as in `pickling.dumps`.
-    A value beyond `most` bytes raises `pickling.TooLarge`.
-    """
-    return _pickler(reduce, most)
+def input_pickler() -> Callable[[object], bytes]:
+    """For the results of futures that a call takes. One beyond the limit raises `pickling.TooLarge`."""
+    return _pickler(lambda _: None, LARGEST_ITEM)
 
 
 def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
@@ -56,7 +33,7 @@ def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
             return None
         return pkgutil.resolve_name, (f"__main__:{part.__qualname__}",)
 
-    return _pickler(by_name, reduce_tensor=lambda part: crossing.to_cpu(part) or _reduce_view(part))
+    return _pickler(by_name, reduce_tensor=lambda part: crossing.to_cpu(part) or reduce_view(part))
 
 
 def _is_main_class(value: object) -> bool:
@@ -66,7 +43,7 @@ def _is_main_class(value: object) -> bool:
 def _pickler(
     reduce: Callable[[Any], Any], most: int | None = None, reduce_tensor: Callable[[Any], Any] | None = None
 ) -> Callable[[object], bytes]:
-    reduce_tensor = reduce_tensor or _reduce_view
+    reduce_tensor = reduce_tensor or reduce_view
     unimportable = [name.encode() for name in _modules_that_go_by_value()]
 
     def dumps(value: object) -> bytes:
@@ -104,7 +81,7 @@ def _plain_pickle(value: object, reduce_tensor: Callable[[Any], Any], most: int 
         return None
 
 
-def _reduce_view(value: Any) -> Any:
+def reduce_view(value: Any) -> Any:
     """torch pickles one row of a tensor with the storage of all its rows."""
     if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
         with swallow(RuntimeError):  # a sparse tensor has no storage

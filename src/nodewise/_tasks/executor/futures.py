@@ -17,7 +17,10 @@ from ..._base.text import error_line, label
 from ..failures import Failure, Stopped
 from ..messages import Engine
 from ..options import Options
-from ..payloads import LARGEST_ITEM, TOO_LARGE, call_pickler
+from ..parcel import Address, Parcel
+from ..payloads import TOO_LARGE, input_pickler
+from ..program.packing import CallPacker, key_of_number
+from ..program.unpacking import Lacking, ValuesDiffer
 from ..scheduling.task_run import TaskRun
 from ..statistics import Statistics
 from ..workers import calls
@@ -38,8 +41,8 @@ class Broken(NodewiseError, BrokenExecutor):
 class _HeldCall:
     future: Future[Any]
     name: str
-    function: bytes
-    arguments: bytes
+    parcel: Parcel | None  # It is dropped once it cannot be needed again.
+    large: dict[Address, bytes]  # These values of modules are sent only to a worker that lacks them.
     inputs: list[Future[Any]]  # The futures among its arguments.
     awaited: int  # How many of those are not done.
 
@@ -60,20 +63,18 @@ class Futures:
         self._heard: deque[tuple[int, Future[Any]]] = deque()
         self._recent_results = 0.0
         self._last_result = 0.0
-        self._found = threading.local()  # The futures among the arguments that this thread is pickling.
-        self._dump_function = call_pickler()
-        self._dump_values = call_pickler(self._reduce_future, LARGEST_ITEM)
-        self.run = TaskRun(options.work(), options, Statistics(), sink=self, supplier=self, open_ended=True)
+        self._dump_result = input_pickler()
+        work = options.work()
+        self._packer = CallPacker(work.functions)
+        self.run = TaskRun(work, options, Statistics(), sink=self, supplier=self, open_ended=True)
 
     def accept(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
         self.check_open()
         future: Future[Any] = Future()
         name = getattr(fn, "__qualname__", None) or type(fn).__qualname__
-        inputs: list[Future[Any]] = []
-        self._found.futures = inputs
+        inputs: dict[Future[Any], int] = {}  # It numbers the futures among the arguments.
         try:
-            function = self._dump_function(fn)
-            arguments = self._dump_values((args, kwargs))
+            parcel, large = self._packer.pack((fn, args, kwargs), partial(_reduce_future, inputs))
         except TooLarge:
             future.set_exception(NodewiseError(f"The arguments of {label(name)} are {TOO_LARGE}"))
             return future
@@ -85,10 +86,8 @@ class Futures:
                 )
             )
             return future
-        finally:
-            self._found.futures = None
 
-        call = _HeldCall(future, name, function, arguments, inputs, len(inputs))
+        call = _HeldCall(future, name, parcel, large, list(inputs), len(inputs))
         with self._lock:
             self.check_open()
             index = self._count
@@ -134,7 +133,24 @@ class Futures:
         self._recent_results = self._lately() + len(indexes)
         self._last_result = time.monotonic()
         for index, result in zip(indexes, results, strict=True):
-            self._calls.pop(index).future.set_result(result)
+            if type(result) is Lacking:
+                self._send_large_values(index, result.addresses)
+            else:
+                self._calls.pop(index).future.set_result(result)
+
+    def _send_large_values(self, index: int, addresses: list[Address]) -> None:
+        """The next try may go to another worker, so it has them all."""
+        call = self._calls[index]
+        self.run.statistics.succeeded -= 1
+        if not call.parcel or not all(map(call.large.get, addresses)):
+            self._calls.pop(index).future.set_exception(NodewiseError(str(ValuesDiffer(addresses))))
+            return
+        values = []
+        for value in call.parcel.values:
+            values.append(value._replace(data=value.data or call.large.get(value.addresses[0]) or None))
+        call.parcel = call.parcel._replace(values=values)
+        call.large = {}
+        self._submit(index)
 
     def deliver_failure(self, failure: Failure) -> None:
         self._calls.pop(failure.index).future.set_exception(failure.error)
@@ -150,13 +166,6 @@ class Futures:
     def _lately(self) -> float:
         """A fading count of results."""
         return self._recent_results * math.exp((self._last_result - time.monotonic()) / _LATELY)
-
-    def _reduce_future(self, part: Any) -> Any:
-        found = getattr(self._found, "futures", None)
-        if found is None or not isinstance(part, Future):
-            return None
-        found.append(part)
-        return calls.result_of, (len(found) - 1,)
 
     def _hear(self, index: int, done: Future[Any]) -> None:
         self._heard.append((index, done))
@@ -184,8 +193,12 @@ class Futures:
         if not call.future.set_running_or_notify_cancel():
             del self._calls[index]
             return False
+        return self._submit(index)
+
+    def _submit(self, index: int) -> bool:
+        call = self._calls[index]
         try:
-            results = [self._dump_values(future.result()) for future in call.inputs]
+            results = [self._dump_result(future.result()) for future in call.inputs]
         except Exception as error:
             why = (
                 f"is {TOO_LARGE}"
@@ -195,10 +208,10 @@ class Futures:
             del self._calls[index]
             call.future.set_exception(NodewiseError(f"the result of a future among its arguments {why}"))
             return False
-        payload = pickle.dumps((call.function, call.arguments, results), PROTOCOL)
-        # The payload holds all of these, so they need not stay in memory twice.
-        call.function = call.arguments = b""
-        call.inputs = []
+        payload = pickle.dumps((call.parcel, results, key_of_number(index)), PROTOCOL)
+        if not call.large:  # The payload holds these, so they need not stay in memory twice.
+            call.parcel = None
+            call.inputs = []
         self.run.submit((index, call.name, b"", payload))
         return True
 
@@ -206,3 +219,9 @@ class Futures:
         if self.run.stopped:
             return Stopped("A stop signal ended the executor's workers.")
         return self.run.error or ShutDown("The executor was ended before this task had finished.")
+
+
+def _reduce_future(found: dict[Future[Any], int], part: Any) -> Any:
+    if not isinstance(part, Future):
+        return None
+    return calls.result_of, (found.setdefault(part, len(found)),)

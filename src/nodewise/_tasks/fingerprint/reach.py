@@ -5,7 +5,6 @@ import dis
 import enum
 import functools
 import inspect
-import random
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,17 +20,20 @@ from ..journal.keys import encode, function_name
 from ..journal.staleness import Fingerprint
 from ..journal.tracking import Tracker
 from . import source
+from .item_code import code_in
 from .values import Hasher, cell_values, is_users, is_users_code, unordered
 
 Namespace = dict[str, Any]
 
 _VARIABLE_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_GLOBALS"}
 _DESCRIPTORS = FunctionType, staticmethod, classmethod, property
+# These import a module whose name is data. All but the first two are Hydra's.
+_IMPORTS_BY_NAME = {"import_module", "__import__", "instantiate", "get_class", "get_method", "get_object"}
 _BOOKKEEPING = {"_abc_impl", "_is_protocol", "_generate_next_value_"}
 
 
 def track(fn: Callable[..., Any], setup: Callable[..., Any] | None, version: Any, resumes: bool) -> Tracker:
-    """Where no fingerprint is needed, the function is only skimmed, for the warnings that hold for any map."""
+    """Where no fingerprint is needed, the function is only skimmed, for the settings that may be secret."""
     if version is not None or not resumes:
         tracker = Tracker(fn, setup, Fingerprint({"version": [xxh3_64_hexdigest(encode(version))]}, {}))
         with swallow(Exception):
@@ -59,6 +61,36 @@ def item_digest(item: object) -> bytes:
     return Hasher(lambda code: getattr(code, "__qualname__", code.__name__))(item)
 
 
+class ItemCode:
+    """Gives the names and digests of the user's code that an item brings along: its classes, and its functions."""
+
+    def __init__(self) -> None:
+        self._known: dict[
+            int, tuple[Any, dict[str, str]]
+        ] = {}  # It holds the code, so that its id stays its own.
+
+    def __call__(self, item: Any) -> dict[str, str]:
+        digests: dict[str, str] = {}
+        for code in code_in(item):
+            digests |= self._of(code)
+        return digests
+
+    def _of(self, code: Any) -> dict[str, str]:
+        if id(code) in self._known:
+            return self._known[id(code)][1]
+        fingerprint = _Walk(code, None, skim=False).fingerprint
+        del fingerprint.parts["the function"], fingerprint.parts["setup"]
+        digests = _single_digests(fingerprint.parts) | fingerprint.files
+        if not getattr(code, "__closure__", None):  # There may be a new closure in each item.
+            self._known[id(code)] = code, digests
+        return digests
+
+
+def _single_digests(parts: dict[str, list[str]]) -> dict[str, str]:
+    """Of a part's digests, the one that fewest things change: that of the syntax, or that without a dict's order."""
+    return {name: digests[0 if name.startswith("the code of ") else -1] for name, digests in parts.items()}
+
+
 class _Walk:
     """Names and digests are stored in journals, so a change to either makes recorded results stale."""
 
@@ -75,12 +107,20 @@ class _Walk:
         self._taken: Counter[str] = Counter()
         self._variables: set[tuple[int, tuple[str, ...]]] = set()
         self._imported: set[str] = set()
-        self._generators: list[str] = []
+        self._functions: list[FunctionType] = []
+        self._module_namespaces: list[Namespace] = []
         self._docs: list[Any] = []
         self._reads_docs = False
 
         self._callable("the function", fn)
         self._callable("setup", setup)
+        self._look_into_waiting()
+        if self._reads_docs:
+            self._value("a docstring", self._docs)
+        if not skim:
+            self._add_indirect_parts()
+
+    def _look_into_waiting(self) -> None:
         while self._waiting:
             name, code = self._waiting.popleft()
             if isinstance(code, ModuleType):
@@ -89,13 +129,48 @@ class _Walk:
                 self._class(name, code)
             else:
                 self._function(name, code)
-        if self._reads_docs:
-            self._value("a docstring", self._docs)
-        if self._generators:
-            warn(
-                f"every worker gets its own copy of the random generator {printable(listed(self._generators))}, so "
-                "tasks in different workers can draw the same numbers. Make one in each task, seeded by its item."
-            )
+
+    def _add_indirect_parts(self) -> None:
+        """Code that is found at run time. Released journals lack these parts, so they are optional."""
+        required = dict(self.fingerprint.parts)
+        with_subclasses: set[int] = set()
+        count = -1
+        while count < len(self.fingerprint.parts):
+            count = len(self.fingerprint.parts)
+            names = {name for fn in self._functions for name in source.names_in(fn.__code__)}
+            if "__subclasses__" in names:
+                self._subclasses(with_subclasses)
+            if names & _IMPORTS_BY_NAME:
+                self._all_modules()
+            for namespace in list(self._module_namespaces):
+                self._global(namespace, ("__getattr__",))
+            for fn in list(self._functions):
+                self._values_of_imports(fn)
+            self._look_into_waiting()
+        indirect = {name: digests for name, digests in self.fingerprint.parts.items() if name not in required}
+        self.fingerprint = Fingerprint(required, self.fingerprint.files | _single_digests(indirect))
+
+    def _subclasses(self, done: set[int]) -> None:
+        for kind in [code for code in self._met if isinstance(code, type) and id(code) not in done]:
+            done.add(id(kind))
+            self._value(f"the subclasses of {kind.__qualname__}", type.__subclasses__(kind))
+
+    def _all_modules(self) -> None:
+        """Workers get these from the caller, so nobody sees a task open the one that it imports by name."""
+        for name, module in list(sys.modules.items()):
+            if type(module) is ModuleType and _is_imported(vars(module)):
+                text = self._read(module.__file__)
+                if text:
+                    self.fingerprint.files[f"the file of {name}"] = text.whole()
+
+    def _values_of_imports(self, fn: FunctionType) -> None:
+        """A module that the function imports may be one that the caller has imported too, and has changed."""
+        for name in source.imports_in(fn.__code__, fn.__globals__.get("__package__") or ""):
+            namespace = getattr(sys.modules.get(name), "__dict__", {})
+            if _is_imported(namespace):
+                for variable in sorted(source.names_in(fn.__code__) & namespace.keys()):
+                    if not isinstance(namespace[variable], ModuleType):
+                        self._global(namespace, (variable,))
 
     def _unique(self, name: str) -> str:
         self._taken[name] += 1
@@ -119,8 +194,6 @@ class _Walk:
     def _value(self, name: str, value: Any) -> list[str]:
         """Returns the part's digests, to which the caller may add."""
         name = self._unique(name)
-        if _is_random_generator(value):
-            self._generators.append(name)
         # As a setting it goes by its own name, without that of its function or module.
         own_name = name.partition(" in ")[0].rpartition(".")[2]
         self.settings.append((own_name, value))
@@ -162,7 +235,8 @@ class _Walk:
         code = fn.__code__
         namespace = fn.__globals__
         self._docs.append(fn.__doc__)
-        self._code(name, code, namespace)
+        self._functions.append(fn)
+        self._code(name, code)
         short = name.removeprefix("the code of ")
         for parameter, value in _defaults(fn):
             self._value(f"the default of {parameter} in {short}", value)
@@ -178,18 +252,12 @@ class _Walk:
         if "__class__" in cells:  # `super()` reads it without a load.
             self._refer(cells["__class__"])
 
-    def _code(self, name: str, code: CodeType, namespace: Namespace) -> None:
+    def _code(self, name: str, code: CodeType) -> None:
         text = self._read(code.co_filename)
         syntax = text.function(code) if text else None
         # Either digest is proof that the code is the same. The first needs the source, which may be gone.
         bytecode = source.bytecode_digest(code)
         self.fingerprint.parts[name] = [syntax, bytecode] if syntax else [bytecode]
-        if text and _is_imported(namespace):
-            top_level_name = _top_level_name(code.co_qualname)
-            if top_level_name:
-                self._on_disk(namespace, top_level_name)
-            if not syntax:
-                self.fingerprint.files[f"the file of {namespace['__name__']}"] = text.whole()
 
     def _uses(self, code: CodeType) -> Iterator[tuple[bool, tuple[str, ...]]]:
         """Each variable that the code reads: whether it is in a closure, and its name with the attributes that follow.
@@ -230,7 +298,8 @@ class _Walk:
     def _variable(self, pattern: str, holder: Namespace, path: tuple[str, ...]) -> None:
         """Of `args.size` only that attribute counts, and not the rest of `args`."""
         value = holder[path[0]]
-        self._on_disk(holder, path[0])
+        home = holder
+        name_at_home = path[0]
         followed = [path[0]]
         for attribute in path[1:]:
             attributes = _own_attributes(value, attribute)
@@ -239,12 +308,17 @@ class _Walk:
             holder = attributes
             value = attributes[attribute]
             followed.append(attribute)
-            self._on_disk(holder, attribute)
+            if _is_imported(holder):
+                home = holder
+                name_at_home = attribute
         name = pattern.replace("{}", ".".join(followed))
         if self._taken[name] and (id(holder), (name,)) in self._variables:
             return
         self._variables.add((id(holder), (name,)))
+        unknown = len(self.unknown)
         digests = self._value(name, value)
+        if len(self.unknown) > unknown:
+            self._on_disk(home, name_at_home)
         if type(value) is dict and holder.get("__file__"):
             digests += self._digests_without_order(value, followed[-1], holder["__file__"])
 
@@ -259,7 +333,7 @@ class _Walk:
         return [self._digest((members, text.definition(name)))]
 
     def _on_disk(self, namespace: Namespace, name: str) -> None:
-        """Workers import a module afresh. Its file may have been edited since the caller imported it."""
+        """A value that cannot be read cannot be sent either. Workers make it by the statements that define it."""
         if not _is_imported(namespace):
             return
         text = self._read(namespace["__file__"])
@@ -267,6 +341,7 @@ class _Walk:
             self.fingerprint.files[f"{namespace['__name__']}.{name}"] = text.definition(name)
 
     def _module(self, namespace: Namespace) -> None:
+        self._module_namespaces.append(namespace)
         for name in sorted(namespace):
             if not name.startswith("__"):
                 self._global(namespace, (name,))
@@ -287,24 +362,6 @@ class _Walk:
         for key, value in sorted(members.items()):
             if key not in _BOOKKEEPING and (not key.startswith("__") or _is_written_by_user(value)):
                 self._value(f"{name.removeprefix('the class ')}.{key}", value)
-        module = sys.modules.get(kind.__module__)
-        if module:
-            self._on_disk(vars(module), _top_level_name(kind.__qualname__))
-
-
-def _top_level_name(qualified_name: str) -> str:
-    """The name in its module under which it is defined. It is empty for a lambda, and for what a function defines."""
-    if "<" in qualified_name:
-        return ""
-    return qualified_name.partition(".")[0]
-
-
-def _is_random_generator(value: object) -> bool:
-    kinds = [random.Random]
-    numpy_random = sys.modules.get("numpy.random")
-    if numpy_random:
-        kinds += [numpy_random.Generator, numpy_random.RandomState]
-    return type(value) in kinds
 
 
 def _positional_names(fn: Any, count: int) -> list[str]:

@@ -3,13 +3,14 @@
 import __future__
 
 import ast
+import dis
 import functools
 import importlib.util
 import inspect
+import io
 import linecache
 import os
 import sys
-import tokenize
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -52,6 +53,31 @@ def nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested(constant)
+
+
+@functools.lru_cache(4096)
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and the attributes that it names, also in the functions within it."""
+    return frozenset(name for inner in nested(code) for name in inner.co_names)
+
+
+@functools.lru_cache(4096)
+def imports_in(code: CodeType, package: str) -> tuple[str, ...]:
+    """What its import statements may import, with the packages on the way. Some are no modules, but names in one."""
+    found: dict[str, None] = {}
+    for inner in nested(code):
+        if dis.opmap["IMPORT_NAME"] not in inner.co_code[::2]:
+            continue
+        steps = [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname != "IMPORT_NAME":
+                continue
+            with swallow(ImportError):  # A relative import may have no package.
+                parts = importlib.util.resolve_name("." * level.argval + step.argval, package).split(".")
+                names = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+                names += [f"{names[-1]}.{member}" for member in members.argval or ()]
+                found |= dict.fromkeys(names)
+    return tuple(found)
 
 
 def bytecode_digest(code: CodeType) -> str:
@@ -145,6 +171,16 @@ class Source:
         """The digest of the top-level statements that give this name its value."""
         return _tree_digest([node for node, names in self._bindings if name in names])
 
+    def words_behind(self, name: str) -> set[str]:
+        """The names, attributes and texts in the top-level statements that give this name its value."""
+        statements = [node for node, names in self._bindings if name in names]
+        words = set()
+        for node in ast.walk(ast.Module(statements, [])):
+            word = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
+            if isinstance(word, str):
+                words.add(word)
+        return words
+
     @functools.cached_property
     def _bindings(self) -> list[tuple[ast.stmt, set[str]]]:
         def bound(node: ast.AST) -> Iterator[str]:
@@ -187,8 +223,8 @@ def _first_line(node: ast.stmt | ast.expr) -> int:
 
 def read(path: str) -> Source | None:
     try:
-        with tokenize.open(path) as file:
-            return _parsed(file.read())
+        with io.open_code(os.path.abspath(path)) as file:  # Under a snapshot, this gives the code that runs.
+            return _parsed(importlib.util.decode_source(file.read()))
     except (OSError, SyntaxError, ValueError):
         return _parsed("".join(linecache.getlines(path)))  # A notebook keeps its cells there.
 
@@ -226,7 +262,7 @@ def imported_files(
 def _users_files(parts: list[str], folders: list[str], is_relative: bool) -> Iterator[tuple[str, str]]:
     """The name and the file of each package along a dotted name, and of its module, as far as they are the user's."""
     for depth, part in enumerate(parts):
-        spec = _find_spec(part, folders, is_top_level=depth == 0 and not is_relative)
+        spec = find_spec(part, folders, is_top_level=depth == 0 and not is_relative)
         if not spec or (spec.origin and is_library_file(spec.origin)):
             return
         if spec.origin:
@@ -234,7 +270,7 @@ def _users_files(parts: list[str], folders: list[str], is_relative: bool) -> Ite
         folders = list(spec.submodule_search_locations or ())
 
 
-def _find_spec(name: str, folders: list[str], is_top_level: bool) -> ModuleSpec | None:
+def find_spec(name: str, folders: list[str], is_top_level: bool) -> ModuleSpec | None:
     with swallow(ImportError, ValueError):
         if is_top_level and name not in sys.stdlib_module_names:
             spec = importlib.util.find_spec(name)

@@ -8,10 +8,14 @@ from typing import Any
 from ..._base.errors import NodewiseError
 from ..._base.pickling import TooLarge
 from ..._base.text import error_line, printable, warn
+from ..journal.keys import distinct_keys
 from ..journal.records import Place
 from ..journal.resume import Journal
+from ..messages import Work
 from ..options import Options
-from ..payloads import TOO_LARGE, item_pickler
+from ..payloads import TOO_LARGE
+from ..program.generators import KEY_SIZE
+from ..program.packing import ItemPacker, key_of_number
 from ..statistics import Statistics
 from .item_keys import ItemKeys
 
@@ -23,10 +27,12 @@ Entry = tuple[int, Any, bytes, bytes | NodewiseError | Result]
 class Entries:
     """A list's items are all looked up in the journal before any runs, and a stream's as they come."""
 
-    def __init__(self, options: Options, items: list[Any] | Iterator[Any], statistics: Statistics) -> None:
+    def __init__(
+        self, options: Options, items: list[Any] | Iterator[Any], statistics: Statistics, work: Work
+    ) -> None:
         self._items = items
         self._statistics = statistics
-        self._dumps = item_pickler()
+        self._packer = ItemPacker(work.functions)
         self._key_of = ItemKeys(options.key)
         self._has_warned = False
         self._journal: Journal | None = None
@@ -35,6 +41,9 @@ class Entries:
         # All keys come first, so that an item without one is refused before any work is done.
         if options.resume and isinstance(items, list):
             self._keys = self._key_of.of_all(items)
+        elif self._packer.may_draw and isinstance(items, list) and set(map(type, items)) <= {int, float, str}:
+            # These keys are cheap, and with them tasks draw the same as they would with a journal.
+            self._keys = distinct_keys(items) or []
 
     def look_up(self, journal: Journal) -> None:
         """Find a list's recorded results. This raises if some are stale and `on_change` forbids going on."""
@@ -78,7 +87,10 @@ class Entries:
                 self._statistics.skipped -= 1
                 self._warn_of_unloadable(index, error)
         try:
-            return index, item, key, self._dumps(item)
+            data = self._packer.dumps(item)
+            if self._packer.may_draw:
+                data += key[:KEY_SIZE] or key_of_number(index)
+            return index, item, key, data
         except TooLarge:
             return index, item, key, NodewiseError(f"it is {TOO_LARGE}")
         except Exception as error:

@@ -98,6 +98,11 @@ class _Feeder:
     def __init__(self, options: Options, items: list[Any] | Iterator[Any], total: int | None) -> None:
         self._options = options
         self._items = items
+        # Both take the program as it is at the call, though `imap` may be read much later.
+        self._work = options.work(items if isinstance(items, list) else ())
+        self._tracker = options.tracker or track(
+            options.fn, options.setup, options.version, bool(options.resume)
+        )
         self._items_per_task = options.batch_size or 1
         self._statistics = Statistics(total)
         self._buffer = _ResultBuffer()
@@ -157,13 +162,12 @@ class _Feeder:
     @contextlib.contextmanager
     def _running(self, where: Where) -> Iterator[TaskRun]:
         """At the end of the block, raises whatever went wrong."""
-        entries = Entries(self._options, self._items, self._statistics)
-        work = self._options.work()
+        entries = Entries(self._options, self._items, self._statistics, self._work)
         with signals.listening(), paused, contextlib.ExitStack() as cleanup:
             journal = self._journal = self._open_journal(entries, cleanup)
             self._source = iter(entries)
             writable = None if journal and journal.read_only else journal
-            run = self._run = TaskRun(work, self._options, self._statistics, writable, self._buffer)
+            run = self._run = TaskRun(self._work, self._options, self._statistics, writable, self._buffer)
             if isinstance(where, Scheduler):
                 where.add(run)
                 self._scheduler = where
@@ -179,12 +183,10 @@ class _Feeder:
 
     def _open_journal(self, entries: Entries, cleanup: contextlib.ExitStack) -> Journal | None:
         options = self._options
-        # The function is looked at without a journal too, for the warnings about it.
-        tracker = options.tracker or track(options.fn, options.setup, options.version, bool(options.resume))
         if not options.folder:
             return None
         while True:  # Another run may begin in the folder between our reading it and our claim.
-            journal = Journal(options.folder, tracker, options.on_change, self._statistics)
+            journal = Journal(options.folder, self._tracker, options.on_change, self._statistics)
             cleanup.callback(journal.recorded.reader.close)
             entries.look_up(journal)
             if journal.begin():

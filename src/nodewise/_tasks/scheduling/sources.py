@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ..._base.errors import BadValue
-from ..._base.text import label, printable, warn
+from ..._base.text import label, printable
 
 # How far the objects that a source refers to are searched for a connection to SQLite.
 _DEEPEST = 5
@@ -18,10 +18,13 @@ _WIDEST = 10_000
 
 
 def iterate(items: Iterable[Any]) -> Iterator[Any]:
-    if hasattr(type(items), "columns"):
-        warn(
-            f"items is a {type(items).__name__}, and going through a data frame gives its columns, not its rows. "
-            'For the rows, give frame.to_dict("records") or the like. If you mean the columns, give a list of them.'
+    # A library's table may have columns and still give its rows, as a database's result or a dataset does.
+    kind = type(items)
+    is_frame = hasattr(kind, "__dataframe__") or kind.__name__ in ("DataFrame", "LazyFrame", "RecordBatch")
+    if is_frame or (hasattr(kind, "columns") and hasattr(kind, "shape")):
+        raise BadValue(
+            f"items is a {kind.__name__}, and going through a data frame gives its columns, not its rows. For the "
+            'rows, give frame.to_dict("records") or the like. If you mean the columns, give a list of them.'
         )
     try:
         return iter(items)

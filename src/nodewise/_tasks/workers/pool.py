@@ -234,7 +234,8 @@ class Pool:
     def _start_batch(self, worker: WorkerProcess, queue: deque[Task]) -> int:
         """Returns how many tasks it has got."""
         worker.alone = _must_run_alone(queue[0])
-        count = min(self._pace, policy.fair_share(len(queue), 1, self.size))
+        pace = 1 if self._base.one_task_each else self._pace
+        count = min(pace, policy.fair_share(len(queue), 1, self.size))
         tasks = policy.take_batch(queue, max(1, count), _BATCH_BYTES)
         worker.start_batch(tasks, _LEASE)
         return len(tasks)
@@ -318,7 +319,7 @@ class Pool:
             worker.busy = False
             self._pace = policy.next_pace(self._pace, worker.succeeded, worker.spent)
             self._take_back(worker, keep=0)
-            if worker.told or not self._works:
+            if worker.told or not self._works or self._base.one_task_each:
                 self._end(worker)
 
     def _check(self, worker: WorkerProcess, now: float) -> None:

@@ -13,7 +13,7 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence, Set, Sized
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,9 +22,10 @@ from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL
 from ..._stopping import task
-from .. import messages, script_classes
+from .. import messages
 from ..messages import ANSWER, BROKE, DONE, NO_MEMORY, NOTICE, RAISED, STOPPED, UNPREPARED, Work
 from ..payloads import cannot_load, dump_task_error, result_pickler
+from ..program import unpacking
 from .memory import PeakMeter
 from .output import TaskOutput
 from .own_gpu import OwnGpu
@@ -72,19 +73,17 @@ class _Worker:
         self._loaded: dict[int, _LoadedWork] = {}
         self._meter = PeakMeter()
         self._gpu = OwnGpu(self.notify)
-        self._has_warned_of_columns = False
         self._forked = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
     def load(self, work: Work, log: str | None) -> None:
         sys.path[:] = dict.fromkeys(work.path + sys.path)
         sys.argv[:] = work.argv
-        script_classes.switch_to(work.number)
         try:
             if not self._loaded:
                 self._output = TaskOutput(self._scratch, log)
             self._enter(work)
-            fn = _load(work.functions)
+            fn = _load(work)
             folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))  # where setup has left us
         except NodewiseError as error:
             self._send_at_once(UNPREPARED, dump_task_error(error.with_traceback(None)))
@@ -98,14 +97,14 @@ class _Worker:
 
     def forget(self, number: int) -> None:
         os.close(self._loaded.pop(number).folder)
-        script_classes.forget(number)
+        unpacking.forget(number)
         gc.collect()  # its setup may hold a GPU's memory
 
     def run(self, number: int, deadline: float, indexes: Sequence[int], items: Sequence[bytes]) -> None:
         """Start no task but the first after `deadline`: the pool then gives the rest to other workers."""
-        script_classes.switch_to(number)
+        unpacking.switch_to(number)
         fn, batched, dumps, folder = self._loaded[number]
-        run_task = self._run_batch if batched else _run_item
+        run_task = _run_batch if batched else _run_item
         what = "the batch from item" if batched else "item"
         clock = time.monotonic
         unfinished_saves = exit_hooks.pending()
@@ -181,26 +180,6 @@ class _Worker:
                 raise NodewiseError(f"{problem}. Start from a folder that all nodes share.") from None
             self._warn(f"{problem}, so its tasks start in {os.getcwd()}. Give them absolute paths.")
 
-    def _run_batch(self, fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes]) -> bytes:
-        """As `_run_item`, for a task that is a list of items' pickles and gives a list of results' pickles."""
-        try:
-            items = list(map(pickle.loads, pickle.loads(data)))
-        except Exception as error:
-            raise cannot_load("item", error) from error
-        count = len(items)  # This comes first, because `fn` may change its list.
-        result = fn(items)
-        results = _one_for_each(result, count)
-        if not self._has_warned_of_columns and _may_be_columns(result):
-            self._has_warned_of_columns = True
-            self._warn(
-                "with batch_size, fn returned a tuple whose parts are each as long as the batch. They are taken "
-                "for one result per item. If they are columns, return list(zip(*columns)); if not, return a list."
-            )
-        try:
-            return pickle.dumps(list(map(dumps, results)), PROTOCOL)
-        except Exception as error:
-            raise _cannot_pickle(results[0], error) from None
-
     def _warn(self, message: str) -> None:
         self._send_at_once(NOTICE, message.encode(errors="replace"))
 
@@ -230,14 +209,17 @@ def importing_user_code() -> Iterator[None]:
         importing = False
 
 
-def _load(functions: bytes) -> Callable[[Any], Any]:
+def _load(work: Work) -> Callable[[Any], Any]:
     try:
         with importing_user_code():
-            fn, setup = pickle.loads(functions)
+            program = unpacking.begin(work.number, work.functions, bool(work.needs.gpus_per_task))
+            fn, setup = program.open(work.functions)
+    except unpacking.ValuesDiffer:
+        raise
     except BaseException as error:
         raise cannot_load("function", error) from error
     try:
-        return partial(fn, setup()) if setup else fn
+        return program.prepare(fn, setup)
     except BaseException as error:
         from ..._base.text import error_line
 
@@ -250,6 +232,7 @@ def _run_item(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], b
         item = pickle.loads(data)
     except Exception as error:
         raise cannot_load("item", error) from error
+    unpacking.seed_task(data)
     result = fn(item)
     try:
         return dumps(result)
@@ -257,8 +240,28 @@ def _run_item(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], b
         raise _cannot_pickle(result, error) from None
 
 
+def _run_batch(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes]) -> bytes:
+    """As `_run_item`, for a task that is a list of items' pickles and gives a list of results' pickles."""
+    pickles = pickle.loads(data)
+    try:
+        items = list(map(pickle.loads, pickles))
+    except Exception as error:
+        raise cannot_load("item", error) from error
+    unpacking.seed_task(pickles[0])
+    results = _one_for_each(fn(items), len(pickles))
+    try:
+        return pickle.dumps(list(map(dumps, results)), PROTOCOL)
+    except Exception as error:
+        raise _cannot_pickle(results[0], error) from None
+
+
 def _one_for_each(result: Any, count: int) -> list[Any]:
     """What a batch's function has returned, as a list of `count` results."""
+    if isinstance(result, tuple):
+        raise NodewiseError(
+            "with batch_size, fn returned a tuple, which may hold columns or one result per item. For columns, "
+            "return list(zip(*columns)). Otherwise return a list."
+        )
     # Going through a mapping or a data frame gives its keys, which may happen to be as many as the items.
     has_keys = hasattr(result, "keys") or hasattr(result, "columns")
     if has_keys or not hasattr(result, "__len__") or isinstance(result, str | bytes | Set):
@@ -281,15 +284,6 @@ def _cannot_pickle(result: object, error: Exception) -> NodewiseError:
         f"its result, a {type(result).__name__}, cannot be pickled ({error_line(error)}). Return plain data, or "
         "write a file and return its path."
     )
-
-
-def _may_be_columns(result: Any) -> bool:
-    with swallow(TypeError):  # an array with no dimensions has no length
-        return isinstance(result, tuple) and all(
-            isinstance(part, Sized) and not isinstance(part, str | bytes | dict) and len(part) == len(result)
-            for part in result
-        )
-    return False
 
 
 def _ran_out_of_memory(error: BaseException) -> bool:

@@ -1,0 +1,217 @@
+"""Workers run the code and the values that the caller had at the call, and each task has its own draws."""
+
+
+def run(shell, script, **modules):
+    """What the script passed to `report`, as one dict."""
+    for name, text in modules.items():
+        shell.write(f"{name}.py", text)
+    shell.write("job.py", script)
+    shell.run("python -B job.py")
+    return {name: value for report in shell.reports() for name, value in report.items()}
+
+
+def test_tasks_see_what_the_script_did_to_its_modules(shell):
+    lib = """
+        import dataclasses, functools, json, os, threading
+        CONFIG = {"scale": 1}
+        SHARED = {"lock": threading.Lock(), "size": 1}
+        REGISTRY = {}
+        MISSING = object()
+        PID = os.getpid()
+        codec = json
+
+        @dataclasses.dataclass
+        class Settings:
+            rate: int = 1
+        settings = Settings()
+
+        class Model:
+            width = 1
+            def run(self): return "old"
+
+        def helper(): return "old"
+
+        @functools.cache
+        def cached(): return helper()
+
+        def with_default(n=1): return n
+
+        def look(item):
+            with SHARED["lock"]:
+                return dict(
+                    config=CONFIG["scale"], beside_a_lock=SHARED["size"], attribute=settings.rate, width=Model.width,
+                    method=Model().run(), helper=cached(), registered=REGISTRY["new"](), default=with_default(),
+                    sentinel=item is MISSING or CONFIG["none"] is MISSING, own_place=PID == os.getpid(),
+                    module=codec.__name__,
+                )
+    """
+    script = """
+        import lib, pickle, nodewise as nw
+        from probe import report
+        lib.CONFIG.update(scale=10, none=lib.MISSING)
+        lib.SHARED["size"] = lib.settings.rate = lib.Model.width = 10
+        lib.Model.run = lambda self: "new"
+        lib.helper = lib.REGISTRY["new"] = lambda: "new"
+        lib.with_default.__defaults__ = (10,)
+        lib.codec = pickle
+
+        def imports_it(_):
+            from lib import CONFIG
+            return CONFIG["scale"]
+
+        results = nw.imap(lib.look, [0])
+        with nw.Executor(workers_per_node=1) as executor:
+            report(here=lib.look(0), future=executor.submit(lib.look, 0).result())
+            report(imported=nw.map(imports_it, [0], engine=executor))
+        lib.CONFIG["scale"] = "too late"
+        report(mapped=list(results))
+    """
+    seen = run(shell, script, lib=lib)
+    assert seen["mapped"] == [seen["future"]] == [seen["here"]]
+    assert seen["here"]["config"] == 10 and seen["imported"] == [10]
+
+
+def test_an_edit_reaches_no_worker_until_the_caller_reloads(shell):
+    script = """
+        import importlib, os, pathlib, nodewise as nw
+        from probe import report
+        import early, lib
+
+        def edit(name, new="new"):
+            path = pathlib.Path(f"{name}.py")
+            path.write_text(path.read_text().replace("old", new))
+
+        def task(n):
+            import lazy
+            if not os.path.exists("crashed"):
+                open("crashed", "w").close()
+                edit("lib"), edit("lazy")
+                os.kill(os.getpid(), 9)
+            return early.f(), lib.f(), lazy.f()
+
+        edit("early")
+        report(restarted=nw.map(task, [0], workers_per_node=1))
+        with nw.Executor(workers_per_node=1) as executor:
+            def both():
+                return [*nw.map(lib.f, [0], resume="r", engine=executor), executor.submit(lib.f).result()]
+            before = both()
+            importlib.reload(lib)
+            report(before=before, reloaded=both())
+    """
+    module = "VALUE = 'old'\ndef f(*_): return VALUE + ' old'\n"
+    seen = run(shell, script, early=module, lib=module, lazy=module)
+    assert seen == {"restarted": [["old old"] * 3], "before": ["old old"] * 2, "reloaded": ["new new"] * 2}
+
+
+def test_a_future_sees_what_setup_made_and_nothing_of_earlier_futures(shell):
+    lib = """
+        SEEN = []
+        MODEL = None
+        LARGE = bytearray(1 << 20)
+
+        def count():
+            SEEN.append(0)
+            LARGE[1] += 1
+            return len(SEEN), LARGE[0], LARGE[1], MODEL
+    """
+    script = """
+        import os, lib, nodewise as nw
+        from probe import report
+        FACTOR = 0
+
+        def setup():
+            global FACTOR
+            FACTOR, lib.MODEL = 10, "loaded"
+
+        def task(state, n):
+            return [*lib.count(), FACTOR, os.environ.setdefault("RUN_NAME", str(n))]
+
+        with nw.Executor(setup=setup, workers_per_node=1) as executor:
+            report(seen=[executor.submit(task, lib.LARGE[0]).result() for lib.LARGE[0] in (0, 7, 8)])
+    """
+    assert run(shell, script, lib=lib)["seen"] == [[1, n, 1, "loaded", 10, str(n)] for n in (0, 7, 8)]
+
+
+def test_each_task_has_its_own_draws_and_the_same_ones_on_any_worker(shell):
+    script = """
+        import random, sys, lib, numpy as np, nodewise as nw
+        from probe import report
+        random.seed(0), np.random.seed(0)
+        rng = np.random.default_rng(0)
+        workers = int(sys.argv[1])
+
+        class Augment:
+            def __init__(self): self.rng = random.Random(0)
+        augment = Augment()
+
+        def setup(): return np.random.RandomState(0)
+
+        def draw(state, _):
+            import lazy
+            kinds = random, np.random, rng, augment.rng, lib.rng, lazy.rng, state, rng.spawn(1)[0]
+            return [kind.random() for kind in kinds]
+
+        maps = [nw.map(draw, range(6), setup=setup, workers_per_node=workers) for _ in range(2)]
+        shared = nw.map(lambda rng: rng.random(), [rng] * 3, workers_per_node=workers)
+        with nw.Executor(workers_per_node=workers) as executor:
+            futures = [executor.submit(lambda: [rng.random(), random.random()]) for _ in range(3)]
+            own = nw.map(lambda rng: rng.random(), map(np.random.default_rng, [1, 2]), engine=executor)
+            reseeded = nw.map(lambda n: (random.seed(n), random.random())[1], [1], engine=executor)
+        assert own == [np.random.default_rng(seed).random() for seed in (1, 2)]
+        assert reseeded == [random.Random(1).random()]
+        report(rows=maps[0] + maps[1], shared=shared, futures=[future.result() for future in futures])
+    """
+    for name in "lib", "lazy":
+        shell.write(f"{name}.py", "import random\nrng = random.Random(__name__)")
+    shell.write("job.py", script)
+    shell.run("python job.py 1; python job.py 3")
+    one, three = shell.reports()
+    assert one == three
+    for column in *zip(*one["rows"], strict=True), *zip(*one["futures"], strict=True), one["shared"]:
+        assert len(set(column)) == len(column)
+
+
+def test_a_task_may_use_pools_and_the_callers_manager(shell):
+    script = """
+        import multiprocessing, lib, nodewise as nw
+        from probe import report
+
+        def square(x): return lib.SCALE * x * x
+
+        def trial(method, queue):
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                queue.put(sum(pool.map(square, range(4))))
+
+        if __name__ == "__main__":
+            lib.SCALE = 10
+            with multiprocessing.Manager() as manager, nw.Executor(workers_per_node=1) as executor:
+                queue = manager.Queue()
+                nw.map(lambda item: trial(*item), [("fork", queue), ("spawn", queue)], engine=executor)
+                executor.submit(trial, "spawn", queue).result()
+                report(sums=[queue.get() for _ in range(3)])
+    """
+    assert run(shell, script, lib="SCALE = 1")["sums"] == [140] * 3
+
+
+def test_workers_have_the_subclasses_and_the_functions_that_items_bring(shell):
+    lib = """
+        SCALE = 1
+        class Step: pass
+        def scaled(): return SCALE
+        def __getattr__(name):
+            if name == "LATE": return SCALE
+            raise AttributeError(name)
+    """
+    script = """
+        import lib, plugin, nodewise as nw
+        from probe import report
+        lib.SCALE = 10
+        class Own(lib.Step): pass
+
+        with nw.Executor(workers_per_node=1) as executor:
+            names = lambda _: sorted(kind.__name__ for kind in lib.Step.__subclasses__())
+            report(subclasses=nw.map(names, [0], engine=executor))
+            report(streamed=list(nw.imap(lambda f: f(), iter([lib.scaled, lambda: lib.LATE]), engine=executor)))
+    """
+    seen = run(shell, script, lib=lib, plugin="import lib\nclass Plugin(lib.Step): pass")
+    assert seen == {"subclasses": [["Own", "Plugin"]], "streamed": [10, 10]}
