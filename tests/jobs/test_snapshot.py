@@ -1,10 +1,12 @@
 """A job runs its code and settings as they were submitted, and nothing else changes. Bash alone runs its script."""
 
 import os
+import pickle
 from pathlib import Path
 
 import pytest
 
+import nodewise as nw
 from nodewise._jobs.snapshots import taking
 from nodewise._jobs.snapshots.command import CommandFiles
 from nodewise._jobs.snapshots.project import ProjectSearch
@@ -132,6 +134,12 @@ def test_without_a_snapshot_an_edit_reaches_the_job(shell):
     shell.write("project/main.py", "print('old')")
     result = submit_edit_and_run(shell, "python main.py", "sed -i s/old/new/ *.py", options="--no-snapshot")
     assert (result.out, result.err) == ("new\n", "")
+
+
+def test_the_choice_travels_with_a_description_of_jobs():
+    described = [nw.Slurm(), nw.Slurm(snapshot=False), nw.Slurm.from_words(["--no-snapshot", "-N2"])]
+    assert [slurm.snapshot for slurm in pickle.loads(pickle.dumps(described))] == [True, False, False]
+    assert described[2].words == ["-N2"]
 
 
 def test_a_module_too_large_to_copy_stops_the_job_only_if_it_was_edited(shell):

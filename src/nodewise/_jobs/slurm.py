@@ -53,6 +53,15 @@ class Slurm:
 
         return submit(self.words, fn, args, kwargs, snapshot=self.snapshot)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A map's task may refer to this. With the default, its fingerprint must stay the one that 0.2.0 recorded."""
+        state = vars(self) | {"snapshot": False}
+        return state if self.snapshot else state | {"no_snapshot": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.snapshot = not vars(self).pop("no_snapshot", False)
+
     def __repr__(self) -> str:
         words = [
             names_only(word) if word.startswith(("--export", "--comment")) else word for word in self.words
