@@ -122,6 +122,8 @@ def _interfaces(rank: Facts) -> Iterator[_Issue]:
 def _unusable_gpus(rank: Facts) -> Iterator[_Issue]:
     if rank.gpus and rank.device and not rank.gpu:
         problem = f"There are GPUs for this job, but torch {rank.versions['torch']} can use none."
+        if "CUDA" in rank.versions or "ROCm" in rank.versions:  # Then it may be only this rank's that fails.
+            problem = rank.errors.get("gpu", problem)
         if "CUDA" in rank.versions:
             remedy = f"Check with nvidia-smi that the driver works and supports CUDA {rank.versions['CUDA']}."
         elif "ROCm" in rank.versions:

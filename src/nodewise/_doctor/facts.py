@@ -13,18 +13,19 @@ from .. import __version__
 from .._base import sockets
 from .._base.arguments import require
 from .._base.debug import swallow
-from .._base.errors import MissingExtra, NodewiseError
+from .._base.errors import MissingExtra, NodeFault, NodewiseError
 from .._base.features import features_that_are_off
 from .._base.variables import Env, text
 from .._collective.session import Session
 from .._devices import accelerators
 from .._devices.choice import select_device
-from .._devices.gpus import visible_gpus
 from .._devices.protocol import RankDevice
 from .._placement import cpus
 from .._placement.gpu_binding import BINDING_VARIABLES
 from .._placement.placement import Placement
 from .._schedulers import current
+from .._schedulers.own_gpus import hide_others_gpus, own_gpus
+from . import network, product
 from .paths import PathFacts, path_facts
 from .probe import attempt, worded
 
@@ -61,6 +62,10 @@ class Facts:
     job_gpus: dict[str, int] = field(default_factory=dict)  # by Slurm's name for each node; only rank 0 asks
     has_gpu_binding: bool = False  # Then each task may see only GPUs of its own.
     device: RankDevice | None = None  # None without a torch that works
+    products: list[product.Product] = field(default_factory=list)  # one for each GPU that this rank checked
+    rdma_devices: list[str] = field(default_factory=list)
+    lockable_memory: int | None = None  # bytes, or None for no limit
+    network: str | None = None  # the one that NCCL took, once the all-reduce is over
     resolves_to: list[str] | None = None  # None in a job on one machine
     interfaces: dict[str, str] = field(default_factory=dict)  # names, by address
     shared_memory: int | None = None  # free bytes
@@ -97,7 +102,9 @@ def gather(placement: Placement, ranks: Session | None, paths: list[str], patien
     with swallow(OSError):
         facts.shared_memory = shutil.disk_usage("/dev/shm").free
     facts.interfaces = sockets.interfaces()
-    facts.gpus = visible_gpus()
+    facts.rdma_devices = network.rdma_devices()
+    facts.lockable_memory = network.lockable_memory()
+    facts.gpus = own_gpus()
     facts.has_gpu_binding = bool(text(os.environ, *BINDING_VARIABLES))
     facts.settings = {name: os.environ[name] for name in _SETTINGS if os.environ.get(name)}
     facts.is_in_job = current.own_job() is not None
@@ -110,6 +117,9 @@ def gather(placement: Placement, ranks: Session | None, paths: list[str], patien
     facts.paths = [path_facts(path, patience) for path in paths]
     facts.versions = _versions()
     _add_torch(facts)
+    if facts.gpu:
+        ranks_on_node = len(ranks.node_ranks) if ranks else placement.local_world_size or 1
+        facts.products = product.measure(facts.local_rank, ranks_on_node, patience)
     facts.features_off = _features_off()
     return facts
 
@@ -155,7 +165,11 @@ def _add_torch(facts: Facts) -> None:
         torch = require("torch", "torch", "The all-reduce")
         facts.versions["torch"] = str(torch.__version__)
         try:
-            facts.device = select_device("auto", facts.local_rank, keep_current=False)
+            wanted = "cpu" if hide_others_gpus() else "auto"
+            facts.device = select_device(wanted, facts.local_rank, keep_current=False)
+        except NodeFault as error:
+            facts.errors["gpu"] = worded(error).removeprefix("NodeFault: ")
+            facts.device = RankDevice("cpu")
         finally:  # NCCL's version is known only once a GPU is in use, and the others matter most when none can be.
             facts.versions |= accelerators.gpu().library_versions()
     except MissingExtra:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._base.text import byte_size, listed, printable, table
+from .._base.text import byte_size, counted, listed, printable, table
 from .all_reduce import Timing
 from .checks import Finding, grouped, hosts_of
 from .facts import Facts
@@ -33,6 +33,7 @@ class DoctorReport:
                 "world_size": self.world_size,
                 "ranks": list(map(_rank, self.ranks)),
                 "paths": list(self._paths()),
+                "products": list(self._products()),
                 "all_reduce": asdict(timing) if isinstance(timing, Timing) else None,
                 "versions": self._versions(),
                 "features_off": self._features_off(),
@@ -62,11 +63,15 @@ class DoctorReport:
                 paths.append([group["path"], free, group["type"], seen])
         yield from _table(paths)
         yield ""
+        times = [product["seconds"] * 1e3 for product in self._products() if product["seconds"]]
+        if times:
+            yield f"Product on {counted(len(times), 'GPU')}: {min(times):.1f} to {max(times):.1f} ms."
         timing = self.all_reduce
         if isinstance(timing, Timing):
             small = f"{timing.latency_seconds * 1e3:.2f} ms for one number"
             large = f"{byte_size(timing.bytes)} in {timing.seconds * 1e3:.1f} ms"
-            yield f"All-reduce ({timing.backend}): {small}; {large}, {byte_size(timing.bytes_per_second)}/s."
+            how = f"{timing.backend} over {timing.network}" if timing.network else timing.backend
+            yield f"All-reduce ({how}): {small}; {large}, {byte_size(timing.bytes_per_second)}/s."
         else:
             yield f"All-reduce: not measured ({timing})."
         versions = (f"{name} {' or '.join(seen)}" for name, seen in self._versions().items())
@@ -92,6 +97,11 @@ class DoctorReport:
             else:
                 sharing = "mixed"
             yield {"path": first.path, "sharing": sharing, "groups": places}
+
+    def _products(self) -> Iterator[dict[str, Any]]:
+        for rank in self.ranks:
+            for product in rank.products:
+                yield {"host": rank.host, **asdict(product)}
 
     def _features_off(self) -> list[str]:
         return list(dict.fromkeys(sentence for rank in self.ranks for sentence in rank.features_off))

@@ -1,7 +1,9 @@
 """The doctor's run: connect, look, compare, reduce. It reports however far it gets."""
 
+import contextlib
 import os
 from collections.abc import Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -15,17 +17,18 @@ from .._base.variables import seconds
 from .._collective import identity, session
 from .._collective.protocol.rounds import to_all, to_root
 from .._collective.startup.rendezvous import choose_rendezvous
+from .._devices import accelerators
 from .._once.filesystem_groups import leaders
 from .._placement.detect import explain
 from .._placement.placement import SINGLE, Placement
-from . import all_reduce, checks, probe
+from . import all_reduce, checks, gpu_checks, network, probe
 from .checks import Finding
 from .facts import gather
 from .report import DoctorReport
 
 _PATIENCE = 30  # seconds
 _CHANNEL = "doctor"  # the main channel stays blocked if the all-reduce hangs
-_SPOIL_ALL_REDUCE = {"torch", "interface"}
+_SPOIL_ALL_REDUCE = {"torch", "interface", "gpu-wrong"}
 
 
 def run(paths: Sequence[str], as_json: bool) -> int:
@@ -58,7 +61,8 @@ def run(paths: Sequence[str], as_json: bool) -> int:
             remedy = "Look in that rank's log, and run the same command on every rank."
             report.findings.append(Finding("connection", (host_name(),), probe.worded(error), remedy))
             speaks = ranks.rank == ranks.node_ranks[0]
-    report.findings = checks.merged([*report.findings, *checks.of_rank(report.ranks[0])])
+    own = report.ranks[0]
+    report.findings = checks.merged([*report.findings, *checks.of_rank(own), *gpu_checks.of_products([own])])
     if speaks:
         print(report.json() if as_json else report.text(), flush=True)
     return _leave(ranks, int(bool(report.findings)))
@@ -102,6 +106,7 @@ def _together(report: DoctorReport, ranks: session.Session, patience: float) -> 
 
     if everyone:
         report.findings += checks.of_job(everyone, ranks.placement.launcher, report.leaders)
+        report.findings += gpu_checks.of_products(everyone)
     skipped = None
     if ranks.world_size == 1:
         skipped = "there is only one rank"
@@ -111,17 +116,56 @@ def _together(report: DoctorReport, ranks: session.Session, patience: float) -> 
         skipped = "it needs torch on every rank"
     report.all_reduce = from_first(skipped)
     if report.all_reduce is None:
-        outcome = probe.attempt(lambda: all_reduce.measure(patience), patience)
-        outcomes = collect("doctor's all-reduce", outcome)
-        by_host = zip(ranks.hosts, outcomes, strict=False)  # Only rank 0 has the outcomes.
-        failures = [(host, text) for host, text in by_host if isinstance(text, str)]
-        report.all_reduce = "it failed" if failures else outcome
-        remedy = (
-            "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface on which all nodes reach each other, "
-            "and open its ports. NCCL_DEBUG=INFO shows what NCCL tries."
-        )
-        for host, text in failures:
-            report.findings.append(Finding("all-reduce", (host,), f"The all-reduce failed: {text}", remedy))
+        has_gpus = from_first(all(rank.gpu for rank in everyone))
+        _reduce(report, ranks, patience, has_gpus=has_gpus)
+    if everyone:
+        report.findings += gpu_checks.of_fabric(everyone)
+
+
+def _reduce(report: DoctorReport, ranks: session.Session, patience: float, *, has_gpus: bool) -> None:
+    """All ranks get all outcomes, so that they agree on what follows."""
+    with network.nccl_log() if has_gpus else contextlib.nullcontext(lambda: None) as network_taken:
+        own = probe.attempt(lambda: all_reduce.measure("auto" if has_gpus else "cpu", patience), patience)
+        if not isinstance(own, str):
+            own.timing.network = network_taken()
+        outcomes = ranks.exchange("doctor's all-reduce", own, channel=_CHANNEL)
+        if _note_failures(report, ranks, outcomes):
+            report.all_reduce = "it failed"
+            return
+        timing = outcomes[0].timing
+        report.all_reduce = timing
+        if ranks.rank == 0:
+            for facts, outcome in zip(report.ranks, outcomes, strict=True):
+                facts.network = outcome.timing.network
+        if timing.backend == accelerators.gpu().backend and len(set(ranks.nodes)) > 2:
+            _compare_nodes(report, ranks, timing.bytes, patience)
+    wrong = [outcome.wrong for outcome in outcomes]
+    if any(wrong):
+        report.all_reduce = "it gave wrong sums"
+    if not any(finding.check == "link-wrong" for finding in report.findings):
+        _note_failures(report, ranks, wrong)
+
+
+def _compare_nodes(report: DoctorReport, ranks: session.Session, size: int, patience: float) -> None:
+    own = probe.attempt(lambda: all_reduce.measure_pairs(ranks.nodes, size, patience), patience)
+    views = ranks.exchange("doctor's pairs", own, to_root, channel=_CHANNEL)
+    if views and not _note_failures(report, ranks, views):
+        report.findings += gpu_checks.of_pairs(report.ranks, chain.from_iterable(views))
+
+
+def _note_failures(report: DoctorReport, ranks: session.Session, outcomes: Sequence[object]) -> bool:
+    """An outcome that is text is a failure. Returns whether there was one."""
+    remedy = (
+        "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface on which all nodes reach each other, "
+        "and open its ports. NCCL_DEBUG=INFO shows what NCCL tries."
+    )
+    failures = [
+        Finding("all-reduce", (host,), f"The all-reduce failed: {outcome}", remedy)
+        for host, outcome in zip(ranks.hosts, outcomes, strict=True)
+        if isinstance(outcome, str)
+    ]
+    report.findings += failures
+    return bool(failures)
 
 
 def _leave(ranks: session.Session | None, status: int) -> int:
