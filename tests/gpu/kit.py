@@ -1,5 +1,6 @@
 """What a scenario's script does with a real GPU or with the pretend one. Import it before `nw.init()`."""
 
+import contextlib
 import functools
 import os
 
@@ -73,6 +74,40 @@ def noise(size):
 
 def peak_memory():
     return torch.cuda.max_memory_allocated() if IS_REAL else DEVICE.peak
+
+
+@contextlib.contextmanager
+def extra_memory():
+    """Yields a list. It gets the most bytes that the block held on the device beyond those that it kept."""
+    extra = []
+    if IS_REAL:
+        torch.cuda.reset_peak_memory_stats()
+        yield extra
+        extra.append(peak_memory() - torch.cuda.memory_allocated())
+    else:
+        DEVICE.peak = DEVICE.allocated
+        with _placing_shards():
+            yield extra
+        extra.append(peak_memory() - DEVICE.allocated)
+
+
+def place_shards(tensors):
+    """The pretend device must be told of sharded tensors that torch has made."""
+    for tensor in tensors:
+        if not IS_REAL and hasattr(tensor, "to_local"):
+            DEVICE.place(tensor._local_tensor)
+
+
+def _placing_shards():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Placing(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            place_shards([result])
+            return result
+
+    return Placing()
 
 
 def refuse_pins():

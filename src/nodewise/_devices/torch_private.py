@@ -245,16 +245,42 @@ _LAYER_VERSIONS = Feature(
 )
 
 
+# The hooks of these change no value. FSDP2's put the shards in place, as its state_dict() has done already, and pad a
+# tensor that has replaced one. Those of activation checkpointing rename keys.
+_WITH_HARMLESS_HOOKS = (
+    "torch.distributed.fsdp._fully_shard.",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+)
+
+
+def _may_change_values(hooks: dict[int, Any]) -> bool:
+    homes = (getattr(hook, "__module__", None) or "" for hook in hooks.values())
+    return not all(home.startswith(_WITH_HARMLESS_HOOKS) for home in homes)
+
+
 def may_see_state_first(module: Any) -> bool:
     """Whether code that is not torch's own may get a module's state before its tensors are filled from it."""
     if not _LOAD_HOOKS.is_on():
         return True
     is_torchs = type(module)._load_from_state_dict.__module__.startswith("torch.nn.")
-    return not is_torchs or bool(module._load_state_dict_pre_hooks)
+    return not is_torchs or _may_change_values(module._load_state_dict_pre_hooks)
 
 
 def may_act_after_loading(module: Any) -> bool:
-    return not _LOAD_HOOKS.is_on() or bool(module._load_state_dict_post_hooks)
+    return not _LOAD_HOOKS.is_on() or _may_change_values(module._load_state_dict_post_hooks)
+
+
+_OPTIMIZER_HOOKS = "_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks"
+
+
+def takes_state_unseen(optimizer: Any) -> bool:
+    """Whether loading only stores the tensors that it is given. If torch does not tell, it is taken not to."""
+    methods = type(optimizer).load_state_dict, type(optimizer).__setstate__
+    is_torchs = all(method.__module__.startswith("torch.optim.") for method in methods)
+    is_patched = "load_state_dict" in vars(optimizer)
+    return (
+        is_torchs and not is_patched and not any(getattr(optimizer, name, True) for name in _OPTIMIZER_HOOKS)
+    )
 
 
 def has_layer_versions(state: object) -> bool:

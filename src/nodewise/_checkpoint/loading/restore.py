@@ -5,6 +5,7 @@ Whatever can refuse comes first, and can be undone. Reading into the weights com
 
 import contextlib
 import gc
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from ..state.items import StateItem, is_merged, parameter_names
 from ..state.misfits import name_difference
 from ..state.tensor_file import dtype_named, parsing
 from ..storage.manifest import GENERATORS, data_file
+from . import moments
 from .in_place import InPlace
 from .reader import CheckpointReader, Placer
 
@@ -43,6 +45,7 @@ class _Load:
         self.label = f"{argument}[{live.name!r}]"
         self.value: Any = None  # what `read` has decoded
         self.is_regrouped = False
+        self.reused: dict[str, tuple[Node, torch.Tensor]] = {}  # an optimizer's, which are filled last
         self._casts = casts
         with parsing(stored.path):
             entry = stored.document["items"][live.name]
@@ -84,6 +87,11 @@ class _Load:
         # Ties go by the parts' numbers, which hold only if nothing was left out.
         return {"value": node} if paths else entry
 
+    def reuse_moments(self, users: Counter[int]) -> None:
+        if moments.has_any(self.live) and not self.ties:
+            with parsing(self.stored.path):
+                self.reused = moments.reusable(self.live, self._node, self.tensors, users)
+
     def files(self, placer: Placer) -> set[str]:
         with parsing(self.stored.path):
             parts = [(node, placer.box(node, like)) for node, like in self.tensors]
@@ -91,6 +99,10 @@ class _Load:
 
     def read(self, placer: Placer, first: dict[str, Any], labels: dict[int, str]) -> None:
         def load(reference: Node, like: Any) -> torch.Tensor:
+            if reference["key"] in self.reused:
+                _, moment = self.reused[reference["key"]]
+                self.stored.check(reference, shards.box_of(moment))
+                return moment
             tensor = placer.load(self.stored, reference, like)
             may_cast = self._casts and self.live.is_plain
             if may_cast and tensors.is_dense(like) and like.is_floating_point():
@@ -209,7 +221,7 @@ def _restore(
         together(lambda: [action(load) for load in loads])
 
     with _without_collector():
-        together(lambda: loads.extend(match()))
+        together(lambda: loads.extend(_with_reused_moments(match())))
         placer = Placer(like for load in loads for _, like in load.tensors)
         each(lambda load: needed.update(load.files(placer)))
         assembly.bring(needed)
@@ -242,6 +254,14 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
+def _with_reused_moments(loads: list[_Load]) -> list[_Load]:
+    if any(moments.has_any(load.live) for load in loads):
+        users = moments.memory_users(load.live for load in loads)
+        for load in loads:
+            load.reuse_moments(users)
+    return loads
+
+
 def _refuse_clashes(loads: list[_Load]) -> None:
     """Raise if tensors that are one now, and cannot be replaced, were saved with different values."""
     seen: dict[object, tuple[_Load, Node]] = {}
@@ -264,14 +284,17 @@ def _refuse_clashes(loads: list[_Load]) -> None:
 
 
 def _read_like(stored: CheckpointReader, node: Node, like: torch.Tensor) -> torch.Tensor:
-    empty = torch.empty_like(like, dtype=dtype_named(node["dtype"]), requires_grad=False)
-    return stored.fill(node, empty)
+    """This rank's part, on the CPU."""
+    box = shards.box_of(like)
+    values = torch.empty(box.shape, dtype=dtype_named(node["dtype"]), device="cpu")
+    stored.read_box(node, box, values)
+    return values
 
 
 def _finish(loads: list[_Load], labels: dict[int, str]) -> None:
     with torch.no_grad():
         for load in loads:
-            for node, tensor in load.direct or ():
+            for node, tensor in load.direct or load.reused.values():
                 load.stored.fill(node, tensor)
         plain = [load for load in loads if load.live.is_plain]
         if plain:

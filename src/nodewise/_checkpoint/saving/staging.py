@@ -72,20 +72,24 @@ class Staging:
         return {file: StagedFile(staged.tensors, staged.data) for file, staged in self._staged.items()}
 
     def _copy(self, files: Files) -> None:
-        """The copies from GPUs are queued together, and awaited once."""
+        """The copies from GPUs are queued together, and awaited once.
+
+        The host's own tensors come after that, because a queued copy may still be on its way into one.
+        """
         gpu = accelerators.gpu()
-        from_gpus = []
+        from_gpus: list[HostCopy] = []
+        from_host: list[HostCopy] = []
         for slots, tensors in zip(self._slots, files.values(), strict=True):
             for slot, tensor in zip(slots, tensors.values(), strict=True):
-                if gpu.holds(tensor):
-                    from_gpus.append(HostCopy(source=tensor, target=slot))
-                else:
-                    slot.copy_(tensor)
+                copies = from_gpus if gpu.holds(tensor) else from_host
+                copies.append(HostCopy(source=tensor, target=slot))
         if from_gpus:
             if self._pin is None:
                 self._pin = _Pin(gpu, self._memory)
             wait = gpu.copy_out(from_gpus)
             wait()
+        for source, target in from_host:
+            target.copy_(source)
 
     def _arrange(self, files: Files) -> None:
         self._slots = []
