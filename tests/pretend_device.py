@@ -27,6 +27,16 @@ MEMORY_FILE = "PRETEND_MEMORY_FILE"  # It holds the number of bytes that the dri
 _DEPTH = 64  # With so much work queued, the next launch waits.
 
 
+def plugged_into(env):
+    """These variables, with what gives a program the pretend device."""
+    path = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(FOLDER)]))
+    return {**env, **ENVIRONMENT, "PYTHONPATH": path}
+
+
+def is_plugged_in():
+    return ENVIRONMENT.items() <= os.environ.items()
+
+
 def block():
     """Never returns, and runs no signal handler meanwhile."""
     import torch
