@@ -6,6 +6,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pretend_device
 import pytest
 from fake_scheduler import FakeScheduler
 from harness import HOME, Cluster, Shell
@@ -26,6 +27,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: waits or computes for seconds, so `make quick` leaves it out")
     config.addinivalue_line("markers", "sites: too slow for `make test`; `make test-sites` runs it")
     config.addinivalue_line("markers", "fsdp2: trains with FSDP2, which needs a GPU before torch 2.8")
+    config.addinivalue_line("markers", "both_devices: its programs run on the CPU, and on the pretend device")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both_devices"):
+        metafunc.fixturenames.append("device_of_programs")
+        metafunc.parametrize("device_of_programs", ["cpu", "pretend"], indirect=True)
 
 
 def pytest_runtest_setup(item):
@@ -72,6 +80,15 @@ def shell(tmp_path: Path):
     shell = Shell(tmp_path)
     yield shell
     shell.close()
+
+
+@pytest.fixture
+def device_of_programs(request, monkeypatch):
+    """Plugs the pretend device into the programs that the test starts."""
+    if request.param == "pretend":
+        for name in {"shell", "jobs"}.intersection(request.fixturenames):
+            starter = request.getfixturevalue(name)
+            monkeypatch.setattr(starter, "env", pretend_device.plugged_into(starter.env))
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ def finish_rank(pid, result):
     return Outcome(status, **(pickle.loads(Path(result).read_bytes()) if Path(result).exists() else {}))
 
 
-def _run_job(function, size):
+def _run_job(function, size, variables):
     folder = tempfile.mkdtemp()  # not TemporaryDirectory, which each rank would remove as it exits
     try:
         env = {"WORLD_SIZE": str(size), "NODEWISE_RENDEZVOUS": f"file://{folder}/meet", "LOCAL_RANK": "0"}
@@ -71,7 +71,7 @@ def _run_job(function, size):
         pids = [
             start_rank(
                 lambda rank=rank: pickle.loads(function)(rank),
-                {**env, "RANK": str(rank), "NODEWISE_HOST": f"node{rank}"},
+                {**env, **variables, "RANK": str(rank), "NODEWISE_HOST": f"node{rank}"},
                 results[rank],
             )
             for rank in range(size)
@@ -103,6 +103,7 @@ class Jobs:
     """Runs `function(rank)` on every rank of a new job. Each rank is a node of its own."""
 
     def __init__(self):
+        self.env = {}  # what the ranks get besides their own variables
         self._server = None
 
     def outcomes(self, function, size):
@@ -118,7 +119,7 @@ class Jobs:
         self._log.seek(0)
         self._log.truncate()
         try:
-            pickle.dump((cloudpickle.dumps(function), size), self._server.stdin)
+            pickle.dump((cloudpickle.dumps(function), size, self.env), self._server.stdin)
             self._server.stdin.flush()
             assert select.select([self._server.stdout], [], [], LIMIT + 30)[0], "the job never ended"
             outcomes = pickle.load(self._server.stdout)

@@ -79,6 +79,7 @@ def test_every_disk_gets_the_state_and_own_parts_get_their_copies(jobs, tmp_path
     assert jobs.values(lambda rank: toy_on(tmp_path, "cbba", rank).resume(), 4) == [1] * 4
 
 
+@pytest.mark.both_devices
 def test_peers_mend_a_damaged_disk(jobs, tmp_path):
     jobs.run(lambda rank: toy_on(tmp_path, "abc", rank).save(1, 2) and None, 3)
     right = {path: path.read_bytes() for disk in "abc" for path in home(tmp_path / disk, 2).iterdir()}
@@ -169,6 +170,7 @@ def test_a_kill_at_every_step_of_a_save_leaves_the_old_checkpoint_or_the_new(job
 
 
 @pytest.mark.parametrize("disks", ["aaa", "abc"])
+@pytest.mark.both_devices
 def test_a_failed_write_is_raised_once_on_all_ranks_and_harms_nothing(jobs, tmp_path, disks):
     def job(rank):
         toy = toy_on(tmp_path, disks, rank, keep=1).save(1)
@@ -303,6 +305,7 @@ def test_disks_end_up_alike_when_the_state_differs_where_no_sample_looks(jobs, t
     assert "the state on rank 1 is not what lower ranks have" in outcomes[0].warnings[0]
 
 
+@pytest.mark.both_devices
 def test_save_returns_before_the_write_and_ranks_go_on_talking(jobs, tmp_path):
     def job(rank):
         go, fsync = threading.Event(), os.fsync
@@ -320,6 +323,7 @@ def test_save_returns_before_the_write_and_ranks_go_on_talking(jobs, tmp_path):
     assert jobs.values(job, 2) == [(1, 7)] * 2
 
 
+@pytest.mark.both_devices
 def test_another_world_size_reseeds_the_generators_and_needs_no_ranks_own_file(jobs, tmp_path):
     jobs.run(lambda rank: toy_on(tmp_path, "abc", rank, copies=1).save(4) and None, 3)
 
@@ -369,6 +373,7 @@ def test_a_rank_that_dies_while_serving_a_peer_is_named(jobs, tmp_path):
 
 
 @pytest.mark.parametrize("fsdp", [False, pytest.param(True, marks=pytest.mark.fsdp2)], ids=["ddp", "fsdp2"])
+@pytest.mark.both_devices
 def test_three_ranks_on_mixed_storage_resume_bit_for_bit(jobs, tmp_path, fsdp):
     (unbroken,) = set(jobs.values(lambda rank: train(tmp_path / "unbroken", fsdp=fsdp)[1], 3))
     jobs.run(lambda rank: train(tmp_path / "aab"[rank], fsdp=fsdp, stop_at=7), 3)

@@ -268,6 +268,7 @@ def test_an_interrupt_anywhere_in_save_leaves_that_step_absent_or_right(jobs, tm
     assert jobs.values(job, 1) == [{False, True}]
 
 
+@pytest.mark.both_devices
 def test_an_exception_just_after_save_does_not_lose_it(jobs, tmp_path):
     def job(rank):
         fsync = os.fsync

@@ -8,6 +8,7 @@ import socket
 from pathlib import Path
 
 import torch
+from pretend_device import DEVICE, is_plugged_in
 from torch import nn
 
 import nodewise as nw
@@ -19,6 +20,9 @@ class Toy:
         self.rank, self.per_rank = rank, per_rank
         self.weights = nn.ParameterList(torch.zeros(size) for _ in range(6)).requires_grad_(False)
         self.notes, self.own = {"step": 0}, {"rank": None, "data": torch.zeros(size)}
+        if is_plugged_in():
+            for tensor in *self.weights, self.own["data"]:
+                DEVICE.place(tensor)
         self.checkpoints = nw.Checkpoints(
             folder,
             {"weights": self.weights, "notes": self.notes},
@@ -27,10 +31,16 @@ class Toy:
         )
 
     def start_saving(self, step, **options):
-        for number, weight in enumerate(self.weights):
-            weight.fill_(step * (number + 1))
+        def fill():
+            for number, weight in enumerate(self.weights):
+                weight.fill_(step * (number + 1))
+            self.own["data"].fill_(step * 100 + self.rank)
+
+        if is_plugged_in():
+            DEVICE.launch(fill)
+        else:
+            fill()
         self.notes["step"], self.own["rank"] = step, self.rank
-        self.own["data"].fill_(step * 100 + self.rank)
         self.checkpoints.save(step, **options)
 
     def save(self, *steps, **options):
@@ -125,7 +135,7 @@ def die_at(number):
 
 def train(folder, *, fsdp, stop_at=None, steps=14):
     """Dropout, Adam, a schedule and a shuffled loader. Returns the first step, and the last weights' bytes."""
-    job = nw.init(device="cpu")
+    job = nw.init(device="auto" if is_plugged_in() else "cpu")
     torch.manual_seed(0)
     data = torch.utils.data.TensorDataset(
         torch.randn(20 * job.world_size, 48), torch.randn(20 * job.world_size, 1)
@@ -136,6 +146,9 @@ def train(folder, *, fsdp, stop_at=None, steps=14):
 
         for module in (model[0], model[3], model):
             fully_shard(module)
+    elif is_plugged_in():
+        for parameter in model.parameters():
+            DEVICE.place(parameter)
     model, loader = nw.prepare(model, torch.utils.data.DataLoader(data, batch_size=4, shuffle=True))
     torch.manual_seed(1 + job.rank)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
