@@ -271,7 +271,7 @@ def test_a_restart_leaves_out_a_lost_node(cluster):
     )
     result = cluster.run(
         """
-        salloc -N3 --no-kill nodewise run --restarts 1 job.py &
+        salloc -N3 --no-kill nodewise run --restarts 1 --min-nodes 2 job.py &
         wait_for test -s reports.jsonl
         node off node1
         wait $!

@@ -119,7 +119,7 @@ def test_a_node_that_cannot_be_done_without_ends_in_one_requeue(cluster):
         HELPERS
         + """
         submit() { nodewise submit -N2 $2 -o $1.log -- "${@:3}" job.py $1; seen $1 0; }
-        submit other --exclusive nodewise run
+        submit other --exclusive nodewise run --restarts 3
         submit srun-first -c4 srun python
         submit srun-other --exclusive srun python
         NODEWISE_MAX_REQUEUES=0 submit limited --exclusive nodewise run
@@ -146,7 +146,8 @@ def test_a_node_that_was_cut_off_leaves_the_job_alone_and_a_second_run_does_with
     cluster.run(
         HELPERS
         + """
-        nodewise submit -N4 -o log -- bash -ec 'nodewise run --spares 2 job.py one; nodewise run job.py two'
+        nodewise submit -N4 -o log -- \
+          bash -ec 'nodewise run --spares 2 job.py one; nodewise run --min-nodes 1 job.py two'
         seen one 0; node cut node2
         seen one 1; node join node2; node off node3
         seen one 2; touch one.enough two.enough
@@ -166,7 +167,7 @@ def test_a_launcher_that_is_cut_off_keeps_no_srun_and_starts_anew_if_the_job_is_
     cluster.run(
         HELPERS
         + """
-        nodewise submit -N2 -o log -- nodewise run --restarts 1 job.py one
+        nodewise submit -N2 -o log -- nodewise run --restarts 1 --min-nodes 1 job.py one
         seen one 0; node cut node1
         has_no_srun() { ! node run node1 pgrep -x srun; }
         wait_for has_no_srun; touch one.enough; node join node1
@@ -237,7 +238,7 @@ def test_a_node_that_is_lost_while_its_agent_starts_is_left_out(cluster):
         HELPERS
         + """
         touch one.enough
-        salloc -N3 --no-kill nodewise run --restarts 1 --preload slow job.py one &
+        salloc -N3 --no-kill nodewise run --restarts 1 --min-nodes 1 --preload slow job.py one &
         # One link is srun's, one the sentinel's, and one the launcher's lifeline.
         linked() { test -e preloading && (($(node run node2 ss -Htn state established | wc -l) >= 3)); }
         wait_for linked; node off node2; wait $!
@@ -279,7 +280,8 @@ def test_a_node_that_is_slow_to_start_is_not_lost_with_one_that_is_off(cluster):
         """,
     )
     result = cluster.run(
-        "touch one.enough; salloc -N3 --no-kill bash -c 'node off node3; nodewise run --restarts 1 job.py one'"
+        "touch one.enough; salloc -N3 --no-kill "
+        "bash -c 'node off node3; nodewise run --restarts 1 --min-nodes 1 job.py one'"
     )
     assert hosts_of(cluster, "one") == [["node1", "node2"]] and "The first cause: node3" in result.err
 
@@ -302,7 +304,7 @@ def test_a_node_that_is_lost_just_before_the_agents_start_again_is_left_out(clus
     )
     cluster.run(
         """
-        salloc -N3 --no-kill nodewise run --restarts 3 job.py &
+        salloc -N3 --no-kill nodewise run --restarts 3 --min-nodes 1 job.py &
         rests() { grep -q node3 reports.jsonl && ! node run node3 pgrep -f 'agent.[b]ootstrap'; }
         wait_for rests; sleep 1; node off node3; touch off; wait $!
         """,

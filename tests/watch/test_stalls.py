@@ -23,7 +23,9 @@ HANGS = """
         if attempt < 3 and (rank, step) == (attempt, 4):
             [sleep, hold_the_gil, stop][attempt]()
         if attempt == 3 and (rank, step) == (1, 0):
-            time.sleep(5)  # a long first step
+            until = time.monotonic() + 5  # a long first step
+            while time.monotonic() < until:
+                sum(range(10**5)), time.sleep(0.01)
         model(torch.ones(2)).sum().backward()
 """
 
@@ -76,7 +78,9 @@ INNOCENT = """
     rank = nw.detect().rank
     for _ in range(2):
         nw.all_gather(rank)
-    time.sleep(3 * rank)  # a slow start
+    for part in range(8 * rank):  # a slow start
+        print(part, flush=True)
+        time.sleep(0.5)
     for step in range(4):
         nw.should_stop()
         if step == 2:

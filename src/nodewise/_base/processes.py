@@ -102,7 +102,7 @@ def end_tree(process: subprocess.Popen[bytes], grace: float, *, session: bool = 
     return process.wait()
 
 
-def end_descendants() -> None:
+def end_descendants(*, spare: int | None = None) -> None:
     """SIGTERM comes first. multiprocessing's tracker ignores it, and frees shared memory once the rest have gone."""
     import psutil
 
@@ -111,7 +111,7 @@ def end_descendants() -> None:
             with swallow(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
-            descendants = psutil.Process().children(recursive=True)
+            descendants = [one for one in psutil.Process().children(recursive=True) if one.pid != spare]
             if not descendants:
                 return
             for process in descendants:

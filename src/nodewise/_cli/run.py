@@ -5,9 +5,10 @@ from typing import Any
 
 import click
 
-from .._base.arguments import optional_seconds, user_path
+from .._base.arguments import user_path
 from .._launch.launcher import run
 from .._launch.options import Launch
+from .._watch import limits
 
 _COUNT = click.IntRange(min=1)
 
@@ -24,9 +25,11 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--spares", type=click.IntRange(min=0), default=0, help="Keep this many nodes to replace lost ones."
 )
-@click.option("--min-nodes", type=_COUNT, help="With no spare left, shrink no further than this. Default: 1.")
+@click.option("--min-nodes", type=_COUNT, help="With no spare left, go on with as few nodes as this.")
 @click.option(
-    "--stall-after", metavar="SECONDS", type=float, help="Treat this long without progress as a failure."
+    "--stall-after",
+    metavar="SECONDS|off",
+    help="This long without progress is a hang. Default: 30 idle minutes.",
 )
 @click.option(
     "--preload", metavar="MODULE", multiple=True, help="Import this once per node, and fork the ranks."
@@ -43,13 +46,13 @@ def command(module: bool, script: str, args: tuple[str, ...], **options: Any) ->
     Examples:
       nodewise run -n 4 train.py --lr 0.1
       nodewise run --simulate-nodes 2 -n 2 -m mypackage.train
-      nodewise run --restarts 3 --preload torch --log-dir logs train.py
+      nodewise run --restarts 3 --log-dir logs train.py
       nodewise run --restarts 10 --spares 1 --stall-after 600 train.py
     """
     preload = ",".join(options["preload"]).split(",")
     options["preload"] = [name for name in preload if name]
     if options["log_dir"]:
         options["log_dir"] = user_path(options["log_dir"], "--log-dir")
-    options["stall_after"] = optional_seconds(options["stall_after"], "--stall-after", positive=True)
+    options["stall_after"] = limits.parse(options["stall_after"], "--stall-after")
     words = ["-m", script, *args] if module else [script, *args]
     sys.exit(run(Launch(words, **options)))

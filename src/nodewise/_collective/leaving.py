@@ -13,6 +13,7 @@ from .._base.errors import RankLost
 from .._base.remote_errors import is_peer_gone, trace_of
 from .._base.text import listed, name_ranks, warn
 from .._devices import accelerators, torch_private
+from .._watch import progress
 from . import identity
 from .protocol.messages import FinalCount, JobFailure
 from .protocol.tree import Tree
@@ -69,7 +70,8 @@ def _linger(tree: Tree) -> None:
         tree.post(tree.end, {group: FinalCount(tree.rank, count) for group, count in _nccl_counts().items()})
         if not tree.idle.wait(0.5):
             hang_up_torch()
-            tree.idle.wait()
+            with progress.waiting_for_others:
+                tree.idle.wait()
     tree.close()
 
 

@@ -1,7 +1,6 @@
 """Has a job's ranks watched when `nodewise run` has not started them, and tells their monitor how each one fails."""
 
 import contextlib
-import math
 import os
 import threading
 from collections.abc import Callable
@@ -18,10 +17,10 @@ from .._recovery import requeue
 from .._recovery.decision import Cause
 from .._schedulers import current
 from .._watch import progress
+from .._watch.limits import is_set, stall_limit
 from .._watch.standalone import seating
 from .._watch.standalone.in_rank import Listeners, WatchedProcess, plan_for, warn_unwatched
 from .._watch.standalone.seating import Seat
-from .._watch.watcher import stall_limit
 from .identity import is_multiprocessing_child
 from .protocol.call import Call
 from .protocol.messages import JobFailure
@@ -44,7 +43,7 @@ def watch_alone(placement: Placement, roster: Roster) -> None:
     limit = stall_limit()
     if is_multiprocessing_child():
         return
-    if limit == math.inf and current.own_job() is None:
+    if not is_set(limit) and current.own_job() is None:
         return
     process = _take_seat(placement, roster, seating.ALONE, Listeners(), is_finished=lambda: False)
     if process and progress.has_stepped():  # Otherwise its first step or its first news starts the monitor.

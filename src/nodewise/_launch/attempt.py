@@ -76,6 +76,8 @@ class RunningAttempt:
         number: int,
         may_restart: bool,
         has_spare: bool,
+        variables: dict[str, str],
+        watches_imports: bool,
     ) -> None:
         """`names` are the nodes that get ranks, by node rank. `number` counts the attempts from 0."""
         self._nodes = nodes
@@ -86,6 +88,9 @@ class RunningAttempt:
         self._number = number
         self._may_restart = may_restart
         self._has_spare = has_spare
+        self._variables = variables
+        self._watches_imports = watches_imports
+        self._imports: set[tuple[str, bool]] = set()  # what the agents have been told
         self._result = AttemptResult()
         self._phase = AttemptPhase.STARTING
         self._deadline = math.inf  # of the phase
@@ -114,6 +119,9 @@ class RunningAttempt:
             cause = self._result.cause
             last_words = "" if cause.rank is None else self._output.last_words(cause.rank)
             self._result.why = explain(cause, last_words)
+            self._result.marks = self._watcher.marks(cause.rank or 0)
+        self._result.has_saved = self._watcher.has_saved_itself
+        self._result.has_stepped = self._watcher.clock.has_stepped
         return self._result
 
     @property
@@ -153,9 +161,11 @@ class RunningAttempt:
             "MASTER_ADDR": facts[0].address,
             "MASTER_PORT": str(self._port),
             "NODEWISE_RUN_RESTARTS": str(self._number),
+            **self._variables,
         }
         agents = [node.number for node in self._active]
-        self._nodes.order(protocol.Start(agents, [ready.count for ready in facts], env))
+        counts = [ready.count for ready in facts]
+        self._nodes.order(protocol.Start(agents, counts, env, self._watcher.limit, self._watches_imports))
 
     def _heed_interruptions(self) -> None:
         signals = self._interruptions.signals
@@ -307,6 +317,10 @@ class RunningAttempt:
                 self._ranks[rank].has_joined = True
             case rank_messages.Milestone(what, step):
                 self._watcher.hear_news(what, step)
+                self._result.hear_news(what, step)
+            case rank_messages.Importing(module, is_safe) if (module, is_safe) not in self._imports:
+                self._imports.add((module, is_safe))
+                self._nodes.order(protocol.WarmUp(module, is_safe))
             case rank_messages.Returned(value):
                 self._result.values[rank] = value
             case rank_messages.Raised() if self._phase is not AttemptPhase.FORCED:
@@ -314,6 +328,9 @@ class RunningAttempt:
                 death.trace = message.trace
                 death.is_victim = message.is_victim
                 death.is_nodes_fault = message.is_nodes_fault
+                death.counters = message.counters
+                death.is_divergence = message.is_divergence
+                death.why_final = message.why_final
                 death.error = message.error or death.error
                 self._blame_for_timeout(death)
 

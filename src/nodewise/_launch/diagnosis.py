@@ -31,6 +31,9 @@ class Death:
     )
     node: str = ""  # as the allocation names it. It is empty for a stall that points to no one node.
     is_nodes_fault: bool = False  # The rank has found its node unfit, as when torch cannot use its GPUs.
+    counters: str | None = None  # of the script's loops. It is None unless the rank has reported its error.
+    is_divergence: bool = False
+    why_final: str | None = None  # why a restart cannot help
 
     @property
     def status(self) -> int:

@@ -4,10 +4,12 @@ import contextlib
 import os
 import secrets
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
+from dataclasses import replace
 
 from .._base.debug import debug
 from .._base.errors import BadValue, NodewiseError
@@ -17,14 +19,15 @@ from .._base.text import listed, warn
 from .._base.variables import text
 from .._jobs import record
 from .._placement.detect import detect, is_in_step_shell
-from .._recovery import hosts, requeue
+from .._recovery import hosts, requeue, restarts, saves
 from .._recovery.background import in_background
 from .._recovery.decision import Cause, Ending, Reserves, decide
 from .._recovery.spares import NodeLayout
 from .._schedulers import current
 from .._schedulers.protocols import Allocation
 from .._watch import stack_requests
-from .._watch.watcher import Watcher, stall_limit
+from .._watch.limits import stall_limit
+from .._watch.watcher import Watcher
 from .agent import bootstrap
 from .agent.protocol import Setup
 from .attempt import Interruptions, RunningAttempt
@@ -45,11 +48,11 @@ def run(launch: Launch) -> int:
         result = launcher.run()
         if result.interrupted_by:
             return 128 + result.interrupted_by
-        if not result.deaths:
-            if result.stopped_by and not result.hosts:
-                return 128 + result.stopped_by
-            return result.unfinished
-        if result.stopped_in_order:
+        if result.stopped_by and not result.hosts and not result.deaths:
+            return 128 + result.stopped_by
+        if result.stopped_in_order or not result.deaths:
+            if result.unfinished == UNFINISHED and not result.has_asked:
+                requeue.request_for_status_75()
             return result.unfinished
         if result.stopped_by and result.was_ended_by_stop_signal:
             warn(f"the job was ended by {signal_name(result.stopped_by)}.")
@@ -84,6 +87,9 @@ class Launcher:
         self._output = RankOutput(launch.log_dir, signals)
         self._id = secrets.token_hex(8)
         self._failure: Ending | None = None  # of the last attempt
+        self._earlier = restarts.earlier()
+        self._may_be_warm = bool(launch.restarts or launch.spares) and not launch.preload
+        self._may_be_warm &= sys.platform == "linux"  # Elsewhere an agent cannot adopt ranks.
 
     def run(self) -> AttemptResult:
         """Run until an attempt does not fail, or may not be repeated. Returns what came of the last."""
@@ -118,7 +124,11 @@ class Launcher:
         if self._failure is None:
             return False
         lost = self._failure.lost if self._allocation else []  # Pretend nodes are not the scheduler's.
-        return requeue.request(self._failure.cause, lost=lost) is requeue.RequeueOutcome.REQUEUED
+        if lost or self._failure.cause is Cause.HUNG_AT_WARNING:
+            outcome = requeue.request(self._failure.cause, lost=lost)
+        else:
+            outcome = requeue.request_after(replace(self._failure, lost=()))
+        return outcome is requeue.RequeueOutcome.REQUEUED
 
     def _first_layout(self) -> NodeLayout:
         """An earlier launch or map of this job may have lost nodes. Doing without those costs no restart."""
@@ -129,13 +139,14 @@ class Launcher:
         spares = [name for name in self._names[working:] if name in living]
         if not lost:
             return NodeLayout(active, spares, {}, [])
-        reserves = Reserves(active, spares, restarts=1, min_nodes=self._launch.min_nodes or 1)
+        reserves = Reserves(active, spares, restarts=1, min_nodes=self._launch.min_nodes)
         decision = decide(Ending(Cause.NODE_LOST, lost=lost), reserves)
         assert decision.layout
         how = ", ".join(decision.layout.changes()) or "with fewer spares"
-        warn(f"this job has lost {listed(lost)}, so it starts {how}.")
         if decision.is_restart:
+            warn(f"this job has lost {listed(lost)}, so it starts {how}.")
             return decision.layout
+        warn(f"this job has lost {listed(lost)}.")
         if decision.why_no_restart:
             warn(decision.why_no_restart)
         requeue.request(Cause.NODE_LOST, lost=lost)
@@ -152,6 +163,8 @@ class Launcher:
             number=state.restarts,
             may_restart=state.restarts < self._launch.restarts,
             has_spare=bool(state.layout.spares),
+            variables={restarts.VARIABLE: str(self._earlier)} if self._earlier else {},
+            watches_imports=self._may_be_warm,
         )
         result = attempt.run()
         fates = nodes.fates()
@@ -166,17 +179,24 @@ class Launcher:
         if not result.has_failed:
             return None
         fates = nodes.fates()
+        result.stamp = saves.stamp()
+        if state.restarts and not result.has_stepped and result.cause.code != -signal.SIGKILL:
+            self._may_be_warm = False  # Some libraries load only if they come before torch.
         self._failure = ending_of(result, state.layout.active, fates)
         decision, plan = plan_restart(self._launch, state, result, fates)
         debug(f"after attempt {state.restarts}, {self._failure.cause.name}: {decision.action.name}")
         if decision.why_no_restart:
             warn(decision.why_no_restart)
+        if self._allocation:
+            replaced = plan.state.layout.replaced if plan else {}
+            hosts.remember_to_avoid([*replaced, *self._failure.lost])
         if plan and plan.may_be_cut_off and self._allocation and not self._job_goes_on(nodes):
             return None
         return plan
 
     def _restart(self, plan: RestartPlan, nodes: Nodes) -> None:
         warn(plan.announcement)
+        restarts.note(plan.state.restarts)
         if plan.needs_new_agents or not nodes.can_go_on():
             layout = plan.state.layout
             nodes.start([*layout.active, *layout.spares])

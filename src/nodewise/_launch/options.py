@@ -7,7 +7,7 @@ from pathlib import Path
 from .._base import sockets
 from .._base.errors import BadValue
 from .._base.text import counted
-from .._watch.watcher import stall_limit
+from .._watch.limits import stall_limit
 
 MOST_RANKS = 1024  # on one machine
 
@@ -20,7 +20,7 @@ class Launch:
     restarts: int = 0
     spares: int = 0
     min_nodes: int | None = None
-    stall_after: float | None = None
+    stall_after: float | None = None  # infinity for `off`
     preload: Sequence[str] = ()
     log_dir: Path | None = None
     call: str | None = None  # for nw.spawn

@@ -33,6 +33,23 @@ class AttemptResult:
     was_aborted: bool = False  # The step could not be started on every node.
     stopped_by: int | None = None  # a stop signal, which the ranks may heed in their own time
     interrupted_by: int | None = None  # a signal that ends the job at once, such as that of Ctrl-C
+    has_asked: bool = False  # The ranks have called `nw.requeue`.
+    # How far the attempt has come.
+    resumed: int | None = None  # the step
+    saved: int | None = None  # the last step
+    has_saved: bool = False  # also in a way that has no step, as a map does
+    stamp: object = None  # of the folder of `nodewise submit --checkpoints`
+    marks: int = 0  # of the rank that is the first cause
+    has_stepped: bool = False
+
+    def hear_news(self, what: str, step: int) -> None:
+        """What rank 0's `progress.listen` has heard."""
+        if what == "resumed":
+            self.resumed = step
+        elif what == "saved":
+            self.saved = step
+        elif what == "unfinished":
+            self.has_asked = True
 
     @property
     def cause(self) -> Death:
@@ -48,7 +65,9 @@ class AttemptResult:
         """A requeue ends the job while its last ranks are leaving, and that is no failure."""
         if not self.unfinished:
             return False
-        return not self.deaths or (self.stopped_by is not None and not self.cause.error)
+        if not self.deaths or self.cause.is_victim:
+            return True
+        return self.stopped_by is not None and not self.cause.error
 
     @property
     def was_ended_by_stop_signal(self) -> bool:
@@ -78,4 +97,11 @@ def ending_of(result: AttemptResult, active: list[str], fates: Fates) -> Ending:
         cause = Cause.NODE_LOST
     else:
         cause = Cause.NODE_FAILED
-    return Ending(cause, stop_signal=result.stopped_by, lost=lost, broken=broken, blamed=first.node or None)
+    return Ending(
+        cause,
+        stop_signal=result.stopped_by,
+        lost=lost,
+        broken=broken,
+        blamed=first.node or None,
+        why_final=next((death.why_final for death in result.deaths if death.why_final), None),
+    )

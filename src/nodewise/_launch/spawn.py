@@ -3,9 +3,9 @@
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from .._base.arguments import optional_seconds, whole_number
+from .._base.arguments import whole_number
 from .._base.errors import BadValue, NodewiseError, RankLost
 from .._base.exit_hooks import UNFINISHED
 from .._base.processes import STOP_SIGNALS
@@ -13,6 +13,7 @@ from .._base.text import warn
 from .._collective import identity, session
 from .._collective.alone import is_alone
 from .._schedulers import current
+from .._watch import limits
 from .._watch.progress import paused
 from .agent import spawned
 from .agent.bootstrap import SPAWNED
@@ -31,7 +32,7 @@ def spawn(
     restarts: int = 0,
     spares: int = 0,
     min_nodes: int | None = None,
-    stall_after: float | None = None,
+    stall_after: float | Literal["off"] | None = None,
 ) -> list[T]:
     """Run `fn(*args)` on every rank, and return their values in rank order, or raise the first cause.
 
@@ -46,7 +47,7 @@ def spawn(
     restarts = whole_number(restarts, "restarts", 0)
     spares = whole_number(spares, "spares", 0)
     min_nodes = None if min_nodes is None else whole_number(min_nodes, "min_nodes", 1)
-    stall_after = optional_seconds(stall_after, "stall_after", positive=True)
+    limit = limits.check(stall_after, "stall_after")
     if not callable(fn):
         raise BadValue(
             f"nw.spawn was given {fn!r}, which is not a function. Write nw.spawn(fn, *args, per_node=N)."
@@ -66,7 +67,7 @@ def spawn(
         restarts,
         spares,
         min_nodes,
-        stall_after,
+        limit,
         call=spawned.dump_call(fn, args),
     )
     allocation = current.allocation() if simulate_nodes == 1 and not is_alone() else None

@@ -68,7 +68,7 @@ def request(
 def request_after(failure: Ending, *, is_script: bool = False) -> RequeueOutcome:
     """`request` for an attempt that has failed. This finds out whether the job has saved, and how much time is left."""
     job = batch_job()
-    if job is None:
+    if job is None or _is_task():
         return RequeueOutcome.REFUSED
     ending = replace(failure, has_progressed=saves.has_saved())
     if ending.has_progressed and not calls_for_requeue(ending):
@@ -81,10 +81,17 @@ def request_after(failure: Ending, *, is_script: bool = False) -> RequeueOutcome
 def request_for_status_75(*, is_script: bool = False) -> RequeueOutcome:
     """That status asks for a requeue. A job whose saves cannot be seen is taken at its word that it has made some."""
     job = batch_job()
-    if job is None:
+    if (
+        job is None or _is_task() or (has_our_script(job) and not is_script)
+    ):  # That script sees the status too.
         return RequeueOutcome.REFUSED
     has_progressed = saves.has_saved() or not _would_show_saves(job)
     return request(Cause.UNFINISHED, progressed=has_progressed, is_script=is_script)
+
+
+def _is_task() -> bool:
+    """The caller of a map speaks for the job, and not a launcher in one of its tasks."""
+    return bool(os.environ.get("NODEWISE_TASK"))
 
 
 def _would_show_saves(job: OwnJob) -> bool:

@@ -38,15 +38,22 @@ class Stamp(NamedTuple):
 @dataclass
 class _Seen:
     has_saved: bool = False
+    has_told: bool = False
 
 
 _seen = per_process(_Seen())
 
 
+def remember() -> None:
+    """The job has saved something new. Only this process learns of it."""
+    _seen.has_saved = True
+
+
 def note() -> None:
-    """The job has saved something new. Only the first call of a process does anything."""
-    if not _seen.has_saved:
-        _seen.has_saved = True
+    """`remember`, and tell the job's other processes. Only the first call of a process does that."""
+    remember()
+    if not _seen.has_told:
+        _seen.has_told = True
         if record.own_folder():
             notes.write_soon(lambda: notes.leave(_own_note()))
 

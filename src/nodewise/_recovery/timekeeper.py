@@ -46,6 +46,7 @@ def see_save() -> None:
         if job and not (requeue.has_our_script(job) and saves.is_noted()):
             keep()
 
+    saves.remember()
     with swallow(RuntimeError):  # Python may be exiting, and then starts no thread.
         in_background("nodewise-timekeeper", note_and_keep)
 

@@ -168,12 +168,29 @@ def _note(number: int, frame: FrameType | None) -> None:
             previous(number, frame)
         finally:
             _chaining.discard(number)
-    if number == signal.SIGTERM and previous == signal.SIG_DFL and _is_unheeded():
+    if number != signal.SIGTERM or previous != signal.SIG_DFL:
+        return
+    if not threading.main_thread().is_alive():
+        # The script has ended, so nobody will ask. Python may start no thread now.
+        signal.signal(signal.SIGALRM, _end_unless_saving)
+        signal.setitimer(signal.ITIMER_REAL, _TIME_TO_ASK)
+    elif _is_unheeded():
         if _state.has_waited:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         with swallow(RuntimeError):  # Python may be exiting, and then starts no thread.
             in_background("nodewise-sigterm", _end_unless_asked)
+
+
+def _end_unless_saving(*_: object) -> None:
+    own = progress.own()
+    if own.pauses or own.state == progress.OTHERS:
+        signal.setitimer(signal.ITIMER_REAL, _TIME_TO_ASK)
+        return
+    if _state.settle:
+        _state.settle()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _is_unheeded() -> bool:

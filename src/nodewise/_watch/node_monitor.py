@@ -12,7 +12,8 @@ import msgspec
 
 from .._base import stacks
 from .._base.debug import swallow
-from . import board
+from . import board, effort
+from .limits import idle_limit
 
 _DUMP_WITHIN = 1.0  # seconds. A dump that does not look whole by then is reported as it is.
 _PAUSE_DURING_DUMPS = 0.02
@@ -27,6 +28,7 @@ class NodeReport(msgspec.Struct, array_like=True):
 class _WatchedRank(NamedTuple):
     pid: int
     board: int
+    efforts: effort.Efforts
 
 
 def report_period(world_size: int) -> float:
@@ -35,7 +37,10 @@ def report_period(world_size: int) -> float:
 
 
 class NodeMonitor:
-    def __init__(self, world_size: int) -> None:
+    def __init__(self, world_size: int, limit: float | None = None) -> None:
+        """`limit` is the job's `stall_limit`."""
+        self._limit = idle_limit(limit)
+        self._meter = effort.Meter(self._limit)
         self._period = report_period(world_size)
         self._ranks: dict[int, _WatchedRank] = {}
         self._reported_at = 0.0
@@ -49,7 +54,7 @@ class NodeMonitor:
 
     def add(self, rank: int, pid: int, its_board: int) -> None:
         """Watch a rank. The board's descriptor is this object's to close."""
-        self._ranks[rank] = _WatchedRank(pid, its_board)
+        self._ranks[rank] = _WatchedRank(pid, its_board, effort.Efforts(self._limit))
 
     def remove(self, rank: int) -> NodeReport:
         """Forget a rank that has ended. Returns its last counters."""
@@ -82,10 +87,18 @@ class NodeMonitor:
         if not found and now - self._reported_at < self._period:
             return None
         self._reported_at = now
+        self._measure()
         return NodeReport(self.samples(), found)
 
     def samples(self) -> list[tuple[int, list[float]]]:
         return [(rank, _sample(watched)) for rank, watched in self._ranks.items()]
+
+    def _measure(self) -> None:
+        seconds = self._meter.take_turn() if self._ranks and not self._asked else 0
+        if seconds:
+            usages = effort.measure({rank: watched.pid for rank, watched in self._ranks.items()})
+            for rank, watched in self._ranks.items():
+                watched.efforts.update(usages[rank], board.read_counters(watched.board), seconds)
 
     def _take_stacks(self, is_overdue: bool) -> list[tuple[int, str]]:
         found = []
@@ -93,12 +106,13 @@ class NodeMonitor:
             dump = board.read_dump(self._ranks[rank].board)
             if is_overdue or stacks.is_whole(dump):
                 self._asked.remove(rank)
+                self._ranks[rank].efforts.discount(len(dump.encode()))
                 found.append((rank, stacks.of_main_thread(dump, started_by=[_AGENT])))
         return found
 
 
 def _sample(watched: _WatchedRank) -> list[float]:
-    sample = board.read_counters(watched.board)
+    sample = board.read_counters(watched.board)._replace(efforts=watched.efforts.count)
     if sample.is_silent:
         sample = sample._replace(is_stopped=float(_is_stopped(watched.pid)))
     return _rounded(sample)

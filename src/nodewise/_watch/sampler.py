@@ -56,7 +56,7 @@ class _Sampler:
                     self._sample(dist.group.WORLD, min(now - before, 3 * _PERIOD))
                 else:
                     progress.put(in_torch=False, is_device_late=False)
-            progress.put(sampled=now)
+            progress.put(sampled=now, sampler_cpu=time.thread_time())
             before = now
 
     def _sample(self, group: Any, seconds: float) -> None:
@@ -70,7 +70,7 @@ class _Sampler:
             self._sample_device(counts, issued, group.size())
         else:
             self._sample_host(counts, issued, seconds)
-        progress.put(completed=completed)
+        progress.put(completed=completed, begun=_begun_on_host())
 
     def _sample_host(self, counts: list[GroupCounts], issued: int, seconds: float) -> None:
         is_waiting = _main_thread_waits(any(count.begun > count.ended for count in counts))
@@ -117,6 +117,17 @@ def _completed(accelerator: Accelerator, counts: list[GroupCounts]) -> int:
     if accelerator.is_asynchronous:  # Such a job's tensors on the CPU go through gloo.
         completed += sum(max(0, count.ended) for count in accelerators.CPU.collective_counts())
     return completed
+
+
+def _begun_on_host() -> int:
+    """gloo's record has no sends and receives, but its groups number them with their collectives."""
+    begun = 0
+    for group in torch_private.process_groups():
+        with swallow(RuntimeError, ValueError):  # Some backends keep no count.
+            accelerator = accelerators.of_group(group)
+            if not accelerator.is_asynchronous:
+                begun += accelerator.collectives_begun(group) or 0
+    return begun
 
 
 def _main_thread_waits(is_pending: bool) -> bool:

@@ -42,15 +42,24 @@ def is_excused(sample: Sample) -> bool:
     return bool(sample.pauses) and not sample.is_stopped
 
 
+def exiting(living: Samples) -> list[int]:
+    """Of ranks whose scripts have all ended, those that hold up the exit. One that relays for others only waits."""
+    return sorted([rank for rank, one in living.items() if one.state != OTHERS] or living)
+
+
 def doing(sample: Sample) -> str:
     if sample.is_stopped:
         return "stopped by a signal or a debugger"
+    if sample.has_finished and not sample.saves:
+        return "on its way out, after the end of its script"
     if sample.is_silent:
         return "holding the GIL, or stuck in the kernel"
     if sample.is_device_late:
         return "its GPU has not finished its work"
     if is_waiting(sample):
         return "waiting in a collective call"
+    if sample.saves:
+        return "saving or resuming"
     return "waiting for data" if sample.state == DATA else "in its own code"
 
 
@@ -63,7 +72,34 @@ def _anyone_waits(samples: Samples, late: set[int]) -> bool:
 
 def moves(sample: Sample) -> float:
     """A number that changes whenever the rank makes progress."""
-    return sample.ticks + sample.completed
+    return sample.ticks + sample.completed + sample.begun
+
+
+def _is_last_work(samples: Samples) -> bool:
+    """Whether some ranks have finished, and the rest work on by themselves. No collective call is due then."""
+    running = [one for one in samples.values() if not one.has_finished]
+    return len(running) < len(samples) and not any(is_waiting(one) or one.is_stopped for one in running)
+
+
+@dataclass
+class IdleClock:
+    """How long no rank has made progress or an effort. It runs from the start of the ranks to their exit."""
+
+    idle: float = 0.0
+    _signs: dict[int, tuple[float, float]] = field(default_factory=dict)
+
+    def update(self, living: Samples, seconds: float) -> None:
+        signs = {rank: (moves(sample), sample.efforts) for rank, sample in living.items()}
+        is_suspended = len(living) > 1 and all(sample.is_stopped for sample in living.values())
+        if signs != self._signs or not living or any(map(_waits_for_outsider, living.values())):
+            self.idle = 0
+        elif not is_suspended:
+            self.idle += seconds
+        self._signs = signs
+
+
+def _waits_for_outsider(sample: Sample) -> bool:
+    return is_excused(sample) and sample.pauses > sample.saves + sample.announced
 
 
 @dataclass
@@ -92,7 +128,8 @@ class StallClock:
         laggards = behind(samples)
         self.behind = [rank for rank in laggards if not is_excused(samples[rank])] or laggards
         is_suspended = len(samples) > 1 and all(sample.is_stopped for sample in samples.values())
-        if self.has_stepped and not is_suspended and not all(is_excused(samples[rank]) for rank in laggards):
+        is_at_work = all(is_excused(samples[rank]) for rank in laggards) or _is_last_work(samples)
+        if self.has_stepped and not is_suspended and not is_at_work:
             self.quiet += seconds
             if _anyone_waits(samples, set(laggards)):
                 self.waited += seconds

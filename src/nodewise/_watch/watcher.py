@@ -9,18 +9,20 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from .._base import variables
 from .._base.debug import debug
 from .._base.text import duration, name_ranks
 from .._base.waiting import AwakeClock
 from .._jobs import record
+from .._recovery import timekeeper
 from .._recovery.background import in_background
 from .._recovery.requeue import seconds_left
-from . import stalls, stragglers
+from . import limits, stalls, stragglers
 from .progress import Sample
 from .recorder import Recorder
 
 _PERIOD = 0.25  # seconds between two judgements
+_IDLE_REPORTED_AFTER = 300.0  # seconds
+_IDLE_AFTER_FAILURE = 120.0  # seconds. The ranks that are left have their own ways to end by then.
 _MOST_NAMED_ALONE = 4  # More ranks than this are named as one list.
 
 # After a stop signal, a job that stands still gets half of the time that is left to come round. All are seconds.
@@ -55,20 +57,16 @@ class _StopPhase(enum.Enum):
     SETTLED = enum.auto()  # It has moved on and can stop by itself, or its hang has been reported.
 
 
-def stall_limit(given: float | None = None) -> float:
-    """The seconds without progress after which the ranks are ended. The default is that they never are."""
-    if given is not None:
-        return given
-    return variables.seconds("NODEWISE_STALL_AFTER", math.inf)
-
-
 class Watcher:
     def __init__(
-        self, limit: float, writer: record.Writer, restart: int, say: Callable[[str], object]
+        self, limit: float | None, writer: record.Writer, restart: int, say: Callable[[str], object]
     ) -> None:
         self.samples: dict[int, Sample] = {}  # of the ranks that run, for the job's monitor to fill
         self.clock = stalls.StallClock()
-        self._limit = limit
+        self._idle = stalls.IdleClock()
+        self.limit = limit
+        self._expects_progress = True
+        self._least_idle = 0.0
         self._say = say
         self._recorder = Recorder(writer, restart)
         self._stragglers = stragglers.Stragglers()
@@ -101,6 +99,21 @@ class Watcher:
     def add_event(self, kind: str, message: str, rank: int | None = None, host: str | None = None) -> None:
         self._recorder.add_event(record.event(kind, message, rank, host))
 
+    def expect_no_progress(self, *, has_failed: bool) -> None:
+        """The ranks are on their way out. From now on, only idleness is a hang."""
+        self._expects_progress = False
+        if has_failed:
+            self._least_idle = _IDLE_AFTER_FAILURE
+
+    @property
+    def has_saved_itself(self) -> bool:
+        """Whether this attempt has."""
+        return any(sample.has_saved for sample in self._latest.values())
+
+    def marks(self, rank: int) -> int:
+        """How far a rank has come in this attempt."""
+        return int(self._latest.get(rank, Sample()).marks)
+
     def warn_of_the_end(self) -> None:
         """The job has had a stop signal."""
         if self._phase is _StopPhase.UNWARNED:
@@ -124,9 +137,10 @@ class Watcher:
             return None
         if now - self._moved_at > 2 * _PERIOD and any(map(stalls.is_waiting, self.samples.values())):
             self._last_wait = _Wait(self._moved_at, now, self.clock.behind)
-        if self.clock.behind and self.clock.quiet:
-            return self._verdict(now)
-        return None
+        stall = None
+        if self._expects_progress and self.clock.behind and self.clock.quiet:
+            stall = self._verdict(now)
+        return stall or self._verdict_on_idleness()
 
     def announce(self, stall: Stall, stacks: str) -> Stall:
         """Say it and record it. Returns it with the whole line as its message."""
@@ -167,7 +181,12 @@ class Watcher:
 
     def _follow(self, passed: float) -> None:
         self._latest |= self.samples
+        self._idle.update(self.samples, passed)
+        if not self._expects_progress:
+            passed = 0
         self.clock.update(self._latest, passed)
+        if self.has_saved_itself:
+            timekeeper.see_save()
         if not self.clock.has_stepped:
             return
         self._recorder.follow(self._latest, self.clock.has_moved)
@@ -189,24 +208,53 @@ class Watcher:
 
     def _verdict(self, now: float) -> Stall | None:
         """What follows now that the job stands still."""
-        is_over_limit = self.clock.quiet >= self._limit
+        is_over_limit = self.limit is not None and self.clock.quiet >= self.limit
         if self._phase is _StopPhase.WARNED and (is_over_limit or self._cannot_heed_warning(now)):
             self._phase = _StopPhase.SETTLED
             if self._has_saved():
                 return self._stall("It was asked to stop, and cannot.", is_fatal=True, wants_requeue=True)
             return self._stall("It was asked to stop, and has saved nothing new.")
         if is_over_limit:
-            return self._stall(f"The limit is {self._limit:g} s.", is_fatal=True)
+            return self._stall(self._outlook(), is_fatal=True)
         if self._is_reported or not self.clock.is_unusual(self.clock.waited):
             return None
-        if self._limit == math.inf:
-            return self._stall("Nothing is ended unless you set --stall-after or NODEWISE_STALL_AFTER.")
-        return self._stall(f"The limit is {self._limit:g} s.")
+        return self._stall(self._outlook())
+
+    def _verdict_on_idleness(self) -> Stall | None:
+        """This also holds where no progress is due: before the first step, in a save, and at exit."""
+        idle = self._idle.idle
+        if not idle:
+            return None
+        limit = max(limits.idle_limit(self.limit), self._least_idle)
+        if any(sample.announced for sample in self.samples.values()):
+            limit = max(limit, limits.IDLE_BY_DEFAULT)
+        is_fatal = idle >= limit and self.limit != math.inf
+        # Under a longer limit, efforts are counted too seldom to tell so soon.
+        is_news = not self._is_reported and idle >= max(_IDLE_REPORTED_AFTER, limit / 6)
+        if not (is_fatal or is_news):
+            return None
+        self._is_reported = True
+        ending = "Nothing is ended." if self.limit == math.inf else f"The limit is {limit:g} s."
+        if self.limit is None:
+            ending += " --stall-after or NODEWISE_STALL_AFTER sets another, and off ends nothing."
+        message = (
+            f"the job has made no progress, and used no CPU, device or disk, for {duration(idle)}. {ending}"
+        )
+        ranks = self.clock.behind or stalls.exiting(self.samples)
+        is_warned = self._phase is _StopPhase.WARNED
+        return Stall(ranks, message, is_fatal, wants_requeue=is_fatal and is_warned and self._has_saved())
+
+    def _outlook(self) -> str:
+        if self.limit is None:
+            return (
+                "It is ended after 30 minutes with no use of a CPU, a device or a disk, or by --stall-after."
+            )
+        if self.limit == math.inf:
+            return "Nothing is ended."
+        return f"The limit is {self.limit:g} s."
 
     def _has_saved(self) -> bool:
-        if any(sample.has_saved for sample in self._latest.values()):
-            return True
-        return self._recorder.saved_before_a_restart
+        return self.has_saved_itself or self._recorder.saved_before_a_restart
 
     def _cannot_heed_warning(self, now: float) -> bool:
         since_warning = now - self._warned_at

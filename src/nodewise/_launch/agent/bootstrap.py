@@ -5,21 +5,28 @@ import faulthandler
 import importlib.util
 import io
 import os
+import re
 import signal
 import sys
+import traceback
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from ..._base import exit_hooks
 from ..._base.debug import swallow
-from ..._base.errors import NodeFault, RankLost
+from ..._base.errors import Diverged, NodeFault, RankLost
 from ..._collective import identity
 from ..._watch import board, progress
-from .rank_messages import Joining, Milestone, Raised, Returned, send
+from .early_imports import ImportWatch
+from .rank_messages import Importing, Joining, Milestone, Raised, Returned, send
 
 STACKS = signal.SIGQUIT  # It asks the launcher for the ranks' stacks.
 SPAWNED = "--spawned"  # in place of a script
+WATCH_IMPORTS = "NODEWISE_RUN_IMPORTS"
+
+_COUNTER = re.compile(r"(?!.*(start|first|resum))(.*(step|iter|epoch|idx|index).*|i|it)", re.IGNORECASE)
 
 
 def search_folder(command: list[str]) -> str:
@@ -40,7 +47,12 @@ def is_runnable(script: str) -> bool:
     return False
 
 
-def main(command: list[str]) -> None:
+def execute(command: list[str], env: dict[str, str]) -> NoReturn:
+    os.execve(sys.executable, [sys.executable, "-P", "-m", __name__, *command], env)
+
+
+def main(command: list[str], warm: Callable[[ImportWatch], object] = lambda _: None) -> None:
+    """`warm` is for a rank that has torch already."""
     channel, own_board, *call_file = map(int, os.environ.pop("NODEWISE_RUN_REPORT").split())
     os.set_inheritable(channel, False)
     board.adopt(own_board)
@@ -57,6 +69,8 @@ def main(command: list[str]) -> None:
     vars(module)["__builtins__"] = builtins
     if search_folder(command) not in sys.path[:1]:
         sys.path.insert(0, search_folder(command))
+    if os.environ.pop(WATCH_IMPORTS, ""):
+        warm(ImportWatch(lambda module, is_safe: send(channel, Importing(module, is_safe))))
     own_pid = os.getpid()
     try:
         if command[0] == SPAWNED:
@@ -122,8 +136,24 @@ def _report_error(channel: int, error: BaseException) -> None:
     else:
         is_nodes_fault = not is_victim and any(isinstance(link, NodeFault) for link in chain)
         raised = Raised(trace_of(error), is_victim, dump_error(error, rank), is_nodes_fault)
+    raised.counters = _counters(error)
+    for link in chain:
+        if isinstance(link, Diverged):
+            raised.is_divergence = True
+            raised.why_final = raised.why_final or getattr(link, "why_final", None)
     with swallow(OSError):
         send(channel, raised)
+
+
+def _counters(error: BaseException) -> str:
+    """They tell two failures apart where the script keeps its own checkpoints, which we cannot see."""
+    found = []
+    with swallow(Exception):
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            for name, value in list(frame.f_locals.items()):
+                if type(value) is int and _COUNTER.fullmatch(name):
+                    found.append(f"{name}={value:x}")
+    return " ".join(found)
 
 
 if __name__ == "__main__":

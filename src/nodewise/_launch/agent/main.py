@@ -18,6 +18,7 @@ from ..._schedulers import current
 from ..._watch import board
 from ..._watch.node_monitor import NodeMonitor
 from . import bootstrap, node, protocol
+from .fork_server import ForkServer
 from .gpu_memory import GpuMemory
 
 _STREAMS: tuple[protocol.Stream, ...] = "out", "err", "report"
@@ -65,6 +66,7 @@ class Agent:
         self._reaper = Reaper()
         self._monitor = NodeMonitor(0)  # Its reports are the agent's heartbeat, even when there are no ranks.
         self._gpu_memory = GpuMemory([])
+        self._fork_server = ForkServer(command[0])
 
     def run(self) -> None:
         os.set_blocking(self._wake, False)
@@ -94,6 +96,7 @@ class Agent:
             self._report()
 
     def _report(self) -> None:
+        self._fork_server.is_ready(0)
         missing = self._gpu_memory.look()
         if missing is not None:
             self._send(protocol.MemoryBack(missing))
@@ -103,7 +106,7 @@ class Agent:
 
     def finish(self, problem: str | None, *, orphaned: bool = False) -> NoReturn:
         try:
-            self._end_ranks()
+            self._end_ranks(spare=None)
             if orphaned and self._options.simulated > 1:
                 node.remove_pretend_disk()
             self._drain(None)
@@ -111,16 +114,16 @@ class Agent:
         finally:
             os._exit(0)  # The exit handlers of preloaded modules are the ranks' to run.
 
-    def _end_ranks(self) -> None:
+    def _end_ranks(self, spare: int | None) -> None:
         for pid in self._ranks:
             os.kill(pid, signal.SIGKILL)
             self._reaper.forget(pid)
         self._reaper.close()
-        end_descendants()
+        end_descendants(spare=spare)
 
     def _clear_up(self) -> None:
         """After an attempt's last rank, leave nothing that could get in the way of the next."""
-        self._end_ranks()
+        self._end_ranks(spare=self._fork_server.pid)
         self._drain(None)
         for fd in list(self._pipes):
             self._close(fd)
@@ -156,6 +159,8 @@ class Agent:
             # Between attempts, SIGTERM is what was left of ending the last one.
             case protocol.Signal(number, ranks) if self._ranks or number != signal.SIGTERM:
                 self._signal(number, ranks)
+            case protocol.WarmUp(module, is_safe):
+                self._fork_server.hear(module, is_safe)
             case protocol.WantStacks():
                 self._monitor.ask_for_stacks()
             case protocol.AwaitMemory():
@@ -239,18 +244,43 @@ class Agent:
 
     def _start(self, plan: protocol.Start) -> None:
         index = plan.agents.index(self._number)
-        self._monitor = NodeMonitor(sum(plan.counts))
-        for rank, env in node.rank_environments({**self._setup.env, **plan.env}, plan.counts, index):
-            self._fork_rank(rank, env)
+        self._monitor = NodeMonitor(sum(plan.counts), plan.limit)
+        common = {**self._setup.env, **plan.env}
+        if plan.watches_imports:
+            common[bootstrap.WATCH_IMPORTS] = "1"
+        is_warm = plan.watches_imports and self._fork_server.is_ready()
+        for rank, env in node.rank_environments(common, plan.counts, index):
+            self._start_rank(rank, env, is_warm)
         self._held = {(pid, number) for _, number in self._held for pid in self._ranks}
 
-    def _fork_rank(self, rank: int, env: dict[str, str]) -> None:
+    def _start_rank(self, rank: int, env: dict[str, str], is_warm: bool) -> None:
         pipes = {stream: _Pipe(*os.pipe()) for stream in _STREAMS}
         its_board = board.create()
         call = node.call_file(self._setup.call) if self._setup.call else None
         passed = [pipes["report"].write, its_board]  # in the order that `bootstrap` reads them
         if call is not None:
             passed.append(call)
+        pid = None
+        if is_warm:
+            stdin = self._options.stdin if rank == 0 else None
+            streams = [stdin or 0, pipes["out"].write, pipes["err"].write]
+            pid = self._fork_server.fork(self.command, env, streams, passed)
+        if pid is None:
+            pid = self._fork_rank(rank, env, pipes, passed)
+        self._ranks[pid] = rank
+        self._reaper.watch(pid)
+        self._monitor.add(rank, pid, its_board)
+        if call is not None:
+            os.close(call)
+        for stream, pipe in pipes.items():
+            os.close(pipe.write)
+            os.set_blocking(pipe.read, False)
+            self._pipes[pipe.read] = _Source(rank, stream)
+            self._poll.register(pipe.read, select.POLLIN)
+
+    def _fork_rank(
+        self, rank: int, env: dict[str, str], pipes: dict[protocol.Stream, _Pipe], passed: list[int]
+    ) -> int:
         # Until the child has dropped our handlers, a signal for it would be swallowed.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         pid = os.fork()
@@ -263,16 +293,7 @@ class Agent:
                 os._exit(1)
             raise _Forked
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._ranks[pid] = rank
-        self._reaper.watch(pid)
-        self._monitor.add(rank, pid, its_board)
-        if call is not None:
-            os.close(call)
-        for stream, pipe in pipes.items():
-            os.close(pipe.write)
-            os.set_blocking(pipe.read, False)
-            self._pipes[pipe.read] = _Source(rank, stream)
-            self._poll.register(pipe.read, select.POLLIN)
+        return pid
 
     def _leave_agent(self, rank: int, pipes: dict[protocol.Stream, _Pipe], mask: Any) -> None:
         """In a new child: give up the agent's session, handlers and files, and take the rank's own streams."""
@@ -302,8 +323,7 @@ class Agent:
             os.set_inheritable(fd, True)
         env["NODEWISE_RUN_REPORT"] = " ".join(map(str, passed))
         if not self._options.preload:
-            argv = [sys.executable, "-P", "-m", bootstrap.__name__, *self.command]
-            os.execve(sys.executable, argv, env)
+            bootstrap.execute(self.command, env)
         os.environ.clear()
         os.environ.update(env)
         node.reseed()

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 
 from ..._base import sockets
@@ -24,6 +23,7 @@ from ..._placement.launchers.slurm import step_name
 from ..._schedulers import current
 from ..._schedulers.own_gpus import hide_others_gpus
 from .bootstrap import is_runnable, search_folder
+from .early_imports import import_early
 from .protocol import AgentOptions, Ready
 
 # It is read before any module is preloaded, because one may point the variable at a folder of the user's.
@@ -86,18 +86,13 @@ def _preload(modules: list[str], command: list[str]) -> None:
     sys.path.insert(0, search_folder(command))
     for module in modules:
         try:
-            importlib.import_module(module)
+            problem = import_early(module)
         except ImportError as error:
             raise BadValue(
                 f"--preload {module} failed: {error}. Install it, or leave the option out."
             ) from None
-        # Merely asking torch whether there is a GPU starts the driver.
-        gpu = accelerators.gpu()
-        if threading.active_count() > 1 or gpu.is_in_use() or gpu.driver_is_started():
-            raise BadValue(
-                f"--preload {module} started a thread or CUDA, and neither survives the fork that makes the ranks. "
-                "Leave it out of --preload."
-            )
+        if problem:
+            raise BadValue(f"--preload {module} {problem}. Leave it out of --preload.")
 
 
 def _warm_up() -> None:

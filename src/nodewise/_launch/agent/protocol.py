@@ -51,6 +51,15 @@ class Start(_Message):
     agents: list[int]  # by node rank
     counts: list[int]  # of ranks, on each of them
     env: dict[str, str]
+    limit: float | None = None  # on a hang
+    watches_imports: bool = False  # whether the ranks are to tell what `WarmUp` passes on
+
+
+class WarmUp(_Message):
+    """A rank has imported this module. If that was safe to do sooner, later attempts' ranks may start with it."""
+
+    module: str
+    is_safe: bool
 
 
 class Signal(_Message):
@@ -116,7 +125,7 @@ class Done(_Message):
     problem: str | None
 
 
-ToAgent = Setup | FindPort | Start | Signal | WantStacks | AwaitMemory | Dismiss
+ToAgent = Setup | FindPort | Start | WarmUp | Signal | WantStacks | AwaitMemory | Dismiss
 FromAgent = Hello | Alive | Ready | Port | Wrote | Exited | Signal | Idle | MemoryBack | Done
 
 

@@ -36,9 +36,17 @@ class Raised(_RankMessage):
     is_victim: bool  # The error only follows from another rank's.
     error: str | None = None  # the exception, for nw.spawn
     is_nodes_fault: bool = False
+    counters: str = ""  # what the script's loops had come to
+    is_divergence: bool = False
+    why_final: str | None = None  # A restart cannot help.
 
 
-FromRank = Joining | Milestone | Returned | Raised
+class Importing(_RankMessage):
+    module: str
+    is_safe: bool  # It could have been imported before the script began.
+
+
+FromRank = Joining | Milestone | Returned | Raised | Importing
 
 
 def send(pipe: int, message: FromRank) -> None:

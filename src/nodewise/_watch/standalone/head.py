@@ -16,10 +16,10 @@ from ..._base.debug import debug, swallow
 from ..._base.errors import NodewiseError
 from ..._base.exit_hooks import UNFINISHED
 from ..._base.text import log, name_ranks
-from ..._base.variables import text
+from ..._base.variables import number, text
 from ..._base.waiting import AwakeClock
 from ..._jobs import record
-from ..._recovery import notes, requeue
+from ..._recovery import notes, requeue, restarts
 from ..._recovery.decision import Cause
 from ..._schedulers import current
 from .. import stack_requests
@@ -37,7 +37,8 @@ _MISSING_AFTER = 60.0  # By then every rank's monitor should have spoken.
 
 class _HeadPhase(enum.Enum):
     JUDGING = enum.auto()
-    # A rank has failed, or can no longer be seen. The others would be blamed for waiting, or for tidying up.
+    # A rank has failed, or can no longer be seen. The others would be blamed for waiting, or for tidying up, so
+    # from here on only idleness is a hang.
     RECORDING = enum.auto()
     CLOSED = enum.auto()
 
@@ -54,6 +55,8 @@ class Head:
         self._homes: dict[int, MessageLink] = {}  # for each rank that runs, the link to its monitor
         self._unseen = set(range(len(plan.hosts)))
         self._has_named_unseen = False
+        self._has_lost_sight = False  # of ranks that may still run
+        self._has_ended_ranks = False
         self._checked_at = 0.0
         self._callers_to_come = 2 * (plan.monitors - 1)  # Each has a link and a lifeline.
         self._server: Server | None = None
@@ -62,7 +65,9 @@ class Head:
         self._questions: SimpleQueue[Future[str]] = SimpleQueue()
         self._folder = record.own_folder()
         self._writer = record.Writer(self._folder)
-        restart = max(0, plan.restart_count - record.requeues())
+        earlier = number(os.environ, restarts.VARIABLE) or 0
+        restart = max(0, plan.restart_count - record.requeues() - earlier)
+        restarts.note(restart)
         self._watcher = Watcher(plan.limit, self._writer, restart, self._say)
         self._job = JobMonitor(self._watcher, lambda: self._order(messages.StacksWanted()))
 
@@ -84,16 +89,13 @@ class Head:
             self._admit(self._callers.get())
         while not self._questions.empty():
             self._job.want_stacks(self._questions.get().set_result)
-        if self._phase is _HeadPhase.CLOSED:
-            self._job.deliver_stacks()
-            return
         if self._phase is _HeadPhase.JUDGING and now - self._checked_at >= _CHECK_EVERY:
             self._checked_at = now
             self._heed_warning()
             self._name_unseen(now)
             self._mark_frozen_ranks()
         stall = self._job.look(self._blind_for)
-        if stall and self._phase is _HeadPhase.JUDGING:
+        if stall and not self._has_ended_ranks:
             self._end_job(stall)
 
     # The monitors.
@@ -149,11 +151,13 @@ class Head:
         for rank in ranks:
             del self._homes[rank]
         if ranks:
+            self._has_lost_sight = True
             self._stop_judging(f"the monitor of {name_ranks(sorted(ranks), self._plan.hosts)} is gone")
 
     # The verdicts.
 
     def _stop_judging(self, why: str) -> None:
+        self._watcher.expect_no_progress(has_failed=True)
         if self._phase is _HeadPhase.JUDGING:
             debug(f"the ranks are no longer judged, because {why}")
             self._phase = _HeadPhase.RECORDING
@@ -162,7 +166,7 @@ class Head:
         """How long a node has been out of touch, or a moment if nothing can be judged for another reason."""
         # A job of one that is stopped has been suspended too, as by Ctrl-Z, which does not reach its monitor.
         is_suspended = all(sample.is_stopped for sample in self._watcher.samples.values())
-        if self._phase is not _HeadPhase.JUDGING or self._unseen or is_suspended:
+        if self._has_lost_sight or self._has_ended_ranks or self._unseen or is_suspended:
             return _TICK
         longest = max(map(self._silence, set(self._homes.values()) - self._frozen()), default=0)
         return longest if longest > 2 * report_period(len(self._plan.hosts)) + 1 else 0
@@ -200,6 +204,7 @@ class Head:
             self._watcher.warn_of_the_end()
 
     def _end_job(self, stall: Stall) -> None:
+        self._has_ended_ranks = True
         rank = stall.ranks[0]
         if stall.is_tie:
             self._close_record(record.event("stall", stall.message))
@@ -220,6 +225,7 @@ class Head:
         """Only the first call counts."""
         if self._phase is not _HeadPhase.CLOSED:
             self._phase = _HeadPhase.CLOSED
+            self._watcher.expect_no_progress(has_failed=cause is not None)
             self._watcher.end("failed" if cause else self._outcome, cause)
             self._writer.close()
 

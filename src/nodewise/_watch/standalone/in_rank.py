@@ -5,6 +5,7 @@ import math
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,8 +18,7 @@ from ..._base.processes import python_running
 from ..._base.text import printable, warn
 from ..._jobs import record
 from ..._placement.placement import Placement
-from .. import board, progress
-from ..watcher import stall_limit
+from .. import board, limits, progress
 from . import messages, seating
 from .messages import GREETING, LinkLoop, MessageLink, MonitorMessage, MonitorPlan
 from .seating import Applicant, Seat
@@ -30,6 +30,7 @@ _TIME_FOR_ALL_TO_HEAR = 0.5
 # With no record to keep and no limit, a monitor has nothing to say for half a minute. It then waits this long
 # before it loads, so that a short script pays next to nothing.
 _IDLE_START = 3.0
+_LATEST_START = 60.0  # for the monitor of a job of one, which otherwise waits for the first step
 
 # The shell ends at once, so the monitor is no child that the script might wait for. Signals that are meant for the
 # job reach all its processes, and the monitor inherits that it ignores them.
@@ -70,13 +71,20 @@ def plan_for(
         monitor=seat.monitor,
         monitors=seat.monitors,
         head=seat.head,
-        limit=stall_limit(),
+        limit=_limit(),
         restart_count=placement.restart_count or 0,
         are_ranks_a_step=placement.launcher == "slurm",
         began=time.time(),
         for_ranks=listeners.for_ranks.fileno() if listeners.for_ranks else None,
         for_monitors=for_monitors.fileno() if for_monitors else None,
     )
+
+
+def _limit() -> float | None:
+    """A prompt, a notebook or a terminal is idle whenever its user is, so the default is not for those."""
+    limit = limits.stall_limit()
+    has_user = hasattr(sys, "ps1") or "ipykernel" in sys.modules or os.isatty(0)
+    return math.inf if limit is None and has_user else limit
 
 
 def warn_unwatched(why: object) -> None:
@@ -116,7 +124,7 @@ class WatchedProcess:
             monitors_end, self._monitors_end = self._monitors_end, None
         if monitors_end is None:
             return
-        is_urgent = self._is_recorded or self._plan.limit < math.inf
+        is_urgent = self._is_recorded or limits.is_set(self._plan.limit)
         with monitors_end:
             try:
                 _spawn(self._plan, monitors_end, 0 if is_urgent else _IDLE_START)
@@ -162,8 +170,12 @@ class WatchedProcess:
             self._record_closed.set()
 
     def _run(self) -> None:
+        start_by = time.monotonic() + min(_LATEST_START, limits.idle_limit(self._plan.limit) / 2)
         while not self._link.is_closed:
             self._loop.step(_TICK)
+            own = progress.own()
+            if time.monotonic() > start_by and own.pauses == own.saves + own.announced:
+                self.start_monitor()
             if self._is_finished():
                 progress.finish()
 

@@ -27,7 +27,7 @@ class MonitorPlan(msgspec.Struct):
     monitor: int  # Its number among the job's. The head is in the first.
     monitors: int
     head: tuple[str, int] | None
-    limit: float
+    limit: float | None
     restart_count: int
     are_ranks_a_step: bool  # The scheduler has started them, with no other launcher in between.
     began: float

@@ -88,7 +88,7 @@ class _Monitor:
         self._plan = plan
         self._first_rank = first_rank
         self._loop = LinkLoop()
-        self._node = NodeMonitor(len(plan.hosts))
+        self._node = NodeMonitor(len(plan.hosts), plan.limit)
         self._arriving: set[socket.socket] = set()  # have connected, and have yet to greet
         self._ranks: dict[int, _OwnRank] = {}
         self._head: MessageLink | None = None
