@@ -100,6 +100,8 @@ class Launch:
     def _start(self) -> None:
         script = f"#!/bin/bash\n{shlex.join(self._command())}\necho $? >status\n"
         size = {"nodes": len(self.nodes), "ntasks_per_node": PER_NODE}
+        if self.plan.has_gpus:
+            size["gpus_per_node"] = PER_NODE
         if self.plan.launcher == "slurm":
             with open("log", "a") as log:
                 subprocess.Popen(["bash", "-c", script], stdout=log, stderr=log)

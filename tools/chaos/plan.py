@@ -122,10 +122,17 @@ class Plan:
     def needs_torch(self) -> bool:
         return self.workload in ("save", "resume", "train")
 
+    @property
+    def has_gpus(self) -> bool:
+        """Whether the ranks use the tests' pretend device, on which they block for good when a peer is gone."""
+        return self.needs_torch and sum(divmod(self.seed, len(_TURNS))) % 2 == 0  # in every second lap
+
     def __str__(self) -> str:
         words = [self.workload, self.launcher, self.storage]
         if self.is_left_alone:
             words.append("left-alone")
+        if self.has_gpus:
+            words.append("pretend-gpu")
         if self.spares:
             words.append("spare")
         if self.is_resized:

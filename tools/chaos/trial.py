@@ -17,6 +17,7 @@ import namespaces
 import psutil
 from launch import Launch, Stuck, adopt_environment
 from plan import NODES, PER_NODE, Plan
+from workloads import pretend_device
 
 MINICLUSTER = Path(__file__).resolve().parents[1] / "minicluster"
 _PATIENCE = 15  # a requeued job starts only when Slurm has given its lost node up, after about this long
@@ -38,6 +39,9 @@ def run(plan: Plan, folder: Path) -> int:
     argv = [MINICLUSTER, f"-n{len(plan.cluster)}", f"-c{2 * PER_NODE}"]
     if plan.is_requeued:
         argv += ["-r", f"-t{_PATIENCE}"]
+    if plan.has_gpus:
+        argv += ["-g", str(2 * PER_NODE)]
+        env = pretend_device.plugged_into(env)
     argv += ["sh", "-c", "echo; read _ || :"]
     with (
         tempfile.TemporaryDirectory(prefix="nw") as root,  # short, because Slurm makes sockets in it

@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 import socket
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,10 @@ from plan import ITEMS, NODES, PER_NODE, SAMPLES, plan_of
 
 import nodewise as nw
 
+sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
+import pretend_device
+
+DEVICE = pretend_device.DEVICE
 KEEP = 2
 PIECES = 4
 RANKS = PER_NODE * len(NODES)
@@ -55,6 +60,9 @@ def misbehave(step):
         note("obeyed", rank=place.rank, fault=fault)
         if fault == "crash":
             raise ValueError("an ordered crash")
+        if fault == "hang" and pretend_device.is_plugged_in():
+            DEVICE.hang()  # Its host goes on, and stops on the same line as all others.
+            return
         while True:  # the signal that asks for its stack ends each sleep
             (ctypes.PyDLL(None) if fault == "hold-gil" else time).sleep(500)
 
@@ -131,6 +139,12 @@ def ensure(folder, step):
         assert all(whole), f"{path} is not whole"
 
 
+def join(plan):
+    job = nw.init(watchdog=2)
+    assert job.backend == (DEVICE.backend if plan.has_gpus else "gloo"), job.backend
+    return job
+
+
 class Training:
     """Replicated, sharded and per-rank state, whose every value follows from the step."""
 
@@ -139,8 +153,12 @@ class Training:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.tensor import DTensor, Shard
 
-        self.rank = nw.init(watchdog=2).rank
+        self.rank = join(plan).rank
+        self.has_gpus = plan.has_gpus
         self.parts = [torch.zeros(size) for size in (100_000, 20_000, 20_000, 1000)]
+        if plan.has_gpus:
+            for part in self.parts:
+                DEVICE.place(part)
         sharded = DTensor.from_local(self.parts[2], init_device_mesh("cpu", (RANKS,)), [Shard(0)])
         state = {"first": self.parts[0], "second": self.parts[1], "sharded": sharded}
         # Two copies are promised to outlast one lost disk, not a wiped one and a lost one.
@@ -155,7 +173,10 @@ class Training:
     def save(self, step):
         assert nw.reduce(step, "sum") == step * RANKS, f"a rank is not at step {step}"
         for part, value in zip(self.parts, self.values(step), strict=True):
-            part.fill_(value)
+            if self.has_gpus:
+                DEVICE.launch(partial(part.fill_, value))
+            else:
+                part.fill_(value)
         note("saving", step=step)
         self.checkpoints.save(step)
         self.parts[0].fill_(0.5)  # training goes on while the save does
@@ -215,7 +236,7 @@ def train(plan, folder):
         def __iter__(self):
             yield from torch.randperm(SAMPLES).tolist()
 
-    job = nw.init(watchdog=2)
+    job = join(plan)
     loader = DataLoader(Stream(), 2) if plan.pick % 2 else DataLoader(range(SAMPLES), 2, shuffle=True)
     model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
     weight = torch.nn.init.zeros_(model.weight)
@@ -231,6 +252,8 @@ def train(plan, folder):
         batch = next(batches)
         note("used", rank=job.rank, step=step, samples=batch.tolist())
         model(batch.double()[:, None]).sum().backward()
+        if plan.has_gpus:
+            DEVICE.synchronize()
         weight.data += weight.grad * job.world_size
         weight.grad = None
         if step % 4 == 0:
