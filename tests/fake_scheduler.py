@@ -19,6 +19,7 @@ import threading
 import time
 from dataclasses import dataclass, field, fields
 
+from nodewise._base import sockets
 from nodewise._schedulers import current
 from nodewise._schedulers.errors import SchedulerError, SchedulerMissing, SchedulerSilent
 from nodewise._schedulers.jobs import JobPhase, OwnJob, QueuedJob, phase_of
@@ -216,7 +217,13 @@ class FakeAllocation:
         self.hosts = hosts
         self.cpus = [1] * len(hosts)
 
-    def step(self, command, hosts=None, name=""):
+    def inside(self, container):
+        return self
+
+    def probe(self, host):
+        return sockets.probe(self._scheduler.address(host), self._scheduler.daemon_port())
+
+    def step(self, command, hosts=None, name="", *, is_pool=False):
         chosen = [host for host in self.hosts if host in (hosts or self.hosts)]
         self._scheduler.requests.append(("step", *chosen))
         if any(map(self._scheduler.is_lost, chosen)):

@@ -41,7 +41,14 @@ _PRELUDE = """
 wait_for() { for _ in $(seq 2400); do "$@" && return; sleep 0.05; done; echo "never: $*" >&2; exit 99; }
 """
 
-_SWITCHES = {"users": "-u", "accounting": "-a", "cgroups": "-m", "quick_requeue": "-r", "aliases": "-A"}
+_SWITCHES = {
+    "users": "-u",
+    "accounting": "-a",
+    "cgroups": "-m",
+    "quick_requeue": "-r",
+    "aliases": "-A",
+    "ssh": "-s",
+}
 
 
 def wait_for(condition, limit=120):

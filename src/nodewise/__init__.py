@@ -37,6 +37,7 @@ _HOMES = {
     "prepare": "_training.prepare",
     "reduce": "_training.reduce",
     "Checkpoints": "_checkpoint.api",
+    "Hosts": "_schedulers.hosts",
     "Slurm": "_jobs.slurm",
     "Submission": "_jobs.submission",
     "Executor": "_tasks.executor.api",
@@ -69,6 +70,7 @@ if _TYPE_CHECKING:
     from ._once.once import once as once
     from ._placement.detect import detect as detect
     from ._placement.placement import Placement as Placement
+    from ._schedulers.hosts import Hosts as Hosts
     from ._stopping.requeue import requeue as requeue
     from ._stopping.signals import should_stop as should_stop
     from ._tasks.api import TasksFailed as TasksFailed

@@ -7,9 +7,12 @@ from typing import IO, Any
 import click
 
 from .._base.text import warn
+from .._schedulers.container import container_of
+from .._schedulers.hosts import Hosts
 from .._tasks.options import Options
 from .._tasks.shell.command import run_command
 from .._tasks.shell.map_command import MapRequest, map_command
+from .place import hosts_option, inside_option, python_option
 
 _COUNT = click.IntRange(min=1)
 _NUMBER = click.IntRange(min=0)
@@ -66,6 +69,9 @@ class _Map(click.Command):
     "--slurm", metavar="'SBATCH OPTIONS'", help="Submit worker jobs with these options, and run there."
 )
 @click.option("--slurm-jobs", type=_COUNT, metavar="N", help="Worker jobs at once. The default is 1.")
+@hosts_option
+@inside_option
+@python_option
 @click.option("--log-dir", metavar="FOLDER", help="Keep the commands' standard error here.")
 @click.option("--progress/--no-progress", default=None, help="Report progress on standard error.")
 def command(
@@ -114,17 +120,28 @@ def command(
         strict=options.pop("strict"),
         dry_run=options.pop("dry_run"),
     )
-    engine = _engine(options.pop("slurm"), options.pop("slurm_jobs"))
+    engine = _engine(*map(options.pop, ["slurm", "slurm_jobs", "hosts", "inside", "python"]))
     try:
         map_command(request, Options(run_command, engine=engine, **options))
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _engine(words: str | None, jobs: int | None) -> Any:
+def _engine(
+    words: str | None, jobs: int | None, hosts: str | None, inside: str | None, python: str | None
+) -> Any:
+    if jobs and words is None:
+        raise click.UsageError("--slurm-jobs needs --slurm, with the options of each job.")
+    if hosts is not None and words is not None:
+        raise click.UsageError("--hosts and --slurm each say where the commands run. Give one of them.")
+    if hosts is not None:
+        return Hosts(hosts, inside=inside, python=python)
+    container = container_of(inside, python)
     if words is None:
-        if jobs:
-            raise click.UsageError("--slurm-jobs needs --slurm, with the options of each job.")
+        if container.is_given:
+            raise click.UsageError(
+                "--inside and --python need --hosts or --slurm. Here, put the prefix in the command."
+            )
         return None
     from .._jobs.slurm import Slurm
 
@@ -132,4 +149,6 @@ def _engine(words: str | None, jobs: int | None) -> Any:
         split = shlex.split(words)
     except ValueError as error:
         raise click.UsageError(f"--slurm {words!r} cannot be split into options: {error}.") from None
-    return Slurm.from_words(split, jobs=jobs or 1)
+    slurm = Slurm.from_words(split, jobs=jobs or 1)
+    slurm.container = container
+    return slurm

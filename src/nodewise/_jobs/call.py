@@ -10,6 +10,7 @@ from typing import Any
 
 from .._base import files
 from .._base.errors import BadValue, NodewiseError
+from .._base.import_path import adopted_path
 from .._base.pickling import by_value
 from .._base.remote_errors import RemoteError
 from .._base.sockets import host_name
@@ -57,7 +58,7 @@ def main() -> None:
 
 def _call(folder: Path) -> bytes:
     path, call = pickle.loads((folder / CALL).read_bytes())
-    sys.path[:] = dict.fromkeys(path + sys.path)
+    sys.path[:] = dict.fromkeys(adopted_path(path) + sys.path)
     fn, args, kwargs = pickle.loads(call)
     value = fn(*args, **kwargs)
     try:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.arguments import unusable, whole_number
+from .._schedulers.container import Words, container_of
 from .._schedulers.slurm import sbatch_options
 from .._schedulers.slurm.sbatch_options import JobCpus, names_only
 
@@ -21,12 +22,22 @@ class Slurm:
     """Jobs to submit. A keyword is any long option of sbatch, with underscores. `True` is a bare flag.
 
     Give it to `nw.map` as `engine=`, which keeps up to `jobs` of them at work, or call `submit`. They run the
-    project's code as it is when they are submitted, unless `snapshot` is False.
+    project's code as it is when they are submitted, unless `snapshot` is False. `inside` is a prefix that
+    starts a container for the workers, the ranks or the function, and `python` is the path of Python there.
     """
 
     __module__ = "nodewise"
 
-    def __init__(self, *, jobs: int = 1, snapshot: bool = True, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        jobs: int = 1,
+        snapshot: bool = True,
+        inside: Words | None = None,
+        python: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        self.container = container_of(inside, python)
         self.jobs = whole_number(jobs, "jobs", 1, _MOST_JOBS)
         if not isinstance(snapshot, bool):
             raise unusable("snapshot", snapshot, "True or False")
@@ -51,7 +62,7 @@ class Slurm:
         """
         from .submission import submit
 
-        return submit(self.words, fn, args, kwargs, snapshot=self.snapshot)
+        return submit(self.words, fn, args, kwargs, snapshot=self.snapshot, container=self.container)
 
     def __getstate__(self) -> dict[str, Any]:
         """A map's task may refer to this. With the default, its fingerprint must stay the one that 0.2.0 recorded."""

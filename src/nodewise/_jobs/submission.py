@@ -13,10 +13,12 @@ from .._base.arguments import is_path, optional_seconds, unusable
 from .._base.debug import swallow
 from .._base.errors import BadValue, NodewiseError, TimedOut
 from .._base.home import home
+from .._base.import_path import CALLERS_INSTALLATION, installation
 from .._base.processes import entry_command
 from .._base.text import printable, warn
 from .._base.waiting import Notices, polling
 from .._schedulers import current
+from .._schedulers.container import Container
 from .._schedulers.errors import SchedulerError, SchedulerMissing
 from .._schedulers.jobs import QueuedJob
 from .._schedulers.slurm import sbatch_options
@@ -128,7 +130,13 @@ def job_id(value: object) -> str:
 
 
 def submit(
-    words: Sequence[str], fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, snapshot: bool
+    words: Sequence[str],
+    fn: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    snapshot: bool,
+    container: Container,
 ) -> Submission:
     options = sbatch_options.parse(words)
     folder = None
@@ -141,12 +149,21 @@ def submit(
             raise BadValue(
                 "A function has one result, so it cannot be an array. Use nw.map(..., engine=nw.Slurm(...))."
             )
+        python, *entry = entry_command("submitted-function")
+        start = [*container.prefix, container.python or python]
+        if (
+            getattr(fn, "__module__", "") == "nodewise._launch.spawn"
+        ):  # It stays outside, to start the ranks inside.
+            kwargs = {"inside": container.prefix or None, "python": container.python or None, **kwargs}
+            start = [python]
         folder = _store(call.dumps(fn, args, kwargs))
-        command = [*entry_command("submitted-function"), str(folder)]
+        command = [*start, *entry, str(folder)]
+        if start != [python]:
+            command = ["env", f"{CALLERS_INSTALLATION}={installation()}", *command]
         if not sbatch_options.is_chosen(options, "job-name", os.environ):
             words = [f"--job-name={_name_of(fn, args)}", *words]
     elif _is_command(fn) and not args and not kwargs:
-        command = list(map(os.fsdecode, fn))
+        command = [*container.prefix, *map(os.fsdecode, fn)]
     else:
         raise unusable(
             "fn",

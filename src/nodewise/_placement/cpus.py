@@ -19,7 +19,7 @@ def affinity() -> frozenset[int]:
 
 def cpus_of_step(env: Env = os.environ) -> int | None:
     """What the scheduler gave this process's step, or else its batch script, on this node."""
-    return number(env, "SLURM_CPUS_ON_NODE")
+    return number(env, "SLURM_CPUS_ON_NODE") or number(env, "NODEWISE_NODE_CPUS")
 
 
 def cpus_of_task(env: Env = os.environ) -> int | None:

@@ -22,9 +22,9 @@ def answer_of(host: str) -> Answer:
     return sockets.probe(current.address(host), current.daemon_port())
 
 
-def unreachable(hosts: Sequence[str]) -> set[str]:
+def unreachable(allocation: Allocation, hosts: Sequence[str]) -> set[str]:
     """Those that answer less well than another does. Where all are silent, a firewall is the likelier cause."""
-    return _below_the_best(_answers(hosts))
+    return _below_the_best(_answers(allocation, hosts))
 
 
 def remember_lost(hosts: Collection[str]) -> None:
@@ -56,7 +56,7 @@ def living_hosts(allocation: Allocation) -> list[str]:
     doubtful = _known_lost().intersection(held)
     if not doubtful:
         return held
-    answers = _answers(held)
+    answers = _answers(allocation, held)
     silent = {host for host, answer in answers.items() if answer is Answer.SILENT}
     still_lost = doubtful & (silent | _below_the_best(answers))
     return [host for host in held if host not in still_lost]
@@ -69,9 +69,9 @@ def _known_lost() -> set[str]:
     return set(_seen_lost)
 
 
-def _answers(hosts: Sequence[str]) -> dict[str, Answer]:
+def _answers(allocation: Allocation, hosts: Sequence[str]) -> dict[str, Answer]:
     with ThreadPoolExecutor(_PROBES_AT_ONCE, "nodewise-probe") as pool:
-        return dict(zip(hosts, pool.map(answer_of, hosts), strict=True))
+        return dict(zip(hosts, pool.map(allocation.probe, hosts), strict=True))
 
 
 def _below_the_best(answers: dict[str, Answer]) -> set[str]:

@@ -16,7 +16,7 @@ from typing import NoReturn
 from .._base import sockets
 from .._base.debug import debug, note_swallowed, swallow
 from .._base.errors import NodewiseError
-from .._base.processes import python_running
+from .._base.processes import STOP_SIGNALS, python_running
 from .._base.sockets import Answer
 from .._base.waiting import polling
 from .._schedulers import current
@@ -129,7 +129,16 @@ def main() -> None:
     host, port, turn = sys.argv[1:]
     psutil.wait_procs(psutil.Process().children(), timeout=10)  # They would stay as zombies.
     _outlive((host, int(port)), int(turn))
-    sys.exit(1)
+    sys.exit(os.EX_TEMPFAIL)  # Where hosts can rejoin, this one then does.
+
+
+def stand_by() -> None:
+    """The program of a sentinel beside a container, inside which the scheduler may be out of reach."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    listener = sockets.Endpoint.parse(sys.argv[1].encode())
+    assert listener
+    watch(listener.places(), current.node_number())
 
 
 def _guard(pid: int, places: Sequence[Place], turn: int) -> None:

@@ -5,18 +5,37 @@ environment. Only `address`, `tasks_behind` and those about GPUs may ask the sch
 """
 
 import os
+import socket
+from collections.abc import Sequence
 
-from .._base.variables import Env
+from .._base.variables import Env, text
 from .jobs import OwnJob
+from .local import LocalAllocation
 from .protocols import Allocation, ClusterScheduler, Holdings, Queue
 from .slurm.scheduler import SlurmScheduler
+from .ssh import scheduler as ssh
+from .ssh.allocation import SshAllocation
 
 _SLURM = SlurmScheduler()
+_SSH = ssh.SshScheduler(_SLURM.queue)
 
 
 def scheduler() -> ClusterScheduler:
-    """A second scheduler would be chosen here, by the variables that it sets."""
+    """It is chosen by the variables that it sets. Outside any job it is Slurm, to which jobs are submitted."""
+    if not text(os.environ, "SLURM_JOB_ID") and ssh.is_here(os.environ):
+        return _SSH
     return _SLURM
+
+
+def machines(hosts: Sequence[str]) -> Allocation:
+    """Hosts that the user names, whatever job this process is in."""
+    ssh.check_hosts(hosts)
+    return SshAllocation(list(hosts), [0] * len(hosts))
+
+
+def this_machine() -> Allocation:
+    """For a step that needs only a container."""
+    return LocalAllocation([socket.gethostname()], [0])
 
 
 def own_job(env: Env = os.environ) -> OwnJob | None:

@@ -1,14 +1,21 @@
 """The seam between nodewise and a scheduler. Nothing above this folder knows which scheduler is behind it.
 
-An `Allocation` is a set of hosts to work on, and a `Queue` holds jobs. Machines that are reached by ssh would have
+An `Allocation` is a set of hosts to work on, and a `Queue` holds jobs. Machines that are reached by ssh have
 only the first. A host is always given by the scheduler's own name for it, which need not be a host name.
 """
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
+from .._base.sockets import Answer
 from .._base.variables import Env
+from .container import Container
 from .jobs import OwnJob, QueuedJob
+
+# Variables for a step that `can_refuse`.
+REFUSAL_FILE = "NODEWISE_REFUSAL_FILE"  # a file descriptor, to which it writes why a host is unfit
+SNAPSHOT = "NODEWISE_STEP_SNAPSHOT"  # a folder that must lead each copy's PYTHONPATH
+EDITED_FILE = "NODEWISE_STEP_EDITED"  # With a file's name here, a host that cannot see that folder is unfit.
 
 
 class StepCommand(NamedTuple):
@@ -16,6 +23,11 @@ class StepCommand(NamedTuple):
 
     argv: list[str]
     env: dict[str, str]
+    starter: str = "the step"  # what messages call it
+    can_refuse: bool = False  # It checks each host at the start, and ends if one is unfit.
+    rejoins: bool = False  # A host that is lost and returns gets a new copy, with all the input so far.
+    # If the copies may be unable to reach the scheduler: the start of a command that runs beside each, and can.
+    outside: Sequence[str] = ()
 
 
 class Submitted(NamedTuple):
@@ -40,16 +52,30 @@ class Allocation(Protocol):
 
     @property
     def cpus(self) -> list[int]:
-        """How many each of those hosts has."""
+        """How many each of those hosts has, or 0 if only the host itself knows."""
 
-    def step(self, command: Sequence[str], hosts: Sequence[str] | None = None, name: str = "") -> StepCommand:
+    def inside(self, container: Container) -> "Allocation":
+        """The same hosts, with steps that run in this container."""
+
+    def step(
+        self,
+        command: Sequence[str],
+        hosts: Sequence[str] | None = None,
+        name: str = "",
+        *,
+        is_pool: bool = False,
+    ) -> StepCommand:
         """One process that runs `command` once on each of `hosts`, with all that the allocation has there.
 
         Each copy gets the process's variables and all of its input, and their output is merged by lines. A copy's
         `node_number` is the place of its host among the step's, in the allocation's order. The step outlives a
-        failed copy or a lost host, but ends if a host cannot be reached at the start. SIGTERM ends all copies.
-        A word of `command` may not be a lone colon. Raises if no step can be started from here.
+        failed copy or a lost host, but ends if a host cannot be reached at the start. `command` begins with this
+        process's Python, has no lone colon for a word, and must end when its input does. `is_pool` says that the copies
+        do not depend on each other. Raises if no step can be started from here.
         """
+
+    def probe(self, host: str) -> Answer:
+        """Ask a host itself for a sign of life. This takes seconds if it is off."""
 
     def living_hosts(self) -> list[str]:
         """The hosts that the scheduler has not given up, which can take it minutes. All, if it does not say."""

@@ -62,8 +62,9 @@ def is_by_a_job(mark: str, mark_at_submission: str, submitter: str) -> bool:
 class Copies:
     """A snapshot, as one process sees it."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, *, is_quiet: bool = False) -> None:
         self._place = place
+        self._is_quiet = is_quiet
         self._marks = os.path.join(os.path.dirname(place), WRITTEN)
         self._index = marshal.loads(bytes_in(os.path.join(place, INDEX)) or b"")
         # For each path: its real path, its kind, and its offset and size in CONTENTS.
@@ -126,7 +127,7 @@ class Copies:
     def _mention(self, real: str) -> None:
         """Once, and only in the processes that are likely to have the job's log to themselves."""
         is_one_of_many = os.environ.get("RANK", "0") != "0" or "NODEWISE_TASK" in os.environ
-        if real not in self._mentioned and not is_one_of_many and sys.stderr:
+        if real not in self._mentioned and not is_one_of_many and not self._is_quiet and sys.stderr:
             self._mentioned.add(real)
             print(f"nodewise: {real!r} was edited, and this job uses it as submitted.", file=sys.stderr)
 

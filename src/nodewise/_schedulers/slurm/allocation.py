@@ -1,10 +1,13 @@
 """The Slurm allocation that an sbatch script or a salloc shell may spread work over."""
 
 import functools
+import os
 import re
+import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ..._base import sockets
 from ..._base.debug import debug, swallow
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.text import listed, warn
@@ -12,12 +15,25 @@ from ..._base.variables import Env, number, shown, text
 from ..._placement.detect import detect
 from ..._placement.hostlist import expand_counts, expand_hosts
 from ..._placement.launchers.slurm import step_id
+from ..container import Container
 from ..jobs import JobPhase
+from ..local import LocalAllocation
 from ..protocols import StepCommand
+from ..relay.plan import Carrier, RelayPlan, relayed
+from . import addresses
 from .controller import SlurmError
 from .queue import SlurmQueue
-from .srun import per_node_step
+from .srun import beside_step, per_node_step
 from .variables import own_job
+
+# Slurm gives each node of a step its own values of these.
+_HOST_VARIABLES = (
+    "SLURMD_NODENAME",
+    *(f"SLURM_{name}" for name in ("NODEID", "PROCID", "LOCALID", "CPUS_ON_NODE", "STEPID", "STEP_ID")),
+    *(f"SLURM_STEP_{name}" for name in ("NUM_TASKS", "NUM_NODES", "NODELIST", "TASKS_PER_NODE")),
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+)
 
 
 @dataclass(frozen=True)
@@ -27,11 +43,37 @@ class SlurmAllocation:
     job_id: str
     hosts: list[str]
     cpus: list[int]
+    container: Container = Container()  # noqa: RUF009  (It is a tuple.)
 
-    def step(self, command: Sequence[str], hosts: Sequence[str] | None = None, name: str = "") -> StepCommand:
-        srun, env = per_node_step(self.hosts, list(hosts or self.hosts), name)
+    def inside(self, container: Container) -> "SlurmAllocation":
+        return replace(self, container=container)
+
+    def step(
+        self,
+        command: Sequence[str],
+        hosts: Sequence[str] | None = None,
+        name: str = "",
+        *,
+        is_pool: bool = False,
+    ) -> StepCommand:
+        hosts = list(hosts or self.hosts)
+        # Where there is an srun we use it even for one node, because Slurm sends its warnings only to steps.
+        is_only_here = self.hosts == [text(os.environ, "SLURMD_NODENAME")]
+        if is_only_here and not self.container.step_options and not shutil.which("srun"):
+            return LocalAllocation(self.hosts, self.cpus, self.container).step(command)
+        srun, env = per_node_step(self.hosts, hosts, name)
         debug(f"a step is to run as `{' '.join(srun)} ...`")
-        return StepCommand([*srun, *command], env)
+        if not self.container.is_given:
+            return StepCommand([*srun, *command], env, "srun")
+        carrier = Carrier([*srun, *self.container.step_options], hosts, number_variable="SLURM_NODEID")
+        step = relayed(RelayPlan(list(command), [carrier], self.container, _HOST_VARIABLES), env, "srun")
+        if self.container.prefix or self.container.step_options:
+            return step._replace(outside=beside_step(self.hosts, hosts))
+        return step
+
+    def probe(self, host: str) -> sockets.Answer:
+        """A refusal at slurmd's port shows life too, since a site may use another port."""
+        return sockets.probe(addresses.address(host), addresses.SLURMD_PORT)
 
     def living_hosts(self) -> list[str]:
         if len(self.hosts) == 1:

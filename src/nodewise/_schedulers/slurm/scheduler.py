@@ -1,18 +1,15 @@
 """Slurm as a `ClusterScheduler`: what its variables say about this process, and the way to the rest."""
 
 import re
-import socket
 
 from ..._base.debug import swallow
 from ..._base.variables import Env, text
 from ..._placement.hostlist import expand_counts, expand_hosts
 from ..jobs import OwnJob
 from ..protocols import Allocation, Holdings, Queue
-from . import allocation, gres, variables
+from . import addresses, allocation, gres, variables
 from .controller import SlurmError, ask
 from .queue import SlurmQueue
-
-_SLURMD_PORT = 6818
 
 
 class SlurmScheduler:
@@ -35,17 +32,10 @@ class SlurmScheduler:
         return variables.count(env, "SLURM_NODEID", default=0)
 
     def address(self, host: str) -> str:
-        with swallow(OSError, UnicodeError):
-            socket.getaddrinfo(host, None)
-            return host
-        with swallow(SlurmError):
-            found = re.search(r"^ +NodeAddr=(\S+)", ask("scontrol", "show", "node", host), re.MULTILINE)
-            if found:
-                return found[1]
-        return host
+        return addresses.address(host)
 
     def daemon_port(self) -> int:
-        return _SLURMD_PORT
+        return addresses.SLURMD_PORT
 
     def tasks_behind(self, program: str, env: Env) -> list[int] | None:
         if program != "srun":

@@ -30,20 +30,30 @@ def per_node_step(all_hosts: list[str], hosts: list[str], name: str) -> tuple[li
     if not shutil.which("srun"):
         raise NodewiseError(
             f"This is Slurm job {os.environ.get('SLURM_JOB_ID')}, but srun is not on PATH. Add it, or unset "
-            "SLURM_JOB_ID to use this machine alone."
+            "SLURM_JOB_ID to use this machine alone. For a container, start nodewise outside it, with --inside."
         )
+    argv, env = _with_gpus(_one_task_each(all_hosts, hosts), step_environment(os.environ), hosts)
+    argv.append("--input=all")
+    if name:
+        argv.append(f"--job-name={name}")
+    return argv, env
+
+
+def beside_step(all_hosts: list[str], hosts: list[str]) -> list[str]:
+    """The start of a command for a small helper on each node, which takes nothing from the job's other steps."""
+    unset = [word for name in _GRES_REQUEST for word in ("-u", name)]
+    options = ["--overlap", "--gres=none", "--input=none", "--job-name=nodewise-sentinel"]
+    return ["env", *unset, *_one_task_each(all_hosts, hosts), *options]
+
+
+def _one_task_each(all_hosts: list[str], hosts: list[str]) -> list[str]:
     argv = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
     left_out = sorted(set(all_hosts) - set(hosts))
     if left_out:
         # Without --exclude, Slurm 22.05 refuses a step whose GPUs would not fit on those nodes too.
         argv += [f"--nodelist={','.join(hosts)}", f"--exclude={','.join(left_out)}"]
     argv += ["--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
-    argv += ["--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--quiet"]
-    argv, env = _with_gpus(argv, step_environment(os.environ), hosts)
-    argv.append("--input=all")
-    if name:
-        argv.append(f"--job-name={name}")
-    return argv, env
+    return [*argv, "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--quiet"]
 
 
 def step_environment(env: Env) -> dict[str, str]:

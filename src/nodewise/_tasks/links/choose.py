@@ -10,6 +10,7 @@ from ..._collective.alone import is_alone
 from ..._jobs.slurm import Slurm
 from ..._placement.cpus import usable_cpus
 from ..._schedulers import current
+from ..._schedulers.hosts import Hosts, allocation_of
 from ..._schedulers.protocols import Allocation
 from .. import policy
 from ..messages import Engine, Needs, Work
@@ -39,7 +40,7 @@ def choose_engine(options: Options) -> Start:
     job = usable_allocation() if engine is None else None
     if isinstance(engine, Slurm):
         _check(engine, options.needs)
-    elif engine is not None:
+    elif engine is not None and not isinstance(engine, Hosts):
         _check_client(engine)
 
     # Each link is imported only when it is used, because most maps need none.
@@ -50,6 +51,10 @@ def choose_engine(options: Options) -> Start:
             from .worker_jobs.link import SlurmJobs
 
             return Fleet(SlurmJobs(engine, work, needs), work)
+        if isinstance(engine, Hosts):
+            from .step_link import StepLink
+
+            return Fleet(StepLink(allocation_of(engine), with_gpus, resumes=False), work)
         if engine is not None:
             from .dask_link import DaskLink
 
@@ -72,7 +77,7 @@ def choose_engine(options: Options) -> Start:
 
 def _check_client(engine: Any) -> None:
     if not is_dask_client(engine):
-        raise unusable("engine", engine, "an nw.Slurm, an nw.Executor or a distributed.Client")
+        raise unusable("engine", engine, "an nw.Slurm, an nw.Hosts, an nw.Executor or a distributed.Client")
     if engine.status != "running" or engine.asynchronous:
         raise BadValue("engine= is a closed or asynchronous Client. Give one that is open and synchronous.")
 

@@ -8,7 +8,6 @@ import gc
 import json
 import logging
 import os
-import resource
 import shutil
 import signal
 import socket
@@ -21,9 +20,11 @@ from urllib.parse import urlsplit
 
 from ..._base import sockets
 from ..._base.debug import is_debugging, swallow
+from ..._base.own_process import allow_open_files
 from ..._placement.cpus import usable_cpus
 from ..._recovery import sentinel
 from ..._schedulers import current
+from ..._schedulers.container import Container
 from ..._stopping import signals
 from . import dask_private, own_cluster, tls
 
@@ -36,7 +37,7 @@ def scheduler() -> None:
     signals.ignore()  # The caller still needs it to collect what has finished.
     signal.signal(signal.SIGHUP, lambda *_: _exit(0))
     threading.Thread(target=_exit_with_input, name="nodewise-input", daemon=True).start()
-    _allow_more_files()
+    allow_open_files(_MOST_FILES)  # Each node takes about four, and the usual limit is 1,024.
     keys = tls.new_keys()
     distributed = _load_dask()
     # Each address is named. Given a wildcard, Dask looks for its own address by a route to the internet.
@@ -70,14 +71,15 @@ def worker_job() -> None:
     assert allocation
     credentials = json.load(sys.stdin)
     credentials["cpus"] = dict(zip(allocation.hosts, allocation.cpus, strict=True))
-    if len(allocation.hosts) == 1:
+    container = Container(*credentials.get("container", []))
+    if len(allocation.hosts) == 1 and not container.is_given:
         _work(credentials)
-    argv, env = allocation.step(own_cluster.command("worker"))
+    step = allocation.inside(container).step(own_cluster.command("worker"))
     with tempfile.TemporaryFile("w+") as file:
         print(json.dumps(credentials), file=file)
         file.seek(0)
         os.dup2(file.fileno(), 0)
-    os.execvpe(argv[0], argv, env)
+    os.execvpe(step.argv[0], step.argv, step.env)
 
 
 def worker() -> None:
@@ -166,14 +168,6 @@ def _load_dask() -> Any:
     return distributed
 
 
-def _allow_more_files() -> None:
-    """Each node takes about four files, and the usual limit is 1,024."""
-    files, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_FILES if ceiling == resource.RLIM_INFINITY else min(ceiling, _MOST_FILES)
-    with swallow(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, wanted), ceiling))
-
-
 def _own_addresses() -> list[str]:
     """The one that this machine's name stands for comes first."""
     addresses = sockets.whereabouts()[1:]
@@ -200,7 +194,7 @@ def _reach(credentials: dict[str, Any]) -> socket.socket:
         has_ended = "The run may have ended. " if isinstance(error, ConnectionRefusedError) else ""
         raise OSError(
             f"it cannot reach the caller on {credentials['host']} at {tried} ({error.strerror or error}). "
-            f"{has_ended}If a firewall guards the login node, run the script in a batch job."
+            f"{has_ended}If a firewall guards that machine, run the script in a batch job, or on one of the hosts."
         ) from None
 
 

@@ -29,7 +29,7 @@ class StepLink:
     """A `Link`. With `resumes`, a run that has no node left has its job requeued."""
 
     def __init__(self, allocation: Allocation, with_gpus: bool, *, resumes: bool) -> None:
-        own_cluster.require_dask("nw.map over a Slurm allocation")
+        own_cluster.require_dask("nw.map over several machines")
         self._allocation = allocation
         self._resumes = resumes
         self._present: dict[str, str] = {}  # the node of each pool
@@ -37,6 +37,7 @@ class StepLink:
         self._used: set[str] = set()  # the pools that tasks fit
         self._limit = connect_timeout()
         self._notices = Notices()
+        self._absence_notices = Notices(0)
         cpus = dict(zip(allocation.hosts, allocation.cpus, strict=True))
         self._settings = {"cpus": cpus, "shares_the_job": True}
         with contextlib.ExitStack() as stack:
@@ -79,7 +80,8 @@ class StepLink:
     def _start_step(self, hosts: list[str]) -> None:
         self._began = self._last_seen = time.monotonic()
         self._joined = set()
-        self._step = NodeStep(self._allocation, own_cluster.command("worker"), hosts, name="nodewise-map")
+        command = own_cluster.command("worker")
+        self._step = NodeStep(self._allocation, command, hosts, name="nodewise-map", is_pool=True)
         own_cluster.look_after(
             self._step_stack, self._step.process, end=self._end_step, if_killed=signal.SIGTERM
         )
@@ -102,11 +104,16 @@ class StepLink:
         if missing and self._notices.is_due(waited):
             warn(f"after {waited:.0f} s, still waiting for {listed(missing, 20)} to join the run.")
         status = self._step.process.poll()
+        refusal = self._step.refusal() if status else None
+        if refusal:
+            raise refusal
         has_useful_pool = any(name in self._used or not self._used for name in self._present)
         may_get_more = status is None and not self.complete
         if has_useful_pool or may_get_more:
             self._last_seen = now
         if now <= self._last_seen + _SIGNAL_LAG:
+            return
+        if status is None and self._may_be_rejoined(now - self._last_seen):
             return
         if status and self._go_on_without_unreached():
             return
@@ -114,6 +121,13 @@ class StepLink:
             self._resumes = False  # The run's end comes here again.
             requeue.request(Cause.NODE_LOST, lost=sorted(self._joined - set(self._present.values())))
         raise self._no_nodes(status)
+
+    def _may_be_rejoined(self, alone_for: float) -> bool:
+        if not self._step.rejoins or not self._joined or alone_for > self._limit:
+            return False
+        if self._absence_notices.is_due(alone_for):
+            warn(f"the run has no host left, and waits up to {self._limit:g} s for one to return.")
+        return True
 
     def _go_on_without_unreached(self) -> bool:
         """A step ends if it cannot be started on every node. Start another, if some of them do not answer."""
@@ -130,6 +144,9 @@ class StepLink:
         how = ""
         if status is not None:
             how = f": {self._step.starter} ended with status {status}, and its own message is above"
+        if self._joined and self._step.rejoins:
+            how = how or f", and none has returned within {self._limit:g} s (NODEWISE_CONNECT_TIMEOUT)"
+            return NodewiseError(f"The run has lost all its hosts{how}. Run it again when one is back.")
         if self._joined:
             return NodewiseError(
                 f"The run has lost all its nodes{how}. A job survives the loss of a node only if it was "
@@ -137,7 +154,8 @@ class StepLink:
             )
         how = how or f" within {self._limit:g} s (NODEWISE_CONNECT_TIMEOUT)"
         return NodewiseError(
-            f"No node joined the run{how}. Every node must have this Python, with nodewise[dask], at the same path."
+            f"No node joined the run{how}. Every node must have this Python, with nodewise[dask], at the same path, "
+            "and must be able to reach this machine's TCP ports."
         )
 
     def _end_step(self) -> None:

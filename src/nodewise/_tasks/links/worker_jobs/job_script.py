@@ -66,6 +66,7 @@ class JobScript:
         self.credentials: dict[str, Any] = {}
         self.limit: float = sbatch_options.time_limit(options, {}) or math.inf
         self.lead = _lead(options)
+        self._container = slurm.container
 
         tag = f"nodewise-map-{secrets.token_hex(4)}"
         self.own_name = None if is_chosen(options, "job-name", os.environ) else tag
@@ -99,8 +100,9 @@ class JobScript:
             words.append(f"--output={str(self._logs).replace('%', '%%')}/{log}")
         job, receipt = sending.prepare(words, self._command, snapshot=self._snapshot)
         receipt.answered_in = self._first_job
+        settings = {**self.credentials, "container": self._container}
         # Slurm keeps a script from other users, and brings it to nodes that share no disk with us.
-        keys = f"exec <<'CREDENTIALS'\n{json.dumps(self.credentials)}\nCREDENTIALS\n"
+        keys = f"exec <<'CREDENTIALS'\n{json.dumps(settings)}\nCREDENTIALS\n"
         # The keys go before the first line that is no comment, since sbatch reads options only up to there.
         script = re.sub(r"^(?!#)", lambda _: keys, job.script, count=1, flags=re.MULTILINE)
         number = sending.send(dataclasses.replace(job, script=script), receipt)

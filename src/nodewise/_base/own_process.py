@@ -1,0 +1,25 @@
+"""What a process asks of the kernel for itself."""
+
+import resource
+import sys
+
+from .debug import swallow
+
+_PR_SET_PDEATHSIG = 1
+
+
+def allow_open_files(count: int) -> None:
+    """Raise the limit to this, or as far as is allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if 0 <= soft < wanted:
+        with swallow(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def signal_when_orphaned(number: int) -> None:
+    """Get this signal when the thread that started us ends. Only Linux can."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (number, 0, 0, 0)))
