@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from ..._base import exit_hooks
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
+from ..._base.import_path import adopted_path
 from ..._base.pickling import PROTOCOL
 from ..._stopping import task
 from .. import messages
@@ -77,7 +78,7 @@ class _Worker:
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
     def load(self, work: Work, log: str | None) -> None:
-        sys.path[:] = dict.fromkeys(work.path + sys.path)
+        sys.path[:] = dict.fromkeys(adopted_path(work.path) + sys.path)
         sys.argv[:] = work.argv
         try:
             if not self._loaded:
