@@ -11,7 +11,8 @@ MAP = (
 FUNCTIONS = {
     "Checkpoints": "folder state * per_rank keep best copies keep_every mirror mirror_every",
     "Executor": "engine",
-    "Slurm": "* jobs snapshot",
+    "Hosts": "hosts * inside python",
+    "Slurm": "* jobs snapshot inside python",
     "Submission": "id",
     "all_gather": "value",
     "alone": "",

@@ -1,6 +1,7 @@
 """What a release offered and stored must keep working. Never regenerate what is stored here."""
 
 import pickle
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -20,7 +21,11 @@ needs_its_python = pytest.mark.skipif(
 
 def test_every_released_name_argument_and_flag_is_still_there():
     released = [CHANGED.get(line, line) for line in (HERE / "interface.txt").read_text().splitlines()]
-    now = interface()
+    # Where **options stands among a function's parameters makes no difference to a caller.
+    released, now = (
+        [re.sub(r"var_keyword \d+", "var_keyword", line) for line in lines]
+        for lines in (released, interface())
+    )
     with_defaults_dropped = {
         line.partition(", ")[0] + ", required" for line in now
     }  # a required one may gain one

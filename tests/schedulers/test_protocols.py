@@ -44,7 +44,7 @@ assert allocation.hosts == allocation.living_hosts() == queue.hosts(job.id) == c
 assert 0 < queue.time_left(job.id) <= 600 and queue.describe(job.id)[0].host == "node1"
 assert not (allocation.is_paused() or queue.has_lost(job.id, "node2") or queue.requeue_must_wait(job.id))
 copy = "from nodewise._schedulers import current as c; print(f'{c.node_number()} {c.node_name()} {input()}')"
-argv, env = allocation.step([sys.executable, "-c", copy, "hunter2"], ["node3", "node2"])
+argv, env, *_ = allocation.step([sys.executable, "-c", copy, "hunter2"], ["node3", "node2"])
 said = subprocess.check_output(argv, env=env, input="hello\\n", text=True)
 assert sorted(said.splitlines()) == ["0 node2 hello", "1 node3 hello"], said
 """

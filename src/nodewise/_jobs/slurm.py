@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.arguments import unusable, whole_number
-from .._schedulers.container import Words, container_of
+from .._schedulers.container import Container, Words, container_of
 from .._schedulers.slurm import sbatch_options
 from .._schedulers.slurm.sbatch_options import JobCpus, names_only
 
@@ -65,11 +65,14 @@ class Slurm:
         return submit(self.words, fn, args, kwargs, snapshot=self.snapshot, container=self.container)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A map's task may refer to this. With the default, its fingerprint must stay the one that 0.2.0 recorded."""
+        """A map's task may refer to this. With the defaults, its fingerprint must stay the one that 0.2.0 recorded."""
         state = vars(self) | {"snapshot": False}
+        if not self.container.is_given:
+            del state["container"]
         return state if self.snapshot else state | {"no_snapshot": True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self.container = Container()
         vars(self).update(state)
         self.snapshot = not vars(self).pop("no_snapshot", False)
 

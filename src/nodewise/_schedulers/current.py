@@ -8,7 +8,7 @@ import os
 import socket
 from collections.abc import Sequence
 
-from .._base.variables import Env, text
+from .._base.variables import Env
 from .jobs import OwnJob
 from .local import LocalAllocation
 from .protocols import Allocation, ClusterScheduler, Holdings, Queue
@@ -22,7 +22,7 @@ _SSH = ssh.SshScheduler(_SLURM.queue)
 
 def scheduler() -> ClusterScheduler:
     """It is chosen by the variables that it sets. Outside any job it is Slurm, to which jobs are submitted."""
-    if not text(os.environ, "SLURM_JOB_ID") and ssh.is_here(os.environ):
+    if not _SLURM.own_job(os.environ) and ssh.is_here(os.environ):
         return _SSH
     return _SLURM
 
@@ -30,7 +30,7 @@ def scheduler() -> ClusterScheduler:
 def machines(hosts: Sequence[str]) -> Allocation:
     """Hosts that the user names, whatever job this process is in."""
     ssh.check_hosts(hosts)
-    return SshAllocation(list(hosts), [0] * len(hosts))
+    return SshAllocation(list(hosts), [0] * len(hosts), is_a_job=bool(given_hosts()))
 
 
 def this_machine() -> Allocation:

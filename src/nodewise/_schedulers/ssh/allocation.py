@@ -53,8 +53,7 @@ class SshAllocation:
             raise BadValue(
                 "Other machines are reached with ssh, which is not on PATH. Install OpenSSH's client."
             )
-        is_granted = self.is_a_job or "SLURM_JOB_ID" in os.environ
-        staying = _STAYING + _GRANTED_GPUS if is_granted else _STAYING
+        staying = _STAYING + _GRANTED_GPUS if self.is_a_job else _STAYING
         plan = RelayPlan(list(command), carriers, self.container, ["SSH_CONNECTION"], staying, is_pool)
         # The copies are no part of a Slurm job that we may be in.
         env = {name: value for name, value in _environment().items() if not name.startswith("SLURM")}
