@@ -3,10 +3,13 @@
 import json
 import math
 import re
+import threading
 from html.parser import HTMLParser
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
+from harness import ROOT, wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,6 +18,7 @@ from nodewise._cli import main
 from nodewise._jobs import logged, record, report
 from nodewise._jobs.record import Attempt, Event
 from nodewise._reports import job_page, job_text
+from nodewise._training import log
 
 ROW = {"id": "7", "name": "x", "state": "COMPLETED", "step": 9, "tasks_done": None, "maps": 0, "reason": None}
 
@@ -68,6 +72,43 @@ def test_many_names_and_restarts_leave_one_file_within_the_records_size(tmp_path
 def test_what_is_no_number_is_refused(step, numbers, words):
     with pytest.raises(nw.NodewiseError, match=words):
         nw.log(step, **numbers)
+
+
+def test_a_tensor_is_logged_without_waiting_for_its_device_and_with_the_value_of_that_moment(
+    tmp_path, monkeypatch
+):
+    import torch
+    from pretend_device import PretendDevice
+
+    device, keeper, go = PretendDevice(), log._Keeper(lambda: tmp_path), threading.Event()
+    monkeypatch.setattr(log, "_gpu", lambda: device)
+    monkeypatch.setattr(log, "_own", log._OwnLog(has_looked=True, keeper=keeper))
+    loss = device.place(torch.zeros(1))
+    device.submit(go.wait)
+    for step in 1, 2:
+        device.launch(lambda: loss.add_(1))
+        nw.log(step, loss=loss)
+    nw.log(3, loss=torch.tensor(7.0, requires_grad=True))
+    with pytest.raises(nw.NodewiseError, match=r"shape \(2,\)"):
+        nw.log(4, loss=torch.zeros(2))
+    go.set()
+    assert wait_for(lambda: logged.read(tmp_path).points == {"loss": [(1, 1), (2, 2), (3, 7)]})
+
+
+def test_the_manuals_lines_rewind_other_logs(tmp_path, monkeypatch):
+    (code,) = re.findall(r"```py\n(done = .*?)```", (ROOT / "docs/jobs.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"st')
+    names = {
+        "json": json,
+        "ckpt": mock.Mock(resume=lambda: 2),
+        "job": mock.Mock(),
+        "SummaryWriter": mock.Mock(),
+    }
+    exec(code, names)
+    names["metrics"].close()
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n{"step": 2}\n'
+    assert names["SummaryWriter"].call_args.kwargs == {"purge_step": 3}
 
 
 def test_a_restarted_run_shows_rank_0s_values_once_and_jobs_asks_no_scheduler(shell):

@@ -1,6 +1,5 @@
 """The command line: one file per command, each with a click command named `command`."""
 
-import errno
 import importlib
 import os
 import sys
@@ -9,7 +8,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from .._base.errors import NodewiseError
+from .._base.errors import NodewiseError, shortage
 from .._base.text import printable
 
 _COMMANDS = ["run", "submit", "map", "jobs", "logs", "stacks", "status", "export", "doctor"]
@@ -33,11 +32,15 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except NodewiseError as error:
             raise click.ClickException(printable(str(error), keep="\n\t")) from None
+        except BlockingIOError as error:  # This is how a fork fails.
+            raise click.ClickException(
+                f"{error}. If `ulimit -u` is low, raise it or end some processes."
+            ) from None
         except (OSError, RuntimeError) as error:
-            advice = _advice_on_limits(error)
-            if not advice:
+            problem = shortage(error)
+            if not problem:
                 raise
-            raise click.ClickException(f"{printable(str(error))}. {advice}") from None
+            raise click.ClickException(f"nodewise {problem}") from None
 
 
 def _open_closed_streams() -> None:
@@ -48,15 +51,6 @@ def _open_closed_streams() -> None:
             os.dup2(null, number)
             os.set_inheritable(number, True)
             setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
-
-
-def _advice_on_limits(error: Exception) -> str | None:
-    number = getattr(error, "errno", None)
-    if number == errno.EMFILE:
-        return "Raise `ulimit -n`, the limit on open files, or run fewer processes at once."
-    if number == errno.EAGAIN or "can't start new thread" in str(error):
-        return "Raise `ulimit -u`, the limit on your processes and threads, or run fewer at once."
-    return None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
