@@ -120,6 +120,7 @@ def test_lists_that_are_unclear(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     for data, said in (
         (b"a\nb\0c\0", "Line 2 .* add -0"),
+        ("café\n".encode() + "thé\n".encode("cp1252"), "Line 1 .* is UTF-8, but other lines are not"),
         (b"\x81", "not text in UTF-8.*x81"),
         (b"\x81a", "not text in UTF-8"),
         (b"\xff\xfea", "UTF-16.*cut short"),

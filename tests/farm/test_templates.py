@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from nodewise._cli import main
+from nodewise._tasks.shell import sheets
 
 
 @pytest.fixture
@@ -40,8 +41,10 @@ AWKWARD = "a b/$(touch ran)'\"\\\x1b.tar.gz"
         ),
         (
             ["x=; " + SHOW + "{1} \\{out} \\{.} ${#x} {a,b} '${}' {}", "i"],
-            "[{1}][{out}][{.}][0][a][b][${}][i]",
+            "[i][{out}][{.}][0][a][b][${}][i]",
         ),
+        ([SHOW + "\"{1/}\" '[0-9]{1}'", "a/b"], "[b][[0-9]{1}]"),
+        (["eval {}", "echo a | tr a b; echo c"], "b\nc\n"),
         (["echo $(( {1} * {2} )) | grep -E '^[0-9]{2,}' | awk '{print $1}'", ":::", "3", ":::", "4"], "12\n"),
     ],
 )
@@ -135,10 +138,36 @@ def test_a_command_that_times_out_leaves_no_output(run):
     assert not list(Path().glob("out/*"))
 
 
-def test_a_row_of_totals_is_pointed_out(run, caplog):
-    Path("sheet").write_text("name,size\na,1\nTotal,1\n")
-    run("--dry-run", "--csv", "sheet", "echo {name}")
-    assert "line 3 of sheet (Total) looks like a row of totals" in caplog.text
+@pytest.mark.parametrize(
+    ("sheet", "names"),
+    [
+        ('name,size\na,1\n#b,2\n # c, and more, and more\n"#d",3\n', ["a", "#d"]),
+        ("name,size\n#a,1\n#b,2\n", ["#a", "#b"]),
+        ("# old,name\nname,size\na,1\n", ["a"]),
+        ("#,name\n1,a\n#2,b\n", ["a"]),
+        ("[Header],\nDate,2024\n[Data],\nname,size\na,1\n,\n[Cloud],\nname,project\na,x\n", ["a"]),
+        ("name\na\n[b]\nc\n", ["a", "[b]", "c"]),
+        ("name,size\n[a],1\nb,2\n", ["[a]", "b"]),
+        ("name,size\nmax,1\nmin,2\nsum,4\n", ["max", "min", "sum"]),
+        ("name,reads\npolya,a.fq\ntotal,b.fq\n", ["polya", "total"]),
+        ("name,size\ntotal,1\na,1\n", ["total", "a"]),
+        ("name,size\n", []),
+    ],
+)
+def test_comments_and_later_sections_of_a_sheet_are_no_items(sheet, names):
+    assert [item["name"] for item in sheets.parse(sheet.encode(), "sheet", {"name"}).items(["name"])] == names
+
+
+@pytest.mark.parametrize("row", ["Total,7", "Grand total:", "sum,3", "Average,1.5", ",3", "Subtotal,3\nc,1"])
+def test_a_row_of_totals_is_refused_with_its_line(run, row):
+    Path("sheet").write_text(f"name,size\na,1\nb,2\n{row}\n")
+    said = run("--dry-run", "--csv", "sheet", "echo {name}", status=1)
+    assert "Line 4 of sheet" in said and "row of totals" in said
+
+
+def test_rows_that_are_left_out_are_counted(caplog):
+    sheets.parse(b"name\na\n#b\n#c\n", "sheet", {"name"})
+    assert "2 rows of sheet" in caplog.text
 
 
 def test_strict_sees_a_failure_in_a_pipe_and_halt_stops_early(run):

@@ -1,6 +1,8 @@
 """Turns the bytes of a list or a sheet into text. chardet says which encoding they are in."""
 
 import re
+from itertools import islice
+from typing import Any
 
 from ..._base.errors import BadValue
 from ..._base.text import clip, printable, warn
@@ -9,6 +11,7 @@ from ..._base.text import clip, printable, warn
 LINE_END = r"(?<!\r)\r*\n|\r"
 
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_MOST_ASKED = 200  # chardet is asked about this many single lines.
 # Nothing in a file proves one of these, so the user is shown what it gives.
 _UNPROVEN = {"cp1252": "Windows-1252", "utf-16-le": "UTF-16", "utf-16-be": "UTF-16"}
 # A name may hold a control character, and an old editor ends a file with one. chardet takes them for binary data.
@@ -18,15 +21,7 @@ _CONTROLS_AS_TABS = bytes.maketrans(_CONTROLS, b"\t" * len(_CONTROLS))
 
 def to_text(data: bytes, source: str, if_nul: str) -> str:
     """The text, which holds no NUL. `if_nul` is the advice for a file that holds one."""
-    import chardet
-
-    found = chardet.detect(
-        data.translate(_CONTROLS_AS_TABS),
-        include_encodings=_ENCODINGS,
-        max_bytes=len(data) + 1,
-        compat_names=False,
-        prefer_superset=False,
-    )
+    found = _detect(data)
     encoding = found["encoding"]
     if encoding is None:
         _refuse_nul(data.decode("latin-1"), source, if_nul)
@@ -36,9 +31,34 @@ def to_text(data: bytes, source: str, if_nul: str) -> str:
     except UnicodeDecodeError as error:
         raise _not_text(data, source, f"it is damaged or cut short at byte {error.start:,}") from None
     _refuse_nul(text, source, if_nul)
+    if encoding == "cp1252":
+        _refuse_mixture(data, source)
     if encoding in _UNPROVEN and text.encode() != data:
         _show_reading(text, source, _UNPROVEN[encoding])
     return text.removesuffix("\x1a")  # Old editors end a file with Ctrl-Z.
+
+
+def _detect(data: bytes) -> Any:
+    import chardet
+
+    return chardet.detect(
+        data.translate(_CONTROLS_AS_TABS),
+        include_encodings=_ENCODINGS,
+        max_bytes=len(data) + 1,
+        compat_names=False,
+        prefer_superset=False,
+    )
+
+
+def _refuse_mixture(data: bytes, source: str) -> None:
+    """Files that were joined may differ in their encoding, and one line would then decide for all."""
+    lines = ((number, line) for number, line in enumerate(data.splitlines(), 1) if not line.isascii())
+    for number, line in islice(lines, _MOST_ASKED):
+        if _detect(line)["encoding"] in ("utf-8", "utf-8-sig"):
+            raise BadValue(
+                f"Line {number} of {printable(source)} is UTF-8, but other lines are not, so some would be garbled. "
+                "Save all of it as UTF-8."
+            )
 
 
 def _refuse_nul(text: str, source: str, advice: str) -> None:

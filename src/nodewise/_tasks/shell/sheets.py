@@ -1,12 +1,14 @@
 """Reads a sample sheet in whichever way it was saved."""
 
 import csv
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.text import clip, counted, listed, printable, warn
 from .decoding import to_text
@@ -14,7 +16,11 @@ from .template import column_key
 
 _DELIMITERS = ",", ";", "\t"
 _SAMPLE = 200  # The header is looked for among this many rows.
-_TOTALS = {"total", "totals", "grand total", "sum", "average"}
+_TOTAL = re.compile(r"(grand |sub-? ?)?totals?( \(.*\))?:?", re.IGNORECASE)
+_STATISTIC = re.compile(r"(sum|average|mean):?", re.IGNORECASE)  # These are ordinary values too.
+_WORD = re.compile(r"(?!n/?a\Z)[^\W\d]", re.IGNORECASE)
+_SECTION = re.compile(r"\[[^\W\d][\w .-]*\]")
+_MOST_TOTALS = 20  # Each is compared with all the rows above it.
 _LONGEST_ROW = 1 << 20  # It is counted in characters.
 # This is read after the last line. It becomes a row of its own, unless a double quote is still open.
 _END = "\x1a"
@@ -24,6 +30,11 @@ _ARCHIVES = b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"  # Zip, old Excel and gz
 class SheetRow(NamedTuple):
     line: int
     cells: list[str]
+    is_comment: bool = False  # It begins with a # that is not in quotes.
+
+    @property
+    def is_section(self) -> bool:
+        return self.width == 1 and bool(_SECTION.fullmatch(self.cells[0]))
 
     @property
     def keys(self) -> list[str]:
@@ -48,8 +59,8 @@ class Sheet(NamedTuple):
     def items(self, keys: Collection[str]) -> list[dict[str, str]]:
         """Only these columns, so that an edit of any other costs no result."""
         places = self._places(keys)
+        self._refuse_totals()
         self._check_widths(last_place=max([1, *places.values()]))
-        self._warn_of_totals()
         for key, place in places.items():
             empty = [str(row.line) for row in self.rows if not row.cells[place]]
             if empty:
@@ -79,16 +90,17 @@ class Sheet(NamedTuple):
                     "double quotes.",
                 )
 
-    def _warn_of_totals(self) -> None:
-        if not self.rows:
-            return
-        last = self.rows[-1]
-        first_value = next(cell for cell in last.cells if cell)
-        if first_value.casefold().rstrip(":") in _TOTALS:
-            warn(
-                printable(f"line {last.line} of {self.source} ({first_value}) looks like a row of totals. ")
-                + "It is taken as an item, so remove it if it is not one."
-            )
+    def _refuse_totals(self) -> None:
+        last = len(self.rows) - 1
+        labelled = [place for place, row in enumerate(self.rows) if _TOTAL.fullmatch(row.cells[0])]
+        for place in labelled[:_MOST_TOTALS] + ([last] if self.rows else []):
+            if _is_totals(self.rows, place):
+                row = self.rows[place]
+                raise self._bad(
+                    row,
+                    f"({clip(', '.join(row.cells), 200)}) is a row of totals. Remove it, or put a # in front of it. "
+                    "If it is an item, move it to the top.",
+                )
 
     def _bad(self, row: SheetRow, problem: str) -> BadValue:
         return BadValue(printable(f"Line {row.line} of {self.source} {problem}"))
@@ -119,21 +131,73 @@ def parse(data: bytes, source: str, wanted: set[str]) -> Sheet:
     if not rows:
         raise BadValue(f"{printable(source)} is empty. It needs a header that names its columns.")
     header = rows[dialect.header_place]
-    body = rows[dialect.header_place + 1 :]
+    body = _without_comments(_until_next_section(rows, dialect.header_place, source), source)
     keys = header.keys
     if len(keys) > 1:  # Sheets that were joined repeat their header. In a single column, that may be a value.
         body = [row for row in body if row.keys != keys]
     return Sheet(source, header, body)
 
 
+def _until_next_section(rows: list[SheetRow], header_place: int, source: str) -> list[SheetRow]:
+    body = rows[header_place + 1 :]
+    has_sections = rows[header_place].width > 1 or any(row.is_section for row in rows[:header_place])
+    for place, row in enumerate(body):
+        if has_sections and row.is_section:
+            warn(printable(f"the table in {source} ends before line {row.line}, at {row.cells[0]}."))
+            return body[:place]
+    return body
+
+
+def _without_comments(body: list[SheetRow], source: str) -> list[SheetRow]:
+    """If every row begins with #, as colours or tags do, none is a comment."""
+    lines = [str(row.line) for row in body if row.is_comment]
+    if len(lines) in (0, len(body)):
+        return body
+    warn(
+        printable(
+            f"leaving out {counted(len(lines), 'row')} of {source} with a # in front: line {listed(lines)}."
+        )
+    )
+    return [row for row in body if not row.is_comment]
+
+
+def _is_totals(rows: list[SheetRow], place: int) -> bool:
+    """Its label is no proof alone, since a sample may be called total, and a method sum."""
+    cells = rows[place].cells
+    first, *rest = filter(None, cells)
+    is_total = bool(_TOTAL.fullmatch(first))
+    if place < len(rows) - 1:
+        return is_total and _adds_up(rows[:place], cells)
+    if any(map(_WORD.match, rest)):
+        return is_total and _adds_up(rows[:place], cells)
+    has_no_label = not cells[0] and not _WORD.match(first)
+    return is_total or (bool(has_no_label or _STATISTIC.fullmatch(first)) and _adds_up(rows[:place], cells))
+
+
+def _adds_up(above: list[SheetRow], cells: list[str]) -> bool:
+    """Whether one of the cells is the sum or the mean of the differing numbers above it."""
+    for place, cell in enumerate(cells):
+        with swallow(ValueError, IndexError):
+            value = float(cell.replace(",", "."))
+            numbers = [float(row.cells[place].replace(",", ".")) for row in above]
+            total = sum(numbers)
+            is_mean = len(set(numbers)) > 1 and math.isclose(value, total / len(numbers), rel_tol=0.005)
+            if is_mean or (len(numbers) > 1 and total and math.isclose(value, total)):
+                return True
+    return False
+
+
 def _rows(text: str, delimiter: str, most: int | None) -> tuple[list[SheetRow], bool]:
     """Those that are not blank, and whether the end was reached. If it was not, the last row is where it stopped."""
     row_size = 0
+    is_comment = False
 
     def lines() -> Iterator[str]:
         """One at a time, so that a row with no end is refused before it fills the memory."""
-        nonlocal row_size
+        nonlocal row_size, is_comment
         for found in re.finditer(r"([^\r\n]*)(?:\r\n?|\n|\Z)", text):
+            if not row_size:
+                is_comment = found[1].lstrip(" ").startswith("#")
             row_size += len(found[0])
             if row_size > _LONGEST_ROW:
                 raise csv.Error
@@ -147,7 +211,7 @@ def _rows(text: str, delimiter: str, most: int | None) -> tuple[list[SheetRow], 
         for raw_cells in islice(reader, most):
             cells = [cell.strip() for cell in raw_cells]
             if any(cells):
-                rows.append(SheetRow(line, cells))
+                rows.append(SheetRow(line, cells, is_comment))
             line = reader.line_num + 1
             row_size = 0
     except csv.Error:
@@ -162,11 +226,16 @@ def _try_delimiter(text: str, delimiter: str, wanted: set[str]) -> _Dialect:
     rows, _ = _rows(text, delimiter, _SAMPLE)
     if not rows:
         return _Dialect((), delimiter, 0)
+    plain_rows = [row for row in rows if not row.is_comment] or rows
     # Of equally common widths, that of the later rows wins, since a title comes first.
-    [(usual_width, _)] = Counter(row.width for row in reversed(rows)).most_common(1)
-    merits = [(len(wanted.intersection(row.keys)), row.width >= usual_width) for row in rows]
+    [(usual_width, _)] = Counter(row.width for row in reversed(plain_rows)).most_common(1)
+    merits = []
+    for row in rows:
+        named = len(wanted.intersection(row.keys))
+        # A header may begin with # too, so that counts against a row only where another names as much.
+        merits.append((named, row.width >= usual_width, named > 0 and not row.is_comment))
     place = merits.index(max(merits))
-    named_columns, _ = merits[place]
+    named_columns, _, _ = merits[place]
     columns = len(rows[place].cells)
     rows_alike = 0
     if columns > 1:

@@ -84,7 +84,7 @@ class Names(NamedTuple):
         if text == "out" and self.has_output:
             return [Slot(OUT)]
         for name, modifier in _readings(text):
-            if not name:
+            if not name or (name == "1" and ONLY in self.sources):
                 return [Slot(source, modifier) for source in self.sources]
             # `{ name }` is the shell's or jq's.
             key = column_key(name)
@@ -158,7 +158,7 @@ class _CommandScanner:
         if self._inside != "#" and before != "$":
             found = _BRACES.match(self._text, self._at)
             braces = found[0] if found else ""
-        slots = self._names.slots(braces[1:-1]) if braces else []
+        slots = self._names.slots(braces[1:-1]) if braces and not self._is_programs_own(braces) else []
         if slots:
             token = braces
         elif self._text.startswith("$(", self._at):
@@ -176,6 +176,12 @@ class _CommandScanner:
             self._check_unknown(braces)
             self._add_text(token)
         return token
+
+    def _is_programs_own(self, braces: str) -> bool:
+        """With no `:::`, a quoted {1} may be a count in a pattern, as in '[0-9]{1}', or a field of a format."""
+        if braces != "{1}" or ONLY not in self._names.sources or self._inside not in ("'", "$'", '"'):
+            return False
+        return "{0" in self._text or bool(re.search(r"([]).]|\\\w)\Z", self._text[: self._at]))
 
     def _would_be_refused(self, braces: str) -> bool:
         """Whether braces that stand for no value need a backslash here, which the shell would not take away."""
