@@ -184,10 +184,27 @@ def test_a_released_journal_keeps_its_results_until_an_edit_that_can_be_seen(sai
     assert nw.map(functools.partial("{}={!r}".format, "v1"), items, **ONE)[1] == "v1=1"
 
 
-def test_results_leaves_out_failures_with_a_warning_and_names_a_wrong_folder(said):
+def test_results_keeps_the_place_of_a_failed_or_unfinished_item_and_names_a_wrong_folder():
+    def read():
+        results = []
+        with pytest.raises(nw.TasksFailed) as caught:
+            results.extend(nw.results("run"))
+        assert caught.value.failures == [result for result in results if isinstance(result, Exception)]
+        return results
+
+    def task(x):
+        time.sleep(600 if x is None else 0)
+        return 6 // x
+
     with pytest.raises(nw.TasksFailed):
-        nw.map(lambda x: 6 // x, [3, 0, 1], **ONE)
-    assert list(nw.results("run")) == [2, 6] and "1 of 3 items" in said()
+        nw.map(task, [3, 0, 1], **ONE)
+    first, failure, last = read()
+    assert (first, last, failure.index) == (2, 6, 1) and "ZeroDivisionError" in str(failure)
+    stream = nw.imap(task, [2, None], **ONE)
+    assert next(stream) == 3
+    stream.close()
+    first, unfinished = read()
+    assert first == 3 and "not finished" in str(unfinished)
     for folder in ".", "absent":
         with pytest.raises(nw.NodewiseError, match="resume"):
             nw.results(folder)

@@ -10,15 +10,22 @@ from typing import Any
 from ..._base.arguments import user_path
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.text import counted, error_line, printable, warn
+from ..failures import Failure, TasksFailed
 from . import records
-from .records import DAMAGE, PROGRESS, RESULT, REUSED, REUSED_FIELDS, TASK, Place
+from .records import DAMAGE, FAILURE, PROGRESS, RESULT, REUSED, REUSED_FIELDS, TASK, Place
+
+_MOST_UNFINISHED = (
+    10_000  # `TasksFailed` lists only so many, since a run that was killed early leaves millions.
+)
+_SHOWN = 10
 
 
 def results(folder: str | os.PathLike[str]) -> Iterator[Any]:
     """Yield the results of the latest `map` with this `resume` folder, in the order of its items.
 
-    It runs nothing and writes nothing, and any one rank may call it. Items that failed or have not finished are
-    left out, with a warning. The results are pickles, so read only a folder that you trust.
+    It runs nothing and writes nothing, and any one rank may call it. As with `imap`, the place of an item that
+    failed or has not finished holds an exception, and `TasksFailed` follows the last. The results are pickles, so
+    read only a folder that you trust.
     """
     path = user_path(folder, "nw.results")
     try:
@@ -35,10 +42,13 @@ def results(folder: str | os.PathLike[str]) -> Iterator[Any]:
     return _load(path, _order(paths[-1]))
 
 
-def _load(folder: Path, places: Iterator[Place]) -> Iterator[Any]:
+def _load(folder: Path, places: Iterator[Place | Failure]) -> Iterator[Any]:
     reader = records.JournalReader(folder)
     try:
         for count, place in enumerate(places):
+            if isinstance(place, Failure):
+                yield place
+                continue
             try:
                 result = pickle.loads(reader.result(place))
             except Exception as error:
@@ -71,44 +81,66 @@ class _PlacesByIndex:
         self._runs[index] = run
         self._offsets[index] = offset
 
-    def count(self) -> int:
-        return len(self._offsets) - self._offsets.count(0) + len(self._distant)
-
     def highest_index(self) -> int:
         return max(self._distant, default=len(self._offsets) - 1)
 
-    def __iter__(self) -> Iterator[Place]:
-        for run, offset in zip(self._runs, self._offsets, strict=True):
-            if offset:
-                yield records.place(run, offset)
-        for index in sorted(self._distant):
-            yield self._distant[index]
+    def get(self, index: int) -> Place | None:
+        if index < len(self._offsets) and self._offsets[index]:
+            return records.place(self._runs[index], self._offsets[index])
+        return self._distant.get(index)
 
 
-def _order(path: Path) -> Iterator[Place]:
+def _order(path: Path) -> Iterator[Place | Failure]:
     # The file cannot list more items than it has room for the smallest kind of entry.
     places = _PlacesByIndex(path.stat().st_size // REUSED_FIELDS.size)
+    failures: dict[int, Failure] = {}
     number = records.number(path)
     total = 0
-    is_damaged = False
+    why = "it has not finished."
     for kind, offset, body in records.read(path):
         if kind == TASK:
             places.put(records.index_of(body), number, offset)
         elif kind == REUSED and len(body) % REUSED_FIELDS.size == 1:
             for index, run, their_offset in REUSED_FIELDS.iter_unpack(body[1:]):
                 places.put(index, run, their_offset)
+        elif kind == FAILURE:
+            failure = _failure(records.facts(body))
+            failures[failure.index] = failure
         elif kind == PROGRESS:
             total = records.facts(body)["total"] or 0
         elif kind == DAMAGE:
-            is_damaged = True
-    total = max(total, places.highest_index() + 1)
-    missing = total - places.count()
+            why = "it has not finished, or its result lies in a damaged part of the journal."
+    total = max(total, places.highest_index() + 1, max(failures, default=-1) + 1)
+    return _with_failures(path.parent, total, places, failures, NodewiseError(why))
+
+
+def _failure(facts: dict[str, Any]) -> Failure:
+    """A journal has only the text of the item and of the error."""
+    error = NodewiseError(facts["error"])
+    if facts.get("trace"):
+        error.add_note(printable(facts["trace"], keep="\n"))
+    return Failure(facts["index"], facts["item"], error, facts["host"], facts.get("output", ""))
+
+
+def _with_failures(
+    folder: Path, total: int, places: _PlacesByIndex, failures: dict[int, Failure], unfinished: Exception
+) -> Iterator[Place | Failure]:
+    missing = 0
+    kept: list[Failure] = []
+    for index in range(total):
+        place = places.get(index)
+        if place is not None:
+            yield place
+            continue
+        failure = failures.get(index) or Failure(index, None, unfinished, "")
+        missing += 1
+        if index in failures or missing <= _MOST_UNFINISHED:
+            kept.append(failure)
+        yield failure
     if missing:
-        why = "failed or have not finished"
-        if is_damaged:
-            why = "failed, have not finished or lie in a damaged part"
-        warn(printable(f"{missing:,} of {counted(total, 'item')} in {path.parent} {why}, and are left out."))
-    return iter(places)
+        head = printable(f"{missing:,} of {counted(total, 'item')} in {folder} failed or have not finished:")
+        lines = [f"  {failure}" for failure in kept[:_SHOWN]]
+        raise TasksFailed("\n".join([head, *lines, "Run the same map again to try only those."]), kept, [])
 
 
 def _format_1_order(paths: list[Path]) -> Iterator[Place]:
