@@ -79,3 +79,30 @@ def test_a_grid_search_on_worker_jobs(cluster):
         f"python search.py; {NO_JOBS}; squeue -ht all -o %T", nodes=1
     ).out.splitlines()
     assert best == "{'C': 1, 'gamma': 0.1}" and "COMPLETED" in states
+
+
+def test_each_hydra_run_has_a_new_process_and_a_command_line_that_starts_only_that_run(shell):
+    shell.write("conf/other.yaml", "x: 0\ny: 5\nhydra: {mode: MULTIRUN}")
+    shell.write("guarded.py", "import threading\nclass Log: pass\nlog = Log()\nlog.lock = threading.Lock()")
+    shell.write(
+        "app.py",
+        """
+        import hydra, os, subprocess, sys
+        from hydra.core.hydra_config import HydraConfig
+        from guarded import log
+        from probe import report
+
+        @hydra.main("conf", version_base=None)
+        def main(config):
+            is_child = "RUN_NAME" in os.environ
+            name = os.environ.setdefault("RUN_NAME", f"run{config.x}")
+            with log.lock:
+                report(seen=[name, config.x, config.y, os.path.basename(HydraConfig.get().runtime.output_dir)])
+            if not is_child:  # Lightning starts its other ranks like this.
+                subprocess.check_call([sys.executable, *sys.argv, f"hydra.run.dir={HydraConfig.get().run.dir}"])
+
+        main()
+        """,
+    )
+    shell.run("python app.py -m -cn other x=1,2 hydra/launcher=nodewise hydra.launcher.workers_per_node=1")
+    assert [row["seen"] for row in shell.reports()] == [["run1", 1, 5, "0"]] * 2 + [["run2", 2, 5, "1"]] * 2

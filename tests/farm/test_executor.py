@@ -126,7 +126,8 @@ def test_no_future_or_joblib_call_sees_what_an_earlier_one_did_to_its_callable(e
     model = Model()
     assert [executor.submit(model.fit, x).result() for x in "abcd"] == [["a"], ["b"], ["c"], ["d"]]
     with joblib.parallel_config(backend="nodewise", engine=executor):
-        assert joblib.Parallel(batch_size=1)(joblib.delayed(grow)([]) for _ in range(6)) == [1] * 6
+        shared = []
+        assert joblib.Parallel(batch_size=3)(joblib.delayed(grow)(shared) for _ in range(6)) == [1] * 6
 
 
 def test_a_scripts_class_has_the_attributes_of_the_moment_of_each_call(shell):

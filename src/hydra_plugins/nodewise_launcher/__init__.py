@@ -3,12 +3,14 @@
 Hydra takes plugins only from this namespace, and imports each at every start, so this must stay light.
 """
 
+import argparse
 import copy
 import functools
 import logging
 import os
 import pickle
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,7 +142,9 @@ class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
         check_not_importing("a Hydra sweep")
         task = functools.partial(_run, self._function)
         keywords: dict[str, Any] = {"gpus_per_task": int(_has_gpus(engine)), **self._options}
-        options = Options(functools.partial(_without_settings, task), engine=engine, **keywords)
+        options = Options(
+            functools.partial(_without_settings, task), engine=engine, one_task_each=True, **keywords
+        )
         # Results depend on the task, and not on how they are packed.
         options.tracker = track(task, None, options.version, bool(options.resume))
         options.tracker.settings += [("", OmegaConf.to_container(run.task_config)) for run in runs]
@@ -198,6 +202,10 @@ def _run(function: Any, run: _Run) -> JobReturn:
 
 def _without_settings(task: Any, run: _Run) -> dict[str, Any]:
     """What is recorded of a run. A `JobReturn` holds the whole configuration, which the caller has anyway."""
+    sys.argv[1:] = _arguments_of(run)
+    run.config.hydra.run.dir = (
+        "${hydra.sweep.dir}/${hydra.sweep.subdir}"  # Lightning gives this to its other ranks.
+    )
     result: JobReturn = task(run)
     hydra: Any = result.hydra_cfg
     return {
@@ -207,6 +215,16 @@ def _without_settings(task: Any, run: _Run) -> dict[str, Any]:
         "working_dir": result.working_dir,
         "task_name": result.task_name,
     }
+
+
+def _arguments_of(run: _Run) -> list[str]:
+    """The command line of this run alone. Lightning starts its other ranks with it, and they must not sweep."""
+    parser = argparse.ArgumentParser(add_help=False)
+    for short, long in ("-cp", "--config-path"), ("-cn", "--config-name"), ("-cd", "--config-dir"):
+        parser.add_argument(long, short, dest=long)
+    known, _ = parser.parse_known_args(sys.argv[1:])
+    flags = [f"{name}={value}" for name, value in vars(known).items() if value is not None]
+    return [*flags, *run.overrides, "hydra.mode=RUN"]
 
 
 def _returned(run: _Run, outcome: Any) -> JobReturn:

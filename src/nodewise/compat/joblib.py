@@ -4,7 +4,9 @@ with joblib.parallel_config(backend="nodewise"):  # or with engine=nw.Slurm(...)
     GridSearchCV(model, grid).fit(X, y)
 """
 
-from collections.abc import Callable
+import copy
+import itertools
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -61,16 +63,19 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             self._workers = workers
         return self.effective_n_jobs(n_jobs)
 
-    def submit(self, func: Callable[[], Any], callback: Callable[[Future[Any]], object]) -> Future[Any]:
+    def submit(self, func: Any, callback: Callable[[Future[Any]], object]) -> Future[Any]:
         if not self._executor and isinstance(self._engine, Executor):
             self._executor = self._engine
         elif not self._executor:
             self._executor = Executor(self._engine, **{"workers_per_node": self._workers, **self._options})
-        future = self._executor.submit(func)
-        self._futures.add(future)
-        future.add_done_callback(self._futures.discard)
-        future.add_done_callback(callback)
-        return future
+        # The calls of a batch would share their objects and their draws, so each is a task of its own.
+        parts = [self._executor.submit(call) for call in _single_calls(func)]
+        for part in parts:
+            self._futures.add(part)
+            part.add_done_callback(self._futures.discard)
+        whole = _joined(parts)
+        whole.add_done_callback(callback)
+        return whole
 
     def retrieve_result_callback(self, future: Future[Any]) -> Any:
         return future.result()
@@ -85,6 +90,30 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def terminate(self) -> None:
         self.parallel = None  # it refers to us, and that circle would keep the workers alive
         self.reset_batch_stats()
+
+
+def _single_calls(batch: Any) -> Iterator[Any]:
+    for call in batch.items:
+        single = copy.copy(batch)
+        single.items = [call]
+        yield single
+
+
+def _joined(parts: list[Future[Any]]) -> Future[Any]:
+    """A future of all their lists in one, or of the first error."""
+    whole: Future[Any] = Future()
+    finished = itertools.count(1)
+
+    def note(_: Future[Any]) -> None:
+        if next(finished) == len(parts):
+            try:
+                whole.set_result([result for part in parts for result in part.result()])
+            except BaseException as error:
+                whole.set_exception(error)
+
+    for part in parts:
+        part.add_done_callback(note)
+    return whole
 
 
 register_parallel_backend("nodewise", _Backend)
