@@ -27,8 +27,7 @@ Namespace = dict[str, Any]
 
 _VARIABLE_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_GLOBALS"}
 _DESCRIPTORS = FunctionType, staticmethod, classmethod, property
-# These import a module whose name is data. All but the first two are Hydra's.
-_IMPORTS_BY_NAME = {"import_module", "__import__", "instantiate", "get_class", "get_method", "get_object"}
+_HYDRAS_IMPORTS = {"instantiate", "get_class", "get_method", "get_object"}
 _BOOKKEEPING = {"_abc_impl", "_is_protocol", "_generate_next_value_"}
 
 
@@ -140,8 +139,8 @@ class _Walk:
             names = {name for fn in self._functions for name in source.names_in(fn.__code__)}
             if "__subclasses__" in names:
                 self._subclasses(with_subclasses)
-            if names & _IMPORTS_BY_NAME:
-                self._all_modules()
+            if names & (source.IMPORTS_BY_NAME | _HYDRAS_IMPORTS):
+                self._all_modules(names)
             for namespace in list(self._module_namespaces):
                 self._global(namespace, ("__getattr__",))
             for fn in list(self._functions):
@@ -155,13 +154,17 @@ class _Walk:
             done.add(id(kind))
             self._value(f"the subclasses of {kind.__qualname__}", type.__subclasses__(kind))
 
-    def _all_modules(self) -> None:
+    def _all_modules(self, names: set[str]) -> None:
         """Workers get these from the caller, so nobody sees a task open the one that it imports by name."""
         for name, module in list(sys.modules.items()):
             if type(module) is ModuleType and _is_imported(vars(module)):
                 text = self._read(module.__file__)
                 if text:
                     self.fingerprint.files[f"the file of {name}"] = text.whole()
+                if names & source.IMPORTS_BY_NAME:
+                    for variable in sorted(vars(module).keys() if "getattr" in names else names):
+                        if not variable.startswith("__"):
+                            self._global(vars(module), (variable,))
 
     def _values_of_imports(self, fn: FunctionType) -> None:
         """A module that the function imports may be one that the caller has imported too, and has changed."""
@@ -280,7 +283,7 @@ class _Walk:
             names = set(inner.co_names)
             if names & {"__doc__", "getdoc"}:
                 self._reads_docs = True
-            if names & {"import_module", "__import__"}:
+            if names & source.IMPORTS_BY_NAME:
                 self.unknown.append(f"the module that {code.co_qualname} imports by name")
 
     def _import(self, name: str, level: int, members: Sequence[str], importer: str) -> None:

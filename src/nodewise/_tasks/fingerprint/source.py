@@ -22,6 +22,8 @@ from xxhash import xxh3_64_hexdigest
 from ..._base.debug import swallow
 from ..journal.keys import encode
 
+IMPORTS_BY_NAME = {"import_module", "__import__"}
+
 _FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 _DEFINITIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef
 _MEANINGLESS = {"annotation", "returns", "kind", "type_comment", "type_ignores", "ctx"}

@@ -20,7 +20,7 @@ from xxhash import xxh3_128_digest
 
 from ..._base.debug import note_swallowed, swallow
 from ..._base.pickling import PROTOCOL, TooLarge, by_value
-from ..fingerprint.source import imports_in, names_in
+from ..fingerprint.source import IMPORTS_BY_NAME, imports_in, names_in
 from ..fingerprint.values import cell_values, is_users, is_users_code
 from ..parcel import Address, ModuleCode, Value
 from . import generators, place, unpacking, user_modules
@@ -135,6 +135,8 @@ class Reach:
         while True:
             while self._waiting:
                 self._take(*self._waiting.popleft())
+            if self.names & IMPORTS_BY_NAME:
+                self._named_modules.update(self.modules)
             for module in list(self._named_modules):
                 self._want_names(module, None if self.names & _BY_ANY_NAME else self.names)
             if "__subclasses__" in self.names:
