@@ -13,6 +13,7 @@ PROGRAMS = {
     "after-failure": ("_stopping.batch", "after_failure"),  # STATUS
     "stamp-checkpoints": ("_stopping.batch", "stamp_checkpoints"),
     "keep-time": ("_stopping.batch", "keep_time"),
+    "take-number": ("_jobs.reuse", "take_number"),
     "as-submitted": ("_jobs.snapshots.start", "main"),  # It reads what was submitted from standard input.
     "submitted-function": ("_jobs.call", "main"),  # FOLDER
     "worker-job": ("_tasks.links.daemons", "worker_job"),  # It reads the run's keys from standard input.

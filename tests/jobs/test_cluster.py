@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from nodewise._jobs import logged, receipts, record
+
 SUBMIT = """
     import os, sys, time, nodewise as nw, pytest
     from dataclasses import dataclass
@@ -163,6 +165,9 @@ def test_a_running_job_shows_its_log_its_stacks_and_then_its_attempts(cluster):
 
 def test_an_array_fails_with_an_element_that_slurm_has_forgotten_and_has_only_its_own_logs(cluster):
     cluster.write("logs/999.out", "another job's")
+    # An earlier job had the number that the first element will get.
+    receipts.write("2", receipts.Receipt("earlier", 0, [], {}, True), reused=False)
+    logged.CurveFile(record.folder("2")).write(logged.Curves({"earlier": [(1, 1.0)]}))
     cluster.write(
         "job.sh",
         'python -c "import nodewise as nw; nw.log(7, loss=$SLURM_ARRAY_TASK_ID + 0.5)"\n'

@@ -7,7 +7,7 @@ from nodewise import _entry
 from nodewise._jobs import sending
 
 # Scripts in the queue hold these, so none may ever leave this list.
-NAMES = ["pass-on-signal", "after-failure", "submitted-function", "worker-job", "as-submitted"]
+NAMES = ["pass-on-signal", "after-failure", "submitted-function", "worker-job", "as-submitted", "take-number"]
 
 
 def test_each_name_that_a_script_may_hold_leads_to_a_function():

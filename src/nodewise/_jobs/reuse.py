@@ -49,6 +49,13 @@ def notice_accounted(job: QueuedJob) -> None:
             _set_aside_before(place, job.submitted, contents.RECEIPT)
 
 
+def take_number() -> None:
+    """An array's element gets its number only as it starts. Its script calls this if that number has a folder."""
+    place = record.own_folder()
+    if place:
+        contents.set_aside(place, contents.our_files(place))
+
+
 def _is_of(receipt: Receipt, job: QueuedJob) -> bool:
     """Whether the controller has the script that the receipt is for. Raises SchedulerError if it does not say."""
     queue = current.queue(receipt.cluster)

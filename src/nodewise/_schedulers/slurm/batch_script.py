@@ -14,6 +14,9 @@ export NODEWISE_RUN_BATCH=$SLURM_JOB_ID
 
 _RELAY = r"""
 notes=${NODEWISE_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/nodewise}/jobs/$SLURM_JOB_ID
+if [[ -d $notes && ${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID} != "$SLURM_JOB_ID" && ${SLURM_RESTART_COUNT:-0} == 0 ]]; then
+  @TAKE@  # An earlier job had this element's number.
+fi
 rm -f "$notes"/{exit,requeue,warned,refused,saved-[0-9]*}
 if ((${SLURM_RESTART_COUNT:-0} == 0)); then rm -f "$notes"/{avoid,restarts}; fi
 if [[ $(cat "$notes/restarts" 2>/dev/null) =~ ^[0-9]+\ ([0-9]+)\ ([0-9]+)$ ]]; then
@@ -85,6 +88,7 @@ def render(
         "AFTER": " ".join(map(quote, entry_command("after-failure"))),
         "STAMP": " ".join(map(quote, entry_command("stamp-checkpoints"))),
         "KEEP": " ".join(map(quote, entry_command("keep-time"))),
+        "TAKE": " ".join(map(quote, entry_command("take-number"))),
         "SIGNALS": " ".join(dict.fromkeys(["USR1", "USR2", "TERM", warning])),
         "WANTED": str(REQUEUE_WANTED),
         "UNFINISHED": str(UNFINISHED),
