@@ -34,7 +34,7 @@ FUNCTIONS = {
     "results": "folder",
     "should_stop": "",
     "shutdown": "",
-    "spawn": "fn args * per_node simulate_nodes restarts spares min_nodes stall_after",
+    "spawn": "fn args * per_node simulate_nodes restarts spares min_nodes stall_after hosts inside python",
 }
 ERRORS = ["Diverged", "NodewiseError", "OutOfStep", "RankLost", "TasksFailed"]
 

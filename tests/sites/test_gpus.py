@@ -175,7 +175,7 @@ def test_the_nodes_that_remain_after_a_loss_keep_all_their_gpus(cluster):
         import subprocess, sys
         from nodewise._schedulers import current
         command = ["sh", "-c", "echo $SLURMD_NODENAME=$CUDA_VISIBLE_DEVICES"]
-        argv, env = current.allocation().step(command, sys.argv[1:])
+        argv, env, *_ = current.allocation().step(command, sys.argv[1:])
         subprocess.run(argv, env=env, check=True)
         """,
     )

@@ -9,6 +9,7 @@ from .._base.arguments import user_path
 from .._launch.launcher import run
 from .._launch.options import Launch
 from .._watch import limits
+from .place import place_options, take_place
 
 _COUNT = click.IntRange(min=1)
 
@@ -35,10 +36,11 @@ _COUNT = click.IntRange(min=1)
     "--preload", metavar="MODULE", multiple=True, help="Import this once per node, and fork the ranks."
 )
 @click.option("--log-dir", type=click.Path(file_okay=False), help="Also keep a log per rank here.")
+@place_options
 @click.argument("script", type=click.Path(readable=False))
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def command(module: bool, script: str, args: tuple[str, ...], **options: Any) -> None:
-    """Start a script's ranks, on this machine or on all nodes of the allocation.
+    """Start a script's ranks, on this machine, on all nodes of the allocation, or on hosts that you name.
 
     If one rank fails, all are ended and the first cause is shown. SIGQUIT (Ctrl-\\) prints every rank's stack.
 
@@ -48,6 +50,8 @@ def command(module: bool, script: str, args: tuple[str, ...], **options: Any) ->
       nodewise run --simulate-nodes 2 -n 2 -m mypackage.train
       nodewise run --restarts 3 --log-dir logs train.py
       nodewise run --restarts 10 --spares 1 --stall-after 600 train.py
+      nodewise run --hosts gpu1,gpu2,gpu3 --spares 1 train.py
+      nodewise run --inside 'apptainer exec --nv image.sif' --python python3 train.py
     """
     preload = ",".join(options["preload"]).split(",")
     options["preload"] = [name for name in preload if name]
@@ -55,4 +59,5 @@ def command(module: bool, script: str, args: tuple[str, ...], **options: Any) ->
         options["log_dir"] = user_path(options["log_dir"], "--log-dir")
     options["stall_after"] = limits.parse(options["stall_after"], "--stall-after")
     words = ["-m", script, *args] if module else [script, *args]
-    sys.exit(run(Launch(words, **options)))
+    place = take_place(options)
+    sys.exit(run(Launch(words, **options, **place)))

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import os
 import signal
 import time
 from collections import deque
@@ -20,6 +21,7 @@ from .diagnosis import Death, explain, is_timeout
 from .nodes import TICK, Node, Nodes
 from .output import RankOutput
 from .result import AttemptResult, Fate
+from .terminal import Terminal
 
 _GRACE = 2.0  # seconds for ranks to end by themselves, having learnt of a failure
 _LAST_CHANCE = 5.0  # between asking ranks to end and killing them
@@ -91,6 +93,7 @@ class RunningAttempt:
         self._variables = variables
         self._watches_imports = watches_imports
         self._imports: set[tuple[str, bool]] = set()  # what the agents have been told
+        self._terminal = Terminal(lambda rank, line: nodes.order(protocol.Typed(rank, line)))
         self._result = AttemptResult()
         self._phase = AttemptPhase.STARTING
         self._deadline = math.inf  # of the phase
@@ -136,12 +139,21 @@ class RunningAttempt:
         if not self._ranks:
             self._start_if_ready()
             return
+        self._serve_terminal()
         if self._phase is AttemptPhase.RUNNING:
             self._look_for_absentee()
         if self._phase is AttemptPhase.RUNNING:
             self._watch()
         else:
             self._go_on_ending()
+
+    def _serve_terminal(self) -> None:
+        rank = self._terminal.prompting
+        if rank is not None:
+            self._output.show_prompt(rank)
+        elif self._nodes.is_quiet and not self._terminal.is_wanted and os.isatty(0):
+            self._output.show_prompt(0)
+        self._terminal.serve()
 
     def _start_if_ready(self) -> None:
         if self._is_ending or self._result.stopped_by == signal.SIGTERM:
@@ -321,6 +333,10 @@ class RunningAttempt:
             case rank_messages.Importing(module, is_safe) if (module, is_safe) not in self._imports:
                 self._imports.add((module, is_safe))
                 self._nodes.order(protocol.WarmUp(module, is_safe))
+            case rank_messages.WantsLine():
+                self._terminal.wants_line(rank)
+            case rank_messages.LeftDebugger():
+                self._terminal.has_left(rank)
             case rank_messages.Returned(value):
                 self._result.values[rank] = value
             case rank_messages.Raised() if self._phase is not AttemptPhase.FORCED:
@@ -337,6 +353,7 @@ class RunningAttempt:
     def _exited(self, rank: int, code: int) -> None:
         self._ranks[rank].is_running = False
         self._monitor.retire(rank)
+        self._terminal.has_left(rank)
         if code in (0, UNFINISHED, REQUEUE_WANTED):
             self._result.unfinished = max(self._result.unfinished, code)
             if self._absent is None and not self._ranks[rank].has_joined:

@@ -44,7 +44,7 @@ def run(launch: Launch) -> int:
     """The whole of `nodewise run`. Returns its exit status."""
     _check(launch)
     with caught([*STOP_SIGNALS, signal.SIGINT, signal.SIGHUP, bootstrap.STACKS]) as signals:
-        launcher = Launcher(launch, None if launch.simulated else current.allocation(), signals)
+        launcher = Launcher(launch, launch.allocation(), signals)
         result = launcher.run()
         if result.interrupted_by:
             return 128 + result.interrupted_by
@@ -54,6 +54,8 @@ def run(launch: Launch) -> int:
             if result.unfinished == UNFINISHED and not result.has_asked:
                 requeue.request_for_status_75()
             return result.unfinished
+        if launch.is_a_check and result.cause.code == 1 and not result.cause.trace:
+            return 1
         if result.stopped_by and result.was_ended_by_stop_signal:
             warn(f"the job was ended by {signal_name(result.stopped_by)}.")
         else:
@@ -84,7 +86,7 @@ class Launcher:
         self._launch = launch
         self._allocation = allocation
         self._interruptions = Interruptions(signals)
-        self._output = RankOutput(launch.log_dir, signals)
+        self._output = RankOutput(launch.log_dir, signals, is_labelled=not launch.is_a_check)
         self._id = secrets.token_hex(8)
         self._failure: Ending | None = None  # of the last attempt
         self._earlier = restarts.earlier()

@@ -66,6 +66,7 @@ class Nodes(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.named: dict[str, Node] = {}  # in the order of the agents' numbers
+        self.is_quiet = False  # Nothing was said in the last tick.
         self._launch = launch
         self._allocation = allocation
         self._setup = setup
@@ -73,6 +74,10 @@ class Nodes(contextlib.ExitStack):
         self._numbered: list[Node] = []
         self._channels: list[AgentChannel] = []
         self._step: NodeStep | None = None
+        self._contained: list[
+            NodeStep
+        ] = []  # without an allocation, one for each agent that is in a container
+        self._has_ever_heard = False
         self._clock = AwakeClock(TICK)
         self._checked_at = 0.0
         # These two answers take seconds or a minute, so threads find them while the loop goes on.
@@ -147,8 +152,7 @@ class Nodes(contextlib.ExitStack):
         for fd in channels:
             poll.register(fd, select.POLLIN)
         ready = poll.poll(1000 * TICK)
-        if not ready:
-            self._output.show_prompt()
+        self.is_quiet = not ready
         for fd, _ in ready:
             yield from self._read(channels[fd])
         if self._step_lost is None:
@@ -164,12 +168,15 @@ class Nodes(contextlib.ExitStack):
         self._add(self._step.hosts, self._step.process)
 
     def _start_here(self, name: str) -> None:
-        env = dict(os.environ)
+        env: dict[str, str] = {}
         pretend_node = 0
         if self._pretend_disks:
             pretend_node = int(name.removeprefix("sim"))
             env |= {"NODEWISE_HOST": name, "TMPDIR": os.path.join(self._pretend_disks, name)}
             os.makedirs(env["TMPDIR"], exist_ok=True)
+        if self._launch.container.is_given:
+            self._start_contained(name, env | self._variables(pretend_node, stdin=None))
+            return
         stdin = None
         if not self._launch.call:  # Rank 0 may read our input.
             with swallow(OSError):
@@ -177,13 +184,19 @@ class Nodes(contextlib.ExitStack):
                 self.callback(os.close, stdin)
         process = subprocess.Popen(
             self._command(),
-            env=env | self._variables(pretend_node, stdin),
+            env={**os.environ, **env, **self._variables(pretend_node, stdin)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             pass_fds=[] if stdin is None else [stdin],
             start_new_session=True,  # A terminal's signals are for us to interpret.
         )
         self._add([name], process)
+
+    def _start_contained(self, name: str, variables: dict[str, str]) -> None:
+        here = current.this_machine().inside(self._launch.container)
+        step = NodeStep(here, self._command(), here.hosts, variables=variables, stdout=subprocess.PIPE)
+        self._contained.append(step)
+        self._add([name], step.process)
 
     def _command(self) -> list[str]:
         # The script's arguments come later, in `Setup`, because not every word may be in a step's command.
@@ -228,6 +241,7 @@ class Nodes(contextlib.ExitStack):
                 yield node, said.message
         if channel.is_open:
             return
+        self._heed_refusal(channel)
         step = self._step
         silent = self._yet_to_speak()
         if step and silent:
@@ -235,9 +249,18 @@ class Nodes(contextlib.ExitStack):
         else:
             yield from self._ended(channel, set())
 
+    def _heed_refusal(self, channel: AgentChannel) -> None:
+        """A host that is unfit at the start is the user's to mend. Later on it is a fault like any other."""
+        for step in filter(None, [self._step, *self._contained]):
+            refusal = step.refusal() if step.process is channel.process else None
+            if refusal and not self._has_ever_heard:
+                raise refusal
+            if refusal:
+                self._output.say(str(refusal))
+
     def _note(self, node: Node, message: protocol.FromAgent) -> None:
         node.heard_at = self._clock()
-        node.has_spoken = True
+        node.has_spoken = self._has_ever_heard = True
         match message:
             case protocol.Hello(lifeline=place) if place:
                 _start_lifeline_thread(self._watch, node, place)
@@ -357,6 +380,9 @@ class Nodes(contextlib.ExitStack):
             channel.hang_up()
         for channel in self._channels:
             self._wait_for_end(channel)
+        for step in self._contained:
+            step.end(_LONGEST_EXIT)
+        self._contained.clear()
         self.named.clear()
         self._numbered.clear()
         self._channels.clear()

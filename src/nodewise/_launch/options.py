@@ -7,6 +7,9 @@ from pathlib import Path
 from .._base import sockets
 from .._base.errors import BadValue
 from .._base.text import counted
+from .._schedulers import current
+from .._schedulers.container import Container
+from .._schedulers.protocols import Allocation
 from .._watch.limits import stall_limit
 
 MOST_RANKS = 1024  # on one machine
@@ -24,11 +27,33 @@ class Launch:
     preload: Sequence[str] = ()
     log_dir: Path | None = None
     call: str | None = None  # for nw.spawn
+    hosts: Sequence[str] = ()
+    container: Container = Container()  # noqa: RUF009  (It is a tuple.)
+    is_a_check: bool = False  # The ranks print one report, and their status 1 is its verdict.
 
     @property
     def pretend_nodes(self) -> int:
         """1 if this machine is not divided into any."""
         return self.simulated or 1
+
+    def allocation(self, *, may_use_the_job: bool = True) -> Allocation | None:
+        """Where the agents are to run. None for this machine."""
+        if self.hosts and self.pretend_nodes > 1:
+            raise BadValue(
+                f"{self._spelled('simulate_nodes', self.simulated)} makes pretend nodes on this machine, so it cannot "
+                "be given together with hosts. Leave one of the two out."
+            )
+        found = None
+        if self.hosts:
+            found = current.machines(self.hosts)
+        elif may_use_the_job and not self.simulated:
+            found = current.allocation()
+        if self.container.step_options and (self.hosts or not found or not current.own_job()):
+            raise BadValue(
+                "--srun has options for the step of a Slurm job, and this run starts none. Use it in a job, or give "
+                "--inside a command that starts the container."
+            )
+        return found.inside(self.container) if found else None
 
     def check(self, nodes: int) -> None:
         """Refuse bad values before anything starts."""
@@ -38,6 +63,8 @@ class Launch:
                 f"That is {ranks} ranks on one machine, and the limit is {MOST_RANKS}. Ask for fewer."
             )
         more = "or ask for more nodes: from Slurm, or with " + self._spelled("simulate_nodes", "K")
+        if self.hosts:
+            more = "or name more hosts"
         if self.spares >= nodes:
             raise BadValue(
                 f"{self._spelled('spares', self.spares)} leaves no node for the ranks, since there "

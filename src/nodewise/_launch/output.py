@@ -52,8 +52,9 @@ class Lines:
 
 
 class RankOutput:
-    def __init__(self, log_dir: Path | None, signals: deque[int]) -> None:
+    def __init__(self, log_dir: Path | None, signals: deque[int], *, is_labelled: bool = True) -> None:
         self._log_dir = log_dir
+        self._is_labelled = is_labelled
         self._signals = signals  # that the launcher has yet to obey
         self._is_stalled = False  # The reader has held up a signal, and has taken nothing since.
         self._lines: dict[tuple[int, str], Lines] = defaultdict(Lines)
@@ -113,14 +114,12 @@ class RankOutput:
         except OSError as error:  # A full disk is no reason to end the job.
             note_swallowed(error)
 
-    def show_prompt(self) -> None:
-        """At a terminal, rank 0 may have asked a question, which ends in no newline."""
-        if not os.isatty(0):
-            return
+    def show_prompt(self, rank: int) -> None:
+        """The rank may have asked a question, which ends in no newline."""
         for stream in "out", "err":
-            prompt = self._lines[0, stream].take_prompt()
+            prompt = self._lines[rank, stream].take_prompt()
             if prompt:
-                self._emit(0, stream, [prompt])
+                self._emit(rank, stream, [prompt])
 
     def _write(self, fd: int, data: memoryview) -> None:
         """Waits for a slow reader. Once that has held up a signal, it drops what the reader will not take."""
@@ -137,7 +136,8 @@ class RankOutput:
     def _emit(self, rank: int, stream: str, lines: list[bytes]) -> None:
         if not lines:
             return
-        self.show(stream, b"".join(b"[rank %d] %s" % (rank, line) for line in lines))
+        label = b"[rank %d] " % rank if self._is_labelled else b""
+        self.show(stream, b"".join(label + line for line in lines))
         if stream == "err":
             self._tails[rank].extend(line[-500:] for line in lines[-10:])
         if not self._log_dir:

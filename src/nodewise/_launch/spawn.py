@@ -1,8 +1,9 @@
 """`spawn`: runs a function on every rank, and makes the ranks if no launcher has."""
 
+import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 from .._base.arguments import whole_number
@@ -12,7 +13,8 @@ from .._base.processes import STOP_SIGNALS
 from .._base.text import warn
 from .._collective import identity, session
 from .._collective.alone import is_alone
-from .._schedulers import current
+from .._schedulers.container import Words, container_of
+from .._schedulers.hosts import host_names
 from .._watch import limits
 from .._watch.progress import paused
 from .agent import spawned
@@ -33,6 +35,9 @@ def spawn(
     spares: int = 0,
     min_nodes: int | None = None,
     stall_after: float | Literal["off"] | None = None,
+    hosts: str | Sequence[str] | None = None,
+    inside: Words | None = None,
+    python: str | os.PathLike[str] | None = None,
 ) -> list[T]:
     """Run `fn(*args)` on every rank, and return their values in rank order, or raise the first cause.
 
@@ -40,7 +45,7 @@ def spawn(
     one for each GPU, or else one. The calling script is not imported again, so it needs no `__main__` guard.
     Under a launcher that already made the ranks, every rank must call it, and those ranks are used.
 
-    The last four keywords are `nodewise run`'s options of those names. A restart calls `fn` again on every rank.
+    The other keywords are `nodewise run`'s options of those names. A restart calls `fn` again on every rank.
     """
     per_node = None if per_node is None else whole_number(per_node, "per_node", 1)
     simulate_nodes = whole_number(simulate_nodes, "simulate_nodes", 1)
@@ -48,11 +53,18 @@ def spawn(
     spares = whole_number(spares, "spares", 0)
     min_nodes = None if min_nodes is None else whole_number(min_nodes, "min_nodes", 1)
     limit = limits.check(stall_after, "stall_after")
+    names = [] if hosts is None else host_names(hosts)
+    container = container_of(inside, python)
     if not callable(fn):
         raise BadValue(
             f"nw.spawn was given {fn!r}, which is not a function. Write nw.spawn(fn, *args, per_node=N)."
         )
     if not is_alone() and identity.locate().world_size != 1:
+        if names or container.is_given:
+            raise BadValue(
+                "nw.spawn was given hosts=, inside= or python=, but a launcher has made its ranks already. Start the "
+                "script with plain python, or give those options to `nodewise run`."
+            )
         if (restarts or spares or min_nodes or stall_after) and identity.is_main():
             warn(
                 "nw.spawn did not start these ranks, so restarts, spares, min_nodes and stall_after have no "
@@ -63,14 +75,16 @@ def spawn(
     launch = Launch(
         [SPAWNED],
         per_node,
-        simulate_nodes,
+        simulate_nodes if simulate_nodes > 1 else None,
         restarts,
         spares,
         min_nodes,
         limit,
         call=spawned.dump_call(fn, args),
+        hosts=names,
+        container=container,
     )
-    allocation = current.allocation() if simulate_nodes == 1 and not is_alone() else None
+    allocation = launch.allocation(may_use_the_job=not is_alone())
     with caught([*STOP_SIGNALS, signal.SIGINT]) as signals, paused:
         launcher = Launcher(launch, allocation, signals)
         result = launcher.run()

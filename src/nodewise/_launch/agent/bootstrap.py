@@ -19,6 +19,7 @@ from ..._base.debug import swallow
 from ..._base.errors import Diverged, NodeFault, RankLost
 from ..._collective import identity
 from ..._watch import board, progress
+from . import debugging
 from .early_imports import ImportWatch
 from .rank_messages import Importing, Joining, Milestone, Raised, Returned, send
 
@@ -53,9 +54,10 @@ def execute(command: list[str], env: dict[str, str]) -> NoReturn:
 
 def main(command: list[str], warm: Callable[[ImportWatch], object] = lambda _: None) -> None:
     """`warm` is for a rank that has torch already."""
-    channel, own_board, *call_file = map(int, os.environ.pop("NODEWISE_RUN_REPORT").split())
+    channel, own_board, typed, *call_file = map(int, os.environ.pop("NODEWISE_RUN_REPORT").split())
     os.set_inheritable(channel, False)
     board.adopt(own_board)
+    debugging.install(channel, typed)
     if os.environ["RANK"] == "0":
         progress.listen(lambda what, step: send(channel, Milestone(what, step)))
     identity.claim(identity.locate())

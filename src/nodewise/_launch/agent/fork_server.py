@@ -196,7 +196,7 @@ def _start_afresh(rank: _Forked, passed: list[int]) -> NoReturn:
     """Run the script from its first line in a new Python, which has yet to import torch."""
     for fd in passed:
         os.set_inheritable(fd, True)
-    for call in passed[2:]:
+    for call in passed[3:]:
         os.lseek(call, 0, os.SEEK_SET)
     signal.signal(board.STACKS_SIGNAL, signal.SIG_IGN)
     os.chdir(rank.folder)

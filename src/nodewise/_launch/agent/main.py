@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
+from ..._base.own_process import signal_when_orphaned
 from ..._base.processes import STOP_SIGNALS, Reaper, adopt_orphans, end_descendants, handles, signal_group
 from ..._recovery import sentinel
 from ..._schedulers import current
@@ -50,7 +51,9 @@ class Agent:
             self._number += current.node_number()
             sentinel.start(options.launcher.places(), current.node_number())
         else:
-            node.continue_when_orphaned()
+            signal_when_orphaned(
+                signal.SIGCONT
+            )  # Even a stopped agent must end its ranks when the launcher is killed.
         self._orders = os.dup(0)
         self._channel = os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -59,6 +62,7 @@ class Agent:
         self._inbox = bytearray()
         self._ranks: dict[int, int] = {}  # by pid
         self._pipes: dict[int, _Source] = {}  # by file descriptor
+        self._debuggers: dict[int, int] = {}  # for each rank, the pipe to its debugger
         self._poll = select.poll()
         # Warnings that are held back until a pid has a handler. None stands for the ranks that have yet to start.
         self._held: set[tuple[int | None, int]] = set()
@@ -163,6 +167,9 @@ class Agent:
                 self._fork_server.hear(module, is_safe)
             case protocol.WantStacks():
                 self._monitor.ask_for_stacks()
+            case protocol.Typed(rank, line) if rank in self._debuggers:
+                with swallow(BrokenPipeError):
+                    os.write(self._debuggers[rank], line)
             case protocol.AwaitMemory():
                 self._gpu_memory.begin_wait()
             case protocol.Dismiss(None | self._number):
@@ -185,6 +192,7 @@ class Agent:
 
     def _rank_ended(self, pid: int, status: int) -> None:
         rank = self._ranks.pop(pid)
+        os.close(self._debuggers.pop(rank))
         signal_group(pid, signal.SIGTERM)  # This ends its loader workers.
         self._reaper.forget(pid)
         self._drain(rank)
@@ -257,7 +265,8 @@ class Agent:
         pipes = {stream: _Pipe(*os.pipe()) for stream in _STREAMS}
         its_board = board.create()
         call = node.call_file(self._setup.call) if self._setup.call else None
-        passed = [pipes["report"].write, its_board]  # in the order that `bootstrap` reads them
+        typed, self._debuggers[rank] = os.pipe()
+        passed = [pipes["report"].write, its_board, typed]  # in the order that `bootstrap` reads them
         if call is not None:
             passed.append(call)
         pid = None
@@ -270,6 +279,7 @@ class Agent:
         self._ranks[pid] = rank
         self._reaper.watch(pid)
         self._monitor.add(rank, pid, its_board)
+        os.close(typed)
         if call is not None:
             os.close(call)
         for stream, pipe in pipes.items():
@@ -306,7 +316,14 @@ class Agent:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.dup2(pipes["out"].write, 1)
         os.dup2(pipes["err"].write, 2)
-        unwanted = [self._orders, self._channel, self._wake, self._woken, *self._pipes]
+        unwanted = [
+            self._orders,
+            self._channel,
+            self._wake,
+            self._woken,
+            *self._pipes,
+            *self._debuggers.values(),
+        ]
         unwanted += [*pipes["out"], *pipes["err"], pipes["report"].read]
         stdin = self._options.stdin
         if stdin is not None:

@@ -3,9 +3,7 @@
 import importlib
 import os
 import random
-import resource
 import shutil
-import signal
 import socket
 import sys
 import tempfile
@@ -14,6 +12,7 @@ from collections.abc import Iterator
 from ..._base import sockets
 from ..._base.debug import swallow
 from ..._base.errors import BadValue
+from ..._base.own_process import allow_open_files
 from ..._collective.startup.rendezvous import master_port
 from ..._devices import accelerators, torch_private
 from ..._devices.gpus import gpu_variables, slice_variables, visible_gpus
@@ -28,8 +27,6 @@ from .protocol import AgentOptions, Ready
 
 # It is read before any module is preloaded, because one may point the variable at a folder of the user's.
 _GIVEN_TMPDIR = os.environ.get("TMPDIR", "")
-
-_PR_SET_PDEATHSIG = 1
 
 _listeners: list[socket.socket] = []
 _gpus: list[str] = []
@@ -54,7 +51,7 @@ def prepare(options: AgentOptions, command: list[str]) -> Ready:
         os.environ["NODEWISE_CPUS"] = cpus
     if gpus:  # A script that starts torch's group itself is watched through that record too.
         os.environ.update(accelerators.gpu().recording_variables(os.environ))
-    _allow_open_files(4 * count + 64)  # For each rank there are three pipes and its board.
+    allow_open_files(5 * count + 64)  # For each rank there are four pipes and its board.
     _preload(options.preload, command)
     if options.may_restart and options.preload:
         _warm_up()
@@ -73,13 +70,6 @@ def open_lifeline() -> sockets.Endpoint:
     listener = sockets.listen(local=False)
     _listeners.append(listener)
     return sockets.Endpoint(sockets.whereabouts(), listener.getsockname()[1], "")
-
-
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        with swallow(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
 
 
 def _preload(modules: list[str], command: list[str]) -> None:
@@ -139,14 +129,6 @@ def rank_environments(
         }
         place = {name: str(value) for name, value in numbers.items()}
         yield rank, {**common, **slice_variables(_gpus, local), **place}
-
-
-def continue_when_orphaned() -> None:
-    """An agent that was stopped must still end its ranks when the launcher is killed."""
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGCONT, 0, 0, 0)))
 
 
 def call_file(call: str) -> int:

@@ -77,6 +77,13 @@ class AwaitMemory(_Message):
     """Before a restart: answer when the last ranks' GPU memory is free, or when it is no use to wait any longer."""
 
 
+class Typed(_Message):
+    """A line for a rank's debugger."""
+
+    rank: int
+    line: bytes
+
+
 class Dismiss(_Message):
     agent: int | None  # None for all
 
@@ -125,7 +132,7 @@ class Done(_Message):
     problem: str | None
 
 
-ToAgent = Setup | FindPort | Start | WarmUp | Signal | WantStacks | AwaitMemory | Dismiss
+ToAgent = Setup | FindPort | Start | WarmUp | Signal | WantStacks | AwaitMemory | Typed | Dismiss
 FromAgent = Hello | Alive | Ready | Port | Wrote | Exited | Signal | Idle | MemoryBack | Done
 
 

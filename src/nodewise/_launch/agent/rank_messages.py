@@ -46,7 +46,15 @@ class Importing(_RankMessage):
     is_safe: bool  # It could have been imported before the script began.
 
 
-FromRank = Joining | Milestone | Returned | Raised | Importing
+class WantsLine(_RankMessage):
+    """Its debugger waits for a line of input."""
+
+
+class LeftDebugger(_RankMessage):
+    """Its program runs on, if only to the next line."""
+
+
+FromRank = Joining | Milestone | Returned | Raised | Importing | WantsLine | LeftDebugger
 
 
 def send(pipe: int, message: FromRank) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._base.errors import BadValue
+from ..._base.import_path import adopted_path
 from ..._base.pickling import by_value
 from ..._base.remote_errors import RemoteError
 from ..._devices import crossing
@@ -21,7 +22,8 @@ def dump_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
 
 def call(fd: int) -> str:
     with open(fd, "rb") as file:
-        sys.path[:], sys.argv, call = load(file.read())
+        path, sys.argv, call = load(file.read())
+    sys.path[:] = adopted_path(path)
     fn, args = pickle.loads(call)
     result = fn(*args)
     return _text(_dumps(result, f"the {type(result).__name__} that this rank returned", crossing.to_cpu))
