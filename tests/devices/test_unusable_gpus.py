@@ -129,6 +129,9 @@ def test_a_preloaded_module_that_only_asks_for_a_gpu_is_refused(monkeypatch):
     monkeypatch.setattr(DEVICE, "driver_is_started", lambda: True, raising=False)
     with pytest.raises(nw.NodewiseError, match="--preload json started"):
         node._preload(["json"], ["job.py"])
+    monkeypatch.setattr(node.torch_private, "SLOW_IMPORTS", ())
+    with pytest.raises(nw.NodewiseError, match="imports for restarts have started CUDA"):
+        node._warm_up()
 
 
 def test_a_group_for_gpus_takes_cpu_tensors_too():

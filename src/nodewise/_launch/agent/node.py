@@ -97,6 +97,11 @@ def _warm_up() -> None:
         if "torch" in sys.modules:
             for module in torch_private.SLOW_IMPORTS:
                 importlib.import_module(module)
+    if accelerators.gpu().driver_is_started():
+        raise BadValue(
+            "The parts of torch that --preload imports for restarts have started CUDA here, so no forked rank "
+            "could use it. Leave out --preload."
+        )
 
 
 def free_port() -> int:
