@@ -5,7 +5,9 @@ SCRIPT = """
     job = nw.init()
     dist.barrier()
     dist.barrier()
-    time.sleep(4)  # loading and compiling
+    for part in range(16):  # loading and compiling
+        print(part, flush=True)
+        time.sleep(0.25)
     values = kit.place(torch.zeros(9))
     for step in range(3):
         dist.all_reduce(values)

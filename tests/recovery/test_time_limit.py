@@ -23,6 +23,8 @@ JOB = """
         Path("own").mkdir()
         Path("own/last.pt").write_text("1")
         time.sleep(500)
+    if name == "map":  # Its second task outlasts the warning.
+        nw.map(time.sleep, [0, 500], resume="journal", workers=2)
     nw.should_stop()
     if name != "unsaved":
         note_progress()
@@ -48,6 +50,7 @@ def test_a_job_that_has_saved_is_requeued_whatever_it_was_doing_and_no_other_is(
         submit own -t1 --checkpoints own -- python
         submit busy -t1 -- srun python
         sbatch -Q -J plain -o plain.log --open-mode=append -t1 --wrap 'nodewise run job.py plain'
+        submit map -t1 -c2 -- python
         submit crash -t30 -- srun python
         submit unsaved -t30 -- nodewise run --restarts 1
         submit cancelled -t30 -- nodewise run
@@ -65,14 +68,57 @@ def test_a_job_that_has_saved_is_requeued_whatever_it_was_doing_and_no_other_is(
         """,
         limit=350,
         nodes=1,
-        cpus=9,
+        cpus=11,
         quick_requeue=True,
     )
     logs = {path.stem: path.read_text() for path in cluster.folder.glob("*.log")}
     ends = {name: rest for name, *rest in map(str.split, (cluster.folder / "ends").read_text().splitlines())}
-    expected = {name: ["COMPLETED", "1"] for name in ("own", "busy", "plain", "crash", "status", "counted")}
+    expected = {
+        name: ["COMPLETED", "1"] for name in ("own", "busy", "plain", "map", "crash", "status", "counted")
+    }
     expected |= {"unsaved": ["FAILED", "0"], "cancelled": ["CANCELLED", "0"], "broken": ["FAILED", "0"]}
     assert ends == expected, logs
     assert [row["count"] for row in cluster.reports(name="counted")] == [0, 1, 2, 3]
     for name in "own", "busy", "plain":
         assert "at the time limit, and asking Slurm" in logs[name] and "Traceback" not in logs[name]
+
+
+# It knows nothing of nodewise. Each run of the job makes ten steps, and then works on until its time is up.
+OWN_CHECKPOINTS = """
+    import os, time, torch, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    rank, run = dist.get_rank(), int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    step, total = torch.load("saves/last.pt") if os.path.exists("saves/last.pt") else (0, torch.zeros(1))
+    while step < 30:
+        if step == 10 * (run + 1):
+            time.sleep(500)
+        if (rank, step) == (1, 25) and not os.path.exists("killed"):
+            open("killed", "w").close()
+            os.kill(os.getpid(), 9)
+        step += 1
+        part = torch.tensor([float(step)])
+        dist.all_reduce(part)
+        total += part
+        if rank == 0:
+            os.makedirs("saves", exist_ok=True)
+            torch.save((step, total), "next.pt")
+            os.replace("next.pt", "saves/last.pt")
+    print(f"total {total.item():g} in run {run}")
+"""
+
+
+@pytest.mark.timeout(500)
+def test_an_unchanged_torchrun_script_gets_through_two_time_limits_and_a_kill(cluster):
+    cluster.write("train.py", OWN_CHECKPOINTS)
+    result = cluster.run(
+        """
+        export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Without it, torchrun's own restart can hang.
+        nodewise submit --wait -t1 -c2 --checkpoints saves -- torchrun --nproc-per-node 2 --max-restarts 1 \\
+          --rdzv-backend c10d --rdzv-endpoint node1:29400 train.py
+        """,
+        limit=450,
+        nodes=1,
+        quick_requeue=True,
+    )
+    assert result.out.count("total 930 in run 2") == 2 and (cluster.folder / "killed").exists(), result

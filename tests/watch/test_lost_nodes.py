@@ -134,6 +134,7 @@ def test_a_node_that_cannot_be_done_without_ends_in_one_requeue(cluster):
     )
     logs = {path.stem: path.read_text() for path in cluster.folder.glob("*.log")}
     assert "has lost node2, so asking Slurm to requeue it" in logs["other"]
+    assert "will stay off node2" in logs["other"] and "--min-nodes allows it" in logs["other"]
     assert "has lost node3, so asking Slurm to requeue it" in logs["srun-first"]
     assert re.search("has lost node7, and is not requeued.*the limit is 0.*Cancelling", logs["limited"], re.S)
     for job, host in enumerate(["node2", "node3", "node6"], 1):

@@ -94,7 +94,7 @@ class Launch:
         if plan.needs_torch:
             options.append("--preload=torch")
         if plan.is_left_alone:
-            options += ["--restarts=6", f"--spares={plan.spares}"]
+            options += ["--restarts=6", "--min-nodes=1", f"--spares={plan.spares}"]
         return [sys.executable, "-m", "nodewise", "run", f"-n{PER_NODE}", *options, _SCRIPT]
 
     def _start(self) -> None:

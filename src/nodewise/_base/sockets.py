@@ -97,6 +97,13 @@ def is_lost_with(lifeline: socket.socket) -> bool:
     return False
 
 
+def unanswered_probes(lifeline: socket.socket) -> int:
+    """How many keepalive probes in a row are still without an answer. Only Linux tells."""
+    if not hasattr(socket, "TCP_INFO"):
+        return 0
+    return lifeline.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)[3]
+
+
 def private(sock: socket.socket) -> socket.socket:
     """Close this socket in forked children, where it would hide our death from its peer."""
     _private.add(sock)

@@ -23,6 +23,7 @@ from .._schedulers import current
 from .._schedulers.errors import SchedulerError, SchedulerMissing
 from .._schedulers.jobs import OwnJob
 from . import hosts, requeue
+from .background import in_background
 from .decision import Cause
 
 Place = tuple[str, int]
@@ -31,6 +32,7 @@ Place = tuple[str, int]
 _GROUP = 4  # nodes
 _BETWEEN_GROUPS = 30.0  # seconds
 _CUT_OFF = 45.0  # With no answer from the scheduler for this many seconds, it is this node that is cut off.
+_SCHEDULER_TRIES_FOR = 14.0  # seconds, before it says that a node does not answer
 
 
 def watch(places: Sequence[Place], turn: int, *, is_wanted: Callable[[], bool] = lambda: True) -> bool:
@@ -44,18 +46,18 @@ def watch(places: Sequence[Place], turn: int, *, is_wanted: Callable[[], bool] =
         except OSError as error:
             note_swallowed(error)
             return _after_no_contact([host for host, _ in places], turn)
-        if not is_lost(lifeline, (host, port)):
+        if not is_lost(lifeline, (host, port), turn):
             return False
         if not _outlive((host, port), turn):
             return True
     return False
 
 
-def is_lost(lifeline: socket.socket, place: Place) -> bool:
+def is_lost(lifeline: socket.socket, place: Place, turn: int) -> bool:
     """Wait until the listener that a lifeline leads to is gone. True if its node was lost, False if it has ended."""
     while True:
         with lifeline:
-            if sockets.is_lost_with(lifeline):
+            if is_lost_with(lifeline, turn):
                 return True
         try:
             lifeline = sockets.reach([place])  # Something between us may have closed the connection.
@@ -66,6 +68,29 @@ def is_lost(lifeline: socket.socket, place: Place) -> bool:
         time.sleep(0.2)  # It may close this one at once, too.
 
 
+def is_lost_with(lifeline: socket.socket, turn: int) -> bool:
+    """`sockets.is_lost_with`. One node has the scheduler try the first meanwhile, so the two waits overlap."""
+    job = requeue.batch_job()
+    if job and turn == 1:
+        in_background("nodewise-probe", lambda: _hasten(job, lifeline))
+    return sockets.is_lost_with(lifeline)
+
+
+def _hasten(job: OwnJob, lifeline: socket.socket) -> None:
+    """It ends when the lifeline is closed. Probes are a second apart."""
+    enough = max(2, sockets.lost_after() - _SCHEDULER_TRIES_FOR)
+    was_silent = False
+    with swallow(OSError):
+        for _ in polling(pause=0.25):
+            is_silent = sockets.unanswered_probes(lifeline) >= enough
+            if is_silent and not was_silent:
+                with swallow(NodewiseError):
+                    found = requeue.still_running(job)
+                    if found:
+                        current.queue().has_lost(job.id, found.host)
+            was_silent = is_silent
+
+
 def see_to_job(turn: int, is_back: Callable[[], bool]) -> None:
     """Wait until the scheduler has lost the first node too, and have the job requeued or cancelled.
 
@@ -74,11 +99,11 @@ def see_to_job(turn: int, is_back: Callable[[], bool]) -> None:
     job = requeue.batch_job()
     if job is None:
         return
-    group, turn_in_group = divmod(turn, _GROUP)
+    group, turn_in_group = divmod(max(0, turn - 1), _GROUP)  # Turn 0 is the lost node's own.
     if group and any(is_back() for _ in polling(group * _BETWEEN_GROUPS, 5)):
         return
     answered_at = time.monotonic()
-    for _ in polling(requeue.LONGEST_WATCH, 1, 15):
+    for _ in polling(requeue.LONGEST_WATCH, 0.25, 15):
         try:
             if is_back():
                 return
@@ -155,13 +180,13 @@ def _guard(pid: int, places: Sequence[Place], turn: int) -> None:
 def _outlive(place: Place, turn: int) -> bool:
     """See to the job after the listener's node was lost. Returns whether the listener is back."""
 
-    def is_back() -> bool:
+    def is_back(timeout: float = 1.0) -> bool:
         # A refusal will not do. The node may have rebooted, and then the job's script is gone all the same.
-        return sockets.probe(*place) is Answer.ACCEPTED
+        return sockets.probe(*place, timeout) is Answer.ACCEPTED
 
     debug(f"the sentinel has lost {place[0]}")
     see_to_job(turn, is_back)
-    return is_back()
+    return is_back(2)
 
 
 def _after_no_contact(names: list[str], turn: int) -> bool:

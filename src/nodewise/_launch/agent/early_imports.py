@@ -38,9 +38,9 @@ def import_early(module: str) -> str | None:
 @contextlib.contextmanager
 def _variables_read() -> Iterator[set[str]]:
     names: set[str] = set()
-    plain: Any = type(os.environ)
+    plain = type(os.environ)
 
-    class Recording(plain):
+    class Recording(plain):  # type: ignore[misc,valid-type]
         def __getitem__(self, name: str) -> Any:
             names.add(name)
             return super().__getitem__(name)

@@ -13,7 +13,7 @@ _USABLE = re.compile(r"(idle|mix|alloc|comp|plnd)[~#+-]?")
 
 class NodeWish(NamedTuple):
     partition: str
-    count: int
+    nodes: int
     required: list[str]
     excluded: list[str]
 
@@ -43,7 +43,7 @@ def dispensable(hosts: Sequence[str], wish: NodeWish, listing: str) -> list[str]
         if host not in kinds or host in wish.required or host in wish.excluded:
             continue
         others = [name for name in usable if name != host and kinds[name] == kinds[host]]
-        if len(others) >= wish.count:
+        if len(others) >= wish.nodes:
             chosen.append(host)
             usable.discard(host)
     return chosen

@@ -206,11 +206,12 @@ def _exit_with_input() -> None:
 
 def _exit_with_caller(lifeline: socket.socket, place: tuple[str, int], credentials: dict[str, Any]) -> None:
     """An idle connection to the scheduler shows when it has ended, and when the caller's node has gone off."""
-    if not sentinel.is_lost(lifeline, place):
+    turn = current.node_number() if credentials.get("shares_the_job") else 0
+    if not sentinel.is_lost(lifeline, place, turn):
         _exit(0)
     if credentials.get("shares_the_job"):
         _remove_scratch()
-        sentinel.become(place, current.node_number())
+        sentinel.become(place, turn)
     print(
         f"nodewise: {socket.gethostname()} has lost the caller's node, {credentials['host']}.",
         file=sys.stderr,

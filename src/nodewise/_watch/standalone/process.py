@@ -180,7 +180,7 @@ class _Monitor:
 
     def _stand_guard(self, lifeline: socket.socket | None) -> None:
         """Ranks that fail for a lost node ask for the requeue themselves. This is for those that hang or go on."""
-        if lifeline is None or sockets.is_lost_with(lifeline):
+        if lifeline is None or sentinel.is_lost_with(lifeline, self._plan.monitor):
             debug("the monitor has lost touch with rank 0's node")
             sentinel.see_to_job(self._plan.monitor, self._rank_sees_to_requeue.is_set)
 
