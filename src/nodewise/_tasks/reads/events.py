@@ -1,0 +1,130 @@
+"""What a worker and its children have opened, as the preloaded library or else Python's audit hook has seen it."""
+
+import mmap
+import os
+import sys
+from typing import Any, NamedTuple
+
+from ..._base.debug import swallow
+
+READ = "r"  # If the file was not there, the size is -1.
+WRITE = "w"
+UPDATE = "u"  # It was opened for writing with its contents kept, so only its stamp can tell whether it was written.
+APPEND = "a"
+MODULE = "m"  # Python has loaded it as code.
+LIST = "d"
+RENAMED_FROM = "f"  # The next event is RENAMED_TO.
+RENAMED_TO = "t"
+PROGRAM = "x"
+PROGRAM_ON_PATH = "p"  # It has a name in place of a path, and so has the next.
+ELSEWHERE = "e"  # This program runs others where we cannot follow.
+SHARED_LIBRARY = "l"
+INLINE_CODE = "c"  # It has the text that follows `-c` in place of a path.
+
+_IMPORTERS = "_frozen_importlib", "importlib", "pkg_resources", "pkgutil", "runpy", "tokenize", "zipimport"
+_STARTS = {"subprocess.Popen", "os.posix_spawn", "os.system", "os.spawn", "os.exec"}
+_AUDITED = {"open", "os.listdir", "os.scandir", "os.rename", "os.utime", "sqlite3.connect", *_STARTS}
+
+
+class Event(NamedTuple):
+    kind: str
+    is_own: bool  # whether it was the worker's own process
+    size: int
+    time: int
+    path: str
+
+
+def event_now(kind: str, path: str) -> Event:
+    try:
+        about = os.stat(path)
+    except (OSError, ValueError):
+        return Event(kind, True, -1, 0, path)
+    return Event(kind, True, about.st_size, about.st_mtime_ns, path)
+
+
+class NativeEvents:
+    """The log is a file in memory, which begins with one spare byte."""
+
+    sees_all = True
+
+    def __init__(self, preload: str) -> None:
+        import ctypes
+
+        self._preload = preload
+        self._library = ctypes.CDLL(None)
+        self._log = os.memfd_create("nodewise-reads")
+        self._path = f"/proc/{os.getpid()}/fd/{self._log}"
+        # The first page of a file can be read past its end. So `pending[1]` tells of an event, with no system call.
+        os.ftruncate(self._log, 2)
+        self.pending: Any = mmap.mmap(self._log, 2, prot=mmap.PROT_READ)
+        self.clear()
+        os.stat(self._path)
+
+    def switch(self, on: bool) -> None:
+        self._library.nodewise_watch(self._path.encode() if on else b"")
+        # system() and popen() pass on C's environment. `os.environ` stays as the task would have had it.
+        for name, value in {"LD_PRELOAD": self._preload, "NODEWISE_WATCH": self._path}.items():
+            if on or name in os.environ:
+                os.putenv(name, value if on else os.environ[name])
+            else:
+                os.unsetenv(name)
+
+    def take(self, with_libraries: bool) -> list[Event]:
+        if with_libraries:
+            self._library.nodewise_note_libraries()
+        data = os.pread(self._log, os.fstat(self._log).st_size, 1)
+        events = []
+        for line in os.fsdecode(data).split("\0")[:-1]:
+            size, time, path = line[2:].split(" ", 2)
+            events.append(Event(line[0], line[1] == "+", int(size), int(time), path))
+        return events
+
+    def clear(self) -> None:
+        os.ftruncate(self._log, 1)
+
+
+class AuditedEvents:
+    """Sees only what Python code does in this process."""
+
+    sees_all = False
+
+    def __init__(self) -> None:
+        self.pending: Any = bytearray(2)
+        self._events: list[Event] = []
+        self._is_on = False
+        sys.addaudithook(self._hear)
+
+    def switch(self, on: bool) -> None:
+        self._is_on = on
+
+    def take(self, with_libraries: bool) -> list[Event]:
+        return self._events[:]
+
+    def clear(self) -> None:
+        self._events.clear()
+        self.pending[1] = 0
+
+    def _hear(self, name: str, arguments: tuple[Any, ...]) -> None:
+        if name not in _AUDITED or not self._is_on:
+            return
+        with swallow(Exception):  # It may be a descriptor, or an argument that the call itself will refuse.
+            caller = str(sys._getframe(1).f_globals.get("__name__"))
+            if not caller.startswith(_IMPORTERS) and not isinstance(arguments[0], int):
+                self._events += _audited(name, arguments)
+                self.pending[1] = 1
+
+
+def _audited(name: str, arguments: tuple[Any, ...]) -> list[Event]:
+    if name in _STARTS:
+        return [Event(ELSEWHERE, True, 0, 0, "")]
+    path = os.path.abspath(os.fsdecode(arguments[0] or "."))
+    if name == "os.rename":
+        return [event_now(RENAMED_FROM, path), event_now(RENAMED_TO, os.path.abspath(os.fsdecode(arguments[1])))]
+    if name != "open":
+        return [event_now({"os.utime": WRITE, "sqlite3.connect": UPDATE}.get(name, LIST), path)]
+    flags = arguments[2]
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        return [] if os.path.isdir(path) else [event_now(READ, path)]
+    if flags & os.O_APPEND:
+        return [event_now(APPEND, path)]
+    return [event_now(WRITE if flags & os.O_TRUNC else UPDATE, path)]

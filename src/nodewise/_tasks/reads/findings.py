@@ -1,0 +1,196 @@
+"""Turns the events of one task into its uses. This runs when the task has ended."""
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterable
+
+from ..._base.debug import swallow
+from . import events, programs, uses, variables
+from .events import Event
+from .packages import package_of
+from .places import Places
+from .uses import ABSENT, PRESENT, UNSTEADY, Use
+
+_SNAPSHOT = re.compile(r".*/snapshots/[0-9a-f]{24}/files(/.*)")
+_INTERPRETER = re.compile(r"python[0-9.]*t?")
+
+_which = functools.cache(shutil.which)
+_named_in = functools.lru_cache(64)(variables.named_in)
+
+
+class Findings:
+    """`listings` has the state in which this worker first saw each folder, so that a growing one is stored once."""
+
+    def __init__(self, found: Iterable[Event], places: Places, listings: dict[str, bytes]) -> None:
+        self.lasting: list[Use] = []  # These are loaded for good, so they count for the worker's later tasks too.
+        self.of_children: list[Use] = []
+        self.of_worker: list[Use] = []
+        self.unwatched: set[str] = set()
+        self.written: set[str] = set()
+        self._places = places
+        self._listings = listings
+        self._read: dict[str, Event] = {}
+        self._appended: set[str] = set()
+        self._renamed = ""
+        for event in found:
+            self._add(event)
+
+    def _add(self, event: Event) -> None:
+        kind = event.kind
+        if kind == events.INLINE_CODE:
+            self._add_variables(_named_in(event.path))
+        elif kind == events.ELSEWHERE:
+            self.unwatched.add(event.path)
+        elif kind == events.PROGRAM_ON_PATH:
+            path = _which(event.path)
+            if path:
+                self._add_program(events.event_now(events.PROGRAM, _normal(os.path.abspath(path))))
+        else:
+            self._add_file(event._replace(path=_normal(event.path)))
+
+    def _add_file(self, event: Event) -> None:
+        kind, _, _, _, path = event
+        if kind == events.PROGRAM:
+            self._add_program(event)
+        elif kind == events.WRITE:
+            self.written.add(path)
+        elif kind == events.APPEND:
+            self._appended.add(path)
+        elif kind == events.RENAMED_FROM:
+            self._renamed = path
+        elif kind == events.RENAMED_TO:
+            inside = [each for each in self.written if each.startswith(f"{self._renamed}/")] if os.path.isdir(path) else []
+            self.written.update([path, *(path + each.removeprefix(self._renamed) for each in inside)])
+        elif "-packages/" in path and not os.path.basename(path).endswith("-packages"):
+            package = package_of(path)
+            if package and not event.is_own:
+                self.of_children.append((uses.PACKAGE, package, b""))
+        else:
+            self._add_read(event)
+
+    def _add_read(self, event: Event) -> None:
+        if event.kind == events.MODULE and "/__pycache__/" in event.path:
+            with swallow(ValueError):
+                source = events.event_now(event.kind, importlib.util.source_from_cache(event.path))
+                event = source._replace(is_own=event.is_own)
+        first = self._read.setdefault(event.path, event)
+        if event.kind == events.UPDATE or (event.kind == events.READ and first.kind == events.MODULE):
+            self._read[event.path] = first._replace(kind=event.kind)
+
+    def _add_program(self, event: Event) -> None:
+        path = event.path
+        name = os.path.basename(path)
+        if not programs.can_be_watched(path):
+            self.unwatched.add(name)
+        if _INTERPRETER.fullmatch(name):
+            return  # Its packages count, and its version does not.
+        if _which(name) == path:
+            self.of_children.append((uses.PROGRAM, name, program_state(path, self._places)))
+            if not self._places.is_system(path):
+                self._add_variables(programs.variables_of(path, event.size, event.time))
+        else:
+            self._read.setdefault(path, event._replace(kind=events.READ, is_own=False))
+
+    def _add_variables(self, names: Iterable[str]) -> None:
+        self.of_children += [(uses.VARIABLE, name, b"") for name in names]
+
+    def settle(self, named: Iterable[Event], is_fully_watched: bool) -> None:
+        """Look at what was read. `named` has the files that the item names, as they were before the task."""
+        for event in named:
+            if event.path not in self._read and not is_fully_watched:  # It may have been written unseen.
+                event = event._replace(kind=events.UPDATE)
+            self._read.setdefault(event.path, event)
+        named_paths = {event.path for event in named}
+        folders = tuple(f"{path}/" for path in self.written if os.path.isdir(path))
+        for path, event in self._read.items():
+            is_made_here = path in self.written or path in self._appended or path.startswith(folders)
+            copied = _SNAPSHOT.fullmatch(path)
+            if copied:
+                self._add_copy(event, copied[1])
+            elif not is_made_here and (path in named_paths or self._places.can_count(path)):
+                self._settle_read(event)
+
+    def _add_copy(self, event: Event, original: str) -> None:
+        """What ran is a snapshot's copy. Its stamp is not the original's, so later runs compare the contents."""
+        if event.size >= 0 and event.kind != events.LIST and not event.is_own:
+            is_script = original.endswith(".py")
+            state = uses.state_of(event.path, uses.stat_of(event.path), is_script)
+            self.of_children.append((uses.SCRIPT if is_script else uses.FILE, self._places.short(original), state))
+            self._add_variables(programs.variables_of(event.path, event.size, event.time))
+
+    def _settle_read(self, event: Event) -> None:
+        path = event.path
+        about = uses.stat_of(path)
+        if about is None and event.size >= 0:
+            return  # The task has removed it.
+        is_steady = about is None or (about.st_size, about.st_mtime_ns) == (event.size, event.time)
+        if event.kind == events.UPDATE and not is_steady:
+            self.written.add(path)
+            return
+        kind = uses.FILE
+        if event.kind == events.LIST:
+            kind = uses.FOLDER
+            state = self._listing(event, is_steady)
+        else:
+            if event.kind == events.MODULE:
+                kind = uses.IMPORTED if event.is_own else uses.SCRIPT
+            state = uses.state_of(path, about, kind != uses.FILE) if is_steady else UNSTEADY
+            if not event.is_own:
+                self._add_variables(programs.variables_of(path, event.size, event.time))
+        use = kind, self._places.short(path), state
+        if not event.is_own:
+            self.of_children.append(use)
+        elif event.kind in (events.MODULE, events.SHARED_LIBRARY):
+            self.lasting.append(use)
+        else:
+            self.of_worker.append(use)
+
+    def _listing(self, event: Event, is_steady: bool) -> bytes:
+        if event.size < 0:
+            return ABSENT
+        if event.path not in self._listings:
+            names = []
+            with swallow(OSError), os.scandir(event.path) as entries:
+                for entry in entries:
+                    with swallow(OSError):  # The task has not seen what came after it had looked.
+                        if is_steady or not _came_after(entry, event.time):
+                            names.append(entry.name)
+            self._listings[event.path] = uses.listing(names)
+        return self._listings[event.path]
+
+    def outputs(self, named: Iterable[str], still_open: Iterable[str]) -> list[Use]:
+        """`named` has the paths in the result. They count wherever they lie, even if the task has not written them."""
+        places = self._places
+        paths = {path for path in self.written if places.can_count(path) and not places.is_byproduct(path)}
+        found = []
+        for path in paths.union(named):
+            about = uses.stat_of(path)
+            if about:
+                is_open_ended = path in still_open or (path in self._appended and path not in self.written)
+                state = PRESENT if is_open_ended else uses.state_of(path, about)
+                found.append((uses.OUTPUT, places.short(path), state))
+        return found
+
+
+def program_state(path: str | None, places: Places) -> bytes:
+    """All the system's programs are alike, so that neither an update nor another node is a change."""
+    if path is None:
+        return ABSENT
+    return PRESENT if places.is_system(path) else uses.state_of(path, uses.stat_of(path))
+
+
+def _came_after(entry: os.DirEntry[str], time: int) -> bool:
+    about = entry.stat(follow_symlinks=False)
+    return about.st_ctime_ns > time and not stat.S_ISDIR(about.st_mode)
+
+
+def _normal(path: str) -> str:
+    """Links are kept, so that pointing one elsewhere is a change. Only `..` cannot be resolved without them."""
+    before, up, after = path.rpartition("/../")
+    if up:
+        path = os.path.join(os.path.realpath(before + up), after)
+    return os.path.normpath(path)

@@ -1,0 +1,84 @@
+"""Which variables the user's own code reads, or a script names. Values are never taken here."""
+
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from .packages import is_library_file
+from .places import describes_the_place
+from .uses import ARGV
+
+_NAMED = re.compile(
+    r"""(?:\$\{?[#!]?(?:ENV\{|\{?oc\.env:)?["']?|\b(?:environ(?:\.get)?|getenv|ENVIRON|ENV)\s*[\[(]\s*\\?["']"""
+    r"""|\bprocess\.env\.|\bprintenv\s+)([A-Za-z_]\w*)"""
+)
+_GO_BETWEENS = {"os", "collections.abc", "_collections_abc", "posixpath"}
+_PARSERS = {"argparse", "optparse", "click", "typer", "fire", "absl", "docopt", "tyro", "jsonargparse"}
+
+read: set[str] = set()  # The watcher empties it after each task.
+
+
+def named_in(text: str) -> set[str]:
+    """Those that the text of a command or a script may read. A name that is never set does no harm."""
+    return {name for name in _NAMED.findall(text) if not describes_the_place(name)}
+
+
+def record() -> None:
+    """From now on, `read` gets what the user's code looks up in `os.environ` and `sys.argv`."""
+    os.environ.__class__ = _Environ
+    sys.argv = _Argv(sys.argv)
+
+
+def _is_users(frame: FrameType | None) -> bool:
+    while frame and frame.f_globals.get("__name__") in _GO_BETWEENS:
+        frame = frame.f_back
+    return frame is not None and not is_library_file(frame.f_code.co_filename)
+
+
+class _Environ(type(os.environ)):  # type: ignore[misc]
+    """Copying the environment looks up every name in turn, which is no use of any."""
+
+    _copying: deque[str] = deque()  # noqa: RUF012
+
+    def __iter__(self) -> Iterator[str]:
+        self._copying = deque(super().__iter__())
+        return super().__iter__()
+
+    def __getitem__(self, name: str) -> Any:
+        if self._copying and self._copying[0] == name:
+            self._copying.popleft()
+        elif isinstance(name, str) and name not in read and _is_users(sys._getframe(1)):
+            read.add(name)
+        return super().__getitem__(name)
+
+
+class _Argv(list[str]):
+    def __getitem__(self, at: Any) -> Any:
+        if at != 0:
+            self._note()
+        return super().__getitem__(at)
+
+    def __iter__(self) -> Iterator[str]:
+        self._note()
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        self._note()
+        return super().__len__()
+
+    def __contains__(self, word: object) -> bool:
+        self._note()
+        return super().__contains__(word)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (self.copy(),)
+
+    @staticmethod
+    def _note() -> None:
+        caller = sys._getframe(2)
+        if str(caller.f_globals.get("__name__")).partition(".")[0] in _PARSERS or _is_users(caller):
+            read.add(ARGV)

@@ -1,0 +1,351 @@
+/* Preloaded into a worker and the programs that it starts. It appends what they open to the worker's log.
+ *
+ * An event is a letter, '+' for the worker's own process or '-' for another, a size, a time, an absolute path and a NUL.
+ * events.py lists the letters. Every hook gives the real call's result and errno, and keeps no descriptor. Hooks may run
+ * between vfork and exec, so they allocate only on the stack.
+ */
+#define _GNU_SOURCE
+#undef _FORTIFY_SOURCE
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <link.h>
+#include <spawn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include <utime.h>
+
+#define LOG_VARIABLE "NODEWISE_WATCH="
+#define PRELOAD_VARIABLE "LD_PRELOAD="
+#define LOG_NAME "/memfd:nodewise-reads"
+#define LONGEST_EVENT (2 * PATH_MAX + 64)
+
+/* Declares `real`, the function that this hook stands in for. */
+#define NEXT(name)              \
+    static __typeof__(name) *real; \
+    if (!real) real = dlsym(RTLD_NEXT, #name)
+
+static char log_path[64]; /* It is empty while nothing is watched. */
+static pid_t worker;
+static const char *own_path;
+
+static int begins(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
+
+static int is_among(const char *text, const char *const *words) {
+    for (; *words; words++)
+        if (!strcmp(text, *words)) return 1;
+    return 0;
+}
+
+static void append(const char *events, size_t size) {
+    /* A daemon may outlive its worker, whose process id then belongs to a stranger. */
+    char name[sizeof LOG_NAME] = "";
+    if (readlink(log_path, name, sizeof name - 1) < 0 || strcmp(name, LOG_NAME)) return;
+    int log = syscall(SYS_openat, AT_FDCWD, log_path, O_WRONLY | O_APPEND | O_CLOEXEC);
+    if (log < 0) return;
+    syscall(SYS_write, log, events, size);
+    syscall(SYS_close, log);
+}
+
+/* Returns the size of the event. `folder` is what a relative path starts from, or -1 to leave the path as it is. */
+static size_t spell(char *event, char kind, int folder, const char *path, const struct stat *about) {
+    long long size = about ? about->st_size : -1;
+    long long time = about ? about->st_mtim.tv_sec * 1000000000LL + about->st_mtim.tv_nsec : 0;
+    size_t at = sprintf(event, "%c%c%lld %lld ", kind, getpid() == worker ? '+' : '-', size, time);
+    if (path[0] != '/' && folder != -1) {
+        char link[32];
+        sprintf(link, "/proc/self/fd/%d", folder);
+        ssize_t length = readlink(folder == AT_FDCWD ? "/proc/self/cwd" : link, event + at, PATH_MAX);
+        if (length <= 0) return 0;
+        at += length;
+        event[at++] = '/';
+    }
+    size_t length = strnlen(path, PATH_MAX);
+    memcpy(event + at, path, length);
+    event[at + length] = 0;
+    return at + length + 1;
+}
+
+static void note(char kind, int folder, const char *path, const struct stat *about) {
+    char event[LONGEST_EVENT];
+    append(event, spell(event, kind, folder, path, about));
+}
+
+/* This only spares the log the bulk of what cannot count. places.py has the whole rule. */
+static int is_noise(const char *path) {
+    if (strstr(path, "-packages/")) return getpid() == worker;
+    if (begins(path, "/dev/")) return !begins(path, "/dev/shm/");
+    return begins(path, "/proc/") || begins(path, "/sys/") || begins(path, "/lib") || begins(path, "/usr/lib") ||
+           strstr(path, "/lib/python3.");
+}
+
+/* Whether Python is loading code, or searching its path for some. `caller` is the address that called the hook.
+ *
+ * We ask only when the interpreter itself is the caller. It then holds no lock, so taking the GIL is safe. */
+static int is_importing(void *caller) {
+    static const char *const importers[] = {
+        "_frozen_importlib_external", "importlib._bootstrap_external", "importlib.metadata", "importlib_metadata",
+        "pkg_resources", "pkgutil", "runpy", "site", "tokenize", "zipimport", NULL};
+    int (*is_initialized)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
+    Dl_info python, calling;
+    if (!is_initialized) {
+        dlerror();
+        return 0;
+    }
+    if (!dladdr(is_initialized, &python) || !dladdr(caller, &calling) || python.dli_fbase != calling.dli_fbase) return 0;
+    if (!is_initialized()) return 1;
+    int (*ensure)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Ensure");
+    void (*release)(int) = dlsym(RTLD_DEFAULT, "PyGILState_Release");
+    void *(*get_globals)(void) = dlsym(RTLD_DEFAULT, "PyEval_GetGlobals");
+    void *(*get_item)(void *, const char *) = dlsym(RTLD_DEFAULT, "PyDict_GetItemString");
+    int (*compare)(void *, const char *) = dlsym(RTLD_DEFAULT, "PyUnicode_CompareWithASCIIString");
+    if (!ensure || !release || !get_globals || !get_item || !compare) return 0;
+    int state = ensure();
+    void *globals = get_globals();
+    void *name = globals ? get_item(globals, "__name__") : NULL;
+    int found = !globals; /* With no code running, it is about to run its script. */
+    for (const char *const *importer = importers; name && *importer; importer++) found |= !compare(name, *importer);
+    release(state);
+    return found;
+}
+
+static int is_python_file(const char *path) {
+    const char *ending = strrchr(path, '.');
+    return ending && (!strcmp(ending, ".py") || !strcmp(ending, ".pyc"));
+}
+
+static int opened(int file, int folder, const char *path, int flags, void *caller) {
+    int error = errno;
+    if (!log_path[0] || (file < 0 && error != ENOENT) || flags & (O_PATH | O_DIRECTORY) || is_noise(path)) return file;
+    int writes = (flags & O_ACCMODE) != O_RDONLY;
+    struct stat about;
+    if (file < 0) {
+        if (!writes && !is_python_file(path)) note('r', folder, path, NULL);
+    } else if (!fstat(file, &about) && S_ISREG(about.st_mode)) {
+        char kind = 'r';
+        if (writes && flags & O_APPEND) kind = 'a';
+        else if (writes) kind = flags & O_CREAT && !about.st_size ? 'w' : 'u';
+        else if (is_python_file(path) && is_importing(caller)) kind = 'm';
+        note(kind, folder, path, &about);
+    }
+    errno = error;
+    return file;
+}
+
+#define CALLER __builtin_return_address(0)
+#define TAKE_MODE                                           \
+    va_list more;                                           \
+    va_start(more, flags);                                  \
+    int mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(more, int) : 0; \
+    va_end(more)
+
+#define HOOK_OPEN(suffix)                                                              \
+    int open##suffix(const char *path, int flags, ...) {                               \
+        NEXT(open##suffix);                                                            \
+        TAKE_MODE;                                                                     \
+        return opened(real(path, flags, mode), AT_FDCWD, path, flags, CALLER);         \
+    }                                                                                  \
+    int openat##suffix(int folder, const char *path, int flags, ...) {                 \
+        NEXT(openat##suffix);                                                          \
+        TAKE_MODE;                                                                     \
+        return opened(real(folder, path, flags, mode), folder, path, flags, CALLER);   \
+    }                                                                                  \
+    int __open##suffix##_2(const char *path, int flags) {                              \
+        NEXT(__open##suffix##_2);                                                      \
+        return opened(real(path, flags), AT_FDCWD, path, flags, CALLER);               \
+    }                                                                                  \
+    int __openat##suffix##_2(int folder, const char *path, int flags) {                \
+        NEXT(__openat##suffix##_2);                                                    \
+        return opened(real(folder, path, flags), folder, path, flags, CALLER);         \
+    }                                                                                  \
+    int creat##suffix(const char *path, mode_t mode) {                                 \
+        NEXT(creat##suffix);                                                           \
+        return opened(real(path, mode), AT_FDCWD, path, O_WRONLY | O_CREAT, CALLER);   \
+    }                                                                                  \
+    FILE *fopen##suffix(const char *path, const char *mode) {                          \
+        NEXT(fopen##suffix);                                                           \
+        return streamed(real(path, mode), path, mode, CALLER);                         \
+    }                                                                                  \
+    FILE *freopen##suffix(const char *path, const char *mode, FILE *stream) {          \
+        NEXT(freopen##suffix);                                                         \
+        return streamed(real(path, mode, stream), path, mode, CALLER);                 \
+    }
+
+static FILE *streamed(FILE *stream, const char *path, const char *mode, void *caller) {
+    int flags = strchr(mode, '+') ? O_RDWR : O_RDONLY;
+    if (mode[0] == 'w') flags = O_WRONLY | O_CREAT;
+    if (mode[0] == 'a') flags = O_WRONLY | O_APPEND;
+    if (path) opened(stream ? fileno(stream) : -1, AT_FDCWD, path, flags, caller);
+    return stream;
+}
+
+HOOK_OPEN()
+HOOK_OPEN(64)
+
+static DIR *listed(DIR *listing, int folder, const char *path, void *caller) {
+    int error = errno;
+    struct stat about;
+    if (log_path[0] && (listing || error == ENOENT) && !is_noise(path) && !is_importing(caller))
+        note('d', folder, path, listing && !fstat(dirfd(listing), &about) ? &about : NULL);
+    errno = error;
+    return listing;
+}
+
+DIR *opendir(const char *path) {
+    NEXT(opendir);
+    return listed(real(path), AT_FDCWD, path, CALLER);
+}
+
+DIR *fdopendir(int folder) {
+    NEXT(fdopendir);
+    return listed(real(folder), folder, ".", CALLER);
+}
+
+/* For calls that make or alter a file without opening it. `from` is its earlier name, if it was renamed. */
+static int made(int status, int from_folder, const char *from, int folder, const char *path) {
+    if (status || !log_path[0] || !path) return status;
+    int error = errno;
+    char events[2 * LONGEST_EVENT];
+    size_t size = from ? spell(events, 'f', from_folder, from, NULL) : 0;
+    append(events, size + spell(events + size, size ? 't' : 'w', folder, path, NULL));
+    errno = error;
+    return status;
+}
+
+#define HOOK_MAKING(name, parameters, arguments, ...) \
+    int name parameters {                             \
+        NEXT(name);                                   \
+        return made(real arguments, __VA_ARGS__);     \
+    }
+
+HOOK_MAKING(rename, (const char *from, const char *to), (from, to), AT_FDCWD, from, AT_FDCWD, to)
+HOOK_MAKING(renameat, (int a, const char *from, int b, const char *to), (a, from, b, to), a, from, b, to)
+HOOK_MAKING(renameat2, (int a, const char *from, int b, const char *to, unsigned f), (a, from, b, to, f), a, from, b, to)
+HOOK_MAKING(link, (const char *from, const char *to), (from, to), 0, NULL, AT_FDCWD, to)
+HOOK_MAKING(linkat, (int a, const char *from, int b, const char *to, int f), (a, from, b, to, f), 0, NULL, b, to)
+HOOK_MAKING(symlink, (const char *from, const char *to), (from, to), 0, NULL, AT_FDCWD, to)
+HOOK_MAKING(symlinkat, (const char *from, int b, const char *to), (from, b, to), 0, NULL, b, to)
+HOOK_MAKING(utime, (const char *path, const struct utimbuf *times), (path, times), 0, NULL, AT_FDCWD, path)
+HOOK_MAKING(utimensat, (int b, const char *path, const struct timespec t[2], int f), (b, path, t, f), 0, NULL, b, path)
+
+static void note_program(const char *path) {
+    struct stat about;
+    if (!strchr(path, '/')) note('p', -1, path, NULL);
+    else if (!stat(path, &about)) note('x', AT_FDCWD, path, &about);
+}
+
+/* These carry the environment to a place where this library may be missing, or may not load. */
+static int goes_elsewhere(const char *path) {
+    static const char *const programs[] = {
+        "apptainer", "singularity", "enroot", "ch-run", "shifter", "docker", "podman", "bwrap", "chroot",
+        "srun", "sbatch", "salloc", "qsub", "bsub", "mpirun", "mpiexec", "ssh", NULL};
+    return is_among(basename(path), programs);
+}
+
+static size_t count_of(char *const *variables) {
+    size_t count = 0;
+    while (variables && variables[count]) count++;
+    return count;
+}
+
+typedef struct {
+    char preload[2 * PATH_MAX];
+    char log[sizeof LOG_VARIABLE + sizeof log_path];
+} Additions;
+
+/* The environment for a program, so that it is watched even if its parent gave it a clean one. */
+static char *const *passed_on(const char *path, char *const *variables, char **copy, Additions *added) {
+    if (!log_path[0]) return variables;
+    int error = errno;
+    const char *theirs = "";
+    size_t count = 0;
+    for (char *const *variable = variables; variable && *variable; variable++) {
+        if (begins(*variable, PRELOAD_VARIABLE)) theirs = *variable + strlen(PRELOAD_VARIABLE);
+        else if (!begins(*variable, LOG_VARIABLE)) copy[count++] = *variable;
+    }
+    if (strlen(theirs) >= PATH_MAX - sizeof PRELOAD_VARIABLE) return variables;
+    const char *ours = strstr(theirs, own_path);
+    int before = ours ? ours - theirs - (ours > theirs) : (int)strlen(theirs);
+    int size = sprintf(added->preload, PRELOAD_VARIABLE "%.*s%s", before, theirs, ours ? ours + strlen(own_path) : "");
+    int has_others = size > (int)strlen(PRELOAD_VARIABLE);
+    note_program(path);
+    if (goes_elsewhere(path)) {
+        note('e', -1, basename(path), NULL);
+        if (has_others) copy[count++] = added->preload;
+    } else {
+        sprintf(added->preload + size, "%s%s", has_others ? ":" : "", own_path);
+        sprintf(added->log, LOG_VARIABLE "%s", log_path);
+        copy[count++] = added->preload;
+        copy[count++] = added->log;
+    }
+    copy[count] = NULL;
+    errno = error;
+    return copy;
+}
+
+#define HOOK_EXEC(name, parameters, ...)                     \
+    int name parameters {                                    \
+        NEXT(name);                                          \
+        char *copy[count_of(variables) + 3];                 \
+        Additions added;                                     \
+        variables = passed_on(path, variables, copy, &added); \
+        return real(__VA_ARGS__, variables);                 \
+    }
+#define EXEC_PARAMETERS (const char *path, char *const words[], char *const variables[])
+#define SPAWN_PARAMETERS                                                                                    \
+    (pid_t *pid, const char *path, const posix_spawn_file_actions_t *actions, const posix_spawnattr_t *how, \
+     char *const words[], char *const variables[])
+
+HOOK_EXEC(execve, EXEC_PARAMETERS, path, words)
+HOOK_EXEC(execvpe, EXEC_PARAMETERS, path, words)
+HOOK_EXEC(posix_spawn, SPAWN_PARAMETERS, pid, path, actions, how, words)
+HOOK_EXEC(posix_spawnp, SPAWN_PARAMETERS, pid, path, actions, how, words)
+
+int execv(const char *path, char *const words[]) { return execve(path, words, environ); }
+int execvp(const char *path, char *const words[]) { return execvpe(path, words, environ); }
+
+/* AddressSanitizer otherwise refuses to start behind a preloaded library. */
+const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
+
+static int note_library(struct dl_phdr_info *library, size_t size, void *unused) {
+    const char *path = library->dlpi_name;
+    struct stat about;
+    if (strchr(path, '/') && !is_noise(path) && strcmp(path, own_path) && !stat(path, &about))
+        note('l', AT_FDCWD, path, &about);
+    return 0;
+}
+
+/* The loader opens libraries behind our back. */
+void nodewise_note_libraries(void) { dl_iterate_phdr(note_library, NULL); }
+
+/* The worker calls this with the path of its log, or with an empty one to stop. */
+void nodewise_watch(const char *path) {
+    worker = getpid();
+    snprintf(log_path, sizeof log_path, "%s", path);
+}
+
+/* glibc gives a constructor the arguments of main. */
+__attribute__((constructor)) static void start(int count, char **words, char **variables) {
+    int error = errno;
+    Dl_info self;
+    dladdr(start, &self);
+    own_path = self.dli_fname;
+    for (; variables && *variables; variables++)
+        if (begins(*variables, LOG_VARIABLE)) snprintf(log_path, sizeof log_path, "%s", *variables + strlen(LOG_VARIABLE));
+    if (log_path[0]) {
+        /* system() and popen() start their programs without the hooks above. */
+        const char *program = (const char *)getauxval(AT_EXECFN);
+        if (program && !begins(program, "/usr/bin/") && !begins(program, "/bin/")) note_program(program);
+        if (count > 2 && !strcmp(words[1], "-c") && (strchr(words[2], '$') || strstr(words[2], "env")))
+            note('c', -1, words[2], NULL);
+        nodewise_note_libraries();
+    }
+    errno = error;
+}

@@ -1,0 +1,229 @@
+"""In a worker: notes what a work's `setup` and each of its tasks use, and puts that behind each result."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..._base.debug import swallow
+from . import events, packages, programs, retention, trailer, uses, variables
+from .events import AuditedEvents, Event, NativeEvents
+from .findings import Findings
+from .naming import PATHLESS, Owner, paths_in
+from .places import Places, describes_the_place
+from .uses import Use
+
+_MOST_KEPT = 1000  # Tasks that keep more files than this are collecting, and not caching.
+_MOST_REMEMBERED = 100_000
+_NO_COMPILER = "native code and child programs, for want of a C compiler"
+_TOO_MUCH_KEPT = "files that tasks keep in memory"
+
+
+@functools.cache
+def source(preload: str | None) -> NativeEvents | AuditedEvents:
+    """A worker has one, which all its works share."""
+    variables.record()
+    if preload:
+        with swallow(OSError, AttributeError, ImportError):
+            native = NativeEvents(preload)
+            native.switch(False)
+            return native
+    return AuditedEvents()
+
+
+class Watcher:
+    """Make it before the work is loaded. Call `before` and `after` around each task.
+
+    A function may have the methods `named_inputs`, `named_outputs` and `likely_inputs`, as a shell command has. They take
+    an item, and give paths. The last is asked only if a part of the task could not be watched.
+    """
+
+    def __init__(self, source: NativeEvents | AuditedEvents) -> None:
+        self._source = source
+        self._pending = source.pending
+        self._places = Places(os.getcwd())
+        self._standing: dict[tuple[str, str], bytes] = {}  # These count for every task from now on.
+        self._kept = 0
+        self._packed = b""
+        self._short = b""
+        self._must_spell = True
+        self._is_first_task = True
+        self._module_count = 0
+        self._named: list[list[Event]] = []  # For each item of the running task.
+        self._listings: dict[str, bytes] = {}
+        self._met: set[Use] = set()
+        self._fn: Any = None
+        self._outline: list[Any] = []
+        source.switch(True)
+        source.clear()
+
+    def note_import(self) -> None:
+        """What modules have read from variables is in their values by now, where the fingerprint sees it."""
+        variables.read.clear()
+
+    def note_setup(self, fn: Callable[..., Any]) -> None:
+        findings = self._findings(with_libraries=True)
+        findings.settle([], True)
+        unwatched = findings.unwatched if self._source.sees_all else {_NO_COMPILER}
+        self._stand([(uses.UNWATCHED, name, b"") for name in unwatched])
+        self._stand([*findings.lasting, *findings.of_worker, *findings.of_children, *_variables_read()])
+        self._fn = fn
+        self._outline = retention.outline(fn)
+        self._source.clear()
+
+    def begin_parcel(self) -> None:
+        self._must_spell = True
+        self.discard()
+
+    def discard(self) -> None:
+        """After a task that failed. What it has loaded for good still counts."""
+        if self._pending[1] or variables.read:
+            self._look([], [])
+
+    def before(self, items: Iterable[Any]) -> None:
+        """Only needed for items that may name a file."""
+        named_inputs = getattr(self._fn, "named_inputs", paths_in)
+        self._named = [_stamped(named_inputs(item)) for item in items]
+
+    def after(self, item: Any, result: Any) -> bytes:
+        """The trailer for one result."""
+        is_quiet = not (self._pending[1] or self._must_spell or variables.read)
+        if is_quiet and len(sys.modules) == self._module_count:
+            if type(item) in PATHLESS and type(result) in PATHLESS:
+                return self._short
+            if not any(self._named) and not any(self._named_outputs(item, result)):
+                return self._short
+        return self._look([item], [result])[0]
+
+    def after_batch(self, items: list[Any], results: list[Any]) -> list[bytes]:
+        return self._look(items, results)
+
+    def _look(self, items: list[Any], results: list[Any]) -> list[bytes]:
+        named = self._named or [[] for _ in items]
+        self._named = []
+        findings = self._findings(with_libraries=self._is_first_task)
+        self._is_first_task = False
+        is_fully_watched = self._source.sees_all and not findings.unwatched
+        findings.settle([event for each in named for event in each], is_fully_watched)
+        in_process = [*findings.of_worker, *_variables_read()]
+        short = self._places.short
+        inputs = [{short(event.path) for event in each} for each in named]
+        has_kept = self._has_kept(in_process, findings)
+        if has_kept:
+            all_inputs = set().union(*inputs)
+            self._keep([use for use in in_process if use[1] not in all_inputs])
+        self._stand(findings.lasting)
+
+        returned = [list(map(os.path.abspath, self._named_outputs(*pair))) for pair in zip(items, results, strict=True)]
+        outputs = findings.outputs([path for each in returned for path in each], _open_files() if has_kept else ())
+        made = {name for _, name, _ in outputs}
+        found = [use for use in {*in_process, *findings.of_children} if use[1] not in made or use[0] == uses.VARIABLE]
+        if self._source.sees_all:
+            found += [(uses.UNWATCHED, name, b"") for name in findings.unwatched]
+        found += outputs
+        claims = [names.union(map(short, paths)) for names, paths in zip(inputs, returned, strict=True)]
+        if not is_fully_watched:
+            found += self._guesses(items, found)
+        trailers = self._trailers(items, claims, found)
+        self._source.clear()  # Our own reading is in the log too.
+        return trailers
+
+    def _findings(self, with_libraries: bool) -> Findings:
+        has_imported = len(sys.modules) != self._module_count
+        if len(self._listings) > _MOST_KEPT:
+            self._listings.clear()
+        findings = Findings(self._source.take(with_libraries or has_imported), self._places, self._listings)
+        if has_imported:
+            self._module_count = len(sys.modules)
+            findings.lasting += [(uses.PACKAGE, name, b"") for name in packages.imported()]
+        return findings
+
+    def _named_outputs(self, item: Any, result: Any) -> Iterable[str]:
+        if hasattr(self._fn, "named_outputs"):
+            return [*self._fn.named_outputs(item), *paths_in(result)]
+        return paths_in(result)
+
+    def _guesses(self, items: list[Any], found: list[Use]) -> list[Use]:
+        if not hasattr(self._fn, "likely_inputs"):
+            return []
+        seen = {name for _, name, _ in found}
+        guesses = []
+        for event in _stamped(path for item in items for path in self._fn.likely_inputs(item)):
+            name = self._places.short(event.path)
+            if name not in seen and self._places.can_count(event.path):
+                is_script = name.endswith(".py")
+                state = uses.state_of(event.path, uses.stat_of(event.path), is_script)
+                guesses.append((uses.SCRIPT if is_script else uses.GUESSED, name, state))
+                named = programs.variables_of(event.path, event.size, event.time)
+                guesses += [(uses.VARIABLE, variable, b"") for variable in named]
+        return guesses
+
+    def _has_kept(self, in_process: list[Use], findings: Findings) -> bool:
+        """What a later task reads again is plainly not kept, which spares most tasks the look."""
+        if self._met.issuperset(in_process) and not findings.written:
+            return False
+        before = self._outline
+        self._outline = retention.outline(self._fn)
+        return self._outline != before
+
+    def _keep(self, kept: list[Use]) -> None:
+        self._kept += sum(use[:2] not in self._standing for use in kept)
+        self._stand(kept if self._kept <= _MOST_KEPT else [(uses.UNWATCHED, _TOO_MUCH_KEPT, b"")])
+
+    def _stand(self, more: list[Use]) -> None:
+        count = len(self._standing)
+        for kind, name, state in more:
+            self._standing.setdefault((kind, name), state)
+        if len(self._standing) > count or not self._packed:
+            self._packed = trailer.pack_set([(*what, state) for what, state in self._standing.items()])
+            self._short = trailer.short(self._packed)
+            self._must_spell = True
+
+    def _trailers(self, items: list[Any], claims: list[set[str]], found: list[Use]) -> list[bytes]:
+        """In a batch, a file that an item or its result names is that item's alone, and the rest is everyone's."""
+        claimed = set().union(*claims)
+        owner = Owner(items[0]) if len(items) == 1 and found else None
+        own: dict[str, list[Use]] = {}
+        familiar = []
+        new = []
+        for use in found:
+            kind, name, _ = use
+            is_path = kind in (uses.FILE, uses.FOLDER, uses.GUESSED, uses.OUTPUT)
+            if is_path and (name in claimed or (owner and (kind == uses.OUTPUT or owner.owns(name)))):
+                own.setdefault(name, []).append(use)
+            elif self._standing.get((kind, name)) != use[2]:
+                (familiar if use in self._met else new).append(use)
+        if len(self._met) < _MOST_REMEMBERED:
+            self._met.update(new)
+        shared = [trailer.pack_set(each) for each in (familiar, new) if each]
+        trailers = []
+        for names in claims:
+            mine = [use for name in (own if owner else names) for use in own.get(name, ())]
+            standing = self._packed if self._must_spell else None
+            self._must_spell = False
+            if standing or shared or mine:
+                trailers.append(trailer.long(trailer.Trailer(self._short[:-1], standing, shared, mine)))
+            else:
+                trailers.append(self._short)
+        return trailers
+
+
+def _variables_read() -> list[Use]:
+    names = [name for name in list(variables.read) if not describes_the_place(name)]
+    variables.read.clear()
+    return [(uses.VARIABLE, name, b"") for name in names]
+
+
+def _stamped(paths: Iterable[str]) -> list[Event]:
+    return [events.event_now(events.READ, os.path.abspath(path)) for path in paths if os.path.isfile(path)]
+
+
+def _open_files() -> set[str]:
+    """Later tasks may write more to these."""
+    paths = set()
+    with swallow(OSError):
+        for number in os.listdir("/proc/self/fd"):
+            with swallow(OSError):
+                paths.add(os.readlink(f"/proc/self/fd/{number}"))
+    return paths
