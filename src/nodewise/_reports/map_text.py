@@ -11,6 +11,8 @@ _OUTPUT_LINES = 5
 def render(facts: Facts) -> str:
     lines = [f"{facts['folder']}: {facts['function']}", headline(facts), ""]
     lines += [run_line(run) for run in facts["runs"]]
+    if facts["recorded"]:
+        lines.append(watched_line(facts))
     if facts["largest"]:
         largest = facts["largest"][0]
         lines.append(f"The highest peak memory was {byte_size(largest['peak_memory'])}, of {_task(largest)}.")
@@ -51,6 +53,16 @@ def run_line(run: Facts) -> str:
         line += f"; {listed(run['set_aside'])} set aside as broken"
     if run["damaged_at"]:
         line += f"; its journal is damaged at byte {run['damaged_at'][0]}, so some items will run again"
+    return line
+
+
+def watched_line(facts: Facts) -> str:
+    watched = facts["watched"]
+    line = f"Reads and writes were fully watched for {watched['fully']:,} of {counted(facts['recorded'], 'result')}."
+    if watched["partly"]:
+        line += f" For {watched['partly']:,}, these could not be watched: {listed(watched['unwatched'])}."
+    if watched["not"]:
+        line += f" An earlier release recorded {watched['not']:,}."
     return line
 
 

@@ -1,20 +1,35 @@
 """The results of earlier runs, and which of them still hold. Only where each lies is kept in memory."""
 
 import functools
-import json
 import os
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._base.errors import BadValue
 from ..._base.text import label, printable, warn
 from ..._lease import owner
-from . import format_1, records
+from ..reads import uses
+from ..reads.present import Present
+from ..reads.uses import Use
+from . import details, format_1, format_2, records
+from .judging import Judge, Rules
 from .keys import function_name
-from .records import CHANGED, DAMAGE, HEADER, KEY, KEY_SIZE, RESULT, TASK, Place
+from .records import ACCEPTED, CHANGED, DAMAGE, HEADER, KEY, KEY_SIZE, RESULT, SHARED, TASK, USES, Place
 from .staleness import Change, Changes, Doubt, Fingerprint, Objection, differences
-from .tracking import PATHLESS, Stamps, Tracker, stamps
+from .tracking import Tracker
+
+
+class Accepted(NamedTuple):
+    """A stale result that is to be recorded as current, with its uses as they are now."""
+
+    key: bytes  # Its alias follows, if it has one.
+    seconds: float
+    sets: list[list[Use]]
+    own: list[Use]
+    place: Place
 
 
 @dataclass
@@ -22,7 +37,13 @@ class _EarlierRun:
     header: dict[str, Any] = field(default_factory=dict)
     rewritten: list[str] = field(default_factory=list)
     results: int = 0
-    is_plain: bool = True  # None of its results has an alias, or names a file.
+    is_plain: bool = True  # None of its results has an alias, or files of its own.
+    sets: dict[int, list[Use]] = field(default_factory=dict)
+    verdicts: dict[int, list[Objection]] = field(
+        default_factory=dict
+    )  # on those of its sets that were looked at
+    accepted: set[Place] = field(default_factory=set)  # These point to the result of an earlier run.
+    old_folder: str = ""  # This was its working folder, unless that is ours or has moved with the journal.
     objection: Objection | None = None  # This is what stands against its code.
     is_own: bool = False  # It is an earlier attempt of this job.
     overtaken_by: int = (
@@ -37,15 +58,29 @@ class _EarlierRun:
         return Fingerprint(parts, {name: files[name] for name in files.keys() - self.rewritten})
 
     @property
+    def was_watched(self) -> bool:
+        return self.header["version"] not in (1, 2)
+
+    @property
     def is_stale(self) -> bool:
         return bool(self.objection and self.objection.kind is Change.CODE)
 
 
 class Recorded:
-    def __init__(self, folder: Path, paths: list[Path], tracker: Tracker, on_change: str | None) -> None:
+    def __init__(
+        self, folder: Path, paths: list[Path], tracker: Tracker, on_change: str | None, rules: Rules
+    ) -> None:
         self.places: dict[bytes, Place] = {}  # Each key's newest result lies there.
         self.changes = Changes(folder, on_change, tracker.spelling)
         self.reader = records.JournalReader(folder)
+        self.present = Present()
+        self.made: dict[
+            str, bytes
+        ] = {}  # These are the contents of the outputs of the results that are reused.
+        self.accepted: deque[Accepted] = deque()  # The journal takes them from here.
+        self._redo = rules.redo
+        self._has_version = rules.has_version
+        self._judge = Judge(self.present, rules, self._all_outputs)
         self._folder = folder
         self._tracker = tracker
         self._on_change = on_change
@@ -61,20 +96,20 @@ class Recorded:
         places: dict[bytes, Place] = {}
         aliases: dict[bytes, Place] = {}
         for kind, offset, body in records.read(path):
-            if kind in (TASK, RESULT):
+            if kind in (TASK, RESULT, ACCEPTED):
                 place = records.place(number, offset)
                 places[body[KEY]] = place
-                if records.has_extras(body):
+                if kind == ACCEPTED:
+                    run.accepted.add(place)
+                if kind == ACCEPTED or records.extras_size(body) > details.ONE_SET:
                     run.is_plain = False
-                    alias = records.alias(body)
-                    if alias:
-                        aliases[alias] = place
-            elif kind == HEADER:
-                run.header = records.facts(body)
-            elif kind == CHANGED:
-                run.rewritten += records.facts(body)["files"]
+                    aliases[records.alias(body)] = place
             elif kind == DAMAGE:
                 damage.append(offset)
+                run.is_plain = False  # A set of uses may be lost.
+            else:
+                self._read_note(run, kind, body)
+        aliases.pop(b"", None)
         if damage:
             warn(
                 f"{printable(str(path))} is damaged in {len(damage)} place(s), first at byte {damage[0]}. "
@@ -96,6 +131,20 @@ class Recorded:
             self.places = places  # A copy of millions of places would double the memory.
         self._aliases |= aliases
         return run
+
+    def _read_note(self, run: _EarlierRun, kind: int, body: bytes) -> None:
+        if kind == HEADER:
+            run.header = records.facts(body)
+            theirs = run.header["folder"] or self.present.folder
+            has_moved = run.header["resume"] == os.path.relpath(self._folder, self.present.folder)
+            run.old_folder = "" if theirs == self.present.folder or has_moved else theirs
+        elif kind == USES:
+            number, found = details.unpack_set(body[1:])
+            run.sets[number] = found
+        elif kind == SHARED:
+            self._judge.shared.update(records.facts(body)["files"])
+        elif kind == CHANGED:
+            run.rewritten += records.facts(body)["files"]
 
     def _compare(self) -> None:
         """Judge each run's code, newest first."""
@@ -121,7 +170,8 @@ class Recorded:
 
     def _compare_fingerprint(self, theirs: Fingerprint, attempts: list[Fingerprint]) -> Objection | None:
         """`attempts` has the fingerprints of this job's earlier attempts, whose code is excused."""
-        changed = differences(theirs, self._tracker.fingerprint)
+        parts, files = self._tracker.fingerprint
+        changed = differences(theirs, Fingerprint(parts, files | self._tracker.released_files(theirs.files)))
         if not changed:
             return None
         is_excused = any(not differences(theirs, attempt) for attempt in attempts)
@@ -149,45 +199,62 @@ class Recorded:
             )
         )
 
+    def find_all(self, items: list[Any], keys: list[bytes]) -> list[Place | None]:
+        """`find` for each item. There may be millions, so none is looked at if nothing can stand against any."""
+        runs = [run for run in self._runs.values() if run.results]
+        if not self._redo and all(map(self._is_sound, runs)) and max(map(len, keys), default=0) == KEY_SIZE:
+            return list(map(self.places.get, keys))
+        return list(map(self.find, items, keys))
+
+    def _is_sound(self, run: _EarlierRun) -> bool:
+        """Whether all its results hold, whatever their items."""
+        if not run.is_plain or run.objection:
+            return False
+        has_item_code = any(kind == uses.ITEM_CODE for found in run.sets.values() for kind, _, _ in found)
+        return not has_item_code and not any(self._verdict(run, number) for number in run.sets)
+
     def find(self, item: Any, key: bytes) -> Place | None:
         """The result to reuse for this item, if any. What stands against one is added to `changes`.
 
         After its own 16 bytes, `key` may have an alias: the key that `key=` alone gives.
         """
-        alias = key[KEY_SIZE:]
-        key = key[:KEY_SIZE]
-        newest = self.places.get(key)
-        if newest is not None:
-            run = self._runs[records.run_of(newest)]
-            if run.is_plain and not run.objection and type(item) in PATHLESS:
-                return newest  # The disk is not looked at, since there may be millions.
-            return self._choose(item, [newest, *self._older.get(key, ())], by_alias=False)
-        newest = self._aliases.get(alias) or self.places.get(alias)
+        own_key, alias = key[:KEY_SIZE], key[KEY_SIZE:]
+        newest = self.places.get(own_key)
+        by_alias = newest is None
+        newest = newest or self._aliases.get(alias) or self.places.get(alias)
         if newest is None:
             return None
-        return self._choose(item, [newest], by_alias=True)
+        # What an earlier attempt of this job has run is not run again, or the job might never finish.
+        if self._redo and self._redo(item) and not self._runs[records.run_of(newest)].is_own:
+            return None
+        return self._choose(item, key, [newest, *self._older.get(own_key, ())], by_alias)
 
-    def _choose(self, item: Any, places: list[Place], by_alias: bool) -> Place | None:
+    def _choose(self, item: Any, key: bytes, places: list[Place], by_alias: bool) -> Place | None:
         """The newest of these results that is not stale. If all are, `on_change` decides about the newest."""
         newest = places[0]
         stale = []
         for place in places:
-            seconds, details = self.reader.details(place)
-            objection = self._judge(
-                item, self._runs[records.run_of(place)], details, place == newest, by_alias
-            )
-            if not objection:
-                return place
-            if isinstance(objection.kind, Doubt):
-                self.changes.add(objection, seconds)
-                return place
-            stale.append((objection, seconds))
-        objection, seconds = stale[0]
-        if objection.kind is Change.OUTPUT and self._tracker.remakes_outputs:
-            self.changes.add(Objection(Doubt.REMADE, objection.names), 0)
+            seconds, recorded = self.reader.details(place)
+            objections = self._objections(item, place, recorded, place == newest, by_alias)
+            changes = [each for each in objections if isinstance(each.kind, Change)]
+            if not changes:
+                if objections:
+                    self.changes.add(objections, seconds)
+                return self._result_at(place)
+            stale.append((changes, seconds, recorded))
+        changes, seconds, recorded = stale[0]
+        wanted = self._tracker.must_make(item)
+        is_lost = any(kind is Change.OUTPUT for kind, _ in changes) and wanted and not os.path.lexists(wanted)
+        if is_lost and (self.changes.keeps or all(kind is Change.OUTPUT for kind, _ in changes)):
+            self.changes.add([Objection(Doubt.REMADE, [str(wanted)])], 0)
             return None
-        self.changes.add(objection, seconds)
-        return newest if self.changes.keeps else None
+        self.changes.add(changes, seconds)
+        if self._on_change == "accept":
+            self._accept(item, key, newest, seconds, recorded)
+        return self._result_at(newest) if self.changes.keeps else None
+
+    def _result_at(self, place: Place) -> Place:
+        return self.reader.original(place) if place in self._runs[records.run_of(place)].accepted else place
 
     def find_next(self, item: Any, key: bytes) -> Place | None:
         """`find`, in a stream. `on_change` must decide without knowing the items to come."""
@@ -198,37 +265,85 @@ class Recorded:
             self.changes.decide(so_far=True, ahead=ahead)
         return place
 
-    def _judge(
-        self, item: Any, run: _EarlierRun, details: bytes | None, is_newest: bool, by_alias: bool
-    ) -> Objection | None:
-        """What stands against one result of this run, which has these details about its files."""
-        if details is None:  # Format 1 knows nothing of files.
-            return run.objection
-        read: Stamps = {}
-        made: Stamps = {}
-        if details:
-            read, made = json.loads(details)
-        lost = _lost_outputs(made, is_overtaken=bool(run.overtaken_by) or not is_newest)
-        if lost and (not run.is_stale or (self._tracker.remakes_outputs and self.changes.keeps)):
-            return Objection(Change.OUTPUT, lost)
-        if run.is_stale:
-            return run.objection
-        now = {} if type(item) in PATHLESS else self._tracker.inputs(item)
+    def _objections(
+        self, item: Any, place: Place, recorded: bytes | None, is_newest: bool, by_alias: bool
+    ) -> list[Objection]:
+        """All that stands against the result at this place, which has these details."""
+        run = self._runs[records.run_of(place)]
+        found = [run.objection] if run.objection else []
+        if recorded is None:  # Format 1 knows nothing of files.
+            return found
+        if run.was_watched:
+            sets, own = details.unpack(recorded)
+            for number in sets:
+                found += self._verdict(run, number)
+                found += self._edited_item_code(item, run.sets.get(number, []))
+            found += self._judge.of_own(own, run.old_folder)
+            has_moved = by_alias and _has_moved(item, own)
+            if not found:
+                self.made.update(
+                    (name, uses.contents(state)) for kind, name, state in own if kind == uses.OUTPUT
+                )
+        else:
+            read, made = format_2.files_in(recorded)
+            of_files = format_2.objections(recorded, bool(run.overtaken_by) or not is_newest)
+            found += [each for each in of_files if not any(map(self._judge.is_ignored, each.names))]
+            has_moved = by_alias and _has_moved_unwatched(item, read)
+            if not found and not is_newest and not made and run.overtaken_by:
+                found.append(Objection(Doubt.REVERTED, [f"run {run.overtaken_by}"]))
+        if has_moved:
+            return [each for each in found if each.kind is not Doubt.NO_INPUT]
         if by_alias:
-            if _has_moved(item, read, now):
-                return run.objection
-            return Objection(Doubt.ATTEMPT if run.is_own else Change.ITEM, [label(item)])
-        changed = [path for path in now if now[path] != read.get(path)]
-        if changed:
-            return Objection(Change.INPUT, changed)
-        if run.objection:
-            return run.objection
-        gone = [path for path in read if path not in now and path not in made]
-        if gone:
-            return Objection(Doubt.NO_INPUT, gone)
-        if not is_newest and not made and run.overtaken_by:
-            return Objection(Doubt.REVERTED, [f"run {run.overtaken_by}"])
-        return None
+            found.append(Objection(Doubt.ATTEMPT if run.is_own else Change.ITEM, [label(item)]))
+        return found
+
+    def _verdict(self, run: _EarlierRun, number: int) -> list[Objection]:
+        """What stands against one of the run's sets of uses."""
+        if number not in run.sets:
+            return [Objection(Change.DAMAGED, ["the list of what the task used"])]
+        if number not in run.verdicts:
+            found = self._judge.of_set(run.sets[number], run.old_folder)
+            if (
+                run.is_own and not self._on_change
+            ):  # A batch script may give a variable a new value at each start.
+                found = [
+                    each._replace(kind=Doubt.ATTEMPT) if each.kind is Change.VARIABLE else each
+                    for each in found
+                ]
+            run.verdicts[number] = found
+        return run.verdicts[number]
+
+    def _edited_item_code(self, item: Any, found: list[Use]) -> list[Objection]:
+        """An item's code has a set to itself."""
+        if self._has_version or not found or found[0][0] != uses.ITEM_CODE:
+            return []
+        now = self._tracker.item_code(item)
+        edited = [name for _, name, state in found if name in now and now[name].encode() != state]
+        return [Objection(Change.CODE, edited)] if edited else []
+
+    def _accept(self, item: Any, key: bytes, place: Place, seconds: float, recorded: bytes | None) -> None:
+        run = self._runs[records.run_of(place)]
+        sets = []
+        if run.was_watched:
+            numbers, own = details.unpack(recorded or b"")
+            found = [run.sets[number] for number in numbers if number in run.sets]
+            sets = [
+                self._judge.renewed(each, run.old_folder) for each in found if each[0][0] != uses.ITEM_CODE
+            ]
+        else:
+            read, made = format_2.files_in(recorded or b"")
+            own = [(uses.FILE, path, uses.UNSTEADY) for path in read]
+            own += [(uses.OUTPUT, path, uses.UNSTEADY) for path in made]
+        sets.append(
+            [(uses.ITEM_CODE, name, each.encode()) for name, each in self._tracker.item_code(item).items()]
+        )
+        own = self._judge.renewed(own, run.old_folder)
+        self.accepted.append(Accepted(key, seconds, sets, own, self._result_at(place)))
+
+    def _all_outputs(self) -> Iterator[str]:
+        yield str(records.path_of(self._folder, 0))  # The resume folder is the map's own work too.
+        for number in self._runs:
+            yield from outputs_in(records.path_of(self._folder, number), uses.OUTPUT, uses.BYPRODUCT)
 
     @functools.cached_property
     def _stale_by_code(self) -> tuple[int, float]:
@@ -245,16 +360,40 @@ class Recorded:
         return count, total_seconds
 
 
-def _lost_outputs(made: Stamps, is_overtaken: bool) -> list[str]:
-    """A later stage may change an output in place, so a change counts only if another run may have made it."""
-    present = stamps(made, folders=True)
-    return [path for path in made if path not in present or (is_overtaken and present[path] != made[path])]
+def outputs_in(journal: Path, *kinds: str) -> Iterator[str]:
+    """The names of the files that the tasks of one run have written."""
+    version = None
+    for kind, _, body in records.read(journal):
+        found: list[Use] = []
+        if kind == HEADER:
+            version = records.facts(body)["version"]
+        elif kind == USES:
+            _, found = details.unpack_set(body[1:])
+        elif kind in (TASK, ACCEPTED) and version:
+            head = records.head_of(body)
+            if head.pickle_offset > len(body):  # Only the beginning of a very large record has been read.
+                continue
+            recorded = body[head.pickle_offset - head.details_size : head.pickle_offset]
+            if version == 2:
+                yield from format_2.files_in(recorded)[1]
+            else:
+                found = details.unpack(recorded).own
+        yield from (name for use, name, _ in found if use in kinds)
 
 
-def _has_moved(item: Any, before: Stamps, now: Stamps) -> bool:
+def _has_moved(item: Any, own: list[Use]) -> bool:
     """Whether the item is the recorded file under another path."""
-    if not isinstance(item, str | os.PathLike) or not now:
+    read = [(name, state) for kind, name, state in own if kind == uses.FILE]
+    return len(read) == 1 and _took_the_place_of(item, read[0][0]) and uses.is_unchanged(item, read[0][1])
+
+
+def _has_moved_unwatched(item: Any, read: format_2.Stamps) -> bool:
+    if len(read) != 1 or not _took_the_place_of(item, next(iter(read))):
         return False
-    if list(now.values()) != list(before.values()):
+    return list(format_2.stamps([item]).values()) == list(read.values())
+
+
+def _took_the_place_of(item: Any, old: str) -> bool:
+    if not isinstance(item, str | os.PathLike) or not os.path.isfile(item):
         return False
-    return all(not os.path.exists(old) or os.path.samefile(old, item) for old in before)
+    return not os.path.exists(old) or os.path.samefile(old, item)

@@ -21,8 +21,9 @@ from ..._base.errors import NodewiseError
 from ..._base.own_folders import file_mode, refuse_foreign
 from ..._base.text import printable
 
-VERSION = 2
+VERSION = 3
 HEADER, TASK, REUSED, FAILURE, NODE, PROGRESS, SLOW, WORKING, CHANGED = b"HTUFNPSWC"
+USES, SHARED, ACCEPTED = b"IMA"  # These are new in format 3.
 RESULT = ord("R")  # Format 1 has this in place of TASK.
 DAMAGE = 0  # It is never stored. The reader gives this kind to bytes that hold no valid record.
 
@@ -40,8 +41,9 @@ TASK_FIELDS = struct.Struct("<B16sdfIIQQBI")
 REUSED_FIELDS = struct.Struct("<QIQ")
 _INDEX = slice(RESULT_FIELDS.size, RESULT_FIELDS.size + 8)
 _EXTRA_SIZES = slice(TASK_FIELDS.size - 5, TASK_FIELDS.size)
+_DETAILS_SIZE = slice(TASK_FIELDS.size - 4, TASK_FIELDS.size)
 _NO_EXTRAS = bytes(5)
-_HEAD_SIZES = {RESULT: RESULT_FIELDS.size, TASK: TASK_FIELDS.size}
+_HEAD_SIZES = {RESULT: RESULT_FIELDS.size, TASK: TASK_FIELDS.size, ACCEPTED: TASK_FIELDS.size}
 _SYNC_SECONDS = 0.4
 _CHUNK = 1 << 20
 _LARGEST_NOTE = 64 << 20  # Any record but a result is read whole, so a larger one counts as damage.
@@ -74,7 +76,7 @@ class ResultHead(NamedTuple):
 
 
 def head_of(body: bytes) -> ResultHead:
-    fields = TASK_FIELDS if body[0] == TASK else RESULT_FIELDS
+    fields = RESULT_FIELDS if body[0] == RESULT else TASK_FIELDS
     return ResultHead(*fields.unpack_from(body))
 
 
@@ -97,7 +99,16 @@ def index_of(body: bytes) -> int:
 
 def has_extras(body: bytes) -> bool:
     """Whether a result has an alias or details."""
-    return body[0] == TASK and body[_EXTRA_SIZES] != _NO_EXTRAS
+    return body[0] != RESULT and body[_EXTRA_SIZES] != _NO_EXTRAS
+
+
+def extras_size(body: bytes) -> int:
+    """It is below 256 exactly if a result has no alias, and details of under 256 bytes, whose size it then is."""
+    return (
+        0
+        if body[0] == RESULT
+        else body[_EXTRA_SIZES.start] << 32 | int.from_bytes(body[_DETAILS_SIZE], "little")
+    )
 
 
 def alias(body: bytes) -> bytes:
@@ -231,7 +242,7 @@ def read(path: Path) -> Iterator[Record]:
 
 
 def _check_version(path: Path, version: object) -> None:
-    if version not in (1, VERSION):
+    if version not in (1, 2, VERSION):
         raise NodewiseError(
             f"{path} has format {version!r}, from a newer nodewise; this one reads up to format "
             f"{VERSION}. Upgrade nodewise."
@@ -263,7 +274,7 @@ class JournalReader:
         self._files: dict[int, IO[bytes]] = {}
 
     def details(self, place: Place) -> tuple[float, bytes | None]:
-        """The seconds that its task took, and the JSON about its files, which format 1 lacks."""
+        """The seconds that its task took, and the details of what it used, which format 1 lacks."""
         file = self._at(place, 0)
         head = head_of(file.read(TASK_FIELDS.size))
         if head.kind == RESULT:
@@ -285,6 +296,11 @@ class JournalReader:
         if has_extras(body):
             return body[head_of(body).pickle_offset :]
         return body[_HEAD_SIZES[body[0]] :]
+
+    def original(self, accepted: Place) -> Place:
+        """Where the result lies to which a record of the kind ACCEPTED points."""
+        _, run, offset = REUSED_FIELDS.unpack(self.result(accepted))
+        return place(run, offset)
 
     def close(self) -> None:
         for file in self._files.values():

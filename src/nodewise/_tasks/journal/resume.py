@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import heapq
-import json
 import operator
 import os
 import reprlib
@@ -25,9 +24,11 @@ from ..._stopping.requeue import note_progress
 from ..failures import Failure
 from ..statistics import PoolStatistics, Statistics
 from . import live_run, records
+from .judging import Rules
 from .recorded import Recorded
+from .recording import Recorder
 from .records import (
-    CHANGED,
+    ACCEPTED,
     FAILURE,
     KEY_SIZE,
     NODE,
@@ -40,7 +41,7 @@ from .records import (
     Place,
     note,
 )
-from .tracking import PATHLESS, Tracker
+from .tracking import Tracker
 
 _LISTED = 20  # This many of the slowest tasks are noted, and as many of the largest.
 _MOST_RUNNING = 50
@@ -112,7 +113,14 @@ class _Highest:
 class Journal:
     """Reads the earlier runs, and `begin` claims the folder. After that, one thread at a time writes."""
 
-    def __init__(self, folder: Path, tracker: Tracker, on_change: str | None, statistics: Statistics) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        tracker: Tracker,
+        on_change: str | None,
+        statistics: Statistics,
+        rules: Rules | None = None,
+    ) -> None:
         def waiting(who: str) -> None:
             warn(printable(f"waiting up to {lost_after():g} s to see whether {who} still uses {folder}."))
 
@@ -131,7 +139,8 @@ class Journal:
                 printable(f"{folder} is in use by a run that is still going ({who}). ")
                 + "Wait for it or end it, or resume in another folder."
             )
-        self.recorded = Recorded(folder, paths, tracker, on_change)
+        self.recorded = Recorded(folder, paths, tracker, on_change, rules or Rules())
+        self._recorder = Recorder(tracker, self.recorded.present, self.recorded.made)
         self.resumed = bool(self.recorded.places)
         self.read_only: BadValue | None = None  # It is raised if there is anything to run.
         self._run = records.number(paths[-1]) + 1 if paths else 1
@@ -159,7 +168,13 @@ class Journal:
     def begin(self) -> bool:
         """False if another run was quicker."""
         tracker = self._tracker
-        header = {"function": tracker.describe(), "fingerprint": tracker.fingerprint, "owner": owner.me()}
+        header: dict[str, Any] = {
+            "function": tracker.describe(),
+            "fingerprint": tracker.fingerprint,
+            "owner": owner.me(),
+        }
+        working_folder = self.recorded.present.folder
+        header |= {"folder": working_folder, "resume": os.path.relpath(self._folder, working_folder)}
         began = time.time() - self._statistics.now
         try:
             self._writer = records.JournalWriter(
@@ -190,18 +205,14 @@ class Journal:
         if not entries:
             return
         indexes, items, keys = _columns(entries, 3)
-        _, _, workers, starts, seconds, pickles, peaks = _columns(outcomes, 7)
+        _, _, workers, starts, seconds, payloads, peaks = _columns(outcomes, 7)
+        details, pickles = self._recorder.split(items, payloads, from_afar=pool.host != self._host)
         alias_sizes: Iterable[int] = repeat(0)
-        detail_sizes: Iterable[int] = repeat(0)
-        tails: Iterable[bytes] = pickles
-        may_name_files = not {*map(type, items), *map(type, results)} <= PATHLESS
-        if may_name_files or max(map(len, keys)) > KEY_SIZE:
+        tails = map(operator.add, details, pickles) if any(details) else pickles
+        if max(map(len, keys)) > KEY_SIZE:
             aliases = [key[KEY_SIZE:] for key in keys]
-            from_afar = pool.host != self._host
-            details = list(map(self._details, items, results, repeat(from_afar)))
             alias_sizes = map(len, aliases)
-            detail_sizes = map(len, details)
-            tails = map(b"".join, zip(aliases, details, pickles, strict=True))
+            tails = map(operator.add, aliases, tails)
         heads = map(
             TASK_FIELDS.pack,
             repeat(TASK),
@@ -213,17 +224,12 @@ class Journal:
             indexes,
             peaks,
             alias_sizes,
-            detail_sizes,
+            map(len, details),
         )
-        self._note_rewritten()
         self._write(list(map(operator.add, heads, tails)))
         note_progress()
         self._slowest.offer(seconds, peaks, indexes, items, pool.host)
         self._largest.offer(peaks, seconds, indexes, items, pool.host)
-
-    def _details(self, item: Any, result: Any, from_afar: bool) -> bytes:
-        found = self._tracker.inputs(item), self._tracker.outputs(item, result, from_afar)
-        return json.dumps(found).encode() if any(found) else b""
 
     def add_failure(
         self,
@@ -270,7 +276,8 @@ class Journal:
     def close(self, end: str) -> None:
         try:
             with contextlib.closing(self._writer):
-                self._note_rewritten(last=True)
+                self._write([])
+                self._notes += self._recorder.last_notes()
                 self._write([self._writer.header, *self._progress(end)])
         finally:
             live_run.end(self._identity)
@@ -280,7 +287,9 @@ class Journal:
         notes = []
         if len(self._statistics.pools) > len(self._noted_pools):
             notes += self._news_of_pools()  # A reader must know a pool before it meets that pool's tasks.
-        notes += self._notes
+        accepted = self._accepted()  # This comes first, since it may add to the recorder's notes.
+        notes += [*self._notes, *self._recorder.notes, *accepted]
+        self._recorder.notes.clear()
         self._notes = []
         while self._reused:
             count = min(len(self._reused), _REUSED_AT_ONCE)
@@ -307,10 +316,16 @@ class Journal:
                 notes.append(note(NODE, facts))
         return notes
 
-    def _note_rewritten(self, last: bool = False) -> None:
-        names = self._tracker.rewritten(last)
-        if names:
-            self._notes.append(note(CHANGED, {"files": names}))
+    def _accepted(self) -> list[bytes]:
+        bodies = []
+        while self.recorded.accepted:
+            key, seconds, sets, own, place = self.recorded.accepted.popleft()
+            alias = key[KEY_SIZE:]
+            details = self._recorder.accept(sets, own)
+            head = TASK_FIELDS.pack(ACCEPTED, key, 0, seconds, 0, 0, 0, 0, len(alias), len(details))
+            pointer = records.REUSED_FIELDS.pack(0, records.run_of(place), records.offset_of(place))
+            bodies.append(head + alias + details + pointer)
+        return bodies
 
     def _note_running(self) -> None:
         """Less often as the run goes on, or these notes would outweigh the results."""
@@ -340,6 +355,8 @@ class Journal:
             "total": statistics.total,
             "skipped": statistics.skipped,
             "running": statistics.running,
+            "partly_watched": self._recorder.partly_watched,
+            "unwatched": self._recorder.unwatched,
             "end": end,
         }
         if end:

@@ -11,6 +11,7 @@ from ..._base.text import counted, duration, listed, printable, warn
 
 RERUN_SECONDS = 600  # This much recorded task time is repeated without asking.
 _MOST_NAMES = 1000
+_OUTCOMES = {"keep": "They are reused, as asked", "accept": "They count as current from now on, as asked"}
 
 
 class Fingerprint(NamedTuple):
@@ -36,7 +37,12 @@ class Change(enum.Enum):
 
     CODE = "{names} changed"
     INPUT = "the input {names} changed"
+    FOLDER = "the folder {names} gained or lost files"
+    PROGRAM = "the program {names} changed"
+    VARIABLE = "the variable {names} changed"
+    PACKAGE = "the version of {names} changed"
     OUTPUT = "the output {names} went missing or was overwritten"
+    DAMAGED = "{names} is lost"
     ITEM = "key= gives {names} the key of a different, recorded item"
 
 
@@ -56,7 +62,7 @@ class Doubt(enum.Enum):
     REMADE = "the output {names} went missing or was overwritten, which affects {results}. They run again."
     REVERTED = (
         "reusing {results} from before {names}, which had other code. Files that tasks wrote without returning "
-        "their paths may still be from that run."
+        "their paths may still be from that run, since nodewise 0.2 did not watch them."
     )
 
 
@@ -71,24 +77,28 @@ class Changes:
     """Counts what is found, and tells the user."""
 
     def __init__(self, folder: Path, on_change: str | None, spelling: str) -> None:
-        self.keeps = on_change == "keep"
+        self.keeps = on_change in ("keep", "accept")
         self._folder = folder
         self._on_change = on_change
         self._spelling = spelling
         self._names: dict[Change | Doubt, dict[str, None]] = defaultdict(dict)
         self._counts: Counter[Change | Doubt] = Counter()
+        self._stale = 0
         self._seconds = 0.0
         self.found = 0
         self._told: Counter[Change | Doubt] = Counter()
 
-    def add(self, objection: Objection, seconds: float) -> None:
-        kind, names = objection
+    def add(self, objections: list[Objection], seconds: float) -> None:
+        """All that stands against one result."""
         self.found += 1
-        self._counts[kind] += 1
-        if isinstance(kind, Change):
+        kinds = list(dict.fromkeys(kind for kind, _ in objections))
+        self._counts.update(kinds)
+        if any(isinstance(kind, Change) for kind in kinds):
+            self._stale += 1
             self._seconds += seconds
-        if len(self._names[kind]) < _MOST_NAMES:
-            self._names[kind].update(dict.fromkeys(names))
+        for kind, names in objections:
+            if len(self._names[kind]) < _MOST_NAMES:
+                self._names[kind].update(dict.fromkeys(names))
 
     def has(self, kind: Change) -> bool:
         return self._counts[kind] > 0
@@ -103,10 +113,11 @@ class Changes:
         causes = [kind for kind in Change if self._counts[kind]]
         stops = self._on_change == "error" or (not self._on_change and seconds > RERUN_SECONDS)
         if causes and stops:
-            rerun, keep = self._spelling.format("rerun"), self._spelling.format("keep")
+            rerun, keep, accept = map(self._spelling.format, ["rerun", "keep", "accept"])
             raise NodewiseError(
-                f"In {self._summary(causes, so_far, ahead)}. Give {rerun} to run them again, or {keep} to reuse "
-                "them, as after an edit that only mends failed items. NODEWISE_ON_CHANGE also takes both. "
+                f"In {self._summary(causes, so_far, ahead)}. Give {rerun} to run them again, {keep} to reuse "
+                f"them this once, or {accept} to count them as current from now on, as after an edit that only "
+                "mends failed items. NODEWISE_ON_CHANGE takes the same values. "
                 "Nothing was deleted."
             )
         news = [
@@ -115,7 +126,7 @@ class Changes:
             if count > self._told[kind] and not (so_far and self._told[kind])
         ]
         if any(isinstance(kind, Change) for kind in news):
-            outcome = "They are reused, as asked" if self.keeps else "They run again"
+            outcome = _OUTCOMES.get(self._on_change or "", "They run again")
             warn(f"in {self._summary(causes, so_far, ahead)}. {outcome}.")
         for kind in news:
             self._told[kind] = max(self._counts[kind], ahead[0] if kind is Change.CODE else 0)
@@ -128,7 +139,7 @@ class Changes:
         return str(kind.value).format(names=listed(names, 8 if kind is Change.CODE else 3), results=results)
 
     def _summary(self, causes: list[Change], so_far: bool, ahead: tuple[int, float]) -> str:
-        count, seconds = sum(self._counts[kind] for kind in causes), self._seconds
+        count, seconds = self._stale, self._seconds
         bound = "at least " if so_far else ""
         if ahead[0] >= count:
             (count, seconds), bound = ahead, "up to "

@@ -119,7 +119,10 @@ def _audited(name: str, arguments: tuple[Any, ...]) -> list[Event]:
         return [Event(ELSEWHERE, True, 0, 0, "")]
     path = os.path.abspath(os.fsdecode(arguments[0] or "."))
     if name == "os.rename":
-        return [event_now(RENAMED_FROM, path), event_now(RENAMED_TO, os.path.abspath(os.fsdecode(arguments[1])))]
+        return [
+            event_now(RENAMED_FROM, path),
+            event_now(RENAMED_TO, os.path.abspath(os.fsdecode(arguments[1]))),
+        ]
     if name != "open":
         return [event_now({"os.utime": WRITE, "sqlite3.connect": UPDATE}.get(name, LIST), path)]
     flags = arguments[2]

@@ -26,7 +26,9 @@ class Findings:
     """`listings` has the state in which this worker first saw each folder, so that a growing one is stored once."""
 
     def __init__(self, found: Iterable[Event], places: Places, listings: dict[str, bytes]) -> None:
-        self.lasting: list[Use] = []  # These are loaded for good, so they count for the worker's later tasks too.
+        self.lasting: list[
+            Use
+        ] = []  # These are loaded for good, so they count for the worker's later tasks too.
         self.of_children: list[Use] = []
         self.of_worker: list[Use] = []
         self.unwatched: set[str] = set()
@@ -63,7 +65,11 @@ class Findings:
         elif kind == events.RENAMED_FROM:
             self._renamed = path
         elif kind == events.RENAMED_TO:
-            inside = [each for each in self.written if each.startswith(f"{self._renamed}/")] if os.path.isdir(path) else []
+            inside = (
+                [each for each in self.written if each.startswith(f"{self._renamed}/")]
+                if os.path.isdir(path)
+                else []
+            )
             self.written.update([path, *(path + each.removeprefix(self._renamed) for each in inside)])
         elif "-packages/" in path and not os.path.basename(path).endswith("-packages"):
             package = package_of(path)
@@ -116,10 +122,11 @@ class Findings:
 
     def _add_copy(self, event: Event, original: str) -> None:
         """What ran is a snapshot's copy. Its stamp is not the original's, so later runs compare the contents."""
-        if event.size >= 0 and event.kind != events.LIST and not event.is_own:
-            is_script = original.endswith(".py")
+        is_script = original.endswith(".py")
+        if event.size >= 0 and event.kind != events.LIST and not (event.is_own and is_script):
             state = uses.state_of(event.path, uses.stat_of(event.path), is_script)
-            self.of_children.append((uses.SCRIPT if is_script else uses.FILE, self._places.short(original), state))
+            use = uses.SCRIPT if is_script else uses.FILE, self._places.short(original), state
+            (self.of_worker if event.is_own else self.of_children).append(use)
             self._add_variables(programs.variables_of(event.path, event.size, event.time))
 
     def _settle_read(self, event: Event) -> None:
@@ -162,17 +169,23 @@ class Findings:
             self._listings[event.path] = uses.listing(names)
         return self._listings[event.path]
 
-    def outputs(self, named: Iterable[str], still_open: Iterable[str]) -> list[Use]:
-        """`named` has the paths in the result. They count wherever they lie, even if the task has not written them."""
+    def outputs(self, named: Iterable[str], still_open: Iterable[str], trusts_names: bool) -> list[Use]:
+        """`named` has the paths in the result. One that the task has not touched need only exist, unless `trusts_names`."""
         places = self._places
         paths = {path for path in self.written if places.can_count(path) and not places.is_byproduct(path)}
+        paths.update(named)
         found = []
-        for path in paths.union(named):
+        for path in paths:
             about = uses.stat_of(path)
+            is_known = path in self.written or (
+                path not in self._appended and (trusts_names or path in self._read)
+            )
             if about:
-                is_open_ended = path in still_open or (path in self._appended and path not in self.written)
-                state = PRESENT if is_open_ended else uses.state_of(path, about)
+                state = uses.state_of(path, about) if is_known and path not in still_open else PRESENT
                 found.append((uses.OUTPUT, places.short(path), state))
+        if self._listings:
+            others = (self.written | self._appended) - paths
+            found += [(uses.BYPRODUCT, places.short(path), b"") for path in others if os.path.lexists(path)]
         return found
 
 

@@ -9,8 +9,17 @@ _SYSTEM = re.compile(
     r"|usr/(?:local/)?(?:include|lib\w*|share)|usr/s?bin|usr/local/cuda[^/]*|opt/rocm[^/]*)(?:/|$)"
     r"|.*/lib/python3\.\d+t?/|.*/pyvenv\.cfg$"
 )
-_CACHE = re.compile(r"/(?:\.cache|\.\w+_cache|__pycache__|\.nv|\.triton|\.conda|\.lmod\.d|\.git/objects)(?:/|$)")
-_CACHE_VARIABLES = "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR"
+_CACHE = re.compile(
+    r"/(?:\.cache|\.\w+_cache|__pycache__|\.nv|\.triton|\.conda|\.lmod\.d|\.git/objects)(?:/|$)"
+)
+_CACHE_VARIABLES = (
+    "XDG_CACHE_HOME",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_DATASETS_CACHE",
+    "TORCH_HOME",
+    "TRITON_CACHE_DIR",
+)
 # This file in Hugging Face's cache says which revision a model's name stands for.
 _REVISION = re.compile(r"/(?:models|datasets)--[^/]+/refs/")
 _OURS = re.compile(r"/run-[0-9]+\.journal$|/\.nodewise-|/snapshots/[0-9a-f]{24}(?:/|$)")

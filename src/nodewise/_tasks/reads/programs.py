@@ -7,7 +7,22 @@ import struct
 from ..._base.debug import swallow
 from . import variables
 
-_SCRIPTS = {"", ".sh", ".bash", ".env", ".py", ".r", ".pl", ".jl", ".awk", ".js", ".rb", ".yaml", ".conf", ".cfg"}
+_SCRIPTS = {
+    "",
+    ".sh",
+    ".bash",
+    ".env",
+    ".py",
+    ".r",
+    ".pl",
+    ".jl",
+    ".awk",
+    ".js",
+    ".rb",
+    ".yaml",
+    ".conf",
+    ".cfg",
+}
 _LARGEST_SCRIPT = 256 << 10
 _MOST_NAMES = 500  # A file that seems to name more holds data.
 _ELF_64 = b"\x7fELF\x02"
@@ -24,7 +39,9 @@ def can_be_watched(path: str) -> bool:
         if not head.startswith(_ELF_64) or b"Go\0\0" in head or os.stat(path).st_mode & 0o6000:
             return False
         start, size, count = struct.unpack_from("=Q14xHH", head, 32)
-        return any(struct.unpack_from("=I", head, start + at * size)[0] == _INTERPRETER for at in range(count))
+        return any(
+            struct.unpack_from("=I", head, start + at * size)[0] == _INTERPRETER for at in range(count)
+        )
     return False
 
 

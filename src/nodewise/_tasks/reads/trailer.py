@@ -5,6 +5,7 @@ quick tasks that is all of it.
 """
 
 import marshal
+import pickle
 import struct
 from typing import NamedTuple
 
@@ -35,8 +36,12 @@ def unpack_set(data: bytes) -> list[Use]:
     return uses
 
 
+def digest(packed: bytes) -> bytes:
+    return xxh3_64_digest(packed)
+
+
 def short(standing: bytes) -> bytes:
-    return xxh3_64_digest(standing) + _IS_SHORT
+    return digest(standing) + _IS_SHORT
 
 
 def long(trailer: Trailer) -> bytes:
@@ -45,8 +50,10 @@ def long(trailer: Trailer) -> bytes:
     return data + _SIZE.pack(len(data)) + digest + _IS_LONG
 
 
-def split(payload: bytes) -> tuple[bytes, Trailer]:
-    """The pickle, and its trailer."""
+def split(payload: bytes) -> tuple[bytes, Trailer | None]:
+    """The pickle, and its trailer if it has one."""
+    if payload.endswith(pickle.STOP):
+        return payload, None
     digest = payload[-SHORT:-1]
     if payload.endswith(_IS_SHORT):
         return payload[:-SHORT], Trailer(digest, None, [], [])

@@ -15,6 +15,7 @@ FILE = "f"
 SCRIPT = "s"  # It is Python code, in which comments and layout do not count.
 FOLDER = "d"
 OUTPUT = "o"
+BYPRODUCT = "b"  # It was written, and counts only as no change to its folder.
 PROGRAM = "x"  # It is known by the name under which PATH finds it.
 VARIABLE = "v"
 PACKAGE = "p"

@@ -36,7 +36,8 @@ class Watcher:
     """Make it before the work is loaded. Call `before` and `after` around each task.
 
     A function may have the methods `named_inputs`, `named_outputs` and `likely_inputs`, as a shell command has. They take
-    an item, and give paths. The last is asked only if a part of the task could not be watched.
+    an item, and give paths. The last is asked only if a part of the task could not be watched. It may also have
+    `named_variables`.
     """
 
     def __init__(self, source: NativeEvents | AuditedEvents) -> None:
@@ -68,6 +69,7 @@ class Watcher:
         unwatched = findings.unwatched if self._source.sees_all else {_NO_COMPILER}
         self._stand([(uses.UNWATCHED, name, b"") for name in unwatched])
         self._stand([*findings.lasting, *findings.of_worker, *findings.of_children, *_variables_read()])
+        self._stand([(uses.VARIABLE, name, b"") for name in getattr(fn, "named_variables", ())])
         self._fn = fn
         self._outline = retention.outline(fn)
         self._source.clear()
@@ -115,10 +117,19 @@ class Watcher:
             self._keep([use for use in in_process if use[1] not in all_inputs])
         self._stand(findings.lasting)
 
-        returned = [list(map(os.path.abspath, self._named_outputs(*pair))) for pair in zip(items, results, strict=True)]
-        outputs = findings.outputs([path for each in returned for path in each], _open_files() if has_kept else ())
-        made = {name for _, name, _ in outputs}
-        found = [use for use in {*in_process, *findings.of_children} if use[1] not in made or use[0] == uses.VARIABLE]
+        returned = [
+            list(map(os.path.abspath, self._named_outputs(*pair)))
+            for pair in zip(items, results, strict=True)
+        ]
+        outputs = findings.outputs(
+            [path for each in returned for path in each],
+            still_open=_open_files() if has_kept else (),
+            trusts_names=not is_fully_watched or hasattr(self._fn, "named_outputs"),
+        )
+        # A file that is both read and returned is stored once.
+        found = list(
+            {*in_process, *findings.of_children} - {(uses.FILE, name, state) for _, name, state in outputs}
+        )
         if self._source.sees_all:
             found += [(uses.UNWATCHED, name, b"") for name in findings.unwatched]
         found += outputs
@@ -189,7 +200,7 @@ class Watcher:
         new = []
         for use in found:
             kind, name, _ = use
-            is_path = kind in (uses.FILE, uses.FOLDER, uses.GUESSED, uses.OUTPUT)
+            is_path = kind in (uses.FILE, uses.FOLDER, uses.GUESSED, uses.OUTPUT, uses.BYPRODUCT)
             if is_path and (name in claimed or (owner and (kind == uses.OUTPUT or owner.owns(name)))):
                 own.setdefault(name, []).append(use)
             elif self._standing.get((kind, name)) != use[2]:

@@ -129,7 +129,7 @@ class RunHistory:
 
     def _add_header(self, facts: Facts) -> None:
         function = facts["function"]
-        self.header = {"function": function, "began": facts["began"]}
+        self.header = {"function": function, "began": facts["began"], "version": facts["version"]}
         if function and function.get("shown"):
             self._old_secrets = OldSecrets(function)
 
@@ -264,6 +264,7 @@ def describe(history: History) -> Facts:
         "remaining": statistics.remaining,
         "running": running,
         "recorded": sum(run.statistics.succeeded for run in history.runs),
+        "watched": _watched(history),
         "per_second": statistics.rate(latest.seconds),
         "seconds_left": seconds_left,
         "running_tasks": running_tasks,
@@ -272,6 +273,18 @@ def describe(history: History) -> Facts:
         "slowest": _notable(history, "tasks", "seconds", "peak_memory"),
         "largest": _notable(history, "largest", "peak_memory", "seconds"),
         "runs": [_describe_run(run) for run in history.runs],
+    }
+
+
+def _watched(history: History) -> Facts:
+    """How many recorded results had their tasks watched, and what kept the others from that."""
+    watched = [run for run in history.runs if run.header.get("version") not in (1, 2)]
+    partly = sum(run.progress.get("partly_watched") or 0 for run in watched)
+    return {
+        "fully": sum(run.statistics.succeeded for run in watched) - partly,
+        "partly": partly,
+        "not": sum(run.statistics.succeeded for run in history.runs if run not in watched),
+        "unwatched": sorted({name for run in watched for name in run.progress.get("unwatched") or ()}),
     }
 
 

@@ -8,16 +8,18 @@ import select
 import shutil
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.processes import as_bytes, how_it_ended
+from ..reads.variables import named_in
 from . import publishing
 from .failing import guarded
+from .named_files import words_of
 from .spill import Capture, Printed, Spill
-from .template import OUT, Item, Names, Template, checked, filled, parse_command, script
+from .template import OUT, Item, Names, Template, checked, filled, parse_command, script, values_of
 
 _KEPT_ERRORS = 4000
 _SHOWN_ERRORS = 1000
@@ -40,7 +42,8 @@ class CommandFailed(NodewiseError):
 class Command:
     """Returns the command's standard output. Its standard error is passed on as it comes.
 
-    `recorded` has the folders that a journal knows as outputs, as `ownership.recorded_outputs` gives them.
+    `recorded` has the folders that a journal knows as outputs, as `ownership.recorded_outputs` gives them. The
+    outputs in `adopted` are taken as they are, and their commands do not run.
     """
 
     def __init__(
@@ -50,7 +53,10 @@ class Command:
         strict: bool = False,
         spill: Spill | None = None,
         recorded: Mapping[str, int] | None = None,
+        adopted: Container[str] = (),
     ) -> None:
+        self._adopted = adopted
+        self._words = list(words_of(template))
         code, self._slots = script(template)
         if strict:
             self._code = as_bytes(f"set -euo pipefail; {code}")
@@ -59,6 +65,7 @@ class Command:
             text = "".join(part for part in template if isinstance(part, str))
             self._code = as_bytes(guarded(code, text))
             self._code_for_sh = as_bytes(f"set -e; {code}")
+        self.named_variables = named_in(code)
         self._output = output
         self._spill = spill
         self._recorded = recorded or {}
@@ -67,7 +74,23 @@ class Command:
         if not self._output:
             return self._run(item, "")
         path = filled(self._output, item)
+        if path in self._adopted:
+            return b""
         return publishing.make(_as_path(path), self._recorded.get(path), functools.partial(self._run, item))
+
+    def named_inputs(self, item: Item) -> Iterator[str]:
+        """This and the next two are for the `Watcher`."""
+        yield from values_of(item)
+        if self._output and filled(self._output, item) in self._adopted:
+            yield from self.likely_inputs(item)
+
+    def named_outputs(self, item: Item) -> list[str]:
+        return [filled(self._output, item)] if self._output else []
+
+    def likely_inputs(self, item: Item) -> Iterator[str]:
+        for word in self._words:
+            text = filled(word, item)
+            yield _on_path(text) if word == [text] and "/" not in text and not os.path.exists(text) else text
 
     def clear_partial_output(self, item: Item) -> None:
         """A task that is killed cannot do this itself."""
@@ -116,6 +139,11 @@ def _as_path(path: str) -> Path:
 def run_command(template: str, item: str) -> Printed:
     """Journals know every map of commands by this function's name."""
     return Command(parse_command(template, Names()))(item)
+
+
+@functools.cache
+def _on_path(word: str) -> str:
+    return shutil.which(word) or word
 
 
 @functools.cache

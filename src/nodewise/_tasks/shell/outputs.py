@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..._base.errors import BadValue
 from ..._base.text import label, printable
@@ -15,8 +16,16 @@ from .template import Item, Slot, Template, filled
 _NEW_NAME = "Make it name a new file or folder."
 
 
-def check(template: Template, output: Template, items: Sequence[Item], options: Options) -> dict[str, int]:
-    """Returns the folders among the outputs that the journal lists, as `ownership.recorded_outputs` has them."""
+class Existing(NamedTuple):
+    """The outputs that are there already, spelled as --output gives them."""
+
+    recorded: dict[str, int]  # These folders are in the journal, as `ownership.recorded_outputs` has them.
+    adopted: set[str]
+
+
+def check(
+    template: Template, output: Template, items: Sequence[Item], options: Options, adopts: bool
+) -> Existing:
     real = functools.partial(_real, functools.cache(os.path.realpath))
     owners: dict[str, Item] = {}
     for item in items:
@@ -36,19 +45,26 @@ def check(template: Template, output: Template, items: Sequence[Item], options: 
 
     existing = {path: item for path, item in owners.items() if os.path.lexists(path)}
     if not existing:
-        return {}
+        return Existing({}, set())
     recorded = {real(path): time for path, time in ownership.recorded_outputs(options.folder).items()}
     # A recorded item may not run at all, so its output is looked at only when it does.
     unrecorded = {path: item for path, item in existing.items() if path not in recorded}
     if unrecorded:
         _check_inputs(template, output, items, unrecorded, real)
+    adopted = {
+        filled(output, item)
+        for item in unrecorded.values()
+        if adopts and not (options.redo and options.redo(item))
+    }
     for item in unrecorded.values():
-        publishing.check_replaceable(Path(filled(output, item)), None)
-    return {
+        if filled(output, item) not in adopted:
+            publishing.check_replaceable(Path(filled(output, item)), None)
+    folders = {
         filled(output, item): recorded[path]
         for path, item in existing.items()
         if path in recorded and os.path.isdir(path)
     }
+    return Existing(folders, adopted)
 
 
 def _check_values(output: Template, item: Item) -> None:

@@ -4,8 +4,6 @@ A mark is an extended attribute, so it is not among the user's files. A folder's
 which show whether a file has been added since. It is set before the folder gets its name, so none is ever without.
 """
 
-import contextlib
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -67,23 +65,16 @@ def objection(folder: Path, recorded_at: int | None) -> str:
 
 
 def recorded_outputs(resume: Path | None) -> dict[str, int]:
-    """The outputs that these journals list, spelled as --output gave them, each with the time of its latest journal."""
+    """The outputs that these journals list, each with the time of its latest journal."""
     from ..journal import records
+    from ..journal.recorded import outputs_in
+    from ..reads.uses import OUTPUT
 
     found: dict[str, int] = {}
     if not resume or not resume.is_dir():
         return found
-    with contextlib.closing(records.JournalReader(resume)) as reader:
-        for journal in records.paths(resume):
-            written = journal.stat().st_mtime_ns
-            run = records.number(journal)
-            for kind, offset, body in records.read(journal):
-                if kind != records.TASK or not records.has_extras(body):
-                    continue
-                _, details = reader.details(records.place(run, offset))
-                if details:
-                    _, outputs = json.loads(details)
-                    found |= dict.fromkeys(outputs, written)
+    for journal in records.paths(resume):
+        found |= dict.fromkeys(outputs_in(journal, OUTPUT), journal.stat().st_mtime_ns)
     return found
 
 
