@@ -1,11 +1,13 @@
 """In a worker: notes what a work's `setup` and each of its tasks use, and puts that behind each result."""
 
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..._base import exit_hooks
 from ..._base.debug import swallow
 from . import events, packages, programs, retention, trailer, uses, variables
 from .events import AuditedEvents, Event, NativeEvents
@@ -33,7 +35,7 @@ def source(preload: str | None) -> NativeEvents | AuditedEvents:
 
 
 class Watcher:
-    """Make it before the work is loaded. Call `before` and `after` around each task.
+    """Make it before the work is loaded.
 
     A function may have the methods `named_inputs`, `named_outputs` and `likely_inputs`, as a shell command has. They take
     an item, and give paths. The last is asked only if a part of the task could not be watched. It may also have
@@ -51,7 +53,9 @@ class Watcher:
         self._must_spell = True
         self._is_first_task = True
         self._module_count = 0
-        self._named: list[list[Event]] = []  # For each item of the running task.
+        self._named_inputs: Callable[[Any], Iterable[str]] = paths_in
+        self._unfinished_saves = exit_hooks.pending()
+        self._process = os.getpid()
         self._listings: dict[str, bytes] = {}
         self._met: set[Use] = set()
         self._fn: Any = None
@@ -71,39 +75,46 @@ class Watcher:
         self._stand([*findings.lasting, *findings.of_worker, *findings.of_children, *_variables_read()])
         self._stand([(uses.VARIABLE, name, b"") for name in getattr(fn, "named_variables", ())])
         self._fn = fn
+        self._named_inputs = getattr(fn, "named_inputs", paths_in)
         self._outline = retention.outline(fn)
         self._source.clear()
 
     def begin_parcel(self) -> None:
         self._must_spell = True
-        self.discard()
 
-    def discard(self) -> None:
-        """After a task that failed. What it has loaded for good still counts."""
-        if self._pending[1] or variables.read:
-            self._look([], [])
+    def run(self, item: Any) -> tuple[Any, bytes]:
+        """The result, and its trailer. Every task comes through here, so one that has used nothing leaves quickly."""
+        is_pathless = type(item) in PATHLESS
+        named = () if is_pathless else _stamped(self._named_inputs(item))
+        try:
+            result = self._fn(item)
+            if self._unfinished_saves:
+                _finish_saves()
+        except BaseException:
+            self._look([], [], [])  # What it has loaded for good still counts for the next tasks.
+            raise
+        if named or self._pending[1] or self._must_spell or variables.read or len(sys.modules) != self._module_count:
+            return result, self._look([item], [list(named)], [result])[0]
+        if type(result) in PATHLESS or not any(self._named_outputs(item, result)):
+            return result, self._short
+        return result, self._look([item], [[]], [result])[0]
 
-    def before(self, items: Iterable[Any]) -> None:
-        """Only needed for items that may name a file."""
-        named_inputs = getattr(self._fn, "named_inputs", paths_in)
-        self._named = [_stamped(named_inputs(item)) for item in items]
+    def run_batch(self, items: list[Any], call: Callable[[], list[Any]]) -> tuple[list[Any], list[bytes]]:
+        items = items[:]  # The function may change its list.
+        named = [[] if type(item) in PATHLESS else _stamped(self._named_inputs(item)) for item in items]
+        try:
+            results = call()
+            if self._unfinished_saves:
+                _finish_saves()
+        except BaseException:
+            self._look([], [], [])
+            raise
+        return results, self._look(items, named, results)
 
-    def after(self, item: Any, result: Any) -> bytes:
-        """The trailer for one result."""
-        is_quiet = not (self._pending[1] or self._must_spell or variables.read)
-        if is_quiet and len(sys.modules) == self._module_count:
-            if type(item) in PATHLESS and type(result) in PATHLESS:
-                return self._short
-            if not any(self._named) and not any(self._named_outputs(item, result)):
-                return self._short
-        return self._look([item], [result])[0]
-
-    def after_batch(self, items: list[Any], results: list[Any]) -> list[bytes]:
-        return self._look(items, results)
-
-    def _look(self, items: list[Any], results: list[Any]) -> list[bytes]:
-        named = self._named or [[] for _ in items]
-        self._named = []
+    def _look(self, items: list[Any], named: list[list[Event]], results: list[Any]) -> list[bytes]:
+        """The trailers. `named` has the files that each item names, as they were before the task."""
+        if os.getpid() != self._process:  # The task has forked, and its child has come back here.
+            return [b""] * len(items)
         findings = self._findings(with_libraries=self._is_first_task)
         self._is_first_task = False
         is_fully_watched = self._source.sees_all and not findings.unwatched
@@ -218,6 +229,12 @@ class Watcher:
             else:
                 trailers.append(self._short)
         return trailers
+
+
+def _finish_saves() -> None:
+    """A checkpoint's files are the task's outputs, and they get their names in the background."""
+    exit_hooks.run_before_shutdown()
+    gc.collect()  # A cycle would keep the copy of the state, and the claim on its folder.
 
 
 def _variables_read() -> list[Use]:
