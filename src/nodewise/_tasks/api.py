@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from .._base.errors import NodewiseError
@@ -25,8 +25,10 @@ def map(
     *,
     resume: Folder | None = None,
     key: Callable[[Any], Any] | None = None,
-    on_change: Literal["rerun", "keep", "error"] | None = None,
+    on_change: Literal["rerun", "keep", "accept", "error"] | None = None,
     version: Any = None,
+    ignore: Sequence[Folder] | None = None,
+    redo: Callable[[Any], Any] | None = None,
     setup: Callable[[], Any] | None = None,
     batch_size: int | None = None,
     retries: int = 0,
@@ -54,7 +56,9 @@ def map(
         key: Gives the value by which a later run knows an item. The default is the item itself.
         on_change: What to do with recorded results whose code or files have changed. The default is
             `NODEWISE_ON_CHANGE`, or else to run up to 10 minutes of them again, and to stop if there are more.
-        version: A value that stands for the function's code, in place of its fingerprint.
+        version: A value that stands for the function's code, and for all that it reads besides its item's files.
+        ignore: Patterns of files, variables or packages whose changes do not count.
+        redo: Is asked about each recorded item. Those for which it returns true run again.
         setup: Runs once in each worker. Tasks are then `fn(state, item)`.
         batch_size: `fn` takes a list of up to this many items, and returns a list.
         retries: How often a task that raised or timed out is tried again.
@@ -87,8 +91,10 @@ def imap(
     *,
     resume: Folder | None = None,
     key: Callable[[Any], Any] | None = None,
-    on_change: Literal["rerun", "keep", "error"] | None = None,
+    on_change: Literal["rerun", "keep", "accept", "error"] | None = None,
     version: Any = None,
+    ignore: Sequence[Folder] | None = None,
+    redo: Callable[[Any], Any] | None = None,
     setup: Callable[[], Any] | None = None,
     batch_size: int | None = None,
     retries: int = 0,

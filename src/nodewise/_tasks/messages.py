@@ -81,6 +81,8 @@ class Work(NamedTuple):
     grace: float | None = None
     needs_folder: bool = True  # the user's own Dask cluster need not have the caller's folder
     one_task_each: bool = False  # whether a worker ends after its first task
+    is_watched: bool = False  # whether each result comes with what its task has used
+    may_watch: bool = False  # whether its workers may get a work that is watched, as an executor's may
     number: int = 0
 
 

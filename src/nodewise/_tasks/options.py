@@ -14,17 +14,19 @@ from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.own_folders import refuse_foreign
 from .._base.text import error_line
+from .journal.judging import Rules
 from .journal.keys import NoEncoding, encode, function_name
 from .journal.tracking import Tracker
 from .messages import Needs, Work
 from .parcel import Parcel
 from .program.packing import pack_work
+from .reads import library
 
 Folder = str | os.PathLike[str]
 
 _LEAST = {"batch_size": 1, "retries": 0, "workers_per_node": 1, "cpus_per_task": 1, "gpus_per_task": 0}
 _MOST = {"workers_per_node": 10_000, "batch_size": 10**12}
-_ON_CHANGE = "rerun", "keep", "error"
+_ON_CHANGE = "rerun", "keep", "accept", "error"
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?([KMGT])(?:I?B)?", re.IGNORECASE)
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 _LEAST_MEMORY = 1 << 20  # A smaller number was probably meant in megabytes, as Slurm would take it.
@@ -37,6 +39,8 @@ class Options:
     key: Callable[[Any], Any] | None = None
     on_change: str | None = None
     version: Any = None
+    ignore: Sequence[str | os.PathLike[str]] | None = None
+    redo: Callable[[Any], Any] | None = None
     setup: Callable[[], Any] | None = None
     batch_size: int | None = None
     retries: int = 0
@@ -54,7 +58,7 @@ class Options:
     one_task_each: bool = False  # whether every task gets a new worker; only the Hydra launcher sets it
 
     def __post_init__(self) -> None:
-        for name in "fn", "key", "setup":
+        for name in "fn", "key", "setup", "redo":
             self._check(name, callable(getattr(self, name)), "a function", optional=name != "fn")
         for name, least in _LEAST.items():
             value = getattr(self, name)
@@ -77,13 +81,17 @@ class Options:
         self._check("progress", isinstance(self.progress, bool), "True, False or None")
 
     def _check_changes(self) -> None:
-        wanted = '"rerun", "keep" or "error"'
+        wanted = '"rerun", "keep", "accept" or "error"'
         self._check("on_change", isinstance(self.on_change, str) and self.on_change in _ON_CHANGE, wanted)
         if self.resume and not self.on_change:
             self.on_change = variables.text(os.environ, "NODEWISE_ON_CHANGE")
             if self.on_change not in (None, *_ON_CHANGE):
                 shown = variables.shown(os.environ, "NODEWISE_ON_CHANGE")
-                raise BadValue(f"{shown} cannot be used. Set it to rerun, keep or error, or unset it.")
+                raise BadValue(f"{shown} cannot be used. Set it to rerun, keep, accept or error, or unset it.")
+        if isinstance(self.ignore, str | os.PathLike):
+            self.ignore = [self.ignore]
+        are_patterns = isinstance(self.ignore, list | tuple | set) and all(map(is_path, self.ignore))
+        self._check("ignore", are_patterns, 'a list of patterns, such as ["*.log", "API_TOKEN"]')
         try:
             encode(self.version)
         except (NoEncoding, RecursionError) as error:
@@ -104,11 +112,17 @@ class Options:
         return Path(self.resume) if self.resume else None
 
     @property
+    def rules(self) -> Rules:
+        return Rules(list(map(os.fspath, self.ignore or ())), self.redo, self.version is not None)
+
+    @property
     def needs(self) -> Needs:
         return Needs(self.workers_per_node, self.cpus_per_task, self.gpus_per_task, self.mem_per_task)
 
     def work(self, items: Sequence[Any] = ()) -> Work:
         """With the program as it is now. `items` are those that are known so far."""
+        if self.resume:
+            library.find()  # It is built here, since the other nodes may have no compiler.
         return Work(
             self._functions(items),
             batched=bool(self.batch_size),
@@ -122,6 +136,8 @@ class Options:
             grace=self.grace,
             needs_folder=not is_dask_client(self.engine),
             one_task_each=self.one_task_each,
+            is_watched=bool(self.resume),
+            may_watch=bool(self.resume),
         )
 
     def _functions(self, items: Sequence[Any]) -> Parcel:

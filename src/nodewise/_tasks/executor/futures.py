@@ -64,7 +64,7 @@ class Futures:
         self._recent_results = 0.0
         self._last_result = 0.0
         self._dump_result = input_pickler()
-        work = options.work()
+        work = options.work()._replace(may_watch=True)
         self._packer = CallPacker(work.functions)
         self.run = TaskRun(work, options, Statistics(), sink=self, supplier=self, open_ended=True)
 

@@ -198,9 +198,7 @@ class Journal:
             records.REUSED_FIELDS.pack(index, records.run_of(place), records.offset_of(place))
         )
 
-    def record(
-        self, pool: PoolStatistics, entries: list[Any], outcomes: list[Any], results: list[Any]
-    ) -> None:
+    def record(self, pool: PoolStatistics, entries: list[Any], outcomes: list[Any]) -> None:
         """Write down these successes. The lists are parallel, and there is no loop here for plain numbers."""
         if not entries:
             return

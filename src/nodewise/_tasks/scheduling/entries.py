@@ -50,7 +50,7 @@ class Entries:
         if not journal.resumed:
             return
         if isinstance(self._items, list):
-            self._places = list(map(journal.recorded.find, self._items, self._keys))
+            self._places = journal.recorded.find_all(self._items, self._keys)
         journal.recorded.changes.decide()
 
     def use(self, journal: Journal) -> None:

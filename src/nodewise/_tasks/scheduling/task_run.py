@@ -297,7 +297,7 @@ class TaskRun:
         indexes = [outcome[ID][INDEX] for outcome in outcomes]
         entries = list(map(self._pending.pop, indexes))
         if self._journal:
-            self._journal.record(pool, entries, outcomes, results)
+            self._journal.record(pool, entries, outcomes)
         if self._tries:
             for index in indexes:
                 self._tries.pop(index, None)

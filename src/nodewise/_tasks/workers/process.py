@@ -43,6 +43,7 @@ from ..messages import (
     TaskId,
     Work,
 )
+from ..reads import library
 from .output import TAIL, last_output
 from .sessions import Sessions
 
@@ -58,7 +59,7 @@ _OUR_FILES = "<string>", "/nodewise/_tasks/"  # A task's stack is shown without 
 
 
 class WorkerProcess:
-    def __init__(self, slots: Slots, number: int, log_dir: str | None, reaper: Reaper) -> None:
+    def __init__(self, slots: Slots, number: int, log_dir: str | None, reaper: Reaper, may_watch: bool = False) -> None:
         self.number = number
         self.loaded: set[int] = set()  # the numbers of the works that it is ready for
         self.loading: Work | None = None
@@ -82,6 +83,8 @@ class WorkerProcess:
 
         env = as_single_process(os.environ, slots.threads) | dict.fromkeys(_THREAD_POOLS, str(slots.threads))
         env |= gpu_variables([name for name in slots.gpus[number].split(",") if name])
+        if may_watch:
+            env |= library.preloading(env)
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             self._scratch = ours.enter_context(_scratch_file())
             self.control, their_control = socket.socketpair()
