@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence, Set
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..._base import exit_hooks
 from ..._base.debug import swallow
@@ -27,9 +27,13 @@ from .. import messages
 from ..messages import ANSWER, BROKE, DONE, NO_MEMORY, NOTICE, RAISED, STOPPED, UNPREPARED, Work
 from ..payloads import cannot_load, dump_task_error, result_pickler
 from ..program import unpacking
+from ..reads import library
 from .memory import PeakMeter
 from .output import TaskOutput
 from .own_gpu import OwnGpu
+
+if TYPE_CHECKING:
+    from ..reads.watcher import Watcher
 
 # True while a worker imports the user's modules. One that calls `map` then would start workers without end.
 importing = False
@@ -62,6 +66,7 @@ class _LoadedWork(NamedTuple):
     batched: bool
     dumps: Callable[[object], bytes]  # the pickler of its results
     folder: int  # a descriptor of the folder in which its tasks start
+    watcher: "Watcher | None"
 
 
 class _Worker:
@@ -74,6 +79,8 @@ class _Worker:
         self._loaded: dict[int, _LoadedWork] = {}
         self._meter = PeakMeter()
         self._gpu = OwnGpu(self.notify)
+        self._preload = library.hide()
+        self._switch_watching: Callable[[bool], None] | None = None
         self._forked = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
@@ -84,27 +91,47 @@ class _Worker:
             if not self._loaded:
                 self._output = TaskOutput(self._scratch, log)
             self._enter(work)
-            fn = _load(work)
+            watcher = self._watcher_for(work)
+            fn = _load(work, watcher)
             folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))  # where setup has left us
         except NodewiseError as error:
             self._send_at_once(UNPREPARED, dump_task_error(error.with_traceback(None)))
             return
-        self._loaded[work.number] = _LoadedWork(fn, work.batched, result_pickler(work.main_classes), folder)
+        self._loaded[work.number] = _LoadedWork(fn, work.batched, result_pickler(work.main_classes), folder, watcher)
         if work.needs.gpus_per_task:
             self._gpu.give()
         self._output.mark("setup")
         self._meter.read()
         self.notify(messages.READY)
 
+    def _watcher_for(self, work: Work) -> "Watcher | None":
+        if not work.is_watched:
+            return None
+        from ..reads import watcher
+
+        source = watcher.source(self._preload)
+        self._switch_watching = source.switch
+        return watcher.Watcher(source)
+
+    def _loaded_for_parcel(self, number: int) -> _LoadedWork:
+        loaded = self._loaded[number]
+        if self._switch_watching and len(self._loaded) > 1:  # An executor's works take turns.
+            self._switch_watching(bool(loaded.watcher))
+        if loaded.watcher:
+            loaded.watcher.begin_parcel()
+        return loaded
+
     def forget(self, number: int) -> None:
         os.close(self._loaded.pop(number).folder)
         unpacking.forget(number)
+        if self._switch_watching:
+            self._switch_watching(any(loaded.watcher for loaded in self._loaded.values()))
         gc.collect()  # its setup may hold a GPU's memory
 
     def run(self, number: int, deadline: float, indexes: Sequence[int], items: Sequence[bytes]) -> None:
         """Start no task but the first after `deadline`: the pool then gives the rest to other workers."""
         unpacking.switch_to(number)
-        fn, batched, dumps, folder = self._loaded[number]
+        fn, batched, dumps, folder, watcher = self._loaded_for_parcel(number)
         run_task = _run_batch if batched else _run_item
         what = "the batch from item" if batched else "item"
         clock = time.monotonic
@@ -113,7 +140,7 @@ class _Worker:
         for index, item in zip(indexes, items, strict=True):
             try:
                 os.fchdir(folder)
-                answer = run_task(fn, item, dumps)
+                answer = run_task(fn, item, dumps, watcher)
                 status = DONE
             except BaseException as error:
                 answer = dump_task_error(error, dumps, output=self._output.last())
@@ -210,7 +237,7 @@ def importing_user_code() -> Iterator[None]:
         importing = False
 
 
-def _load(work: Work) -> Callable[[Any], Any]:
+def _load(work: Work, watcher: "Watcher | None") -> Callable[[Any], Any]:
     try:
         with importing_user_code():
             program = unpacking.begin(work.number, work.functions, bool(work.needs.gpus_per_task))
@@ -219,29 +246,34 @@ def _load(work: Work) -> Callable[[Any], Any]:
         raise
     except BaseException as error:
         raise cannot_load("function", error) from error
+    if watcher:
+        watcher.note_import()
     try:
-        return program.prepare(fn, setup)
+        fn = program.prepare(fn, setup)
     except BaseException as error:
         from ..._base.text import error_line
 
         raise NodewiseError(f"setup failed: {error_line(error)}") from error
+    if watcher:
+        watcher.note_setup(fn)
+    return fn  # type: ignore[no-any-return]
 
 
-def _run_item(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes]) -> bytes:
+def _run_item(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes], watcher: "Watcher | None") -> bytes:
     """The pickle of the result, for the pickle of an item."""
     try:
         item = pickle.loads(data)
     except Exception as error:
         raise cannot_load("item", error) from error
     unpacking.seed_task(data)
-    result = fn(item)
+    result, trailer = watcher.run(item) if watcher else (fn(item), b"")
     try:
-        return dumps(result)
+        return dumps(result) + trailer
     except Exception as error:
         raise _cannot_pickle(result, error) from None
 
 
-def _run_batch(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes]) -> bytes:
+def _run_batch(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes], watcher: "Watcher | None") -> bytes:
     """As `_run_item`, for a task that is a list of items' pickles and gives a list of results' pickles."""
     pickles = pickle.loads(data)
     try:
@@ -249,9 +281,12 @@ def _run_batch(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], 
     except Exception as error:
         raise cannot_load("item", error) from error
     unpacking.seed_task(pickles[0])
-    results = _one_for_each(fn(items), len(pickles))
+    if watcher:
+        results, trailers = watcher.run_batch(items, lambda: _one_for_each(fn(items), len(pickles)))
+    else:
+        results, trailers = _one_for_each(fn(items), len(pickles)), [b""] * len(pickles)
     try:
-        return pickle.dumps(list(map(dumps, results)), PROTOCOL)
+        return pickle.dumps(list(map(bytes.__add__, map(dumps, results), trailers)), PROTOCOL)
     except Exception as error:
         raise _cannot_pickle(results[0], error) from None
 
