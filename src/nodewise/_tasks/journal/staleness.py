@@ -103,7 +103,7 @@ class Changes:
     def has(self, kind: Change) -> bool:
         return self._counts[kind] > 0
 
-    def decide(self, so_far: bool = False, ahead: tuple[int, float] = (0, 0.0)) -> None:
+    def decide(self, so_far: bool = False, ahead: tuple[int, float] = (0, 0.0), is_dry_run: bool = False) -> None:
         """Raises if the run must stop, and otherwise says what is new.
 
         In a stream, only the items `so_far` are known, and each kind is told once. `ahead` has the count and the
@@ -127,6 +127,8 @@ class Changes:
         ]
         if any(isinstance(kind, Change) for kind in news):
             outcome = _OUTCOMES.get(self._on_change or "", "They run again")
+            if is_dry_run:
+                outcome = "They would be reused" if self.keeps else "They would run again"
             warn(f"in {self._summary(causes, so_far, ahead)}. {outcome}.")
         for kind in news:
             self._told[kind] = max(self._counts[kind], ahead[0] if kind is Change.CODE else 0)

@@ -19,10 +19,12 @@ from ..._collective.identity import is_main
 from ..._schedulers import current
 from .. import api
 from ..failures import Failure, TasksFailed
+from ..journal import records
+from ..journal.recorded import Recorded
 from ..options import Options
+from ..scheduling.item_keys import ItemKeys
 from . import item_lists, outputs, sheets
 from .command import Command
-from .named_files import CommandTracker
 from .spill import Printed, Spill, read_back
 from .template import (
     NUMBER,
@@ -38,6 +40,7 @@ from .template import (
     parse_path,
     spelled_out,
 )
+from .tracking import CommandTracker
 
 
 @dataclass
@@ -52,13 +55,14 @@ class MapRequest:
     output: str | None
     strict: bool
     dry_run: bool
+    adopt: bool = False
 
 
 class _MapPlan(NamedTuple):
     template: Template
     output: Template | None
     items: Sequence[Item]
-    recorded: dict[str, int]  # These are the output folders that the journal knows.
+    existing: outputs.Existing
 
 
 def map_command(request: MapRequest, options: Options) -> None:
@@ -66,24 +70,42 @@ def map_command(request: MapRequest, options: Options) -> None:
         with contextlib.ExitStack() as cleanup:
             _run(request, options, cleanup)
     elif is_main():
-        template, output, items, _ = _plan(request, options)
-        for item in items:
+        plan = _plan(request, options)
+        template, output, _, _ = plan
+        for item in _to_run(request, plan, options):
             line = spelled_out(template, item, {OUT: filled(output or [], item)})
             _write(as_bytes(f"{line}\n"))
+
+
+def _to_run(request: MapRequest, plan: _MapPlan, options: Options) -> list[Item]:
+    """The items that a real run would run. This writes nothing, and gives the reasons on standard error."""
+    items = list(plan.items)
+    if options.folder and options.folder.is_dir():
+        on_change = options.on_change if options.on_change in ("keep", "accept") else "rerun"
+        tracker = _tracker(request, plan.output)
+        recorded = Recorded(options.folder, records.paths(options.folder), tracker, on_change, options.rules)
+        with contextlib.closing(recorded.reader):
+            places = recorded.find_all(items, ItemKeys(None).of_all(items))
+        recorded.changes.decide(is_dry_run=True)
+        items = [item for item, place in zip(items, places, strict=True) if not place]
+    return [item for item in items if filled(plan.output or [], item) not in plan.existing.adopted]
+
+
+def _tracker(request: MapRequest, output: Template | None) -> CommandTracker:
+    return CommandTracker(request.template, output, {"--output": request.output, "--strict": request.strict})
 
 
 def _run(request: MapRequest, options: Options, cleanup: contextlib.ExitStack) -> None:
     def items_of_rank_0() -> Iterator[Item]:
         """Only that rank reads them, and the command depends on a sheet's columns. Its errors reach every rank."""
-        template, output, items, recorded = _plan(request, options)
+        template, output, items, existing = _plan(request, options)
         job = current.own_job()
         in_a_large_job = job is not None and job.node_count > 1
         spill = Spill.make(options.folder, on_many_nodes=collective or in_a_large_job or bool(options.engine))
         cleanup.callback(spill.clear)
-        options.fn = Command(template, output, request.strict, spill, recorded)
+        options.fn = Command(template, output, request.strict, spill, *existing)
         if options.resume:
-            settings = {"--output": request.output, "--strict": request.strict}
-            options.tracker = CommandTracker(request.template, template, output, settings)
+            options.tracker = _tracker(request, output)
         yield from items
 
     collective = api.is_collective()
@@ -121,8 +143,10 @@ def _plan(request: MapRequest, options: Options) -> _MapPlan:
     item_lists.check_sizes(items)
     if not items:
         _say_there_is_nothing(request)
-    recorded = outputs.check(template, output, items, options) if output else {}
-    return _MapPlan(template, output, items, recorded)
+    if request.adopt and not (output and options.resume):
+        raise BadValue("--adopt records outputs that exist already, so it needs both --output and --resume.")
+    existing = outputs.check(template, output, items, options, request.adopt) if output else outputs.Existing({}, set())
+    return _MapPlan(template, output, items, existing)
 
 
 def _read(request: MapRequest) -> tuple[Template, Template | None, Sequence[Item]]:
