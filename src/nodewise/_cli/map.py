@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from functools import partial
 from typing import IO, Any
 
 import click
@@ -13,6 +14,7 @@ from .._tasks.options import Options
 from .._tasks.shell.command import run_command
 from .._tasks.shell.map_command import MapRequest, map_command
 from .place import hosts_option, inside_option, python_option
+from .._tasks.shell.template import Item, values_of
 
 _COUNT = click.IntRange(min=1)
 _NUMBER = click.IntRange(min=0)
@@ -49,15 +51,18 @@ class _Map(click.Command):
 @click.option(
     "--output", metavar="TEMPLATE", help="What the command writes to {out} gets this name once it succeeds."
 )
-@click.option("--dry-run", is_flag=True, help="Print the commands, and run nothing.")
+@click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run nothing.")
 @click.option("--strict", is_flag=True, help="Use plain set -euo pipefail, which excuses nothing.")
 @click.option("--halt", type=_COUNT, metavar="N", help="Stop after this many failures.")
 @click.option("--resume", metavar="FOLDER", help="Record results here, and skip those that are recorded.")
 @click.option(
     "--on-change",
-    type=click.Choice(["rerun", "keep", "error"]),
+    type=click.Choice(["rerun", "keep", "accept", "error"]),
     help="What to do with recorded results whose command or files have changed.",
 )
+@click.option("--ignore", multiple=True, metavar="PATTERN", help="Files, variables or packages whose changes do not count.")
+@click.option("--redo", multiple=True, metavar="TEXT", help="Run the recorded items that contain this text again.")
+@click.option("--adopt", is_flag=True, help="Count an item as done if its --output exists and has no record.")
 @click.option("--retries", type=_NUMBER, default=0, metavar="N", help="Try a failed command again.")
 @click.option("--task-timeout", type=float, metavar="SECONDS", help="Kill a command that takes longer.")
 @click.option("--grace", type=float, metavar="SECONDS", help="Time for running commands after a stop signal.")
@@ -119,12 +124,18 @@ def command(
         output=options.pop("output"),
         strict=options.pop("strict"),
         dry_run=options.pop("dry_run"),
+        adopt=options.pop("adopt"),
     )
+    options["redo"] = partial(_contains_any, options["redo"]) if options["redo"] else None
     engine = _engine(*map(options.pop, ["slurm", "slurm_jobs", "hosts", "inside", "python"]))
     try:
         map_command(request, Options(run_command, engine=engine, **options))
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _contains_any(texts: tuple[str, ...], item: Item) -> bool:
+    return any(text in value for text in texts for value in values_of(item))
 
 
 def _engine(
