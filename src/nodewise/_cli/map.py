@@ -13,8 +13,8 @@ from .._schedulers.hosts import Hosts
 from .._tasks.options import Options
 from .._tasks.shell.command import run_command
 from .._tasks.shell.map_command import MapRequest, map_command
-from .place import hosts_option, inside_option, python_option
 from .._tasks.shell.template import Item, values_of
+from .place import hosts_option, inside_option, python_option
 
 _COUNT = click.IntRange(min=1)
 _NUMBER = click.IntRange(min=0)
@@ -60,8 +60,15 @@ class _Map(click.Command):
     type=click.Choice(["rerun", "keep", "accept", "error"]),
     help="What to do with recorded results whose command or files have changed.",
 )
-@click.option("--ignore", multiple=True, metavar="PATTERN", help="Files, variables or packages whose changes do not count.")
-@click.option("--redo", multiple=True, metavar="TEXT", help="Run the recorded items that contain this text again.")
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="PATTERN",
+    help="Files, variables or packages whose changes do not count.",
+)
+@click.option(
+    "--redo", multiple=True, metavar="TEXT", help="Run the recorded items that contain this text again."
+)
 @click.option("--adopt", is_flag=True, help="Count an item as done if its --output exists and has no record.")
 @click.option("--retries", type=_NUMBER, default=0, metavar="N", help="Try a failed command again.")
 @click.option("--task-timeout", type=float, metavar="SECONDS", help="Kill a command that takes longer.")

@@ -87,7 +87,9 @@ class Options:
             self.on_change = variables.text(os.environ, "NODEWISE_ON_CHANGE")
             if self.on_change not in (None, *_ON_CHANGE):
                 shown = variables.shown(os.environ, "NODEWISE_ON_CHANGE")
-                raise BadValue(f"{shown} cannot be used. Set it to rerun, keep, accept or error, or unset it.")
+                raise BadValue(
+                    f"{shown} cannot be used. Set it to rerun, keep, accept or error, or unset it."
+                )
         if isinstance(self.ignore, str | os.PathLike):
             self.ignore = [self.ignore]
         are_patterns = isinstance(self.ignore, list | tuple | set) and all(map(is_path, self.ignore))

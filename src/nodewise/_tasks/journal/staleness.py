@@ -103,7 +103,9 @@ class Changes:
     def has(self, kind: Change) -> bool:
         return self._counts[kind] > 0
 
-    def decide(self, so_far: bool = False, ahead: tuple[int, float] = (0, 0.0), is_dry_run: bool = False) -> None:
+    def decide(
+        self, so_far: bool = False, ahead: tuple[int, float] = (0, 0.0), is_dry_run: bool = False
+    ) -> None:
         """Raises if the run must stop, and otherwise says what is new.
 
         In a stream, only the items `so_far` are known, and each kind is told once. `ahead` has the count and the

@@ -93,7 +93,13 @@ class Watcher:
         except BaseException:
             self._look([], [], [])  # What it has loaded for good still counts for the next tasks.
             raise
-        if named or self._pending[1] or self._must_spell or variables.read or len(sys.modules) != self._module_count:
+        if (
+            named
+            or self._pending[1]
+            or self._must_spell
+            or variables.read
+            or len(sys.modules) != self._module_count
+        ):
             return result, self._look([item], [list(named)], [result])[0]
         if type(result) in PATHLESS or not any(self._named_outputs(item, result)):
             return result, self._short

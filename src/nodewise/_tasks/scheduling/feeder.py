@@ -186,7 +186,9 @@ class _Feeder:
         if not options.folder:
             return None
         while True:  # Another run may begin in the folder between our reading it and our claim.
-            journal = Journal(options.folder, self._tracker, options.on_change, self._statistics, options.rules)
+            journal = Journal(
+                options.folder, self._tracker, options.on_change, self._statistics, options.rules
+            )
             cleanup.callback(journal.recorded.reader.close)
             entries.look_up(journal)
             if journal.begin():

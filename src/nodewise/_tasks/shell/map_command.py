@@ -145,7 +145,11 @@ def _plan(request: MapRequest, options: Options) -> _MapPlan:
         _say_there_is_nothing(request)
     if request.adopt and not (output and options.resume):
         raise BadValue("--adopt records outputs that exist already, so it needs both --output and --resume.")
-    existing = outputs.check(template, output, items, options, request.adopt) if output else outputs.Existing({}, set())
+    existing = (
+        outputs.check(template, output, items, options, request.adopt)
+        if output
+        else outputs.Existing({}, set())
+    )
     return _MapPlan(template, output, items, existing)
 
 

@@ -271,7 +271,9 @@ class Pool:
         try:
             if self._base.log_dir:
                 make_own_folder(Path(self._base.log_dir))
-            worker = WorkerProcess(self._slots, number, self._base.log_dir, self._reaper, self._base.may_watch)
+            worker = WorkerProcess(
+                self._slots, number, self._base.log_dir, self._reaper, self._base.may_watch
+            )
         except ForeignFolder as error:
             packed = dump_task_error(error.with_traceback(None))
             self._unprepared.append(_FailedSetup(self._base.number, number, packed))

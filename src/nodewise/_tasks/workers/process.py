@@ -59,7 +59,9 @@ _OUR_FILES = "<string>", "/nodewise/_tasks/"  # A task's stack is shown without 
 
 
 class WorkerProcess:
-    def __init__(self, slots: Slots, number: int, log_dir: str | None, reaper: Reaper, may_watch: bool = False) -> None:
+    def __init__(
+        self, slots: Slots, number: int, log_dir: str | None, reaper: Reaper, may_watch: bool = False
+    ) -> None:
         self.number = number
         self.loaded: set[int] = set()  # the numbers of the works that it is ready for
         self.loading: Work | None = None

@@ -97,7 +97,9 @@ class _Worker:
         except NodewiseError as error:
             self._send_at_once(UNPREPARED, dump_task_error(error.with_traceback(None)))
             return
-        self._loaded[work.number] = _LoadedWork(fn, work.batched, result_pickler(work.main_classes), folder, watcher)
+        self._loaded[work.number] = _LoadedWork(
+            fn, work.batched, result_pickler(work.main_classes), folder, watcher
+        )
         if work.needs.gpus_per_task:
             self._gpu.give()
         self._output.mark("setup")
@@ -259,7 +261,9 @@ def _load(work: Work, watcher: "Watcher | None") -> Callable[[Any], Any]:
     return fn  # type: ignore[no-any-return]
 
 
-def _run_item(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes], watcher: "Watcher | None") -> bytes:
+def _run_item(
+    fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes], watcher: "Watcher | None"
+) -> bytes:
     """The pickle of the result, for the pickle of an item."""
     try:
         item = pickle.loads(data)
@@ -273,7 +277,9 @@ def _run_item(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], b
         raise _cannot_pickle(result, error) from None
 
 
-def _run_batch(fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes], watcher: "Watcher | None") -> bytes:
+def _run_batch(
+    fn: Callable[[Any], Any], data: bytes, dumps: Callable[[object], bytes], watcher: "Watcher | None"
+) -> bytes:
     """As `_run_item`, for a task that is a list of items' pickles and gives a list of results' pickles."""
     pickles = pickle.loads(data)
     try:
