@@ -169,8 +169,8 @@ def test_a_released_result_may_name_a_class_that_has_moved(path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    records.JournalWriter(tmp_path / "run-0001.journal", {"version": 3}).close()
-    with pytest.raises(nw.NodewiseError, match=r"format 3.*Upgrade"):
+    records.JournalWriter(tmp_path / "run-0001.journal", {"version": 4}).close()
+    with pytest.raises(nw.NodewiseError, match=r"format 4.*Upgrade"):
         nw.map(abs, [1], resume=tmp_path)
 
 

@@ -136,10 +136,9 @@ def test_files_that_changed_or_vanished_make_only_their_own_results_stale(said):
     for name in "abcde":
         Path(f"{name}.txt").write_text("old")
     nw.map(copy, items, **ONE)
-    Path("e.out").write_text("a later stage may edit it")
     assert nw.map(copy, items, **ONE) and ran() == 0 and not said()
     Path("a.txt").write_text("longer")
-    os.utime("b.txt", (0, 0))
+    Path("b.txt").write_text("new")
     Path("c.txt").write_text("longer")
     Path("d.out").unlink()
     Path("e.txt").unlink()

@@ -36,7 +36,7 @@ def play(folder, jobs):
         report = Report(Slots(f"node{number}", 2, [""]), now, outcomes, ended=now == left, name=str(number))
         pool = statistics.add(report)
         if outcomes:
-            journal.record(pool, [(number, number, bytes([number]) * 16, b"")], outcomes, [number])
+            journal.record(pool, [(number, number, bytes([number]) * 16, b"")], outcomes)
             statistics.succeeded += 1
         journal.beat()
     journal.close("finished")

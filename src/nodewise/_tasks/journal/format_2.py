@@ -1,4 +1,4 @@
-"""What only the journals of nodewise 0.2 need: they know the sizes and times of the files that items and results name."""
+"""What only the journals of nodewise 0.2 need. They have stamps of the files that items and results name."""
 
 import json
 import os

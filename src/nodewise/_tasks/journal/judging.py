@@ -95,10 +95,8 @@ class Judge:
                 return True
             state = uses.PRESENT
         if kind == uses.FOLDER:
-            is_same = self._has_same_names(path, state)
-        else:
-            is_same = self._present.holds(kind, path, state)
-        return is_same or self._is_excused(kind, name, path, state)
+            return self._has_same_names(path, state) or self.is_ignored(name)
+        return self._present.holds(kind, path, state) or self._is_excused(kind, name, path, state)
 
     def _is_excused(self, kind: str, name: str, path: str, state: bytes) -> bool:
         if kind == uses.PACKAGE:  # It may be given by the name under which it is installed.

@@ -55,7 +55,7 @@ class Recorder:
     def split(
         self, items: list[Any], payloads: list[bytes], from_afar: bool
     ) -> tuple[Sequence[bytes], Iterable[bytes]]:
-        """The details and the pickle of each result. Quick tasks take the first way out, which has no loop in Python."""
+        """The details and the pickle of each result. For quick tasks there is no loop in Python."""
         trailers = list(map(_trailer_of, payloads))
         if self._by_short_trailer.keys() >= set(trailers) and set(map(type, items)) <= _CODELESS:
             if self._partial_trailers:

@@ -170,7 +170,7 @@ class Findings:
         return self._listings[event.path]
 
     def outputs(self, named: Iterable[str], still_open: Iterable[str], trusts_names: bool) -> list[Use]:
-        """`named` has the paths in the result. One that the task has not touched need only exist, unless `trusts_names`."""
+        """`named` has the paths in the result. An untouched one need only exist, unless `trusts_names`."""
         places = self._places
         paths = {path for path in self.written if places.can_count(path) and not places.is_byproduct(path)}
         paths.update(named)

@@ -1,4 +1,7 @@
-"""The library that watches native code and child programs. It is compiled on first use, so installing needs no compiler."""
+"""The library that watches native code and child programs.
+
+It is compiled on first use, so installing nodewise needs no compiler.
+"""
 
 import functools
 import os

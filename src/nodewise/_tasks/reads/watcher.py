@@ -37,9 +37,9 @@ def source(preload: str | None) -> NativeEvents | AuditedEvents:
 class Watcher:
     """Make it before the work is loaded.
 
-    A function may have the methods `named_inputs`, `named_outputs` and `likely_inputs`, as a shell command has. They take
-    an item, and give paths. The last is asked only if a part of the task could not be watched. It may also have
-    `named_variables`.
+    A function may have the methods `named_inputs`, `named_outputs` and `likely_inputs`, as a shell command has.
+    They take an item, and give paths. The last is asked only if a part of the task could not be watched. It may also
+    have `named_variables`.
     """
 
     def __init__(self, source: NativeEvents | AuditedEvents) -> None:
@@ -81,6 +81,10 @@ class Watcher:
 
     def begin_parcel(self) -> None:
         self._must_spell = True
+
+    def note_failure(self) -> None:
+        """After a task has raised. The worker has then read its own log, which is no use of the next task's."""
+        self._source.clear()
 
     def run(self, item: Any) -> tuple[Any, bytes]:
         """The result, and its trailer. Every task comes through here, so one that has used nothing leaves quickly."""

@@ -147,6 +147,8 @@ class _Worker:
             except BaseException as error:
                 answer = dump_task_error(error, dumps, output=self._output.last())
                 status = NO_MEMORY if _ran_out_of_memory(error) else RAISED
+                if watcher:
+                    watcher.note_failure()
             if self._forked:  # The task has forked, and its child has come back here.
                 os._exit(status)
             if status != DONE or self._gpu.is_given:
