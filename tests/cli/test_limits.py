@@ -16,6 +16,12 @@ def test_closed_streams_do_no_harm(shell):
     )
 
 
+def test_more_ranks_than_open_files_allow_get_the_limits_name(shell):
+    shell.write("job.py", "import time; time.sleep(100)")
+    result = shell.run("ulimit -n 32; nodewise run -n 16 job.py", status=1)
+    assert "`ulimit -n` is 32" in result.err and "Traceback" not in result.err
+
+
 @pytest.mark.parametrize(
     ("error", "limit"),
     [

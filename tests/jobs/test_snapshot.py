@@ -171,13 +171,14 @@ def test_environments_and_ignored_files_are_left_out(shell):
         (["bash", "-c", "python a.py > list.txt"], False, {"a.py"}),
         (["python", "a.py", "--output", "list.txt"], False, {"a.py"}),
         (["python", "a.py", "list.txt"], True, {"a.py"}),
-        (["python", "a.py", "token"], False, {"a.py"}),
+        (["python", "a.py", "token", "study.db"], False, {"a.py"}),
     ],
 )
 def test_a_command_names_its_small_inputs(tmp_path, command, is_dependent, named):
     for name in "a.py", "b c.yaml", "list.txt", "token":
         (tmp_path / name).write_text("x")
         (tmp_path / name).chmod(0o600 if name == "token" else 0o644)
+    (tmp_path / "study.db").write_bytes(b"SQLite format 3\0")
     (tmp_path / "large").write_bytes(bytes(5 << 20))
     files = CommandFiles(command, tmp_path, is_dependent=is_dependent, exports_all=True)
     assert {path.name for path in files.named if path.parent == tmp_path} == named

@@ -107,7 +107,8 @@ class CommandFiles:
     def _note(self, name: str, is_for_python: bool, is_for_editor: bool, in_script: bool) -> None:
         path = self._path(name)
         content = self._small_file(path)
-        if content is None or content.startswith(b"\x7fELF"):  # A program may differ from node to node.
+        # A program may differ from node to node, and a database is there for other jobs to change.
+        if content is None or content.startswith((b"\x7fELF", b"SQLite format 3\0")):
             return
         if name.endswith(".py") or _has_python_line(content):
             named = NamedFile(CODE, not is_for_editor)

@@ -11,7 +11,7 @@ import traceback
 from typing import Any, NamedTuple, NoReturn
 
 from ..._base.debug import swallow
-from ..._base.errors import NodewiseError
+from ..._base.errors import NodewiseError, shortage
 from ..._base.own_process import signal_when_orphaned
 from ..._base.processes import STOP_SIGNALS, Reaper, adopt_orphans, end_descendants, handles, signal_group
 from ..._recovery import sentinel
@@ -355,8 +355,16 @@ def main() -> None:
     except BrokenPipeError:
         agent.finish(None, orphaned=True)
     except BaseException as error:
-        agent.finish(str(error) if isinstance(error, NodewiseError) else traceback.format_exc())
+        agent.finish(_described(error))
     bootstrap.main(agent.command)
+
+
+def _described(error: BaseException) -> str:
+    if isinstance(error, NodewiseError):
+        return str(error)
+    if isinstance(error, BlockingIOError):  # This is how a fork fails.
+        return f"cannot start another process ({error.strerror}). Raise `ulimit -u`, or start fewer ranks."
+    return shortage(error) or traceback.format_exc()
 
 
 if __name__ == "__main__":
