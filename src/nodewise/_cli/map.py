@@ -1,5 +1,6 @@
 """`nodewise map`."""
 
+import re
 import shlex
 import sys
 from functools import partial
@@ -18,15 +19,25 @@ from .place import hosts_option, inside_option, python_option
 
 _COUNT = click.IntRange(min=1)
 _NUMBER = click.IntRange(min=0)
+_NEGATIVE = re.compile(r"-(\.?[0-9][-+.,:0-9eE]*|inf)\Z")
 
 
 class _Map(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # click takes a negative number for an option, so each gets a mark that no argument can hold.
+        options = [each for each in self.params if isinstance(each, click.Option) and not each.is_flag]
+        takes_value = {name for option in options for name in option.opts}
+        marked = []
+        for before, word in zip(["", *args], args, strict=False):
+            is_number = _NEGATIVE.match(word) and (word != "-0" or ":::" in args)
+            marked.append(f"\0{word}" if is_number and before not in takes_value else word)
         try:
-            return super().parse_args(ctx, args)
+            rest = super().parse_args(ctx, marked)
         except click.NoSuchOption as error:  # GNU parallel's users type `nodewise map gzip -k {}`.
             advice = "If that option is your command's, put the whole command in quotes, as in 'gzip -k {}'."
             raise click.UsageError(f"{error.format_message()}\n{advice}", ctx) from None
+        ctx.params["items"] = tuple(item.removeprefix("\0") for item in ctx.params.get("items") or ())
+        return rest
 
 
 @click.command("map", cls=_Map)
