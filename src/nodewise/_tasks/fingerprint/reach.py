@@ -16,11 +16,13 @@ from xxhash import xxh3_64_hexdigest
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.text import error_line, listed, printable, warn
+from ..._schedulers import current
 from ..journal.keys import encode, function_name
 from ..journal.staleness import Fingerprint
 from ..journal.tracking import Tracker
 from . import source
 from .item_code import code_in
+from .renewed import Origin, renewed
 from .values import Hasher, cell_values, is_users, is_users_code, unordered
 
 Namespace = dict[str, Any]
@@ -51,6 +53,9 @@ def track(fn: Callable[..., Any], setup: Callable[..., Any] | None, version: Any
             "affects the results, give version= a value that you change with it."
         )
     tracker = Tracker(fn, setup, walk.fingerprint)
+    tracker.item_code = ItemCode()
+    if current.own_job():
+        tracker.renewed = renewed(walk.origins, functools.cache(source.read))
     tracker.settings += walk.settings
     return tracker
 
@@ -97,6 +102,7 @@ class _Walk:
         self.fingerprint = Fingerprint({}, {})
         self.unknown: list[str] = []
         self.settings: list[tuple[str, Any]] = []
+        self.origins: dict[str, Origin | None] = {}  # It has the name of each part that is a value.
         self._skim = skim
         self._hash = Hasher(self._refer, skim)
         self._read = functools.cache(lambda path: None if skim else source.read(path))
@@ -194,12 +200,13 @@ class _Walk:
             self._waiting.append((name, code))
         return self._names[id(code)]
 
-    def _value(self, name: str, value: Any) -> list[str]:
+    def _value(self, name: str, value: Any, origin: Origin | None = None) -> list[str]:
         """Returns the part's digests, to which the caller may add."""
         name = self._unique(name)
         # As a setting it goes by its own name, without that of its function or module.
         own_name = name.partition(" in ")[0].rpartition(".")[2]
         self.settings.append((own_name, value))
+        self.origins[name] = origin
         digests = [self._digest(value)]
         self.fingerprint.parts[name] = digests
         if self._hash.unknown:
@@ -319,7 +326,7 @@ class _Walk:
             return
         self._variables.add((id(holder), (name,)))
         unknown = len(self.unknown)
-        digests = self._value(name, value)
+        digests = self._value(name, value, Origin(home, name_at_home))
         if len(self.unknown) > unknown:
             self._on_disk(home, name_at_home)
         if type(value) is dict and holder.get("__file__"):

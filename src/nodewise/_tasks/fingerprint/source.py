@@ -175,13 +175,10 @@ class Source:
 
     def words_behind(self, name: str) -> set[str]:
         """The names, attributes and texts in the top-level statements that give this name its value."""
-        statements = [node for node, names in self._bindings if name in names]
-        words = set()
-        for node in ast.walk(ast.Module(statements, [])):
-            word = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
-            if isinstance(word, str):
-                words.add(word)
-        return words
+        return _words([node for node, names in self._bindings if name in names])
+
+    def words(self) -> set[str]:
+        return _words(self._all)
 
     @functools.cached_property
     def _bindings(self) -> list[tuple[ast.stmt, set[str]]]:
@@ -213,6 +210,15 @@ class Source:
             isinstance(node, ast.Set | ast.SetComp) or getattr(node, "id", None) in ("set", "frozenset")
             for node in ast.walk(ast.Module(self._all, []))
         )
+
+
+def _words(statements: list[ast.stmt]) -> set[str]:
+    words = set()
+    for node in ast.walk(ast.Module(statements, [])):
+        word = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
+        if isinstance(word, str):
+            words.add(word)
+    return words
 
 
 def _is_main_block(node: ast.stmt) -> bool:

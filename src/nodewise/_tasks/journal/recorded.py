@@ -152,7 +152,7 @@ class Recorded:
         me = owner.attempt()
         for run in self._runs.values():
             run.is_own = owner.was_requeued(run.header.get("owner") or {}, me)
-        attempts = [run.fingerprint for run in self._runs.values() if run.is_own and run.fingerprint]
+        attempts = [run for run in self._runs.values() if run.is_own]
         fingerprint = None
         overtaken_by = 0
         for number, run in reversed(self._runs.items()):
@@ -168,14 +168,18 @@ class Recorded:
             if run.is_stale and not overtaken_by:
                 overtaken_by = number
 
-    def _compare_fingerprint(self, theirs: Fingerprint, attempts: list[Fingerprint]) -> Objection | None:
-        """`attempts` has the fingerprints of this job's earlier attempts, whose code is excused."""
+    def _compare_fingerprint(self, theirs: Fingerprint, attempts: list[_EarlierRun]) -> Objection | None:
+        """What held for one of this job's earlier `attempts` still does, if only values are new at each start."""
         parts, files = self._tracker.fingerprint
         changed = differences(theirs, Fingerprint(parts, files | self._tracker.released_files(theirs.files)))
         if not changed:
             return None
-        is_excused = any(not differences(theirs, attempt) for attempt in attempts)
-        return Objection(Doubt.ATTEMPT if is_excused else Change.CODE, changed)
+        renewed = None if self._on_change else self._tracker.renewed
+        for attempt in attempts:
+            has_held = attempt.fingerprint and not differences(theirs, attempt.fingerprint)
+            if has_held and renewed and renewed.explains(changed, attempt.header["function"].get("program")):
+                return Objection(Doubt.ATTEMPT, changed)
+        return Objection(Change.CODE, changed)
 
     def _compare_format_1(self, theirs: dict[str, Any]) -> Objection | None:
         ours = format_1.identify(self._tracker.fn, self._tracker.setup)

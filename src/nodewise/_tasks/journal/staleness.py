@@ -21,6 +21,17 @@ class Fingerprint(NamedTuple):
     files: dict[str, str]  # One of these counts only if both runs have it.
 
 
+class Renewed(NamedTuple):
+    """The parts of a fingerprint that may be new at each start, and a digest of the program that makes them."""
+
+    names: list[str]
+    program: str
+
+    def explains(self, changed: list[str], their_program: str | None) -> bool:
+        """Whether these parts differ only because the same program has started again. Format 2 knows no program."""
+        return set(changed) <= set(self.names) and their_program in (None, self.program)
+
+
 def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
     """The names of what has changed. A part that came or went is named only if no other explains it."""
     shared = [name for name in new.parts if name in old.parts]

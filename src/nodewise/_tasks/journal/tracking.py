@@ -10,7 +10,7 @@ from ..._base.redaction import secret_variables, secrets_in, values_in, without_
 from ..failures import Failure
 from ..reads.naming import paths_in
 from .keys import argument_names, function_name, unwrap
-from .staleness import Fingerprint
+from .staleness import Fingerprint, Renewed
 
 
 class Tracker:
@@ -28,11 +28,15 @@ class Tracker:
         # Each setting has a name and a value. The values are never stored, and serve to be taken out of what is.
         self.settings: list[tuple[str, Any]] = [("", (args, keywords))]
         self.hidden: set[str] = set()  # This text is taken out whatever it looks like.
+        self.renewed: Renewed | None = None  # Only a job needs it.
         # It gives a name and a digest for each class and function that an item brings along.
         self.item_code: Callable[[Any], dict[str, str]] = lambda item: {}
 
     def describe(self) -> dict[str, Any]:
-        return {"name": function_name(self.fn), "given": argument_names(self.fn)}
+        facts: dict[str, Any] = {"name": function_name(self.fn), "given": argument_names(self.fn)}
+        if self.renewed:
+            facts["program"] = self.renewed.program
+        return facts
 
     def redacted(self, text: str) -> str:
         """A task's error or output, without the secrets that it may quote from the settings or the variables."""
