@@ -215,3 +215,95 @@ def test_workers_have_the_subclasses_and_the_functions_that_items_bring(shell):
     """
     seen = run(shell, script, lib=lib, plugin="import lib\nclass Plugin(lib.Step): pass")
     assert seen == {"subclasses": [["Own", "Plugin"]], "streamed": [10, 10]}
+
+
+def test_an_executors_tasks_have_the_variables_of_their_call(shell):
+    script = """
+        import os, nodewise as nw
+        from probe import report
+
+        def mode(*_): return os.environ.get("MODE")
+
+        with nw.Executor(workers_per_node=1) as executor:
+            seen = []
+            for value in None, "a", "b", None:
+                os.environ.update(MODE=value) if value else os.environ.pop("MODE", None)
+                seen += [*nw.map(mode, [0], resume="r", engine=executor), executor.submit(mode).result()]
+        report(seen=seen)
+    """
+    assert run(shell, script)["seen"] == [None, None, "a", "a", "b", "b", None, None]
+
+
+INDIRECT = """
+    import dataclasses, enum, importlib, sys, lib, nodewise as nw
+    from probe import report
+
+    @dataclasses.dataclass
+    class Job:
+        n: int
+        def run(self): return self.n * EDITED
+
+    @dataclasses.dataclass
+    class Other:
+        def run(self):
+            report(ran="other")
+            return 0
+
+    class Size(enum.Enum):
+        BIG = EDITED
+
+    class Step: pass
+    class Scale(Step):
+        def run(self): return EDITED
+
+    def item(): return EDITED
+
+    lib.SET = EDITED
+    with nw.Executor(workers_per_node=1) as executor:
+        def mapped(fn, items, folder, **options):
+            return nw.map(fn, items, resume=folder, engine=executor, **options)[0]
+
+        report(results=[
+            mapped(lambda job: job.run(), [Job(1), Other()], "method"),
+            mapped(lambda size: size.value, [Size.BIG], "enum"),
+            mapped(lambda fn: fn(), [item], "function", key=lambda fn: fn.__name__),
+            mapped(lambda _: Step.__subclasses__()[0]().run(), [0], "subclass"),
+            mapped(lambda _: lib.LATE, [0], "getattr"),
+            mapped(lambda name: importlib.import_module(name).SET, ["lib"], "imported"),
+        ])
+"""
+
+
+def test_an_edit_to_code_that_no_name_leads_to_makes_its_results_stale(shell):
+    lib = "SET = 0\ndef __getattr__(name):\n    if name == 'LATE': return EDITED\n    raise AttributeError(name)"
+    for value in 1, 2:
+        seen = run(shell, INDIRECT.replace("EDITED", str(value)), lib=lib.replace("EDITED", str(value)))
+        assert seen["results"] == [value] * 6
+    assert len(shell.reports(ran="other")) == 1
+
+
+def test_attempts_of_one_job_excuse_only_values_that_are_new_at_each_start(shell):
+    script = """
+        import json, os, time, nodewise as nw
+        START = time.time()
+        SETTING = json.load(open("setting.json"))
+        SCALE = 1
+
+        def task(_): return START, SETTING * SCALE * 1
+
+        with nw.alone():
+            print(*nw.map(task, [0], resume="r", on_change=os.environ.get("ON_CHANGE"))[0])
+    """
+    shell.write("job.py", script)
+    attempts = """
+        export SLURM_JOB_ID=7 SLURM_RESTART_COUNT=-1
+        attempt() { SLURM_RESTART_COUNT=$((SLURM_RESTART_COUNT + 1)); python job.py; }
+        echo 1 > setting.json; attempt; attempt
+        echo 2 > setting.json; attempt
+        sed -i 's/SCALE = 1/SCALE = 3/' job.py; attempt
+        sed -i 's/SCALE . 1/SCALE * 5/' job.py; attempt
+        ON_CHANGE=rerun attempt
+    """
+    starts, values = zip(*map(str.split, shell.run(attempts).out.splitlines()), strict=True)
+    assert values == ("1", "1", "2", "6", "30", "30")
+    assert starts[0] == starts[1] and len(set(starts)) == 5

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 # What a sweep may say of `nw.map`'s arguments.
 _OPTIONS = (
-    "resume on_change version retries task_timeout workers_per_node cpus_per_task gpus_per_task mem_per_task "
+    "resume on_change version ignore retries task_timeout workers_per_node cpus_per_task gpus_per_task mem_per_task "
     "grace log_dir progress"
 )
 
@@ -56,6 +56,7 @@ class _Run:
         self.overrides, self.config, self.hydra_state = overrides, config, hydra_state
         self.settings = OmegaConf.to_yaml(self.task_config)
         self.label = ""
+        self.arguments = _arguments_of(self)
 
     def __repr__(self) -> str:
         return self.label or "the defaults"
@@ -68,7 +69,8 @@ class _Run:
 class NodewiseLauncher(Launcher):  # type: ignore[misc, unused-ignore]
     def __init__(self, slurm: Any = None, **options: Any) -> None:
         self._slurm = OmegaConf.to_container(OmegaConf.create(slurm or {}), resolve=True)
-        self._options = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if value is not None}
+        self._options: Any = OmegaConf.to_container(OmegaConf.create(given), resolve=True)
         self._ledger: Any = None
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
@@ -202,7 +204,7 @@ def _run(function: Any, run: _Run) -> JobReturn:
 
 def _without_settings(task: Any, run: _Run) -> dict[str, Any]:
     """What is recorded of a run. A `JobReturn` holds the whole configuration, which the caller has anyway."""
-    sys.argv[1:] = _arguments_of(run)
+    sys.argv[1:] = run.arguments
     run.config.hydra.run.dir = (
         "${hydra.sweep.dir}/${hydra.sweep.subdir}"  # Lightning gives this to its other ranks.
     )

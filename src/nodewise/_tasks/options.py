@@ -56,6 +56,7 @@ class Options:
     halt: int | None = None  # the number of failures that ends the run; only `nodewise map` sets it
     tracker: Tracker | None = None  # likewise, for what its commands' results depend on
     one_task_each: bool = False  # whether every task gets a new worker; only the Hydra launcher sets it
+    variables: tuple[tuple[bytes, bytes | None], ...] = ()  # what an executor's workers may have missed
 
     def __post_init__(self) -> None:
         for name in "fn", "key", "setup", "redo":
@@ -126,7 +127,7 @@ class Options:
         if self.resume:
             library.find()  # It is built here, since the other nodes may have no compiler.
         return Work(
-            self._functions(items),
+            self._functions(items)._replace(variables=self.variables),
             batched=bool(self.batch_size),
             task_timeout=self.task_timeout,
             log_dir=os.fspath(self.log_dir) if self.log_dir else None,

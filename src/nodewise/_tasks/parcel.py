@@ -39,6 +39,8 @@ class Parcel(NamedTuple):
     draws: Draws | None  # None if it can reach no random generator
     may_start_processes: bool
     subclasses: bytes  # the pickle of those that the code looks for, or nothing
+    # The variables that the caller has changed since it made its executor. One that it has removed has None.
+    variables: tuple[tuple[bytes, bytes | None], ...] = ()
 
 
 def step_into(holder: Any, step: Any) -> Any:

@@ -104,6 +104,7 @@ def scheduler_for(executor: Executor, options: Options) -> Scheduler:
     options.task_timeout = options.task_timeout or own.task_timeout
     if options.grace is None:
         options.grace = own.grace
+    options.variables = executor._futures.packer.variables()
     return executor._scheduler
 
 

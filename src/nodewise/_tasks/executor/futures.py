@@ -65,7 +65,7 @@ class Futures:
         self._last_result = 0.0
         self._dump_result = input_pickler()
         work = options.work()._replace(may_watch=True)
-        self._packer = CallPacker(work.functions)
+        self.packer = CallPacker(work.functions)
         self.run = TaskRun(work, options, Statistics(), sink=self, supplier=self, open_ended=True)
 
     def accept(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
@@ -74,7 +74,7 @@ class Futures:
         name = getattr(fn, "__qualname__", None) or type(fn).__qualname__
         inputs: dict[Future[Any], int] = {}  # It numbers the futures among the arguments.
         try:
-            parcel, large = self._packer.pack((fn, args, kwargs), partial(_reduce_future, inputs))
+            parcel, large = self.packer.pack((fn, args, kwargs), partial(_reduce_future, inputs))
         except TooLarge:
             future.set_exception(NodewiseError(f"The arguments of {label(name)} are {TOO_LARGE}"))
             return future

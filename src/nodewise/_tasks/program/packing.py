@@ -1,7 +1,9 @@
 """Packs a map's function and items, or an executor's call, with all of the caller's program that they can reach."""
 
 import functools
+import os
 import pickle
+import posix
 import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
@@ -19,6 +21,7 @@ from ..fingerprint.source import names_in
 from ..journal.keys import function_name, unwrap
 from ..parcel import Address, Draws, ModuleCode, Parcel, Value
 from ..payloads import LARGEST_ITEM, reduce_view
+from ..reads.places import describes_the_place
 from . import generators, reached, unpacking, user_modules
 from .digests import home_of
 from .reached import Reach, Reduce
@@ -248,6 +251,7 @@ class CallPacker:
 
     def __init__(self, base: Parcel) -> None:
         self._base = base
+        self.variables = ChangedVariables()
         self._large: dict[Address, tuple[bytes | None, bytes]] = {}  # the digest and the pickle of each
 
     def pack(self, call: Any, reduce: Reduce) -> tuple[Parcel, dict[Address, bytes]]:
@@ -272,7 +276,8 @@ class CallPacker:
                 with swallow(Exception):
                     large[value.addresses[0]] = self._pickle_of_large(reach, value.addresses[0], value.digest)
         values = [value for value in values if large.get(value.addresses[0]) or not reach.is_own_cache(value)]
-        return _parcel(reach, content, _changed_modules(reach, self._base.modules), values, draws), large
+        parcel = _parcel(reach, content, _changed_modules(reach, self._base.modules), values, draws)
+        return parcel._replace(variables=self.variables()), large
 
     def _pickle_of_large(self, reach: Reach, address: Address, digest: bytes | None) -> bytes:
         if self._large.get(address, (None,))[0] != digest:
@@ -280,6 +285,25 @@ class CallPacker:
             value = reach.large[address]
             self._large[address] = digest, reach.pickled(value, value, _LARGEST_VALUE)
         return self._large[address][1]
+
+
+class ChangedVariables:
+    """An executor's workers got the caller's environment at their start. This gives what they may have missed."""
+
+    def __init__(self) -> None:
+        self._seen = dict(
+            posix.environ
+        )  # `os.environ` keeps its variables there, where they are quick to compare.
+        self._changed: dict[bytes, bytes | None] = {}
+
+    def __call__(self) -> tuple[tuple[bytes, bytes | None], ...]:
+        if posix.environ != self._seen:
+            now = dict(posix.environ)
+            names = {name for name, _ in now.items() ^ self._seen.items()}
+            changed = {name: now.get(name) for name in names if not describes_the_place(os.fsdecode(name))}
+            self._changed = self._changed | changed
+            self._seen = now
+        return tuple(self._changed.items())
 
 
 def key_of_number(number: int) -> bytes:

@@ -6,6 +6,7 @@ each of its own that differs. So what cannot be pickled, such as a lock or a con
 
 import importlib
 import marshal
+import os
 import pickle
 import sys
 from collections import ChainMap
@@ -66,6 +67,11 @@ class Program:
 
     def use_code(self, parcel: Parcel) -> None:
         self.latest = parcel
+        for name, value in parcel.variables:
+            if value is None:
+                os.environb.pop(name, None)
+            else:
+                os.environb[name] = value
         if parcel is self.parcel or not parcel.modules:
             importer.use(self.parcel.modules)
         else:
