@@ -24,7 +24,7 @@ JOB = """
         Path("own/last.pt").write_text("1")
         time.sleep(500)
     if name == "map":  # Its second task outlasts the warning.
-        nw.map(time.sleep, [0, 500], resume="journal", workers=2)
+        nw.map(time.sleep, [0, 500], resume="journal", workers_per_node=2)
     nw.should_stop()
     if name != "unsaved":
         note_progress()

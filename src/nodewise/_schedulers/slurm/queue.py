@@ -87,7 +87,9 @@ class SlurmQueue:
         if state and re.search(r"NOT_RESPONDING|DOWN|\*", state[1]):
             return True
         # Left alone, the controller tries a node only every few minutes. A harmless signal may make it try sooner.
-        self._ask("scancel", "--batch", "--signal=CONT", job)
+        # While one is on its way, scancel would sleep for five seconds or more, and try again.
+        if self._fields(job, "%T") != ["SIGNALING"]:
+            self._ask("scancel", "--batch", "--signal=CONT", job)
         return False
 
     def requeue_must_wait(self, job: str) -> bool:
