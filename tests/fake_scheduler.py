@@ -315,7 +315,7 @@ class FakeQueue:
         self._scheduler.answer("requeue_must_wait")
         return self._find(job).is_exclusive
 
-    def avoid(self, job, hosts):
+    def avoid(self, job, hosts, needed):
         def request():
             found = self._find(job)
             new = [host for host in hosts if host not in found.excluded and self._seen(found).is_queued]

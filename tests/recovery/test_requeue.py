@@ -379,10 +379,8 @@ def test_nodes_that_broke_the_job_are_avoided_at_its_requeue(site):
     ],
 )
 def test_a_node_is_avoided_only_if_the_job_can_do_without_it(facts, third, avoided):
-    wish = exclusion.wish_in(
-        f"JobId=1 JobName=a NumNodes=9\n JobState=PENDING Partition=p NumNodes=2-2 {facts}"
-    )
-    assert exclusion.dispensable(["n2"], wish, f"n1|comp|gpu\nn2|alloc|gpu\nn3|{third}\n") == avoided
+    wish = exclusion.wish_in(f"JobId=1 JobName=a Partition=q\n JobState=COMPLETING Partition=p {facts}")
+    assert exclusion.dispensable(["n2"], 2, wish, f"n1|comp|gpu\nn2|alloc|gpu\nn3|{third}\n") == avoided
 
 
 @pytest.mark.parametrize(("version", "must_wait"), [("slurm-wlm 22.05.8", True), ("slurm 26.05.1", False)])

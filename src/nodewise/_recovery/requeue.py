@@ -298,7 +298,7 @@ def avoid_bad_nodes(job: OwnJob) -> None:
     unwanted = hosts.to_avoid()
     if unwanted:
         with swallow(NodewiseError):
-            avoided = current.queue().avoid(job.id, unwanted)
+            avoided = current.queue().avoid(job.id, unwanted, job.node_count)
             if avoided:
                 warn(f"Job {job.id} will stay off {listed(avoided)}, where it has failed.")
 

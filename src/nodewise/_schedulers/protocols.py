@@ -130,7 +130,7 @@ class Queue(Protocol):
     def requeue(self, job: str, *, if_running: bool = False) -> None:
         """End the job's run, and queue it again. Unless it is `if_running`, this revives even a cancelled job."""
 
-    def avoid(self, job: str, hosts: Sequence[str]) -> list[str]:
+    def avoid(self, job: str, hosts: Sequence[str], needed: int) -> list[str]:
         """Keep a job that waits off those of these hosts that it can do without. Returns those that are new."""
 
     def end_step(self, job: str, step: str) -> None:

@@ -184,8 +184,8 @@ def _enter(files: Sequence[int]) -> _Forked:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    for number, fd in enumerate([stdin, out, err]):
-        os.dup2(fd, number)
+    for standard, fd in enumerate([stdin, out, err]):
+        os.dup2(fd, standard)
         os.close(fd)
     with open(order) as file:
         command, env = json.load(file)

@@ -103,12 +103,12 @@ class SlurmQueue:
         condition = ["Incomplete"] if if_running else []
         self._ask("scontrol", "requeue", *condition, job)
 
-    def avoid(self, job: str, hosts: Sequence[str]) -> list[str]:
+    def avoid(self, job: str, hosts: Sequence[str], needed: int) -> list[str]:
         wish = exclusion.wish_in(self._ask("scontrol", "show", "job", job))
         if wish is None:
             return []
         listing = self._ask("sinfo", "-hN", f"--partition={wish.partition}", f"--format={exclusion.FORMAT}")
-        chosen = exclusion.dispensable(hosts, wish, listing)
+        chosen = exclusion.dispensable(hosts, needed, wish, listing)
         if chosen:
             self._ask(
                 "scontrol", "update", f"JobId={job}", f"ExcNodeList={','.join([*wish.excluded, *chosen])}"
