@@ -2,8 +2,8 @@
 
     python examples/pipeline.py
 
-Now change MIN_WORDS, and run it again. The first stage is reused and the second runs again. The third runs only
-for the shards that came out different. Each stage says why.
+Now add a word to runs/pipeline/banned.txt, or change MIN_WORDS, and run it again. The first stage is reused and the
+second runs again. The third runs only for the shards that came out different. Each stage says why.
 
 The shards hold real text that needs no download: the docstrings of Python's standard library.
 """
@@ -19,14 +19,12 @@ import nodewise as nw
 FOLDER = Path("runs/pipeline")
 MODULES = ["abc", "bisect", "colorsys", "fnmatch", "glob", "heapq", "keyword", "queue", "shlex", "this"]
 MIN_WORDS = 5
+BANNED = FOLDER / "banned.txt"  # A line that has one of these words is dropped.
 
 
 def write(path: Path, lines: list[str]) -> Path:
-    """Leaves a file alone if it would not change, so that the next stage can keep its result."""
-    text = "".join(f"{line}\n" for line in lines)
-    if not path.exists() or path.read_text() != text:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines))
     return path
 
 
@@ -38,7 +36,9 @@ def extract(module: str) -> Path:
 
 
 def clean(shard: Path) -> Path:
-    kept = [line for line in shard.read_text().splitlines() if len(line.split()) >= MIN_WORDS]
+    banned = set(BANNED.read_text().split())
+    lines = shard.read_text().splitlines()
+    kept = [line for line in lines if len(line.split()) >= MIN_WORDS and banned.isdisjoint(line.split())]
     return write(FOLDER / "clean" / shard.name, kept)
 
 
@@ -46,6 +46,8 @@ def count(shard: Path) -> Counter[str]:
     return Counter(re.findall(r"[a-z]{5,}", shard.read_text().lower()))
 
 
+if not BANNED.exists():
+    write(BANNED, ["deprecated"])
 raw = nw.map(extract, MODULES, resume=FOLDER / "1-extract")
 cleaned = nw.map(clean, raw, resume=FOLDER / "2-clean")
 words = sum(nw.map(count, cleaned, resume=FOLDER / "3-count"), Counter[str]())

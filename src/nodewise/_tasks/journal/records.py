@@ -8,7 +8,7 @@ import re
 import struct
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -40,8 +40,7 @@ TASK_FIELDS = struct.Struct("<B16sdfIIQQBI")
 # An entry of REUSED has the index of an item, and the run and the offset of its result.
 REUSED_FIELDS = struct.Struct("<QIQ")
 _INDEX = slice(RESULT_FIELDS.size, RESULT_FIELDS.size + 8)
-_EXTRA_SIZES = slice(TASK_FIELDS.size - 5, TASK_FIELDS.size)
-_DETAILS_SIZE = slice(TASK_FIELDS.size - 4, TASK_FIELDS.size)
+EXTRA_SIZES = slice(TASK_FIELDS.size - 5, TASK_FIELDS.size)
 _NO_EXTRAS = bytes(5)
 _HEAD_SIZES = {RESULT: RESULT_FIELDS.size, TASK: TASK_FIELDS.size, ACCEPTED: TASK_FIELDS.size}
 _SYNC_SECONDS = 0.4
@@ -49,6 +48,9 @@ _CHUNK = 1 << 20
 _LARGEST_NOTE = 64 << 20  # Any record but a result is read whole, so a larger one counts as damage.
 _TAIL = 4096  # A run's last record lies within this many bytes of the end.
 _RUN_BITS = 30
+_RUN_MASK = (1 << _RUN_BITS) - 1
+# The end of a frame and the head of a task, of which only the three sizes are taken.
+_SIZE_AND_HEAD = struct.Struct(f"<Q{TASK_FIELDS.size - 5}xBI")
 _MOST_OPEN = 32
 
 Record = tuple[int, int, bytes]
@@ -85,11 +87,18 @@ def place(run: int, offset: int) -> Place:
 
 
 def run_of(place: Place) -> int:
-    return place & ((1 << _RUN_BITS) - 1)
+    return place & _RUN_MASK
 
 
 def offset_of(place: Place) -> int:
     return place >> _RUN_BITS
+
+
+def reused_entries(places: list[Place]) -> list[bytes]:
+    """The entries of REUSED for a list whose items all have these results."""
+    runs = map(_RUN_MASK.__and__, places)
+    offsets = map(_RUN_BITS.__rrshift__, places)
+    return list(map(REUSED_FIELDS.pack, range(len(places)), runs, offsets))
 
 
 def index_of(body: bytes) -> int:
@@ -99,16 +108,7 @@ def index_of(body: bytes) -> int:
 
 def has_extras(body: bytes) -> bool:
     """Whether a result has an alias or details."""
-    return body[0] != RESULT and body[_EXTRA_SIZES] != _NO_EXTRAS
-
-
-def extras_size(body: bytes) -> int:
-    """It is below 256 exactly if a result has no alias, and details of under 256 bytes, whose size it then is."""
-    return (
-        0
-        if body[0] == RESULT
-        else body[_EXTRA_SIZES.start] << 32 | int.from_bytes(body[_DETAILS_SIZE], "little")
-    )
+    return body[0] != RESULT and body[EXTRA_SIZES] != _NO_EXTRAS
 
 
 def alias(body: bytes) -> bytes:
@@ -170,7 +170,12 @@ def records(data: bytes | IO[bytes], at: int = 0, marker: bytes = _MAGIC) -> Ite
         start = at + _FRAME.size
         is_marked = found.startswith(marker)
         fits = size <= end - start
-        body = _body(file, size, checksum) if is_marked and fits else b""
+        if is_marked and size <= _CHUNK:  # Nearly every record is, so this spares it a call.
+            body = file.read(size)
+            if xxh3_64_digest(body) != checksum:
+                body = b""
+        else:
+            body = _body(file, size, checksum) if is_marked and fits else b""
         if body and size > _HEAD_SIZES.get(body[0], 0):
             if damaged_at is not None:
                 yield DAMAGE, damaged_at, b""
@@ -296,6 +301,21 @@ class JournalReader:
         if has_extras(body):
             return body[head_of(body).pickle_offset :]
         return body[_HEAD_SIZES[body[0]] :]
+
+    def results(self, places: Iterable[Place]) -> Iterator[bytes]:
+        """`result` for each, in half the time. These places come from `read`, which has just checked their records."""
+        run = None
+        for place in places:
+            if place & _RUN_MASK != run:
+                run = place & _RUN_MASK
+                file = self._at(place, 0)
+            file.seek((place >> _RUN_BITS) - _SIZE_AND_HEAD.size + TASK_FIELDS.size)
+            head = file.read(_SIZE_AND_HEAD.size)
+            if head[8] == TASK:
+                size, alias_size, details_size = _SIZE_AND_HEAD.unpack(head)
+                yield file.read(size - TASK_FIELDS.size)[alias_size + details_size :]
+            else:
+                yield self.result(place)
 
     def original(self, accepted: Place) -> Place:
         """Where the result lies to which a record of the kind ACCEPTED points."""

@@ -198,6 +198,9 @@ class Journal:
             records.REUSED_FIELDS.pack(index, records.run_of(place), records.offset_of(place))
         )
 
+    def reuse_all(self, places: list[Place]) -> None:
+        self._reused.extend(records.reused_entries(places))
+
     def record(self, pool: PoolStatistics, entries: list[Any], outcomes: list[Any]) -> None:
         """Write down these successes. The lists are parallel, and there is no loop here for plain numbers."""
         if not entries:

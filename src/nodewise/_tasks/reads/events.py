@@ -11,6 +11,7 @@ READ = "r"  # If the file was not there, the size is -1.
 WRITE = "w"
 UPDATE = "u"  # It was opened for writing with its contents kept, so only its stamp can tell whether it was written.
 APPEND = "a"
+TOUCH = "h"  # Its time was set.
 MODULE = "m"  # Python has loaded it as code.
 LIST = "d"
 RENAMED_FROM = "f"  # The next event is RENAMED_TO.
@@ -124,7 +125,7 @@ def _audited(name: str, arguments: tuple[Any, ...]) -> list[Event]:
             event_now(RENAMED_TO, os.path.abspath(os.fsdecode(arguments[1]))),
         ]
     if name != "open":
-        return [event_now({"os.utime": WRITE, "sqlite3.connect": UPDATE}.get(name, LIST), path)]
+        return [event_now({"os.utime": TOUCH, "sqlite3.connect": UPDATE}.get(name, LIST), path)]
     flags = arguments[2]
     if not flags & (os.O_WRONLY | os.O_RDWR):
         return [] if os.path.isdir(path) else [event_now(READ, path)]

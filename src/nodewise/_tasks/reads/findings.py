@@ -58,7 +58,9 @@ class Findings:
         kind, _, _, _, path = event
         if kind == events.PROGRAM:
             self._add_program(event)
-        elif kind == events.WRITE:
+        elif kind == events.TOUCH and path in self._read:  # The task itself has renewed its input's time.
+            self._read[path] = events.event_now(self._read[path].kind, path)._replace(is_own=event.is_own)
+        elif kind in (events.WRITE, events.TOUCH):
             self.written.add(path)
         elif kind == events.APPEND:
             self._appended.add(path)

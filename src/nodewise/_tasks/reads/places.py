@@ -5,7 +5,7 @@ import re
 import sys
 
 _SYSTEM = re.compile(
-    r"/(?:proc|sys|dev(?!/shm/)|etc|bin|sbin|lib\w*|run(?!/media/)|var/(?:cache|lib|log|run|spool)"
+    r"/(?:proc|sys|dev(?!/shm/)|etc|bin|sbin|lib(?:32|64)?|run(?!/media/)|var/(?:cache|lib|log|run|spool)"
     r"|usr/(?:local/)?(?:include|lib\w*|share)|usr/s?bin|usr/local/cuda[^/]*|opt/rocm[^/]*)(?:/|$)"
     r"|.*/lib/python3\.\d+t?/|.*/pyvenv\.cfg$"
 )

@@ -28,7 +28,7 @@
 #define LONGEST_EVENT (2 * PATH_MAX + 64)
 
 /* Declares `real`, the function that this hook stands in for. */
-#define NEXT(name)              \
+#define NEXT(name)                 \
     static __typeof__(name) *real; \
     if (!real) real = dlsym(RTLD_NEXT, #name)
 
@@ -140,42 +140,42 @@ static int opened(int file, int folder, const char *path, int flags, void *calle
 }
 
 #define CALLER __builtin_return_address(0)
-#define TAKE_MODE                                           \
-    va_list more;                                           \
-    va_start(more, flags);                                  \
+#define TAKE_MODE                                                                           \
+    va_list more;                                                                           \
+    va_start(more, flags);                                                                  \
     int mode = flags & O_CREAT || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(more, int) : 0; \
     va_end(more)
 
-#define HOOK_OPEN(suffix)                                                              \
-    int open##suffix(const char *path, int flags, ...) {                               \
-        NEXT(open##suffix);                                                            \
-        TAKE_MODE;                                                                     \
-        return opened(real(path, flags, mode), AT_FDCWD, path, flags, CALLER);         \
-    }                                                                                  \
-    int openat##suffix(int folder, const char *path, int flags, ...) {                 \
-        NEXT(openat##suffix);                                                          \
-        TAKE_MODE;                                                                     \
-        return opened(real(folder, path, flags, mode), folder, path, flags, CALLER);   \
-    }                                                                                  \
-    int __open##suffix##_2(const char *path, int flags) {                              \
-        NEXT(__open##suffix##_2);                                                      \
-        return opened(real(path, flags), AT_FDCWD, path, flags, CALLER);               \
-    }                                                                                  \
-    int __openat##suffix##_2(int folder, const char *path, int flags) {                \
-        NEXT(__openat##suffix##_2);                                                    \
-        return opened(real(folder, path, flags), folder, path, flags, CALLER);         \
-    }                                                                                  \
-    int creat##suffix(const char *path, mode_t mode) {                                 \
-        NEXT(creat##suffix);                                                           \
-        return opened(real(path, mode), AT_FDCWD, path, O_WRONLY | O_CREAT, CALLER);   \
-    }                                                                                  \
-    FILE *fopen##suffix(const char *path, const char *mode) {                          \
-        NEXT(fopen##suffix);                                                           \
-        return streamed(real(path, mode), path, mode, CALLER);                         \
-    }                                                                                  \
-    FILE *freopen##suffix(const char *path, const char *mode, FILE *stream) {          \
-        NEXT(freopen##suffix);                                                         \
-        return streamed(real(path, mode, stream), path, mode, CALLER);                 \
+#define HOOK_OPEN(suffix)                                                            \
+    int open##suffix(const char *path, int flags, ...) {                             \
+        NEXT(open##suffix);                                                          \
+        TAKE_MODE;                                                                   \
+        return opened(real(path, flags, mode), AT_FDCWD, path, flags, CALLER);       \
+    }                                                                                \
+    int openat##suffix(int folder, const char *path, int flags, ...) {               \
+        NEXT(openat##suffix);                                                        \
+        TAKE_MODE;                                                                   \
+        return opened(real(folder, path, flags, mode), folder, path, flags, CALLER); \
+    }                                                                                \
+    int __open##suffix##_2(const char *path, int flags) {                            \
+        NEXT(__open##suffix##_2);                                                    \
+        return opened(real(path, flags), AT_FDCWD, path, flags, CALLER);             \
+    }                                                                                \
+    int __openat##suffix##_2(int folder, const char *path, int flags) {              \
+        NEXT(__openat##suffix##_2);                                                  \
+        return opened(real(folder, path, flags), folder, path, flags, CALLER);       \
+    }                                                                                \
+    int creat##suffix(const char *path, mode_t mode) {                               \
+        NEXT(creat##suffix);                                                         \
+        return opened(real(path, mode), AT_FDCWD, path, O_WRONLY | O_CREAT, CALLER); \
+    }                                                                                \
+    FILE *fopen##suffix(const char *path, const char *mode) {                        \
+        NEXT(fopen##suffix);                                                         \
+        return streamed(real(path, mode), path, mode, CALLER);                       \
+    }                                                                                \
+    FILE *freopen##suffix(const char *path, const char *mode, FILE *stream) {        \
+        NEXT(freopen##suffix);                                                       \
+        return streamed(real(path, mode, stream), path, mode, CALLER);               \
     }
 
 static FILE *streamed(FILE *stream, const char *path, const char *mode, void *caller) {
@@ -209,31 +209,31 @@ DIR *fdopendir(int folder) {
 }
 
 /* For calls that make or alter a file without opening it. `from` is its earlier name, if it was renamed. */
-static int made(int status, int from_folder, const char *from, int folder, const char *path) {
+static int made(int status, char kind, int from_folder, const char *from, int folder, const char *path) {
     if (status || !log_path[0] || !path) return status;
     int error = errno;
     char events[2 * LONGEST_EVENT];
     size_t size = from ? spell(events, 'f', from_folder, from, NULL) : 0;
-    append(events, size + spell(events + size, size ? 't' : 'w', folder, path, NULL));
+    append(events, size + spell(events + size, kind, folder, path, NULL));
     errno = error;
     return status;
 }
 
-#define HOOK_MAKING(name, parameters, arguments, ...) \
-    int name parameters {                             \
-        NEXT(name);                                   \
-        return made(real arguments, __VA_ARGS__);     \
+#define HOOK_MAKING(name, kind, parameters, arguments, ...) \
+    int name parameters {                                   \
+        NEXT(name);                                         \
+        return made(real arguments, kind, __VA_ARGS__);     \
     }
 
-HOOK_MAKING(rename, (const char *from, const char *to), (from, to), AT_FDCWD, from, AT_FDCWD, to)
-HOOK_MAKING(renameat, (int a, const char *from, int b, const char *to), (a, from, b, to), a, from, b, to)
-HOOK_MAKING(renameat2, (int a, const char *from, int b, const char *to, unsigned f), (a, from, b, to, f), a, from, b, to)
-HOOK_MAKING(link, (const char *from, const char *to), (from, to), 0, NULL, AT_FDCWD, to)
-HOOK_MAKING(linkat, (int a, const char *from, int b, const char *to, int f), (a, from, b, to, f), 0, NULL, b, to)
-HOOK_MAKING(symlink, (const char *from, const char *to), (from, to), 0, NULL, AT_FDCWD, to)
-HOOK_MAKING(symlinkat, (const char *from, int b, const char *to), (from, b, to), 0, NULL, b, to)
-HOOK_MAKING(utime, (const char *path, const struct utimbuf *times), (path, times), 0, NULL, AT_FDCWD, path)
-HOOK_MAKING(utimensat, (int b, const char *path, const struct timespec t[2], int f), (b, path, t, f), 0, NULL, b, path)
+HOOK_MAKING(rename, 't', (const char *from, const char *to), (from, to), AT_FDCWD, from, AT_FDCWD, to)
+HOOK_MAKING(renameat, 't', (int a, const char *from, int b, const char *to), (a, from, b, to), a, from, b, to)
+HOOK_MAKING(renameat2, 't', (int a, const char *from, int b, const char *to, unsigned f), (a, from, b, to, f), a, from, b, to)
+HOOK_MAKING(link, 'w', (const char *from, const char *to), (from, to), 0, NULL, AT_FDCWD, to)
+HOOK_MAKING(linkat, 'w', (int a, const char *from, int b, const char *to, int f), (a, from, b, to, f), 0, NULL, b, to)
+HOOK_MAKING(symlink, 'w', (const char *from, const char *to), (from, to), 0, NULL, AT_FDCWD, to)
+HOOK_MAKING(symlinkat, 'w', (const char *from, int b, const char *to), (from, b, to), 0, NULL, b, to)
+HOOK_MAKING(utime, 'h', (const char *path, const struct utimbuf *times), (path, times), 0, NULL, AT_FDCWD, path)
+HOOK_MAKING(utimensat, 'h', (int b, const char *path, const struct timespec t[2], int f), (b, path, t, f), 0, NULL, b, path)
 
 static void note_program(const char *path) {
     struct stat about;
@@ -290,13 +290,13 @@ static char *const *passed_on(const char *path, char *const *variables, char **c
     return copy;
 }
 
-#define HOOK_EXEC(name, parameters, ...)                     \
-    int name parameters {                                    \
-        NEXT(name);                                          \
-        char *copy[count_of(variables) + 3];                 \
-        Additions added;                                     \
+#define HOOK_EXEC(name, parameters, ...)                      \
+    int name parameters {                                     \
+        NEXT(name);                                           \
+        char *copy[count_of(variables) + 3];                  \
+        Additions added;                                      \
         variables = passed_on(path, variables, copy, &added); \
-        return real(__VA_ARGS__, variables);                 \
+        return real(__VA_ARGS__, variables);                  \
     }
 #define EXEC_PARAMETERS (const char *path, char *const words[], char *const variables[])
 #define SPAWN_PARAMETERS                                                                                    \

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
+from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.pickling import TooLarge
 from ..._base.text import error_line, printable, warn
@@ -56,9 +57,20 @@ class Entries:
     def use(self, journal: Journal) -> None:
         """This journal has begun, and is the one that was looked up last."""
         self._journal = journal
+        if self._places and all(self._places):
+            journal.reuse_all(self._places)  # type: ignore[arg-type]
+            self._statistics.skipped = len(self._places)
+            return
         for index, place in enumerate(self._places):
             if place:
                 self._reuse(journal, index, place)
+
+    def all_recorded(self) -> list[Any] | None:
+        """Every item's result, if nothing is left to do. That takes a fraction of the time of going item by item."""
+        if self._journal and self._places and all(self._places):
+            with swallow(Exception):  # An item whose result cannot be loaded has to run again.
+                return list(map(pickle.loads, self._journal.recorded.reader.results(self._places)))  # type: ignore[arg-type]
+        return None
 
     def __iter__(self) -> Iterator[Entry]:
         if self._journal and not isinstance(self._items, list):

@@ -90,7 +90,8 @@ class _ResultBuffer:
 
 
 class _Feeder:
-    # These three exist once `_running` has been entered.
+    # These four exist once `_running` has been entered.
+    _entries: Entries
     _source: Iterator[Entry]
     _run: TaskRun
     _scheduler: Scheduler
@@ -119,6 +120,10 @@ class _Feeder:
     def all_results(self, where: Where, items: list[Any]) -> list[Any]:
         try:
             with self._running(where) as run:
+                recorded = self._entries.all_recorded()
+                if recorded:
+                    self._source = iter(())
+                    self._read = len(recorded)
                 while True:
                     run.news.clear()
                     if run.phase is RunPhase.ENDED:
@@ -133,6 +138,8 @@ class _Feeder:
                 else:
                     failed.results.append(Failure(index, item, not_run, ""))
             raise
+        if recorded:
+            return recorded
         in_order = map(self._buffer.results.__getitem__, range(len(items)))
         return [result for result, _ in in_order]
 
@@ -162,7 +169,7 @@ class _Feeder:
     @contextlib.contextmanager
     def _running(self, where: Where) -> Iterator[TaskRun]:
         """At the end of the block, raises whatever went wrong."""
-        entries = Entries(self._options, self._items, self._statistics, self._work)
+        entries = self._entries = Entries(self._options, self._items, self._statistics, self._work)
         with signals.listening(), paused, contextlib.ExitStack() as cleanup:
             journal = self._journal = self._open_journal(entries, cleanup)
             self._source = iter(entries)
