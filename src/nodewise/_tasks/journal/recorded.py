@@ -17,9 +17,25 @@ from ..reads.uses import Use
 from . import details, format_1, format_2, records
 from .judging import Judge, Rules
 from .keys import function_name
-from .records import ACCEPTED, CHANGED, DAMAGE, HEADER, KEY, KEY_SIZE, RESULT, SHARED, TASK, USES, Place
+from .records import (
+    ACCEPTED,
+    CHANGED,
+    DAMAGE,
+    EXTRA_SIZES,
+    HEADER,
+    KEY,
+    KEY_SIZE,
+    RESULT,
+    SHARED,
+    TASK,
+    USES,
+    Place,
+)
 from .staleness import Change, Changes, Doubt, Fingerprint, Objection, differences
 from .tracking import Tracker
+
+# A result with one of these has no alias, and its details name one set of uses at most.
+_PLAIN_SIZES = {b"\0" + size.to_bytes(4, "little") for size in range(details.ONE_SET + 1)}
 
 
 class Accepted(NamedTuple):
@@ -96,12 +112,14 @@ class Recorded:
         places: dict[bytes, Place] = {}
         aliases: dict[bytes, Place] = {}
         for kind, offset, body in records.read(path):
-            if kind in (TASK, RESULT, ACCEPTED):
+            if kind == TASK and body[EXTRA_SIZES] in _PLAIN_SIZES:  # There may be millions of these.
+                places[body[KEY]] = records.place(number, offset)
+            elif kind in (TASK, RESULT, ACCEPTED):
                 place = records.place(number, offset)
                 places[body[KEY]] = place
                 if kind == ACCEPTED:
                     run.accepted.add(place)
-                if kind == ACCEPTED or records.extras_size(body) > details.ONE_SET:
+                if kind != RESULT:
                     run.is_plain = False
                     aliases[records.alias(body)] = place
             elif kind == DAMAGE:
