@@ -34,10 +34,10 @@ def test_the_rank_with_the_quick_gpu_is_seen_to_wait_and_the_slow_one_to_compute
     run.script("job.py", SLOW)
     run("nodewise run -n 2 --preload torch job.py")
     [attempt] = run.attempts()
-    quick, slow = (split.others / (split.compute + split.others) for split in attempt.splits)
-    run.note(f"the quick rank waits {quick:.0%} of its time, and the slow one {slow:.0%}")
+    quick, slow = (split.others for split in attempt.splits)
+    run.note(f"the quick rank waits {quick:.1f} s, where up to 3 s is right, and the slow one {slow:.1f} s")
     assert not any(split.unsplit for split in attempt.splits), attempt.splits
-    assert quick > 0.5 and slow < 0.3, attempt.splits
+    assert quick > 1 and slow < quick / 2, attempt.splits
 
 
 def test_the_rank_whose_gpu_hangs_is_blamed_though_all_stand_on_one_line(run):
