@@ -131,6 +131,8 @@ def summarise(plans: list[Plan], failed: list[Plan], seconds: float) -> None:
         found = [plan.label]
         if plan.spares:
             found.append("(with a spare)")
+        if plan.place:
+            found.append(f"({plan.place})")
         if plan.has_gpus:
             found.append("(pretend GPU)")
         if plan.is_resized:

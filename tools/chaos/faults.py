@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import signal
 import subprocess
 import time
@@ -12,7 +13,7 @@ import psutil
 from launch import Launch
 from plan import PER_NODE, Fault
 
-_SIGNALS = {"kill": "KILL", "stop": "STOP"}
+_SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 
 
 @dataclass
@@ -37,8 +38,9 @@ def strike(launch: Launch, fault: Fault, disks: Path) -> Harm:
             harm.host, harm.rank = event["host"], event.get("rank") if whom == "rank" else None
             pid = event["pid" if whom == "rank" else "parent"]
             assert pid > 1, "that is no process of the job's"
-            # An earlier fault may have ended it already.
-            _node("run", harm.host, "sh", "-c", f"kill -{_SIGNALS[verb]} {pid} 2>/dev/null || :")
+            with contextlib.suppress(ProcessLookupError):  # An earlier fault may have ended it already.
+                if here := launch.pid_here(harm.host, pid):
+                    os.kill(here, _SIGNALS[verb])
         case "kill-any" | "pause":
             _hit_any_process(launch, harm)
         case "crash" | "hang" | "hold-gil":

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import importlib
 import json
 import os
 import re
@@ -22,6 +23,8 @@ from plan import PER_NODE, STALL_AFTER, Plan
 
 import nodewise as nw
 
+# `workloads` has put the tests on the path.
+BOX = importlib.import_module("boxes").BOX
 _SCRIPT = str(Path(__file__).with_name("job.py"))
 LIMIT = 180  # seconds for anything that should happen soon, on a loaded machine
 
@@ -95,6 +98,10 @@ class Launch:
             options.append("--preload=torch")
         if plan.is_left_alone:
             options += ["--restarts=6", "--min-nodes=1", f"--spares={plan.spares}"]
+        if plan.place == "ssh":
+            options.append(f"--hosts={','.join(self.nodes)}")
+        if plan.place == "container":
+            options.append(f"--inside={BOX}")
         return [sys.executable, "-m", "nodewise", "run", f"-n{PER_NODE}", *options, _SCRIPT]
 
     def _start(self) -> None:
@@ -102,7 +109,7 @@ class Launch:
         size = {"nodes": len(self.nodes), "ntasks_per_node": PER_NODE}
         if self.plan.has_gpus:
             size["gpus_per_node"] = PER_NODE
-        if self.plan.launcher == "slurm":
+        if not self.plan.has_job:
             with open("log", "a") as log:
                 subprocess.Popen(["bash", "-c", script], stdout=log, stderr=log)
         elif self.plan.is_left_alone:  # Slurm gives it the first nodes, and others after a requeue
@@ -140,17 +147,33 @@ class Launch:
 
     def processes(self, node: str | None = None) -> dict[int, str]:
         """The state of every live process that is there because of nodewise: not Slurm's, nor the script's own."""
-        found, table = {}, node and os.readlink(f"/proc/{first_process(node)}/ns/pid")
+        found, table = (
+            {},
+            node and os.readlink(f"/proc/{first_process(node)}/ns/net"),
+        )  # A container has that too.
         for pid in sorted(set(psutil.pids()) - self._before):
             with (
                 contextlib.suppress(OSError),
                 open(f"/proc/{pid}/stat") as file,
             ):  # psutil is ten times dearer
                 name, _, rest = file.read().partition("(")[2].rpartition(") ")
-                is_ours = name.startswith("python") or (name == "srun" and self.plan.launcher != "srun")
-                if is_ours and rest[0] != "Z" and (not table or table == os.readlink(f"/proc/{pid}/ns/pid")):
+                is_ours = (
+                    name.startswith(("python", "bwrap"))
+                    or name == "ssh"
+                    or (name == "srun" and self.plan.launcher != "srun")
+                )
+                if is_ours and rest[0] != "Z" and (not table or table == os.readlink(f"/proc/{pid}/ns/net")):
                     found[pid] = rest[0]
         return found
+
+    def pid_here(self, node: str, own_pid: int) -> int | None:
+        """Our number for the process that has this one on that node, or in its container there."""
+        for pid in self.processes(node):
+            with contextlib.suppress(OSError):
+                numbers = re.search(r"NSpid:(.*)", Path(f"/proc/{pid}/status").read_text())[1].split()
+                if int(numbers[-1]) == own_pid and len(numbers) == 2 + (self.plan.place == "container"):
+                    return pid
+        return None
 
     def wait_for_ticks(self, count: int) -> None:
         def is_due() -> bool:
@@ -247,4 +270,5 @@ class Launch:
 
     @property
     def record_folder(self) -> Path:
-        return Path(os.environ["NODEWISE_HOME"], "jobs", self.job or "none")
+        jobs = Path(os.environ["NODEWISE_HOME"], "jobs")
+        return next(jobs.glob("local-*")) if self.plan.place == "ssh" else jobs / (self.job or "none")

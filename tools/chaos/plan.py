@@ -47,6 +47,7 @@ KINDS = [
     Kind(1, "map", "run", True, "kill-rank power-off"),
     Kind(1, "map", "slurm", True, "expire cancel bad-node expire power-off"),
 ]
+_PLACES = "", "ssh", "", "container"
 _TURNS = [(kind, turn) for kind in KINDS for turn in range(kind.share)]
 random.Random(0).shuffle(_TURNS)  # so that the dear kinds do not run side by side
 
@@ -73,6 +74,7 @@ class Plan:
     lasts: float  # and for this long, unless it is for good
     gap: float  # between two faults
     pick: int  # which of the victim's processes is hit, and the like
+    place: str = ""  # of `nodewise run`'s agents: "ssh", "container", or empty for a plain step
 
     @property
     def fault(self) -> str:
@@ -96,7 +98,12 @@ class Plan:
     @property
     def is_requeued(self) -> bool:
         needs_all = self.launcher == "srun" and bool(self.lost)
-        return self.is_left_alone and self.launcher != "slurm" and (needs_all or NODES[0] in self.lost)
+        return self.is_left_alone and self.has_job and (needs_all or NODES[0] in self.lost)
+
+    @property
+    def has_job(self) -> bool:
+        """Whether it runs as a Slurm job. Otherwise it is started on the login host."""
+        return self.launcher != "slurm" and self.place != "ssh"
 
     @property
     def cluster(self) -> tuple[str, ...]:
@@ -131,6 +138,8 @@ class Plan:
         words = [self.workload, self.launcher, self.storage]
         if self.is_left_alone:
             words.append("left-alone")
+        if self.place:
+            words.append(self.place)
         if self.has_gpus:
             words.append("pretend-gpu")
         if self.spares:
@@ -187,6 +196,9 @@ def plan_of(seed: int) -> Plan:
         lasts=lasts,
         gap=rng.choice([0, rng.uniform(0, 1), rng.uniform(0, 8)]),
         pick=rng.randrange(840),
+        place=_PLACES[(lap + turn) % len(_PLACES)]
+        if (kind.workload, kind.launcher) == ("steps", "run")
+        else "",
     )
 
 

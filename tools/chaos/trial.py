@@ -39,6 +39,8 @@ def run(plan: Plan, folder: Path) -> int:
     argv = [MINICLUSTER, f"-n{len(plan.cluster)}", f"-c{2 * PER_NODE}"]
     if plan.is_requeued:
         argv += ["-r", f"-t{_PATIENCE}"]
+    if plan.place == "ssh":
+        argv.append("-s")
     if plan.has_gpus:
         argv += ["-g", str(2 * PER_NODE)]
         env = pretend_device.plugged_into(env)

@@ -24,7 +24,7 @@ _GIT_UPDATES = {"pull", "checkout", "switch", "reset", "restore", "merge", "reba
 _OUTPUT_OPTION = re.compile(r">.*|&>>?|tee|touch|-o|--(out|output|log|save)([-_](file|path|to))?")
 # Behind these, a Python may not get our PYTHONPATH, or may not see the folder that it names.
 _ISOLATING = re.compile(
-    r"docker|podman|apptainer|singularity|enroot|shifter|ssh|--inside(=.*)?|--container-image(=.*)?"
+    r"docker|podman|apptainer|singularity|enroot|shifter|ssh|--container-image(=.*)?"
     r"|--export=(?!ALL).*|--ignore-environment"
 )
 _SHELL_LINE = re.compile(r"#! ?(?:/usr/bin/env )?(\S*\b(?:ba)?sh(?: -\w+)?)\n")
