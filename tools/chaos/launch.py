@@ -147,10 +147,8 @@ class Launch:
 
     def processes(self, node: str | None = None) -> dict[int, str]:
         """The state of every live process that is there because of nodewise: not Slurm's, nor the script's own."""
-        found, table = (
-            {},
-            node and os.readlink(f"/proc/{first_process(node)}/ns/net"),
-        )  # A container has that too.
+        found = {}
+        network = node and os.readlink(f"/proc/{first_process(node)}/ns/net")  # Its containers share that.
         for pid in sorted(set(psutil.pids()) - self._before):
             with (
                 contextlib.suppress(OSError),
@@ -162,7 +160,7 @@ class Launch:
                     or name == "ssh"
                     or (name == "srun" and self.plan.launcher != "srun")
                 )
-                if is_ours and rest[0] != "Z" and (not table or table == os.readlink(f"/proc/{pid}/ns/net")):
+                if is_ours and rest[0] != "Z" and (not node or network == os.readlink(f"/proc/{pid}/ns/net")):
                     found[pid] = rest[0]
         return found
 

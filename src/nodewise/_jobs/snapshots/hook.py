@@ -41,8 +41,9 @@ def key_of(path: str) -> str:
 
 
 def bytes_in(path: str, most: int = -1) -> bytes | None:
+    """What the file itself holds, also in a process whose `open` is diverted."""
     try:
-        with _open(path, "rb") as file:
+        with io.BufferedReader(io.FileIO(path)) as file:
             return file.read(most)
     except OSError:
         return None
