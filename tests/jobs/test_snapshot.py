@@ -130,6 +130,22 @@ def test_where_no_copy_can_be_used_a_job_runs_unless_a_file_has_changed(shell, c
     assert result.out == "ran\n" and f"{name} has changed" in result.err and cause in result.err
 
 
+def test_a_map_records_the_script_that_ran_and_not_the_edited_one(shell):
+    shell.write("project/tool.py", "print('old'); open('../ran', 'a').write('x')")
+    command = "nodewise map --resume r 'python tool.py {}' x"
+    result = submit_edit_and_run(shell, command, "sed -i s/old/new/ tool.py; bash ../script")
+    assert result.out == "old\nold\n" and (shell.folder / "ran").read_text() == "x"
+    assert shell.run(f"cd project; {command}").out == "new\n"
+
+
+def test_a_snapshot_makes_no_result_stale(shell):
+    shell.write("project/main.py", "import nodewise as nw, work; print(nw.map(work.task, [1], resume='r'))")
+    shell.write("project/work.py", "def task(item): open('../ran', 'a').write('x')\n")
+    submit_edit_and_run(shell, "python main.py", ":")
+    shell.run("cd project; echo 'def unrelated(): pass' >> work.py; python main.py; bash ../script")
+    assert (shell.folder / "ran").read_text() == "x"
+
+
 def test_without_a_snapshot_an_edit_reaches_the_job(shell):
     shell.write("project/main.py", "print('old')")
     result = submit_edit_and_run(shell, "python main.py", "sed -i s/old/new/ *.py", options="--no-snapshot")

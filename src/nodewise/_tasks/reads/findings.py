@@ -15,7 +15,6 @@ from .packages import package_of
 from .places import Places
 from .uses import ABSENT, PRESENT, UNSTEADY, Use
 
-_SNAPSHOT = re.compile(r".*/snapshots/[0-9a-f]{24}/files(/.*)")
 _INTERPRETER = re.compile(r"python[0-9.]*t?")
 
 _which = functools.cache(shutil.which)
@@ -116,20 +115,8 @@ class Findings:
         folders = tuple(f"{path}/" for path in self.written if os.path.isdir(path))
         for path, event in self._read.items():
             is_made_here = path in self.written or path in self._appended or path.startswith(folders)
-            copied = _SNAPSHOT.fullmatch(path)
-            if copied:
-                self._add_copy(event, copied[1])
-            elif not is_made_here and (path in named_paths or self._places.can_count(path)):
+            if not is_made_here and (path in named_paths or self._places.can_count(path)):
                 self._settle_read(event)
-
-    def _add_copy(self, event: Event, original: str) -> None:
-        """What ran is a snapshot's copy. Its stamp is not the original's, so later runs compare the contents."""
-        is_script = original.endswith(".py")
-        if event.size >= 0 and event.kind != events.LIST and not (event.is_own and is_script):
-            state = uses.state_of(event.path, uses.stat_of(event.path), is_script)
-            use = uses.SCRIPT if is_script else uses.FILE, self._places.short(original), state
-            (self.of_worker if event.is_own else self.of_children).append(use)
-            self._add_variables(programs.variables_of(event.path, event.size, event.time))
 
     def _settle_read(self, event: Event) -> None:
         path = event.path

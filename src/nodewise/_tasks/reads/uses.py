@@ -4,6 +4,7 @@ import functools
 import os
 import stat
 import struct
+import sys
 from collections.abc import Iterable
 
 from xxhash import xxh3_64, xxh3_64_digest
@@ -52,6 +53,9 @@ def stamp_of(about: os.stat_result) -> bytes:
 
 
 def state_of(path: str, about: os.stat_result | None, is_script: bool = False) -> bytes:
+    copy = _in_snapshot(path)
+    if copy is not None:  # The file's stamp does not describe what the job reads.
+        return bytes(_DIGEST) + (_digest_of_syntax(copy) if is_script else xxh3_64_digest(copy))
     if about is None:
         return ABSENT
     if not stat.S_ISREG(about.st_mode):
@@ -63,6 +67,8 @@ def state_of(path: str, about: os.stat_result | None, is_script: bool = False) -
 def is_unchanged(path: str, state: bytes, is_script: bool = False) -> bool:
     """The contents are read only if the stamp differs."""
     about = stat_of(path)
+    if _in_snapshot(path) is not None:
+        return contents(state_of(path, about, is_script)) == contents(state)
     if about is None:
         return state == ABSENT
     if len(state) < _DIGEST:
@@ -70,6 +76,12 @@ def is_unchanged(path: str, state: bytes, is_script: bool = False) -> bool:
     if stamp_of(about) == state[:_DIGEST]:
         return True
     return len(state) > _DIGEST and contents(state_of(path, about, is_script)) == contents(state)
+
+
+def _in_snapshot(path: str) -> bytes | None:
+    """What this job's Pythons read in place of a file that was edited after it was submitted."""
+    snapshot = sys.modules.get("nodewise_snapshot")
+    return snapshot.submitted(path) if snapshot else None
 
 
 def contents(state: bytes) -> bytes:
