@@ -35,11 +35,11 @@ def test_a_run_and_a_map_use_the_jobs_nodes_and_slots(cluster):
         report(tasks=sorted(nw.map(work, range(4))))
         """,
     )
-    cluster.write("job.sh", "nodewise run ranks.py && python tasks.py")
+    cluster.write("job.sh", "PATH=$SGE_O_PATH; nodewise run ranks.py && python tasks.py")
     cluster.run(
         f"""
         {ROOT}/tools/grid-engine run packages \\
-          qsub -sync y -m n -pe pairs 4 -cwd -V -v PATH -S /bin/bash -j y -o log job.sh || {{ cat log; exit 1; }}
+          qsub -sync y -m n -pe pairs 4 -cwd -V -S /bin/bash -j y -o log job.sh || {{ cat log; exit 1; }}
         """,
         nodes=2,
         ssh=True,

@@ -42,7 +42,7 @@ def _debug(frame: FrameType, typed: _LaunchersInput, header: str | None) -> None
     import pdb
 
     class RankDebugger(pdb.Pdb):
-        def interaction(self, *args: Any) -> None:  # type: ignore[override]
+        def interaction(self, *args: Any) -> None:
             usual = sys.stdin
             sys.stdin = typed  # `interact` reads from it too.
             try:

@@ -1,6 +1,7 @@
 """The hosts and slots of a PBS, LSF or Grid Engine job, as each of those schedulers lists them."""
 
 from collections import Counter
+from pathlib import Path
 
 from ..._base.errors import BadValue
 from ..._base.files import read_start
@@ -60,7 +61,7 @@ def _count(name: str, listing: str) -> Counter[str]:
 
 def _content(env: Env, name: str) -> str:
     try:
-        data = read_start(env[name], _LARGEST + 1)
+        data = read_start(Path(env[name]), _LARGEST + 1)
     except OSError as error:
         raise BadValue(
             f"{shown(env, name)} cannot be read ({error.strerror}), so this job's hosts are not known. In a container, "
