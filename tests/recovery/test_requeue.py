@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from fake_scheduler import FakeQueue, FakeScheduler
+from fake_scheduler import FakeAllocation, FakeQueue, FakeScheduler
 from harness import wait_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -42,6 +42,7 @@ def fake_site(home):
         patch.setattr(
             hosts, "answer_of", lambda host: Answer.SILENT if fake.is_lost(host) else Answer.ACCEPTED
         )
+        patch.setattr(FakeAllocation, "probe", lambda _, host: hosts.answer_of(host))
         patch.setattr(hosts, "_seen_lost", set())
         patch.setattr(saves, "_seen", saves._Seen())
         patch.setattr(signal, "signal", lambda *_: None)
