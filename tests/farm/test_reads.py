@@ -12,12 +12,18 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import xxhash
 
 import nodewise as nw
 from nodewise._reports import map_text
+from nodewise._tasks.journal import records
+from nodewise._tasks.journal.judging import Rules
+from nodewise._tasks.journal.keys import Keys
+from nodewise._tasks.journal.recorded import Recorded
 from nodewise._tasks.reads import library, variables
 from nodewise._tasks.reads.places import Places
 from nodewise._tasks.reporting import history
+from nodewise._tasks.shell.tracking import CommandTracker
 
 
 @pytest.fixture(autouse=True)
@@ -412,3 +418,56 @@ def test_after_any_edits_a_pipeline_equals_one_from_scratch_and_only_affected_ta
             else:
                 files[name] = str(rng.randrange(9)) if edit == "edit" else files[name]
                 write(name, files[name])
+
+
+def test_a_release_recorded_a_command_whose_script_is_then_edited():
+    """Its fingerprint had the script, which ours no longer has."""
+    write("tool.sh", "echo one")
+    tracker = CommandTracker("bash tool.sh {}", None, {})
+    header = {
+        "version": 2,
+        "function": tracker.describe(),
+        "fingerprint": [tracker.fingerprint.parts, {"tool.sh": xxhash.xxh3_64_hexdigest(b"echo one")}],
+    }
+    os.mkdir("run")
+    key = Keys()("a")
+    with closing(records.JournalWriter(Path("run/run-0001.journal"), header)) as writer:
+        writer.append([records.TASK_FIELDS.pack(records.TASK, key, 0, 1, 0, 0, 0, 0, 0, 0) + b"N."])
+
+    def is_reused():
+        recorded = Recorded(Path("run"), records.paths(Path("run")), tracker, None, Rules())
+        with closing(recorded.reader):
+            return bool(recorded.find("a", key))
+
+    assert is_reused()
+    write("tool.sh", "echo two")
+    assert not is_reused()
+
+
+def test_results_from_other_nodes_and_worker_jobs_hold_wherever_they_are_resumed(cluster):
+    cluster.write(
+        "job.py",
+        """
+        import os, subprocess, sys
+        import nodewise as nw
+
+        def task(n):
+            print(n, file=open("ran", "a"), flush=True)
+            return subprocess.check_output(["cat", f"in{n}"], text=True).strip() + os.environ["MARK"]
+
+        engine = nw.Slurm() if sys.argv[1:] else None
+        print(*nw.map(task, range(4), resume="run", engine=engine), len(open("ran").read().split()))
+        """,
+    )
+    result = cluster.run(
+        """
+        export MARK=a
+        for n in 0 1 2 3; do echo $n > in$n; done
+        sbatch -Q -W -N2 -o first --wrap 'python job.py 2> err'; cat first
+        touch in0; echo 7 > in1; python job.py on-worker-jobs
+        python job.py
+        MARK=b python job.py
+        """,
+        nodes=2,
+    )
+    assert result.out.splitlines() == ["0a 1a 2a 3a 4", "0a 7a 2a 3a 5", "0a 7a 2a 3a 5", "0b 7b 2b 3b 9"]

@@ -289,6 +289,10 @@ def test_the_pipeline_example_redoes_only_what_an_edit_affects(shell):
     assert re.search(
         rf"3-count, the input .*clean/\w+.txt.* changed. That affects {changed} recorded", second.err
     )
+    shell.write("runs/pipeline/banned.txt", "heap")
+    counts, third = tasks_run(script.replace("MIN_WORDS = 5", "MIN_WORDS = 9"))
+    assert counts[:2] == [0, 10] and 0 < counts[2] < 10 and "banned.txt changed" in third.err
+    assert not any("heap" in text.split() for text in shards())
 
 
 def test_an_item_that_refuses_to_show_a_value_is_recorded_by_its_key(tmp_path):
