@@ -99,7 +99,7 @@ def test_it_finishes_a_run_that_another_executor_began_and_one_in_which_a_task_f
         failing = make(NodewisePipelineExecutor, "failed", lambda task: 1 / (task - 7))
         with pytest.raises(nw.TasksFailed) as caught: failing.run()
         assert [failure.item for failure in caught.value.failures] == [7]
-        make(NodewisePipelineExecutor, "failed").run()
+        make(NodewisePipelineExecutor, "failed", on_change="accept").run()
         with pytest.raises(ValueError, match="workers=0"): make(NodewisePipelineExecutor, "refused", workers=0)
     """
     run(shell, "python main.py && merge_stats half/logging/stats -o merged.json", body)
@@ -131,12 +131,13 @@ def test_at_the_time_limit_the_job_is_requeued_and_status_opens_the_folder(clust
 
 def test_worker_jobs_share_the_tasks_within_the_cap_on_workers(cluster):
     body = """
-        import nodewise as nw
+        import functools, nodewise as nw
         os.mkdir("begun")
-        meet = lambda task: (os.mkdir(f"begun/{task}"), wait_for(lambda: len(os.listdir("begun")) >= 2))
+        meet = lambda task: (os.makedirs(f"begun/{task}", exist_ok=True), wait_for(lambda: os.listdir("begun")[1:]))
+        make = functools.partial(make, ignore="begun")
         make(NodewisePipelineExecutor, "ours", meet, workers=2, engine=nw.Slurm(jobs=3, cpus_per_task=2)).run()
         os.unlink("ours/logging/completions/00005")
-        make(NodewisePipelineExecutor, "ours").run()
+        make(NodewisePipelineExecutor, "ours", meet).run()
     """
     run(cluster, "python main.py", body, nodes=1)
     assert tasks_of(cluster, "ours") == sorted([*range(TASKS), 5])  # datatrove's marks say what is done
@@ -177,3 +178,41 @@ def test_a_run_goes_on_only_while_each_finished_task_has_the_same_files(shell):
     run(shell, "python main.py", body)
     assert tasks_of(shell, "run") == [0, *range(TASKS)]
     assert "_engine" not in (shell.folder / "run/logging/executor.json").read_text()
+
+
+def test_an_edit_to_a_step_or_an_input_reruns_its_tasks_and_leaves_no_old_output(shell):
+    shell.write(
+        "main.py",
+        """
+        import pathlib, shutil, pytest
+        from datatrove.executor import LocalPipelineExecutor
+        from datatrove.pipeline.filters import LambdaFilter, SamplerFilter
+        from datatrove.pipeline.readers import JsonlReader
+        from datatrove.pipeline.writers import JsonlWriter
+        from nodewise.compat.datatrove import NodewisePipelineExecutor
+
+        def run(least, executor=NodewisePipelineExecutor, **options):
+            # It gives the numbers of the tasks that ran, and of the outputs.
+            steps = [
+                JsonlReader("input"), SamplerFilter(1.0),
+                LambdaFilter(lambda document: int(document.text.split()[1]) >= least), JsonlWriter("output"),
+            ]
+            before = {path: path.stat().st_mtime_ns for path in pathlib.Path().glob("state/stats/*")}
+            executor(steps, tasks=12, workers=1, logging_dir="state", **options).run()
+            ran = [path for path in pathlib.Path().glob("state/stats/*") if before.get(path) != path.stat().st_mtime_ns]
+            return len(ran), len(list(pathlib.Path("output").iterdir()))
+
+        assert run(0, LocalPipelineExecutor) == (12, 12) and run(0) == (0, 12)
+        assert run(1, retries=1) == (12, 12)
+        assert run(19) == (12, 2)
+        shutil.rmtree("state/logs")
+        with open("input/03.jsonl", "a") as file:
+            file.write('{"text": "new 50"}\\n')
+        assert run(19) == (1, 3)
+        pathlib.Path("output/00011.jsonl.gz").unlink()
+        assert run(19) == (1, 3) and run(19, redo=lambda task: task < 2) == (2, 3)
+        with pytest.raises(Exception, match="least in .* changed"): run(5, on_change="error")
+        with pytest.raises(ValueError, match="no option setup"): run(19, setup=print)
+        """,
+    )
+    shell.run("python main.py")

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import glob
 import json
 import os
 import re
@@ -10,9 +11,10 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from datatrove.executor.local import LocalPipelineExecutor
+from datatrove.pipeline.filters.sampler_filter import SamplerFilter
 from datatrove.pipeline.readers.base import BaseDiskReader
 from datatrove.utils.logging import logger
 from datatrove.utils.stats import PipelineStats
@@ -22,21 +24,48 @@ import nodewise as nw
 
 from .._base.debug import swallow
 from .._base.own_folders import make_own_folder
-from .._base.text import printable
+from .._base.text import listed, printable
 from .._schedulers import current
-from . import _core
+from .._tasks.api import collect
+from .._tasks.fingerprint.reach import track
+from .._tasks.journal.staleness import Fingerprint, differences
+from .._tasks.journal.tracking import Tracker
+from .._tasks.options import Options
+from . import _core, _datatrove_task
+from ._datatrove_task import Listings
 
 __all__ = ["NodewisePipelineExecutor"]
 
 T = TypeVar("T")
 
 _LONGEST_PAUSE = 120  # between looks at a dependency that runs elsewhere
+_OPTIONS = (
+    *(
+        "resume",
+        "on_change",
+        "version",
+        "ignore",
+        "redo",
+        "retries",
+        "task_timeout",
+        "grace",
+        "workers_per_node",
+    ),
+    *("cpus_per_task", "gpus_per_task", "mem_per_task", "log_dir", "progress"),
+)
+
+
+class _Plan(NamedTuple):
+    run: str  # It tells this run's results from recorded ones.
+    logging_dir: Any
+    unfinished: list[int]  # These tasks have no mark of datatrove's.
+    listings: Listings
 
 
 class _WithEngine:
-    """datatrove writes an executor's `__dict__` to executor.json. A slot keeps the engine's options out of it."""
+    """datatrove writes an executor's `__dict__` to executor.json. Slots keep the map's options out of it."""
 
-    __slots__ = ("_engine",)
+    __slots__ = ("_engine", "_options")
 
 
 class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ignore[misc, unused-ignore]
@@ -44,7 +73,8 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
 
     `logging_dir` must be storage that all nodes share. It holds datatrove's usual files, so a run that another
     executor began can be finished by this one, and the other way round. `depends` may be any executor.
-    `engine` is as for `nw.map`.
+    `engine` and `options` are as for `nw.map`, and so are the rules for stale results. Its items are the tasks'
+    numbers, and `resume` is `logging_dir` unless that is a URL.
     """
 
     def __init__(
@@ -57,7 +87,9 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
         skip_completed: bool = True,
         randomize_start_duration: int = 0,
         engine: Any = None,
+        **options: Any,
     ) -> None:
+        _check_options(options, workers)
         if not isinstance(tasks, int) or tasks < 0:
             raise _core.BadValue(f"tasks={tasks!r} is not a count. Give a whole number.")
         if not isinstance(workers, int) or (workers < 1 and workers != -1):
@@ -74,22 +106,24 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
         )  # fmt: skip
         self.workers = workers
         self._engine = engine
+        self._options = options
 
     def run(self) -> Any:
-        """Run the unfinished tasks and return the merged statistics of all, or `None` if none was unfinished.
+        """Run the unfinished and stale tasks, and return the merged statistics of all, or `None` if none ran.
 
         Under a launcher, every rank must call it. A task that fails costs only itself: the rest finish, and then
         `nw.TasksFailed` is raised. On a stop signal, as at the time limit, it calls `nw.requeue()`.
         """
         self._finish_dependency()
         # The default folder has a random name, so every rank takes rank 0's.
-        self.logging_dir, unfinished = _once(self._plan)
-        fresh = {}
-        if unfinished:
-            fresh = dict(zip(unfinished, self._spread(unfinished), strict=True))
+        plan = _once(self._plan)
+        self.logging_dir = plan.logging_dir
+        numbers = list(range(self.tasks)) if self._resume else plan.unfinished
+        results = zip(numbers, self._spread(numbers, plan), strict=True)
+        fresh = {number: stats for number, (run, stats) in results if run == plan.run}
         stats = _once(lambda: self._merge(fresh))
         self._launched = True
-        return stats if unfinished else None
+        return stats if fresh else None
 
     def _finish_dependency(self) -> None:
         earlier = self.depends
@@ -112,19 +146,26 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
 
         _once(finish)
 
-    def _plan(self) -> tuple[Any, list[int]]:
+    @property
+    def _resume(self) -> Any:
+        return self._options.get("resume") or (self.logging_dir.path if self.logging_dir.is_local() else None)
+
+    def _plan(self) -> _Plan:
         if self.logging_dir.is_local():
             make_own_folder(Path(self.logging_dir.path))
         unfinished = self.get_incomplete_ranks()
-        self._check_shares(set(range(self.tasks)).difference(unfinished))
+        listings = self._list_inputs()
+        # These two go into executor.json.
+        self.shares = self._digests_of_shares(listings)
+        self.fingerprint = None if self._resume else self._tracker().fingerprint
+        self._check_unchanged(set(range(self.tasks)).difference(unfinished))
         if unfinished:
             self.save_executor_as_json()
-        logger.info(f"{len(unfinished)} of {self.tasks} tasks are left to run.")
-        return self.logging_dir, unfinished
+            logger.info(f"{len(unfinished)} of {self.tasks} tasks have not finished.")
+        return _Plan(uuid.uuid4().hex, self.logging_dir, unfinished, listings)
 
-    def _check_shares(self, finished: set[int]) -> None:
-        """datatrove knows a task by its number alone. So a number that is skipped must stand for the same files."""
-        self.shares = self._list_shares()  # it goes into executor.json
+    def _check_unchanged(self, finished: set[int]) -> None:
+        """datatrove knows a task by its number alone. So a number that is skipped must stand for the same work."""
         if not finished or not self.logging_dir.isfile("executor.json"):
             return
         try:
@@ -134,50 +175,81 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
             return
         tasks = earlier.get("world_size", self.tasks)
         shares = earlier.get("shares")
+        edits = []
+        keeps = self._options.get("on_change") in ("keep", "accept")
+        if self.fingerprint and earlier.get("fingerprint") and not keeps:
+            edits = differences(Fingerprint(*earlier["fingerprint"]), self.fingerprint)
         if tasks != self.tasks:
             change = f"had tasks={tasks}, not {self.tasks}"
         elif shares and self.shares and any(shares[task] != self.shares[task] for task in finished):
             change = "had other input files"
+        elif edits:
+            change = f"has no journal, and {listed(edits)} changed since"
         else:
             return
         raise _core.BadValue(
             printable(f"The run in {self.logging_dir.path} {change}. ")
-            + "Going on would skip some documents and repeat others. Undo that change, or start again with a "
-            "new logging_dir and an empty output folder. Nothing was run."
+            + "Going on would mix two runs. Undo that change, or start again with a new logging_dir and an empty "
+            "output folder. Nothing was run."
         )
 
-    def _list_shares(self) -> list[str] | None:
-        """A digest of the names of each task's files. None if there are none, as after they were tidied away."""
-        lists = []
-        for step in self.pipeline:
+    def _list_inputs(self) -> Listings:
+        """A reader is left out if it has no files, as after they were tidied away."""
+        listings = {}
+        for place, step in enumerate(self.pipeline):
             if isinstance(step, BaseDiskReader) and not step.paths_file:
                 with swallow(FileNotFoundError):
-                    lists.append(
-                        step.data_folder.list_files(recursive=step.recursive, glob_pattern=step.glob_pattern)
+                    names = step.data_folder.list_files(
+                        recursive=step.recursive, glob_pattern=step.glob_pattern
                     )
-        if not any(lists):
+                    if names:
+                        listings[place] = names
+        return listings
+
+    def _digests_of_shares(self, listings: Listings) -> list[str] | None:
+        """Of the names of each task's files."""
+        if not listings:
             return None
-        shares = ([names[task :: self.tasks] for names in lists] for task in range(self.tasks))
+        shares = ([names[task :: self.tasks] for names in listings.values()] for task in range(self.tasks))
         return [xxh3_64_hexdigest(json.dumps(share).encode()) for share in shares]
 
-    def _spread(self, unfinished: list[int]) -> list[Any]:
-        run = uuid.uuid4().hex
+    def _tracker(self) -> Tracker:
+        """Results depend on the steps, and not on how or where they run."""
+        steps = {
+            f"step {number} ({getattr(step, '__name__', type(step).__name__)})": _without_chance(step)
+            for number, step in enumerate(self.pipeline, 1)
+        }
+        return track(functools.partial(dict, **steps), None, self._options.get("version"), resumes=True)
+
+    def _spread(self, numbers: list[int], plan: _Plan) -> list[tuple[str, Any]]:
+        """For each task, the run that made it, and its statistics."""
         portable = copy.copy(self)
-        portable.depends = portable._engine = portable.shares = None
-
-        def task(number: int) -> Any:
-            # Steps count as they go, so each task needs its own. datatrove echoes only local rank 0's log.
-            return copy.deepcopy(portable)._run_for_rank(number, local_rank=int(number != unfinished[0]))
-
-        # The journal is for `nodewise status`. Only datatrove's own marks say what is done, so no key recurs.
-        spread = functools.partial(
-            nw.map,
-            task,
-            unfinished,
-            resume=self.logging_dir.path if self.logging_dir.is_local() else None,
-            key=lambda number: (run, number),
-            version="datatrove",
+        portable.depends = portable._engine = portable._options = portable.shares = portable.fingerprint = (
+            None
         )
+        unfinished = set(plan.unfinished)
+        echoed = min(unfinished, default=0)  # datatrove shows the log of only one task.
+        redo = self._options.get("redo")
+        forced = unfinished.union(filter(redo, numbers)) if redo else unfinished
+
+        # Journals have this function's name, so it must stay as it is.
+        def task(number: int) -> tuple[str, Any]:
+            if number not in forced and _datatrove_task.adopt(portable, number):
+                return "", None
+            return plan.run, _datatrove_task.run(portable, plan.listings, number, number == echoed)
+
+        vars(task)["named_inputs"] = functools.partial(_datatrove_task.input_paths, portable, plan.listings)
+        tracker = self._tracker()
+        tracker.fn = task
+        ignore = self._options.get("ignore") or []
+        ignore = [ignore] if isinstance(ignore, str | os.PathLike) else list(ignore)
+        ignore += [
+            f"{glob.escape(self.logging_dir.path)}/{name}" for name in ("logs", "stats", "completions")
+        ]
+        own = {"resume": self._resume, "redo": forced.__contains__, "ignore": ignore, "tracker": tracker}
+
+        def spread(**where: Any) -> list[Any]:
+            return collect(Options(task, **(self._options | own | where)), numbers)
 
         def on_one_node() -> list[Any]:
             with nw.alone():
@@ -202,6 +274,7 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
         self.logging_dir.invalidate_cache()
         if not fresh and self.logging_dir.isfile("stats.json"):
             return None
+        self.save_executor_as_json()
         parts = [fresh[task] if task in fresh else self._saved_stats(task) for task in range(self.tasks)]
         # In datatrove, adding empty statistics empties the sum.
         stats = sum((part for part in parts if part.stats), PipelineStats())
@@ -217,6 +290,30 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
         except (FileNotFoundError, ValueError) as error:
             logger.warning(f"Task {task} is complete, but stats.json leaves it out: {error}")
             return PipelineStats()
+
+
+def _check_options(options: dict[str, Any], workers: int) -> None:
+    for name in options:
+        if name not in _OPTIONS:
+            raise _core.BadValue(
+                printable(
+                    f"NodewisePipelineExecutor has no option {name}. Of a map's it takes {', '.join(_OPTIONS)}."
+                )
+            )
+    if workers != -1 and options.get("workers_per_node"):
+        raise _core.BadValue("Both workers= and workers_per_node= are given. Leave one out.")
+    Options(len, **options)
+
+
+def _without_chance(step: Any) -> Any:
+    """A sampler that was given no seed has a new one in every run, and that is no change."""
+    if not isinstance(step, SamplerFilter):
+        return step
+    with swallow(AttributeError):
+        if step.uniform.__self__.bit_generator.seed_seq.entropy >> 64:
+            step = copy.copy(step)
+            step.uniform = None
+    return step
 
 
 def _capped(engine: nw.Slurm, workers: int) -> tuple[nw.Slurm, int]:
