@@ -5,7 +5,6 @@ Callers pass only what is known to hold no secret: names, counts and decisions, 
 """
 
 import os
-import socket
 import time
 from types import TracebackType
 
@@ -23,7 +22,7 @@ def debug(message: str) -> None:
     clock = f"{time.strftime('%H:%M:%S', time.localtime(now))}.{int(now % 1 * 1000):03d}"
     # The escapes keep it to one line, which cannot steer a terminal.
     text = without_secrets(message, os.environ)[:1000].encode("unicode_escape").decode()
-    line = f"nodewise debug {clock} {socket.gethostname()} {os.getpid()}: {text}\n"
+    line = f"nodewise debug {clock} {os.uname().nodename} {os.getpid()}: {text}\n"
     try:
         os.write(2, line.encode(errors="replace"))
     except OSError:

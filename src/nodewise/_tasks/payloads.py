@@ -1,5 +1,6 @@
 """Pickling of items, results and errors. Workers import this, so what few runs need is imported late."""
 
+import functools
 import pickle
 import sys
 from collections.abc import Callable
@@ -9,7 +10,6 @@ from .._base import pickling
 from .._base.debug import swallow
 from .._base.errors import NodewiseError
 from .._base.pickling import PROTOCOL, by_value
-from .._devices import crossing
 
 LARGEST_ITEM = 2 << 30  # bytes of its pickle
 TOO_LARGE = "larger than the limit of 2 GiB. Write the data to a file, and pass its path."
@@ -33,7 +33,20 @@ def result_pickler(main_classes: frozenset[str]) -> Callable[[object], bytes]:
             return None
         return pkgutil.resolve_name, (f"__main__:{part.__qualname__}",)
 
-    return _pickler(by_name, reduce_tensor=lambda part: crossing.to_cpu(part) or reduce_view(part))
+    return _pickler(by_name, reduce_tensor=_reduce_on_cpu)
+
+
+def _reduce_on_cpu(part: Any) -> Any:
+    if "torch" not in sys.modules:
+        return None
+    return _crossing().to_cpu(part) or reduce_view(part)
+
+
+@functools.cache
+def _crossing() -> Any:
+    from .._devices import crossing
+
+    return crossing
 
 
 def _is_main_class(value: object) -> bool:

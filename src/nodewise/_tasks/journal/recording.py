@@ -3,8 +3,8 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from itertools import repeat
-from operator import itemgetter
+from itertools import compress, count, repeat
+from operator import is_, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,20 +55,19 @@ class Recorder:
     def split(
         self, items: list[Any], payloads: list[bytes], from_afar: bool
     ) -> tuple[Sequence[bytes], Iterable[bytes]]:
-        """The details and the pickle of each result. For quick tasks there is no loop in Python."""
+        """The details and the pickle of each result. Only those with a new trailer need a turn of a loop."""
         trailers = list(map(_trailer_of, payloads))
-        if self._by_short_trailer.keys() >= set(trailers) and set(map(type, items)) <= _CODELESS:
+        known: list[Any] = [None] * len(payloads)
+        if set(map(type, items)) <= _CODELESS:
+            known = list(map(self._by_short_trailer.get, trailers))
             if self._partial_trailers:
                 self.partly_watched += sum(map(self._partial_trailers.__contains__, trailers))
-            return list(map(self._by_short_trailer.__getitem__, trailers)), map(_pickle_of, payloads)
-        pairs = list(map(self._split, items, payloads, repeat(from_afar)))
-        return list(map(itemgetter(0), pairs)), map(itemgetter(1), pairs)
+        pickles = list(map(_pickle_of, payloads))
+        for at in list(compress(count(), map(is_, known, repeat(None)))):
+            known[at], pickles[at] = self._split(items[at], payloads[at], from_afar)
+        return known, pickles
 
     def _split(self, item: Any, payload: bytes, from_afar: bool) -> tuple[bytes, bytes]:
-        short = _trailer_of(payload)
-        if short in self._by_short_trailer and type(item) in _CODELESS:
-            self.partly_watched += short in self._partial_trailers
-            return self._by_short_trailer[short], _pickle_of(payload)
         pickled, found = trailer.split(payload)
         if not found:
             return b"", pickled

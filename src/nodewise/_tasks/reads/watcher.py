@@ -54,6 +54,7 @@ class Watcher:
         self._is_first_task = True
         self._module_count = 0
         self._named_inputs: Callable[[Any], Iterable[str]] = paths_in
+        self._pathless = PATHLESS  # Items of these types name no file.
         self._unfinished_saves = exit_hooks.pending()
         self._process = os.getpid()
         self._listings: dict[str, bytes] = {}
@@ -75,7 +76,9 @@ class Watcher:
         self._stand([*findings.lasting, *findings.of_worker, *findings.of_children, *_variables_read()])
         self._stand([(uses.VARIABLE, name, b"") for name in getattr(fn, "named_variables", ())])
         self._fn = fn
-        self._named_inputs = getattr(fn, "named_inputs", paths_in)
+        if hasattr(fn, "named_inputs"):
+            self._named_inputs = fn.named_inputs
+            self._pathless = set()
         self._outline = retention.outline(fn)
         self._source.clear()
 
@@ -88,8 +91,7 @@ class Watcher:
 
     def run(self, item: Any) -> tuple[Any, bytes]:
         """The result, and its trailer. Every task comes through here, so one that has used nothing leaves quickly."""
-        is_pathless = type(item) in PATHLESS
-        named = () if is_pathless else _stamped(self._named_inputs(item))
+        named = () if type(item) in self._pathless else _stamped(self._named_inputs(item))
         try:
             result = self._fn(item)
             if self._unfinished_saves:
@@ -100,18 +102,18 @@ class Watcher:
         if (
             named
             or self._pending[1]
-            or self._must_spell
+            or self._is_first_task
             or variables.read
             or len(sys.modules) != self._module_count
         ):
             return result, self._look([item], [list(named)], [result])[0]
-        if type(result) in PATHLESS or not any(self._named_outputs(item, result)):
-            return result, self._short
-        return result, self._look([item], [[]], [result])[0]
+        if type(result) not in PATHLESS and any(self._named_outputs(item, result)):
+            return result, self._look([item], [[]], [result])[0]
+        return result, self._trailers([item], [set()], [])[0] if self._must_spell else self._short
 
     def run_batch(self, items: list[Any], call: Callable[[], list[Any]]) -> tuple[list[Any], list[bytes]]:
         items = items[:]  # The function may change its list.
-        named = [[] if type(item) in PATHLESS else _stamped(self._named_inputs(item)) for item in items]
+        named = [[] if type(item) in self._pathless else _stamped(self._named_inputs(item)) for item in items]
         try:
             results = call()
             if self._unfinished_saves:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
-from ..._base.pickling import TooLarge
+from ..._base.pickling import PROTOCOL, TooLarge
 from ..._base.text import error_line, printable, warn
 from ..journal.keys import distinct_keys
 from ..journal.records import Place
@@ -19,6 +19,8 @@ from ..program.generators import KEY_SIZE
 from ..program.packing import ItemPacker, key_of_number
 from ..statistics import Statistics
 from .item_keys import ItemKeys
+
+_SHORT_TEXT = 500
 
 Result = tuple[Any, int]  # a result or a failure, and the size of its pickle
 # An item's index, the item, its key, and then its pickle, the reason why it has none, or its recorded result.
@@ -71,6 +73,20 @@ class Entries:
             with swallow(Exception):  # An item whose result cannot be loaded has to run again.
                 return list(map(pickle.loads, self._journal.recorded.reader.results(self._places)))  # type: ignore[arg-type]
         return None
+
+    def are_plain(self) -> bool:
+        """Whether they are a list of numbers or short texts, none recorded, which `plain` can pack many at a time."""
+        if not isinstance(self._items, list) or any(self._places) or self._packer.may_draw:
+            return False
+        kinds = set(map(type, self._items))
+        return kinds <= {int, float} or (kinds == {str} and max(map(len, self._items)) <= _SHORT_TEXT)
+
+    def plain(self, start: int, count: int) -> list[tuple[int, Any, bytes, bytes]]:
+        assert isinstance(self._items, list)
+        items = self._items[start : start + count]
+        keys = self._keys[start : start + count] or itertools.repeat(b"")
+        pickles = map(pickle.dumps, items, itertools.repeat(PROTOCOL))
+        return list(zip(itertools.count(start), items, keys, pickles))
 
     def __iter__(self) -> Iterator[Entry]:
         if self._journal and not isinstance(self._items, list):

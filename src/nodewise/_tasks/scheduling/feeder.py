@@ -114,6 +114,7 @@ class _Feeder:
         self._given = 0  # How many results have been yielded.
         self._large: dict[int, int] = {}  # The size of each large item that may be unfinished.
         self._last_read = 0.0
+        self._are_plain = False
         self._is_exhausted = False
         self._source_error: BaseException | None = None
 
@@ -173,7 +174,9 @@ class _Feeder:
         with signals.listening(), paused, contextlib.ExitStack() as cleanup:
             journal = self._journal = self._open_journal(entries, cleanup)
             self._source = iter(entries)
-            writable = None if journal and journal.read_only else journal
+            is_read_only = bool(journal and journal.read_only)
+            self._are_plain = not self._options.batch_size and not is_read_only and entries.are_plain()
+            writable = None if is_read_only else journal
             run = self._run = TaskRun(self._work, self._options, self._statistics, writable, self._buffer)
             if isinstance(where, Scheduler):
                 where.add(run)
@@ -249,6 +252,8 @@ class _Feeder:
         if most > 0 and self._reader_is_idle() and not self._is_exhausted:
             if self._reader:
                 self._reader.read(self._turn(most, *self._room_for_large()), 5 * _TURN)
+            elif self._are_plain:
+                self._hand_over_plain(most)
             else:
                 self._hand_over(self._turn(most, *self._room_for_large()))
         # This is asked before the reader's entries are taken, so that it can add none afterwards.
@@ -304,6 +309,13 @@ class _Feeder:
                 raise
             self._source_error = error  # It is raised once the items before it are finished.
         self._is_exhausted = True
+
+    def _hand_over_plain(self, most: int) -> None:
+        entries = self._entries.plain(self._read, most)
+        self._run.submit_all(entries)
+        self._read += len(entries)
+        self._is_exhausted = self._read == self._statistics.total
+        self._scheduler.wake_if_short()
 
     def _hand_over(self, entries: Iterable[Entry]) -> None:
         """Give each entry to the run, or straight to the caller if its result is recorded."""

@@ -9,6 +9,7 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import repeat
 from operator import itemgetter
 from typing import Any, Protocol
 
@@ -138,6 +139,13 @@ class TaskRun:
         self._filling.append(index)
         if len(self._filling) == self._options.batch_size:
             self.flush()
+
+    def submit_all(self, entries: list[Pending]) -> None:
+        """As `submit` for each, with the loops left to C. The work must not be batched."""
+        indexes = list(map(itemgetter(0), entries))
+        self._pending.update(zip(indexes, entries, strict=True))
+        ids = zip(repeat(self.work.number), indexes)
+        self.queue.extend(list(zip(ids, map(itemgetter(3), entries), strict=True)))
 
     def refuse(self, entry: Pending, error: BaseException) -> None:
         """Fail an item that cannot be sent."""

@@ -1,13 +1,17 @@
 """A worker's look at its GPU after each task: whether it still works, and whether anything has used it."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ..._base.errors import NodewiseError
 from ..._base.text import error_line
-from ..._devices import accelerators
 from .. import messages
+
+if TYPE_CHECKING:
+    from ..._devices.protocol import Accelerator
 
 _LONG_TASK = 60.0  # seconds. A first task that takes longer is looked at while it runs.
 
@@ -16,8 +20,14 @@ class OwnGpu:
     def __init__(self, notify: Callable[[int], None]) -> None:
         self.is_given = False
         self._notify = notify
-        self._gpu = accelerators.gpu()
         self._told: int | None = None
+
+    @functools.cached_property
+    def _gpu(self) -> "Accelerator":
+        """Most workers have no GPU, and start sooner without this layer."""
+        from ..._devices import accelerators
+
+        return accelerators.gpu()
 
     def give(self) -> None:
         """This worker has a GPU, and is about to start its first task."""

@@ -13,6 +13,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import IO
 
@@ -169,28 +170,33 @@ class WorkerProcess:
 
     def answers(self) -> list[Outcome]:
         """What it has finished since the last call."""
+        data = self._read_answers()
         outcomes: list[Outcome] = []
-        spent = 0.0
         failed = 0
-        for status, start, seconds, peak, payload in self._read_answers():
+        at = 0
+        # Every task comes through this loop, so it has all that it needs at hand.
+        end = len(data)
+        head = ANSWER.size
+        unpack = ANSWER.unpack_from
+        answered = self.batch.popleft
+        number = self.number
+        while at + head <= end:
+            status, start, seconds, peak, size = unpack(data, at)
+            stop = at + head + size
+            if stop > end:
+                break
+            payload = data[at + head : stop]
+            at = stop
             if status != DONE:
-                if status == NOTICE:
-                    self.notices.append(payload.decode())
+                if not self._note_trouble(status, payload):
                     continue
-                if status == UNPREPARED:
-                    self.problem = payload
-                    continue
-                if status == BROKE:
-                    self.broken_by = self.batch[0]
-                self.told |= status in (STOPPED, BROKE)
                 failed += 1
-            spent += seconds
-            id, _ = self.batch.popleft()
-            outcomes.append((id, status, self.number, start, seconds, payload, peak))
+            outcomes.append((answered()[ID], status, number, start, seconds, payload, peak))
+        del self._buffer[:at]
         if not outcomes:
             return outcomes
         self.succeeded += len(outcomes) - failed
-        self.spent += spent
+        self.spent += sum(map(itemgetter(SECONDS), outcomes))
         self.since = outcomes[-1][START] + outcomes[-1][SECONDS]
         # What the pool has measured from outside belongs to the task that was running then.
         if self.peak > outcomes[0][PEAK]:
@@ -198,31 +204,31 @@ class WorkerProcess:
         self.peak = 0
         return outcomes
 
-    def _read_answers(self) -> Iterator[tuple[int, float, float, int, bytes]]:
-        """The status, start, seconds, peak and payload of each answer that has come whole."""
+    def _note_trouble(self, status: int, payload: bytes) -> bool:
+        """For an answer that is no success. Says whether it is a task's."""
+        if status == NOTICE:
+            self.notices.append(payload.decode())
+            return False
+        if status == UNPREPARED:
+            self.problem = payload
+            return False
+        if status == BROKE:
+            self.broken_by = self.batch[0]
+        self.told |= status in (STOPPED, BROKE)
+        return True
+
+    def _read_answers(self) -> bytes:
+        """All that is in the buffer, once its first answer is whole. So a large answer is copied only once."""
         buffer = self._buffer
         try:
             while more := os.read(self._pipe, 1 << 16):
                 buffer += more
         except BlockingIOError:  # The pipe is empty, which is no error.
             pass
-        head = ANSWER.size
-        if len(buffer) < head:
-            return
+        if len(buffer) < ANSWER.size:
+            return b""
         *_, first_size = ANSWER.unpack_from(buffer)
-        if len(buffer) < head + first_size:  # A large answer is not copied until all of it is here.
-            return
-        data = bytes(buffer)
-        end = len(data)
-        at = 0
-        while at + head <= end:
-            status, start, seconds, peak, size = ANSWER.unpack_from(data, at)
-            stop = at + head + size
-            if stop > end:
-                break
-            yield status, start, seconds, peak, data[at + head : stop]
-            at = stop
-        del buffer[:at]
+        return b"" if len(buffer) < ANSWER.size + first_size else bytes(buffer)
 
     def has_ended(self) -> bool:
         return self._popen.poll() is not None
