@@ -10,8 +10,12 @@ import pytest
 from harness import wait_for
 from pretend_device import MEMORY_FILE, plugged_into
 
+import nodewise as nw
 from nodewise._jobs import record
 from nodewise._launch.agent import gpu_memory
+from nodewise._launch.diagnosis import Death
+from nodewise._launch.result import AttemptResult
+from nodewise._launch.spawn import _values
 
 PTRACE_SEIZE = 0x4206
 ANY_CHILD = 0x40000000  # __WALL
@@ -181,3 +185,10 @@ def test_a_device_that_is_twice_as_slow_is_named(shell):
     assert re.fullmatch(
         r"nodewise: rank 1 on \S+ is \S+ slower .* Its compute takes longer.\n", job.wait().err
     )
+
+
+def test_after_a_tie_spawn_names_no_rank():
+    tie = Death("node1", 0, trace="ranks 0, 1 stalled", is_stall=True, is_tie=True)
+    with pytest.raises(nw.RankLost) as caught:
+        _values(AttemptResult(hosts=["node1", "node2"], deaths=[tie]))
+    assert (caught.value.rank, caught.value.host) == (None, None)

@@ -106,6 +106,8 @@ def _values(result: AttemptResult) -> list[Any]:
             sys.exit(cause.status)
         if cause.error:
             raise spawned.load(cause.error).rebuild(cause.host)
+        if cause.is_tie:
+            raise RankLost(result.why)
         if result.hosts:
             raise RankLost(result.why, cause.rank, cause.host)
         raise NodewiseError(result.why)
