@@ -150,6 +150,23 @@ def test_arrays_that_setup_loads_count():
     assert [total(1, 10), total(1, 10), total(2, 10), total(2, 20)] == [(11, 1), (11, 0), (12, 1), (22, 1)]
 
 
+def test_what_a_module_has_cached_counts_for_an_executors_later_maps(shell):
+    shell.write(
+        "lib.py",
+        "import functools\nload = functools.cache(lambda: open('n').read())\ndef f(_): return load()",
+    )
+    shell.write(
+        "job.py",
+        """
+        import lib, nodewise as nw
+        with nw.Executor(workers_per_node=1) as executor:
+            print(*(nw.map(lib.f, [1, 2], resume=name, engine=executor) for name in "ab"))
+        """,
+    )
+    out = shell.run("printf 1 > n; python job.py; printf 2 > n; python job.py").out
+    assert out == "['1', '1'] ['1', '1']\n['2', '2'] ['2', '2']\n"
+
+
 def test_a_file_that_was_looked_for_counts_when_it_comes_and_when_it_goes(run):
     def optional(_):
         try:
@@ -166,7 +183,8 @@ def test_a_file_that_was_looked_for_counts_when_it_comes_and_when_it_goes(run):
 
 def test_logs_locks_caches_scratch_and_shared_tallies_are_no_change(run, tmp_path_factory, monkeypatch):
     def task(n):
-        os.listdir()
+        list(os.walk("."))
+        subprocess.run(["flock", "guard", "true"], check=True)
         with open("history", "a") as log:
             print(n, file=log)
         for name in f"{n}.log", "a.lock", f".cache/{n}", "tally", f"temporary{n}", f"{n}.out":
@@ -176,7 +194,7 @@ def test_logs_locks_caches_scratch_and_shared_tallies_are_no_change(run, tmp_pat
         return os.environ.get("SLURM_JOB_ID"), os.environ.get("TMPDIR"), len(dict(os.environ))
 
     run(task, [1, 2, 3])
-    for name in "history", "1.log", "a.lock", ".cache/1":
+    for name in "history", "guard", "1.log", "a.lock", ".cache/1":
         os.unlink(name)
     write("tally", "edited")
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("scratch")))

@@ -141,7 +141,7 @@ class Recorder:
                 state = self._present.state(kind, name)
             elif (from_afar and not self._can_see(kind, name, state)) or self._is_fingerprinted(kind, name):
                 continue
-            elif kind == uses.OUTPUT:
+            elif kind == uses.OUTPUT and state != uses.PRESENT:
                 self._note_writer(self._made, name, state)
             elif kind == uses.GUESSED:
                 self._note_writer(self._guessed, name, state)

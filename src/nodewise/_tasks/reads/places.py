@@ -24,7 +24,7 @@ _CACHE_VARIABLES = (
 _REVISION = re.compile(r"/(?:models|datasets)--[^/]+/refs/")
 _OURS = re.compile(r"/run-[0-9]+\.journal$|/\.nodewise-|/snapshots/[0-9a-f]{24}(?:/|$)")
 _BYPRODUCT = re.compile(r"(?:\.(?:log|lock|lck|pid|tmp|cache)|-(?:shm|wal|journal))$|/(?:logs?|\w*cache)/")
-_BYSTANDER = re.compile(r"\.|__pycache__$|nohup\.out$|(?:slurm|nodewise)-.*\.out$")
+_BYSTANDER = re.compile(r"\.|__pycache__$|nohup\.out$|run-[0-9]+\.journal$|(?:slurm|nodewise)-.*\.out$")
 _SCRATCH_VARIABLES = "TMPDIR", "TMP", "TEMP", "SLURM_TMPDIR", "LOCAL_SCRATCH"
 _PLACE_VARIABLE = re.compile(
     r"(?:SLURMD?|SBATCH|SRUN|PBS|LSB|LSF|SGE|OMPI|PMIX?|NCCL|NODEWISE|XDG|SSH|DASK|TORCHELASTIC|BASH|LMOD|_?CONDA)_.*"

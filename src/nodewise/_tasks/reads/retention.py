@@ -46,6 +46,14 @@ def outline(fn: Any) -> list[Any]:
     return marks
 
 
+def outline_of_modules() -> list[Any]:
+    """As `outline`, for what outlasts a map in an executor's worker."""
+    modules = [
+        module for name, module in list(sys.modules.items()) if name != "__main__" and _is_users(module)
+    ]
+    return [mark for module in modules for mark in outline(module)]
+
+
 def _parts(value: Any) -> list[Any]:
     """Only the user's own code and objects are looked into."""
     kind = type(value)

@@ -92,7 +92,7 @@ static int is_noise(const char *path) {
 static int is_importing(void *caller) {
     static const char *const importers[] = {
         "_frozen_importlib_external", "importlib._bootstrap_external", "importlib.metadata", "importlib_metadata",
-        "pkg_resources", "pkgutil", "runpy", "site", "tokenize", "zipimport", NULL};
+        "nodewise_snapshot", "pkg_resources", "pkgutil", "runpy", "site", "tokenize", "zipimport", NULL};
     int (*is_initialized)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
     Dl_info python, calling;
     if (!is_initialized) {
@@ -132,6 +132,7 @@ static int opened(int file, int folder, const char *path, int flags, void *calle
         char kind = 'r';
         if (writes && flags & O_APPEND) kind = 'a';
         else if (writes) kind = flags & O_CREAT && !about.st_size ? 'w' : 'u';
+        else if (flags & O_CREAT && !about.st_size) kind = 'a'; /* It is a lock, as flock(1) opens one. */
         else if (is_python_file(path) && is_importing(caller)) kind = 'm';
         note(kind, folder, path, &about);
     }

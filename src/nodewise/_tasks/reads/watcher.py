@@ -21,6 +21,8 @@ _MOST_REMEMBERED = 100_000
 _NO_COMPILER = "native code and child programs, for want of a C compiler"
 _TOO_MUCH_KEPT = "files that tasks keep in memory"
 
+_kept_in_modules: set[Use] = set()  # These count for an executor's later maps too.
+
 
 @functools.cache
 def source(preload: str | None) -> NativeEvents | AuditedEvents:
@@ -61,6 +63,7 @@ class Watcher:
         self._met: set[Use] = set()
         self._fn: Any = None
         self._outline: list[Any] = []
+        self._modules_outline: list[Any] = []
         source.switch(True)
         source.clear()
 
@@ -80,6 +83,8 @@ class Watcher:
             self._named_inputs = fn.named_inputs
             self._pathless = set()
         self._outline = retention.outline(fn)
+        self._modules_outline = retention.outline_of_modules()
+        self._stand(list(_kept_in_modules))
         self._source.clear()
 
     def begin_parcel(self) -> None:
@@ -134,10 +139,8 @@ class Watcher:
         in_process = [*findings.of_worker, *_variables_read()]
         short = self._places.short
         inputs = [{short(event.path) for event in each} for each in named]
-        has_kept = self._has_kept(in_process, findings)
-        if has_kept:
-            all_inputs = set().union(*inputs)
-            self._keep([use for use in in_process if use[1] not in all_inputs])
+        all_inputs = set().union(*inputs)
+        self._note_kept([use for use in in_process if use[1] not in all_inputs])
         self._stand(findings.lasting)
 
         returned = [
@@ -146,7 +149,7 @@ class Watcher:
         ]
         outputs = findings.outputs(
             [path for each in returned for path in each],
-            still_open=_open_files() if has_kept else (),
+            still_open=_open_files() if findings.written else (),
             trusts_names=not is_fully_watched or hasattr(self._fn, "named_outputs"),
         )
         # A file that is both read and returned is stored once.
@@ -193,17 +196,23 @@ class Watcher:
                 guesses += [(uses.VARIABLE, variable, b"") for variable in named]
         return guesses
 
-    def _has_kept(self, in_process: list[Use], findings: Findings) -> bool:
-        """What a later task reads again is plainly not kept, which spares most tasks the look."""
-        if self._met.issuperset(in_process) and not findings.written:
-            return False
+    def _note_kept(self, kept: list[Use]) -> None:
+        """These stand if the task has stored anything. What a later task reads again is plainly not stored."""
+        if self._met.issuperset(kept):
+            return
         before = self._outline
         self._outline = retention.outline(self._fn)
-        return self._outline != before
-
-    def _keep(self, kept: list[Use]) -> None:
+        if self._outline == before:
+            return
         self._kept += sum(use[:2] not in self._standing for use in kept)
-        self._stand(kept if self._kept <= _MOST_KEPT else [(uses.UNWATCHED, _TOO_MUCH_KEPT, b"")])
+        if self._kept > _MOST_KEPT:
+            self._stand([(uses.UNWATCHED, _TOO_MUCH_KEPT, b"")])
+            return
+        self._stand(kept)
+        before = self._modules_outline
+        self._modules_outline = retention.outline_of_modules()
+        if self._modules_outline != before:
+            _kept_in_modules.update(kept)
 
     def _stand(self, more: list[Use]) -> None:
         count = len(self._standing)
