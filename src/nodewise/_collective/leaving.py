@@ -15,6 +15,7 @@ from .._base.text import listed, name_ranks, warn
 from .._devices import accelerators, torch_private
 from .._watch import progress
 from . import identity
+from .protocol.deadlock import Lookout
 from .protocol.messages import FinalCount, JobFailure
 from .protocol.tree import Tree
 
@@ -131,8 +132,11 @@ def _gpus_are_idle() -> bool:
 def arm_watchdog(tree: Tree, hosts: list[str], patience: float) -> None:
     """End this rank if it would otherwise wait, in code that is not ours, for a rank that is gone."""
 
+    lookout = Lookout(tree)
+
     def watch() -> None:
         while not tree.failed.wait(1) and not tree.finished:
+            lookout.look()
             failure = _deserter(tree, hosts)
             if failure:
                 time.sleep(patience)

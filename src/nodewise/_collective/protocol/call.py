@@ -16,6 +16,7 @@ from ..._base.remote_errors import RemoteError, note_origin, trace_of
 from ..._base.text import name_ranks, warn
 from ..._devices import crossing
 from ..._watch import progress
+from . import deadlock
 from .messages import (
     EVERY_ROUND,
     START,
@@ -153,7 +154,7 @@ class Call:
 
     def _wait(self, key: RoundKey) -> RoundVerdict:
         try:
-            verdict = self._verdict_by(key, self._deadline)
+            verdict = self._first_wait(key) or self._verdict_by(key, self._deadline)
             if verdict is None and not self._tree.failure:
                 verdict = self._time_out(key)
         except BaseException as error:
@@ -164,6 +165,14 @@ class Call:
             raise
         if verdict is None:
             raise_failure(self._tree)
+        return verdict
+
+    def _first_wait(self, key: RoundKey) -> RoundVerdict | None:
+        if self._channel != deadlock.CHANNEL or self._deadline is not None:
+            return None
+        verdict = self._verdict_by(key, time.monotonic() + deadlock.PATIENCE)
+        if verdict is None and threading.current_thread() is threading.main_thread():
+            deadlock.announce_wait(self._tree, key.number)
         return verdict
 
     def _time_out(self, key: RoundKey) -> RoundVerdict | None:
