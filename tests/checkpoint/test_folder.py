@@ -137,7 +137,7 @@ def test_a_passing_read_error_does_not_cost_the_best(tmp_path):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     toy = Toy(tmp_path, keep=1).save(1)
     newer = shutil.copytree(home(tmp_path, 1), tmp_path / "000002-step-2-0000000a")
-    (newer / "manifest.json").write_text(json.dumps({"format": "nodewise-checkpoint", "version": 2}))
+    (newer / "manifest.json").write_text(json.dumps({"format": "nodewise-checkpoint", "version": 3}))
     for action in (toy.resume, lambda: toy.save(3), lambda: nw.Checkpoints.read(tmp_path)):
         with pytest.raises(nw.NodewiseError, match=r"format version 2.*Upgrade nodewise"):
             action()

@@ -123,11 +123,15 @@ def test_moments_follow_their_parameters_into_another_order(tmp_path, said, grou
     saved = build(["abc"] if len(groups) == 1 else ["ac", "b"])
     sum(parameter.square().sum() for parameter in saved["model"].values()).backward()
     saved["optimizer"].step()
+    if groups == ["ab", "c"]:
+        with pytest.raises(nw.NodewiseError, match="another group than was saved, and that has another 'lr'"):
+            carry(tmp_path, saved, build(groups))
+        return
     fresh = carry(tmp_path, saved, build(groups))
     for name in "abc":
         assert same(*(state["optimizer"].state[state["model"][name]] for state in (saved, fresh)))
     assert [group["lr"] for group in fresh["optimizer"].param_groups] == list(map(len, groups))
-    assert ("in other groups" in said()) == (groups in (["b", "ca"], ["ab", "c"]))
+    assert not said()
     with pytest.raises(nw.NodewiseError, match=r"other parameters.*'model/d'"):
         nw.Checkpoints(tmp_path, build([group.replace("a", "d") for group in groups])).resume()
 
@@ -155,7 +159,7 @@ def test_a_zero_optimizer_carries_on_with_another_number_of_ranks(jobs, tmp_path
     assert jobs.values(train(4), 3) == jobs.values(train(None), 1) * 3
 
 
-def test_whatever_differs_between_ranks_is_told_of_or_refused_at_the_first_save(jobs, tmp_path):
+def test_whatever_differs_between_ranks_comes_back_or_is_refused_at_the_first_save(jobs, tmp_path):
     class Offset:
         def __init__(self, offset):
             self.offset = offset
@@ -173,20 +177,21 @@ def test_whatever_differs_between_ranks_is_told_of_or_refused_at_the_first_save(
         norm.running_mean += rank
         alike = {"set": set(range(0, 800, 8)[:: 1 - 2 * rank]), "array": np.arange(3)}
         state = {"experts": experts, "norm": norm, "alike": alike, "offset": Offset(rank)}
-        checkpoints = nw.Checkpoints(tmp_path, state | {"draws": torch.Generator().manual_seed(rank)})
-        checkpoints.save(1)
+        state["draws"] = torch.Generator().manual_seed(rank)
+        checkpoints = nw.Checkpoints(tmp_path, state)
+        with pytest.raises(nw.NodewiseError, match=r"state\['experts'\] are not the same on rank 1"):
+            checkpoints.save(1)
+        del state["experts"]
         checkpoints.save(2)
+        state["draws"].manual_seed(9)
+        state["offset"].offset = 9
         checkpoints.resume()
-        assert [expert[1].item() for expert in experts] == [0, 1, 0] * 3
+        assert state["draws"].initial_seed() == state["offset"].offset == rank
         norm.register_buffer("queue", torch.zeros(2 + rank))
         with pytest.raises(nw.NodewiseError, match=r"state\['norm'\] has tensors of other names, shapes"):
             checkpoints.save(3)
 
-    assert [warning.split("'")[1] for warning in jobs.run(job, 2)[0].warnings] == [
-        "draws",
-        "experts",
-        "offset",
-    ]
+    assert not jobs.run(job, 2)[0].warnings
 
 
 @pytest.mark.parametrize("argument", ["state", "per_rank"])

@@ -11,6 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from checkpoint.toys import Toy, cut, die_at, flip_bit, home, steps_in, train
@@ -268,44 +269,69 @@ def test_when_one_rank_refuses_its_state_no_rank_loads_any(jobs, tmp_path):
 
 
 @pytest.mark.parametrize("disks", ["aaa", "abc"])
-def test_buffers_plain_values_and_whatever_else_differs_are_rank_0s(jobs, tmp_path, disks):
+def test_buffers_are_rank_0s_and_plain_values_are_each_ranks_own(jobs, tmp_path, disks):
     def job(rank):
-        torch.manual_seed(rank)
         norm = torch.nn.BatchNorm1d(3000)
         norm.running_mean.fill_(rank + 1)
-        loose = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(6)))  # never put in DDP
-        notes = {"rank": rank, "history": [torch.full([3000], 7.0)] * (3 - rank), "sum": torch.tensor(rank)}
-        before = torch.nn.utils.parameters_to_vector(loose.parameters()).tolist()
-        checkpoints = nw.Checkpoints(tmp_path / disks[rank], {"norm": norm, "loose": loose, "notes": notes})
+        history = [torch.full([3000], 7.0 + rank)] * (3 - rank)
+        notes = {"rank": rank, "history": history, "sum": torch.tensor(rank), "array": np.arange(rank + 1)}
+        total = torch.zeros(5000)
+        checkpoints = nw.Checkpoints(tmp_path / disks[rank], {"norm": norm, "notes": notes, "total": total})
         checkpoints.save(1)
+        total[1] = rank % 2  # where no sample looks
         checkpoints.save(2)
+        notes.clear()
+        total.fill_(9)
         checkpoints.resume()
-        assert (norm.running_mean == 1).all() and notes["rank"] == notes["sum"] == 0
-        assert [tensor.sum() for tensor in notes["history"]] == [21000] * 3
-        return before, torch.nn.utils.parameters_to_vector(loose.parameters()).tolist()
+        assert (norm.running_mean == 1).all() and notes["rank"] == notes["sum"] == notes["array"][-1] == rank
+        assert [tensor.mean() for tensor in notes["history"]] == [7 + rank] * (3 - rank)
+        assert total.sum() == rank % 2
 
-    outcomes = jobs.run(job, 3)
-    assert all(outcome.value[1] == outcomes[0].value[0] for outcome in outcomes)
-    loose, notes = [warning for outcome in outcomes for warning in outcome.warnings]
-    assert "state['loose'] is not the same on all ranks" in loose and "state['notes'] is not the" in notes
+    assert not any(outcome.warnings for outcome in jobs.run(job, 3))
+    if disks == "aaa":
+        assert nw.Checkpoints.read(tmp_path / "a")["notes"]["rank"] == 0
+        state = {"norm": torch.nn.BatchNorm1d(3000), "notes": {}, "total": torch.zeros(5000)}
+        with pytest.raises(nw.NodewiseError, match="'notes' differed between the 3 ranks"):
+            nw.Checkpoints(tmp_path / "a", state).resume()
+        assert nw.Checkpoints(tmp_path / "a", state).resume(drop_per_rank=True) == 2
+        assert state["notes"]["rank"] == 0
 
 
-def test_disks_end_up_alike_when_the_state_differs_where_no_sample_looks(jobs, tmp_path):
+def test_parameters_that_differ_are_refused_unless_they_are_per_rank(jobs, tmp_path):
     def job(rank):
-        weight = torch.zeros(5000)
+        torch.manual_seed(0)
+        teacher = torch.nn.Linear(64, 64).requires_grad_(False)
+        torch.manual_seed(rank)
+        loose = torch.nn.Linear(64, 64)  # never put in DDP
+        error = raised(lambda: nw.Checkpoints(tmp_path, {"loose": loose}).save(1))
+        assert "state['loose'] are not the same on rank 1 as on rank 0" in str(error)
+        before = loose.weight.detach().clone()
+        checkpoints = nw.Checkpoints(tmp_path, {"teacher": teacher}, per_rank={"loose": loose})
+        checkpoints.save(2)
+        loose.reset_parameters()
+        assert checkpoints.resume() == 2 and torch.equal(loose.weight, before)
+        if rank:  # A glitch in one replica is a divergence.
+            teacher.weight.fill_(float("nan"))
+        checkpoints.save(3)
+        assert isinstance(raised(checkpoints.wait), nw.Diverged)
+
+    jobs.run(job, 2)
+    assert steps_in(tmp_path) == [2]
+
+
+def test_separate_disks_refuse_parameters_that_differ_where_no_sample_looks(jobs, tmp_path):
+    def job(rank):
+        weight = torch.zeros(5000, requires_grad=True)
         checkpoints = nw.Checkpoints(tmp_path / "ab"[rank], {"weight": weight})
         checkpoints.save(1)
-        weight[1] = rank + 1
+        weight.data[1] = rank + 1
         checkpoints.save(2)
-        checkpoints.resume()
-        return weight[1].item()
+        return str(raised(checkpoints.wait)), checkpoints.resume()
 
-    outcomes = jobs.run(job, 2)
-    assert [outcome.value for outcome in outcomes] == [1, 1]
-    assert "the state on rank 1 is not what lower ranks have" in outcomes[0].warnings[0]
+    for error, step in jobs.values(job, 2):
+        assert "the state on rank 1 is not the same as on lower ranks" in error and step == 1
 
 
-@pytest.mark.both_devices
 def test_save_returns_before_the_write_and_ranks_go_on_talking(jobs, tmp_path):
     def job(rank):
         go, fsync = threading.Event(), os.fsync

@@ -111,13 +111,20 @@ def test_tensors_in_a_dict_are_tied_only_if_they_were(tmp_path):
     assert fresh["apart"][0] is not fresh["apart"][1]
 
 
-def test_a_modules_state_dict_loads_the_module_and_an_optimizers_is_warned_of(tmp_path, said):
+def test_a_modules_state_dict_loads_the_module_and_an_optimizers_must_be_given_to_it(tmp_path, said):
     saved, fresh = nn.Linear(2, 2), nn.Linear(2, 2)
     carry(tmp_path, {"model": saved.state_dict()}, {"model": fresh.state_dict()})
     assert torch.equal(fresh.weight, saved.weight) and not said()
     nw.Checkpoints(tmp_path, {"adam": trained(saved).state_dict()}).save(2)
-    assert "give the optimizer itself" in said()
     assert nw.Checkpoints.read(tmp_path)["adam"]["state"]
+    optimizer = torch.optim.Adam(fresh.parameters())
+    state = {"adam": optimizer.state_dict()}
+    checkpoints = nw.Checkpoints(tmp_path, state)
+    checkpoints.resume()
+    with pytest.raises(nw.NodewiseError, match="List the optimizer itself"):
+        optimizer.step()
+    optimizer.load_state_dict(state["adam"])
+    optimizer.step()
 
 
 @pytest.mark.parametrize(

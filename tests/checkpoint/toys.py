@@ -90,7 +90,7 @@ def same(a, b):
 
 def steps_in(folder):
     """In the order of saving. Anything else in the folder is an error, but an owner's record and our marks."""
-    marks = ".owner-", ".mirrored-", ".temporary"
+    marks = ".owner-", ".mirrored-", ".temporary", ".diverged"
     names = [name for name in sorted(os.listdir(folder)) if not name.startswith(marks)]
     return [int(name.split("-")[2]) for name in names]
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader
 
 import nodewise as nw
@@ -105,6 +106,8 @@ def test_the_names_of_modules_and_files():
     )
     compiled = torch.compile(nn.Linear(1, 1), backend="eager")
     assert list(dict(compiled.named_children())) == [torch_private.COMPILED_CHILD]
+    recomputed = checkpoint_wrapper(torch.nn.Linear(1, 1))
+    assert list(dict(recomputed.named_children())) == [torch_private.RECOMPUTED_CHILD]
 
 
 def test_a_worker_can_be_hidden(monkeypatch):

@@ -9,7 +9,7 @@ MAP = (
     "cpus_per_task gpus_per_task mem_per_task log_dir engine progress"
 )
 FUNCTIONS = {
-    "Checkpoints": "folder state * per_rank keep best copies keep_every mirror mirror_every",
+    "Checkpoints": "folder state * per_rank keep best copies keep_every mirror mirror_every skip_bad",
     "Executor": "engine",
     "Hosts": "hosts * inside python",
     "Slurm": "* jobs snapshot inside python",

@@ -34,13 +34,15 @@ Step = int | Literal["best"] | None
 class Checkpoints:
     """The checkpoints of a run, in `folder`: a shared one, or one on each node's own disk or in its memory.
 
-    `state` names what is the same on all ranks or sharded across them. Its buffers and plain values are rank
-    0's. `per_rank` names what differs. A value is anything with `state_dict` and `load_state_dict`, a prepared
+    `state` names what is the same on all ranks or sharded across them. Its buffers are rank 0's.
+    `per_rank` names parameters that differ. A value is anything with `state_dict` and `load_state_dict`, a prepared
     loader, a tensor, a generator, or a dict of plain data. Each rank's global generators are saved too.
 
     The last `keep` steps saved are kept, the multiples of `keep_every`, and with `best=("val_loss", "min")` the
     best. On separate disks, sharded and per-rank parts go to `copies` of them. A `mirror` is a shared folder or
     a URL that gets a copy at most every `mirror_every` seconds. Making one installs `should_stop`'s handlers.
+
+    A step that makes the run diverge twice stops it, or is left out, up to `skip_bad` times in a run.
     """
 
     __module__ = "nodewise"
@@ -57,6 +59,7 @@ class Checkpoints:
         keep_every: int | None = None,
         mirror: Location | None = None,
         mirror_every: float = 600,
+        skip_bad: int = 0,
     ) -> None:
         path = arguments.folder(folder)
         self._state = state
@@ -68,7 +71,7 @@ class Checkpoints:
         copies = whole_number(copies, "copies", 1)
         mirror_every = seconds(mirror_every, "mirror_every", endless=True)
         self._folder = RunFolder(path, rules, copies, arguments.mirror(mirror, path), mirror_every)
-        self._saver = Saver(self._folder, self._state, self._per_rank)
+        self._saver = Saver(self._folder, self._state, self._per_rank, whole_number(skip_bad, "skip_bad", 0))
         signals.hold_for(background.settle)
         before_requeue(background.wait_for_all)
         before_requeue(marker.flush)
@@ -116,10 +119,10 @@ class Checkpoints:
         ranks = _ranks("resume")
         with progress.saving:
             wanted = self._agree(ranks, "resume", lambda: arguments.step(step))
-            start = resuming.resume(
+            start, storage, extras = resuming.resume(
                 ranks, self._folder, wanted, self._state, self._per_rank, drop_per_rank=drop_per_rank
             )
-        self._saver.after_resume(start)
+            self._saver.after_resume(storage, start, extras)
         progress.resumed(start)
         return start
 
@@ -135,7 +138,8 @@ class Checkpoints:
     ) -> list[str]:
         """Start from another run: load the items of `state` that `only` names, or all, and nothing else.
 
-        Every rank must call it. `folder` may be a mirror. With `strict=False`, tensors that are missing, extra or
+        Every rank must call it. `folder` may also be a mirror, a safetensors file, a Hugging Face
+        folder or a torch.distributed.checkpoint folder. With `strict=False`, tensors that are missing, extra or
         of another shape are skipped, and their paths are returned.
         """
         ranks = _ranks("load")
@@ -143,7 +147,6 @@ class Checkpoints:
             wanted, names, strict = self._agree(
                 ranks, "load", lambda: (arguments.step(step), arguments.only(only), bool(strict))
             )
-            names = names or list(self._state)
             return resuming.load(ranks, self._folder, folder, wanted, self._state, names, strict=strict)
 
     @staticmethod

@@ -5,10 +5,11 @@ import math
 import secrets
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._base.arguments import whole_number
-from .._base.errors import NodewiseError
+from .._base.errors import BadValue, Diverged, NodewiseError
 from .._base.text import warn
 from .._collective.session import Session
 from .._lease import owner
@@ -18,15 +19,18 @@ from .._watch import progress
 from . import arguments
 from .loading import restore
 from .protocol import background, belonging
-from .protocol.commit import Committer, SaveRequest
+from .protocol.commit import Committer, SaveRequest, diverged
 from .protocol.recovery import Search
 from .protocol.schedule import Schedule
 from .protocol.storage_groups import StorageGroups
 from .run_folder import RunFolder
-from .saving import advice, snapshot
+from .saving import advice, agreement, snapshot
 from .saving.staging import StagedFile, Staging
-from .state import generators, items
+from .setbacks import Setbacks
+from .state import generators, gradients, items
+from .state.unlisted import Unlisted
 from .storage.disk import Disk
+from .storage.manifest import PLAIN_VERSION, VERSION
 
 
 class _Facts(NamedTuple):
@@ -40,7 +44,8 @@ class _Facts(NamedTuple):
 
 class _Agreement(NamedTuple):
     state: snapshot.Snapshot
-    assignment: Any
+    assignment: agreement.Assignment
+    settled: agreement.Settlement
     facts: _Facts
     ready_at: float  # when this rank began to wait for the others
 
@@ -48,11 +53,16 @@ class _Agreement(NamedTuple):
 class Saver:
     """It holds the script's own dicts, and not copies, since a new object may be put under a name between saves."""
 
-    def __init__(self, folder: RunFolder, state: Mapping[str, Any], per_rank: Mapping[str, Any]) -> None:
+    def __init__(
+        self, folder: RunFolder, state: Mapping[str, Any], per_rank: Mapping[str, Any], skip_bad: int
+    ) -> None:
         self.schedule = Schedule()
         self._folder = folder
         self._state = state
         self._per_rank = per_rank
+        gradients.watch([*state.values(), *per_rank.values()])
+        self._unlisted = Unlisted(state, per_rank)
+        self._setbacks = Setbacks(state, per_rank, skip_bad)
         self._staging = Staging()
         self._memory = snapshot.Memory()
         self._committer: Committer | None = None
@@ -72,7 +82,10 @@ class Saver:
         if not self._committer:
             belonging.refuse_other_users(Disk(self._folder.path), self._folder.mirror_store)
 
-    def after_resume(self, step: int) -> None:
+    def after_resume(self, storage: StorageGroups, step: int, extras: Mapping[str, Any] | None) -> None:
+        """Collective. `extras` is None if nothing was loaded."""
+        self._unlisted.after_resume(extras or {}, is_loaded=extras is not None)
+        self._setbacks.after_resume(storage, step, extras or {}, self._unlisted.scaler())
         self._resumed_at = step
         self.schedule.restart()
         if self._committer:
@@ -80,8 +93,13 @@ class Saver:
 
     def begin(self, ranks: Session, step: object, metrics: object) -> None:
         """Collective."""
-        state, assignment, facts, ready_at = self._agree(ranks, step, metrics)
+        state, assignment, settled, facts, ready_at = self._agree(ranks, step, metrics)
         storage = self._folder.storage(ranks)
+        problem = None
+        if assignment.conflict:  # A glitch on one rank parts the replicas too.
+            problem = state.divergence()
+            if not any(ranks.exchange("Checkpoints.save", bool(problem))):
+                raise BadValue(assignment.conflict)
         committer = self._find_committer(storage, facts.step)
         self.schedule.since += time.monotonic() - ready_at  # Waiting for a late rank is no cost of saving.
         origin = facts.attempt | self._folder.run.origin()
@@ -93,11 +111,15 @@ class Saver:
             facts.metrics,
             generators.capture(),
             snapshot.generators_file,
+            VERSION if assignment.apart else PLAIN_VERSION,
         )
+        if assignment.conflict:
+            self._start(ranks, committer, request, diverged(storage, facts.step, problem) if problem else {})
+            return
         # The other ranks have gone on, so a rank that cannot copy its state must tell them behind training.
         staged: Mapping[str, StagedFile] | Exception
         try:
-            staged = state.copy(self._staging, assignment, ranks.rank, storage.leaders)
+            staged = state.copy(self._staging, assignment, settled, ranks.rank, storage.leaders)
         except Exception as error:
             staged = error
         except BaseException:
@@ -109,13 +131,13 @@ class Saver:
         if storage.is_unshared and not background.STARTS_LATE_THREADS:
             background.settle()  # Serving peers takes new threads, and the script may be about to end.
         if ranks.rank == 0:
-            self._advise(storage, assignment, facts.metrics)
+            self._advise(storage, facts.metrics)
 
     def _agree(self, ranks: Session, step: object, metrics: object) -> _Agreement:
         state: snapshot.Snapshot | None = None
         ready_at = 0.0
 
-        def propose() -> tuple[snapshot.Proposal, _Facts]:
+        def propose() -> tuple[agreement.Proposal, _Facts]:
             nonlocal state, ready_at
             self.get_ready()
             if self._folder.mirror:
@@ -123,14 +145,23 @@ class Saver:
             self.schedule.restart()
             number = whole_number(step, "step", 0)
             facts = _Facts(number, secrets.token_hex(4), owner.attempt(), arguments.metrics(metrics))
-            state = snapshot.Snapshot(self._state, self._per_rank, self._memory)
+            if self._unlisted.is_look_due():
+                self._unlisted.before_save()
+                self._memory.stages.look()
+            extras = self._unlisted.state() | self._setbacks.state()
+            is_scaled = self._unlisted.scaler() is not None
+            state = snapshot.Snapshot(self._state, self._per_rank, self._memory, extras, is_scaled=is_scaled)
             proposal = state.proposal(self._call(number), ranks.world_size)
             ready_at = time.monotonic()
             return proposal, facts
 
         assignment, facts = ranks.together("Checkpoints.save", propose, _assign)
         assert state is not None
-        return _Agreement(state, assignment, facts, ready_at)
+        settled = agreement.Settlement(assignment.chunks, {}, {})
+        if assignment.apart:
+            offer = partial(state.offer, assignment.apart, ranks.rank)
+            settled = ranks.together("Checkpoints.save", offer, agreement.settle)
+        return _Agreement(state, assignment, settled, facts, ready_at)
 
     def _call(self, step: int) -> dict[str, Any]:
         """What must be the same on all ranks, by the words that an error uses."""
@@ -172,12 +203,17 @@ class Saver:
         schedule = self.schedule
         since = schedule.since
         resumed_at = self._resumed_at
+        setbacks = self._setbacks
+        finding = setbacks.at_save(request.step)
 
         def work() -> None:
             try:
                 committer.save(request, staged)
+            except Diverged as error:
+                raise setbacks.after_divergence(committer.storage, request.step, finding, error) from None
             finally:
                 schedule.cost = time.monotonic() - since
+            setbacks.after_commit(committer.storage, request.step)
             progress.saved(request.step)
             # Saving again what was resumed must not earn another requeue.
             first_step = committer.began_at if resumed_at is None else resumed_at
@@ -188,20 +224,19 @@ class Saver:
         self._save = background.BackgroundSave(ranks, work)
         self._save.start()
 
-    def _advise(self, storage: StorageGroups, assignment: Any, metrics: dict[str, float]) -> None:
+    def _advise(self, storage: StorageGroups, metrics: dict[str, float]) -> None:
         folder = self._folder
         is_perishable = storage.is_unshared or storage.in_memory
         at_risk = None
         if is_perishable and not folder.mirror and current.own_job():
             at_risk = folder.path
-        named = [*self._state.items(), *self._per_rank.items()]
-        for message in advice.for_save(named, assignment, folder.rules, metrics, at_risk):
+        for message in advice.for_save(folder.rules, metrics, at_risk):
             if message not in self._said:
                 self._said.add(message)
                 warn(message)
 
 
-def _assign(proposed: list[tuple[snapshot.Proposal, _Facts]]) -> list[tuple[Any, _Facts]]:
+def _assign(proposed: list[tuple[agreement.Proposal, _Facts]]) -> list[tuple[agreement.Assignment, _Facts]]:
     proposals = [proposal for proposal, _ in proposed]
     _, facts = proposed[0]
-    return [(assignment, facts) for assignment in snapshot.assign(proposals)]
+    return [(assignment, facts) for assignment in agreement.assign(proposals)]

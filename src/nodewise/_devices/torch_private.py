@@ -21,6 +21,8 @@ SLOW_IMPORTS = "torch._dynamo", "torch.distributed.tensor"
 COLLECTIVES_FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
 # The child under which torch.compile holds a module.
 COMPILED_CHILD = "_orig_mod"
+# The child under which activation checkpointing holds a module.
+RECOMPUTED_CHILD = "_checkpoint_wrapped_module"
 
 
 def _torch() -> Any:
@@ -294,6 +296,38 @@ def layer_versions(state: object) -> Any:
 
 def set_layer_versions(state: Any, versions: Any) -> None:
     state._metadata = versions
+
+
+# Gradients
+
+_WRITES = Feature(
+    "torch",
+    "a save includes gradients that a step has used, and is larger",
+    lambda: _torch().empty(0)._version == 0,
+)
+
+
+def writes_to(tensor: Any) -> int | None:
+    """How often it has been changed in place, if torch tells."""
+    return int(tensor._version) if _WRITES.is_on() and not tensor.is_inference() else None
+
+
+def holds_unreduced_gradients(model: Any) -> bool:
+    """Whether FSDP2 keeps gradients back, as after set_requires_gradient_sync(False). They are in no `grad`."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules() if fsdp else ():
+        if fsdp and isinstance(module, fsdp.FSDPModule):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            held_back = (group for group in groups if group and not group.reduce_grads)
+            for parameter in (parameter for group in held_back for parameter in group.fsdp_params):
+                whole = getattr(parameter, "_unsharded_param", None)
+                if (
+                    parameter.unsharded_accumulated_grad is not None
+                    or getattr(whole, "grad", None) is not None
+                ):
+                    return True
+    return False
 
 
 # Tensors. Nothing can stand in for these, so a tensor that needs a missing one is refused.

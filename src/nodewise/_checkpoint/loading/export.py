@@ -1,5 +1,6 @@
 """`nodewise export`: one item as one safetensors file, a few rows at a time."""
 
+import contextlib
 import math
 import os
 import secrets
@@ -43,19 +44,26 @@ def export(store: Store, out: Path, item: str, step: int | str | None) -> Export
     _check_target(out)
     partial_file = out.with_name(f".{secrets.token_hex(4)}.partial")
     try:
-        result = one_process.with_whole(store, step, partial(_write, partial_file, item))
-        sync(partial_file)
-        os.replace(partial_file, out)
+        with refusing_os_errors(out):
+            result = one_process.with_whole(store, step, partial(_write, partial_file, item))
+            sync(partial_file)
+            os.replace(partial_file, out)
+    finally:
+        if os.path.lexists(partial_file):
+            partial_file.unlink()
+    return result
+
+
+@contextlib.contextmanager
+def refusing_os_errors(out: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if type(error).__module__.startswith("nodewise"):
             raise
         raise BadValue(
             printable(f"Cannot export to {out}: {error.strerror} ({error.filename or out}).")
         ) from None
-    finally:
-        if os.path.lexists(partial_file):
-            partial_file.unlink()
-    return result
 
 
 def _check_target(out: Path) -> None:
@@ -95,7 +103,7 @@ def _write(path: Path, item: str, files: OpenCheckpoint) -> Exported:
             file.write(tensor_file.header(kinds))
             for tensor in found:
                 stored.check(tensor.reference, shards.whole(tensor.shape))
-                for box in _blocks(tensor.shape, tensor.dtype.itemsize):
+                for box in blocks(tensor.shape, tensor.dtype.itemsize):
                     block = torch.empty(box.shape, dtype=tensor.dtype, device="cpu")
                     stored.read_box(tensor.reference, box, block)
                     file.write(tensor_file.bytes_of(block))
@@ -129,7 +137,7 @@ def _children(node: Node) -> Iterable[Any] | None:
     return None
 
 
-def _blocks(shape: list[int], itemsize: int) -> Iterator[Box]:
+def blocks(shape: list[int], itemsize: int) -> Iterator[Box]:
     if not shape:
         yield shards.whole(shape)
         return

@@ -4,15 +4,41 @@ A fresh state may have one object or one piece of memory where the saved state h
 it, and the other is replaced.
 """
 
+import bisect
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..._base.debug import swallow
 from ..state import objects, shards, tensors, ties
+
+
+class _Written:
+    """The arrays that have their saved values. Views of one buffer may overlap without beginning at one address."""
+
+    def __init__(self) -> None:
+        self._arrays: list[tuple[int, Any, Any]] = []  # by address, each with its user
+        self._longest = 0
+
+    def claim(self, array: Any, user: object) -> bool:
+        """False if it overlaps what another user has."""
+        reaches = [stride * (size - 1) for stride, size in zip(array.strides, array.shape, strict=True)]
+        start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+        end = start + sum(map(abs, reaches)) + array.itemsize
+        first = bisect.bisect(self._arrays, start - self._longest, key=itemgetter(0))
+        last = bisect.bisect_left(self._arrays, end, key=itemgetter(0))
+        if any(
+            owner != user and np.shares_memory(array, other) for _, other, owner in self._arrays[first:last]
+        ):
+            return False
+        bisect.insort(self._arrays, (start, array, user), key=itemgetter(0))
+        self._longest = max(self._longest, end - start)
+        return True
 
 
 class InPlace:
@@ -26,6 +52,11 @@ class InPlace:
         self._taken: dict[int, tuple[Any, Any]] = {}  # by `id`, live containers and their saved ones
         self._results: dict[int, tuple[Any, Any]] = {}  # by `id`, saved values and what they became
         self._knows_ties = True
+        self._written = _Written()
+        for part in ties.parts(list(fixed.values())):
+            array = _as_array(part)
+            if array is not None:
+                self._written.claim(array, None)
 
     def restore_item(self, live: Any, saved: Any, *, knows_ties: bool) -> None:
         """The oldest checkpoints do not say what was tied, and `knows_ties` is false for them."""
@@ -106,6 +137,9 @@ class InPlace:
         user = label or id(saved)
         if self._users.setdefault(memory, user) != user:
             return False
+        array = _as_array(live)
+        if array is not None and not self._written.claim(array, user):
+            return False
         if earlier is saved or earlier.shape != saved.shape:
             return True
         # Two views that were saved with different values cannot both be these very elements.
@@ -146,6 +180,17 @@ class InPlace:
             return self._labels.get(id(saved), "").startswith(ties.VIEW) and bool(np.array_equal(live, saved))
         if address and self._filled.setdefault(address, saved) is not saved:
             return bool(np.array_equal(live, saved))  # It is a view of what already has its values.
+        if address and not self._written.claim(live, id(saved)):
+            return bool(np.array_equal(live, saved))
         if live.flags.writeable:
             np.copyto(live, saved)
         return bool(live.flags.writeable)
+
+
+def _as_array(value: Any) -> Any:
+    """A tensor whose memory NumPy shares, as an array. Such memory cannot be resized."""
+    if type(value) in (torch.Tensor, torch.nn.Parameter) and tensors.is_dense(value) and value.is_cpu:
+        with swallow(TypeError, RuntimeError):  # NumPy lacks its type.
+            if value.numel() and not value.untyped_storage().resizable():
+                return value.detach().numpy()
+    return None

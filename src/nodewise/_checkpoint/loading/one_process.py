@@ -15,6 +15,7 @@ from ..storage.disk import Disk
 from ..storage.manifest import Damaged, Manifest, Name
 from ..storage.opened import OpenCheckpoint
 from ..storage.store import Store
+from . import variants
 from .reader import CheckpointReader
 
 T = TypeVar("T")
@@ -100,7 +101,8 @@ def stored_values(
             f"The checkpoint {stored.home} has no item {unknown[0]!r}. Give some of {list(manifest.state)}."
         )
     with parsing(stored.path):
-        return {name: stored.document["items"][name]["value"] for name in only or manifest.state}
+        entries = stored.document["items"]
+        return {name: variants.joined(name, entries[name])["value"] for name in only or manifest.state}
 
 
 def plain_state(only: list[str] | None, files: OpenCheckpoint) -> dict[str, Any]:

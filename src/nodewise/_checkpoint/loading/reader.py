@@ -1,5 +1,6 @@
 """A checkpoint in one store: its documents, and any chunk of any of its tensors."""
 
+import abc
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -22,7 +23,36 @@ class Chunk(NamedTuple):
     box: Box
 
 
-class CheckpointReader:
+class TensorSource(abc.ABC):
+    """Gives any part of the tensors that an item's entry refers to."""
+
+    home: str  # for messages
+    path: str
+
+    @abc.abstractmethod
+    def chunks(self, reference: Node, box: Box) -> list[Chunk]:
+        """The stored chunks of this part of a tensor, which other nodes may have to bring."""
+
+    @abc.abstractmethod
+    def check(self, reference: Node, box: Box) -> None:
+        """Raise now if `fill` would find that the files do not hold what the reference says."""
+
+    @abc.abstractmethod
+    def read_box(self, reference: Node, box: Box, target: torch.Tensor) -> None: ...
+
+    def fill(self, reference: Node, tensor: torch.Tensor) -> torch.Tensor:
+        """Read this rank's part of a tensor into one of the stored shape."""
+        self.read_box(reference, shards.box_of(tensor), shards.local(tensor))
+        return tensor
+
+    def whole(self, reference: Node, device: torch.device | str = "cpu") -> torch.Tensor:
+        # A damaged file may claim any size, so nothing is allocated before the check.
+        self.check(reference, shards.whole(reference["shape"]))
+        dtype = dtype_named(reference["dtype"])
+        return self.fill(reference, torch.empty(reference["shape"], dtype=dtype, device=device))
+
+
+class CheckpointReader(TensorSource):
     """The state that the document in the file `first` describes. Use it under `parsing(self.path)`."""
 
     def __init__(self, files: OpenCheckpoint, first: str = MAIN) -> None:
@@ -46,7 +76,6 @@ class CheckpointReader:
         return self._headers[file]
 
     def chunks(self, reference: Node, box: Box) -> list[Chunk]:
-        """The stored chunks that make up this part of a tensor."""
         key = reference["key"]
         number = self.document["sharded"].get(key)
         if number is None:
@@ -66,14 +95,8 @@ class CheckpointReader:
         return Chunk(file, Box(tuple(offset), tuple(shape)))
 
     def check(self, reference: Node, box: Box) -> None:
-        """Raise now if `fill` would find that the files do not hold what the reference says."""
         for file, stored in self.chunks(reference, box):
             self._open(file).span(reference["key"], dtype_named(reference["dtype"]), stored.shape)
-
-    def fill(self, reference: Node, tensor: torch.Tensor) -> torch.Tensor:
-        """Read this rank's part of a tensor into one of the stored shape."""
-        self.read_box(reference, shards.box_of(tensor), shards.local(tensor))
-        return tensor
 
     def read_box(self, reference: Node, box: Box, target: torch.Tensor) -> None:
         """Of each stored chunk, it reads only the rows that the box meets."""
@@ -95,12 +118,6 @@ class CheckpointReader:
                 file.read_into(start, chunk, dtype)
                 target[both.within(box)].copy_(chunk[both.within(rows)])
 
-    def whole(self, reference: Node, device: torch.device | str = "cpu") -> torch.Tensor:
-        # A damaged file may claim any size, so nothing is allocated before the check.
-        self.check(reference, shards.whole(reference["shape"]))
-        dtype = dtype_named(reference["dtype"])
-        return self.fill(reference, torch.empty(reference["shape"], dtype=dtype, device=device))
-
 
 class Placer:
     """Decides where a loaded tensor goes, given the live value in its place, if there is one."""
@@ -115,7 +132,7 @@ class Placer:
         sharded = self._empty_shard(reference, like)
         return shards.whole(reference["shape"]) if sharded is None else shards.box_of(sharded)
 
-    def load(self, stored: CheckpointReader, reference: Node, like: Any) -> torch.Tensor:
+    def load(self, stored: TensorSource, reference: Node, like: Any) -> torch.Tensor:
         sharded = self._empty_shard(reference, like)
         if sharded is not None:
             return stored.fill(reference, sharded)

@@ -8,23 +8,30 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..._base.errors import BadValue
-from ..._base.text import warn
+from ..._base.text import printable, warn
+from ..._collective.session import Session
 from ..protocol import plan
 from ..protocol.recovery import Assembly
-from ..state import codec, finite, generators, misfits, optimizers, shards, tensors, ties
+from ..state import codec, finite, generators, gradients, misfits, optimizers, shards, tensors, ties
 from ..state.codec import Kept, Node
-from ..state.items import StateItem, is_merged, parameter_names
+from ..state.items import EXTRAS, GRADIENTS, StateItem, is_merged, parameter_names
 from ..state.misfits import name_difference
 from ..state.tensor_file import dtype_named, parsing
 from ..storage.manifest import GENERATORS, data_file
-from . import moments
+from . import moments, variants
+from .foreign import ForeignReader
 from .in_place import InPlace
-from .reader import CheckpointReader, Placer
+from .reader import CheckpointReader, Placer, TensorSource
+
+_Entries = Callable[
+    [StateItem, Mapping[int, str]], Node
+]  # gives an item's entry, given the parameters' names
 
 
 class _Load:
@@ -33,29 +40,29 @@ class _Load:
     def __init__(
         self,
         live: StateItem,
-        stored: CheckpointReader,
+        stored: TensorSource,
+        entry: Node,
         argument: str,
         names: Mapping[int, str],
         *,
         casts: bool = False,
         skipped: list[str] | None = None,
+        template: Any = None,
     ) -> None:
         self.live = live
         self.stored = stored
         self.label = f"{argument}[{live.name!r}]"
         self.value: Any = None  # what `read` has decoded
-        self.is_regrouped = False
         self.reused: dict[str, tuple[Node, torch.Tensor]] = {}  # an optimizer's, which are filled last
         self._casts = casts
         with parsing(stored.path):
-            entry = stored.document["items"][live.name]
             if live.is_optimizer and "parameters" in entry:
                 entry = self._for_optimizer(entry, names, skipped)
             elif skipped is not None:
                 entry = self._without_misfits(entry, skipped)
             self._refuse(live.misfit(entry, casts=casts))
             self._node = entry["value"]
-            self._template = live.template()
+            self._template = template or live.template()
             self.ties = entry.get("ties")
             # The pairs that are read straight into live tensors, or None if the item must be decoded and given.
             self.direct = live.direct_targets(self._node)
@@ -69,9 +76,8 @@ class _Load:
 
     def _for_optimizer(self, entry: Node, names: Mapping[int, str], skipped: list[str] | None) -> Node:
         match = optimizers.Match(self.live.item, self.live.state, names, entry)
-        self.is_regrouped = match.is_regrouped()
         if skipped is None:
-            self._refuse(match.misfit())
+            self._refuse(match.misfit() or match.changed_options())
             return match.renumbered(None)
         labels: list[str] = []
         entry = match.renumbered(labels)
@@ -149,8 +155,8 @@ def divergence(assembly: Assembly) -> str | None:
 
 def resume(
     assembly: Assembly, state: Mapping[str, Any], per_rank: Mapping[str, Any], *, drop_per_rank: bool
-) -> None:
-    """Collective."""
+) -> dict[str, Any]:
+    """Collective. Returns the extras that the save added."""
     storage = assembly.storage
     manifest = assembly.manifest
     same_size = manifest.world_size == storage.session.world_size
@@ -160,19 +166,45 @@ def resume(
     state = {**state, **{name: item for name, item in per_rank.items() if name in moved}}
     per_rank = {name: item for name, item in per_rank.items() if name not in moved}
 
-    def match() -> list[_Load]:
+    call = "Checkpoints.resume"
+    live: list[StateItem] = []
+    own: list[StateItem] = []
+    added: dict[str, dict[str, Any]] = {GRADIENTS: {}, EXTRAS: {}}
+    parameters: dict[str, torch.Tensor] = {}
+
+    def look() -> None:
         _check_names(assembly, state, per_rank, drop_per_rank)
-        live = [StateItem(name, item) for name, item in state.items()]
-        own = [StateItem(name, item) for name, item in per_rank.items()]
+        live.extend(StateItem(name, item) for name, item in state.items())
+        own.extend(StateItem(name, item) for name, item in per_rank.items())
+
+    def match() -> list[_Load]:
         stored = CheckpointReader(assembly.files)
         names = parameter_names([*live, *own])
-        loads = [_Load(each, stored, "state", names) for each in live]
+        rank = storage.rank if same_size else None
+        chooser = variants.Chooser(rank, names, elsewhere, may_drop=drop_per_rank, is_resume=True)
+        parameters.update(gradients.parameters_of([*live, *own], names))
+        with parsing(stored.path):
+            entries = stored.document["items"]
+            loads = [
+                _Load(each, stored, chooser.entry(each, entries[each.name]), "state", names) for each in live
+            ]
+            for each in (StateItem(name, item) for name, item in added.items() if name in entries):
+                entry = chooser.entry(each, entries[each.name])
+                template = parameters if each.name == GRADIENTS else None
+                loads.append(_Load(each, stored, entry, "state", names, template=template))
         if same_size and own:
             stored = CheckpointReader(assembly.files, data_file("rank", storage.rank))
-            loads += [_Load(each, stored, "per_rank", names) for each in own]
+            with parsing(stored.path):
+                entries = stored.document["items"]
+                loads += [_Load(each, stored, entries[each.name], "per_rank", names) for each in own]
         return loads
 
-    _restore(assembly, "Checkpoints.resume", match, with_generators=same_size)
+    storage.session.together(call, look)
+    elsewhere = variants.held_elsewhere(storage.session, call, live)
+    last = partial(_restore_generators, assembly) if same_size else None
+    _restore(storage.session, call, match, assembly.bring, last)
+    for label in added[GRADIENTS].keys() & parameters.keys():
+        parameters[label].grad = added[GRADIENTS][label]
     if not same_size:
         generators.reseed(manifest.name.step, storage.rank)
         if storage.rank == 0:
@@ -181,6 +213,7 @@ def resume(
                 f"Step {manifest.name.step} was saved with a world size of {manifest.world_size}, and now it is "
                 f"{storage.session.world_size}. The random generators are reseeded{dropped}."
             )
+    return added[EXTRAS]
 
 
 def warm_start(assembly: Assembly, state: Mapping[str, Any], only: list[str], *, strict: bool) -> list[str]:
@@ -191,31 +224,89 @@ def warm_start(assembly: Assembly, state: Mapping[str, Any], only: list[str], *,
             f"The checkpoint {assembly.files} has no item {skipped[0]!r}. Nothing was loaded. Name some of "
             f"{list(assembly.manifest.state)} in only."
         )
+    ranks = assembly.storage.session
+    rank = ranks.rank if assembly.manifest.world_size == ranks.world_size else None
+
+    def open_source() -> tuple[TensorSource, _Entries]:
+        stored = CheckpointReader(assembly.files)
+        return stored, lambda live, _: stored.document["items"][live.name]
+
     wanted = [name for name in only if name not in skipped]
+    return skipped + _load(ranks, open_source, assembly.bring, state, wanted, rank, strict=strict)
+
+
+def from_other_tool(
+    ranks: Session, source: Path, state: Mapping[str, Any], only: list[str] | None, *, strict: bool
+) -> list[str]:
+    """Collective. A source that names no item holds one model's weights, and only that model is loaded."""
+    opened: list[ForeignReader] = []
+    ranks.together("Checkpoints.load", lambda: opened.append(ForeignReader(source)))
+    (stored,) = opened
+    asked = only or list(state)
+    absent = [name for name in asked if not stored.has(name)]
+    models = [name for name in absent if isinstance(state[name], torch.nn.Module)]
+    if absent == asked and not only and len(models) == 1:
+        asked = models
+        absent = []
+    elif len(models) == 1:
+        absent.remove(models[0])
+    if absent and (strict or absent == asked):
+        raise BadValue(
+            printable(f"{source} has no item {absent[0]!r}. Nothing was loaded. Name what it has in only.")
+        )
+    wanted = [name for name in asked if name not in absent]
+    return absent + _load(ranks, lambda: (stored, stored.entry), None, state, wanted, None, strict=strict)
+
+
+def _load(
+    ranks: Session,
+    open_source: Callable[[], tuple[TensorSource, _Entries]],
+    bring: Callable[[set[str]], None] | None,
+    state: Mapping[str, Any],
+    wanted: list[str],
+    rank: int | None,
+    *,
+    strict: bool,
+) -> list[str]:
+    """`rank` is None unless the source was saved by as many ranks."""
+    call = "Checkpoints.load"
+    skipped: list[str] = []
+    # Modules that are not loaded still give an optimizer's parameters their names.
+    needed = [name for name, item in state.items() if name in wanted or isinstance(item, torch.nn.Module)]
+    live: dict[str, StateItem] = {}
 
     def match() -> list[_Load]:
-        # Modules that are not loaded still give an optimizer's parameters their names.
-        needed = (name for name, item in state.items() if name in wanted or isinstance(item, torch.nn.Module))
-        live = {name: StateItem(name, state[name]) for name in needed}
-        stored = CheckpointReader(assembly.files)
+        stored, entry_of = open_source()
         names = parameter_names(live.values())
-        listed = None if strict else skipped
-        return [_Load(live[name], stored, "state", names, casts=True, skipped=listed) for name in wanted]
+        chooser = variants.Chooser(rank, names, elsewhere, may_drop=True, is_resume=False)
+        loads = []
+        for name in wanted:
+            with parsing(stored.path):
+                entry = chooser.entry(live[name], entry_of(live[name], names))
+            listed = None if strict else skipped
+            loads.append(_Load(live[name], stored, entry, "state", names, casts=True, skipped=listed))
+        return loads
 
+    ranks.together(call, lambda: live.update({name: StateItem(name, state[name]) for name in needed}))
+    elsewhere = variants.held_elsewhere(ranks, call, list(live.values()))
     before = generators.capture()
-    _restore(assembly, "Checkpoints.load", match, with_generators=False)
+    _restore(ranks, call, match, bring, None)
     generators.restore(before)  # A load_state_dict() may have drawn from them.
     return skipped
 
 
 def _restore(
-    assembly: Assembly, call: str, match: Callable[[], list[_Load]], *, with_generators: bool
+    ranks: Session,
+    call: str,
+    match: Callable[[], list[_Load]],
+    bring: Callable[[set[str]], None] | None,
+    restore_generators: Callable[[], None] | None,
 ) -> None:
     loads: list[_Load] = []
     needed: set[str] = set()
     first: dict[str, Any] = {}  # `ties.relink` fills these two.
     labels: dict[int, str] = {}
-    together = partial(assembly.storage.session.together, call)
+    together = partial(ranks.together, call)
 
     def each(action: Callable[[_Load], object]) -> None:
         together(lambda: [action(load) for load in loads])
@@ -224,22 +315,17 @@ def _restore(
         together(lambda: loads.extend(_with_reused_moments(match())))
         placer = Placer(like for load in loads for _, like in load.tensors)
         each(lambda load: needed.update(load.files(placer)))
-        assembly.bring(needed)
+        if bring:
+            bring(needed)
         each(lambda load: load.read(placer, first, labels))
         with contextlib.ExitStack() as undo:
             undo.callback(generators.restore, generators.capture())
             each(lambda load: load.offer(undo))
             together(lambda: _refuse_clashes(loads))
             # They come last among what may fail, since a load_state_dict() may draw from them.
-            together(lambda: _restore_generators(assembly) if with_generators else None)
+            together(lambda: restore_generators() if restore_generators else None)
             undo.pop_all()
         together(lambda: _finish(loads, labels))
-    for load in loads:
-        if load.is_regrouped and assembly.storage.rank == 0:
-            warn(
-                f"{load.label} has its parameters in other groups than were saved. Each parameter has its own state. "
-                "Check each group's learning rate, and any schedule's."
-            )
 
 
 @contextlib.contextmanager
@@ -283,7 +369,7 @@ def _refuse_clashes(loads: list[_Load]) -> None:
                 raise _does_not_fit(load.stored.home, load.label, misfit)
 
 
-def _read_like(stored: CheckpointReader, node: Node, like: torch.Tensor) -> torch.Tensor:
+def _read_like(stored: TensorSource, node: Node, like: torch.Tensor) -> torch.Tensor:
     """This rank's part, on the CPU."""
     box = shards.box_of(like)
     values = torch.empty(box.shape, dtype=dtype_named(node["dtype"]), device="cpu")

@@ -8,12 +8,16 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
+from ..._base.debug import swallow
 from ..._base.errors import RankLost
 from ..._base.exit_hooks import before_shutdown, on_failure, per_process
 from ..._base.text import warn
 from ..._collective.session import Session
+
+T = TypeVar("T")
 
 CHANNEL = "checkpoint"
 # Python 3.12.0 to 3.12.2 start no thread once the script has ended, and a script may end right after `save`.
@@ -83,6 +87,30 @@ class BackgroundSave:
                 self._session.check()  # raising it in this thread tells the watchdog that the script knows
             if self._error:
                 raise self._error
+
+
+@contextlib.contextmanager
+def beside(action: Callable[[], T]) -> Iterator[list[T]]:
+    """Runs `action` in a thread during the block. Afterwards the list holds its result.
+
+    A thread pool would not do, because it takes no work once the script has ended.
+    """
+    results: list[T] = []
+
+    def run() -> None:
+        with swallow(Exception):  # It is run again below, where its error has a caller.
+            results.append(action())
+
+    thread = threading.Thread(target=run, name="nodewise-check")
+    with swallow(RuntimeError):
+        thread.start()
+    try:
+        yield results
+    finally:
+        if thread.ident:
+            thread.join()
+    if not results:
+        results.append(action())
 
 
 def settle() -> None:

@@ -1,4 +1,4 @@
-"""The save protocol, which runs behind training: check, write, copy to peers, commit, prune.
+"""The save protocol, which runs behind training: write and check, copy to peers, commit, prune.
 
 Every rank ends a step before any begins the next. So when the first manifest appears, every copy of every
 file is synced, and when the first old file goes, the new manifest is on every disk. Rank 0 makes the decisions.
@@ -12,17 +12,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from ..._base.debug import swallow
-from ..._base.errors import Diverged, NodewiseError, OutOfStep, RankLost
+from ..._base.errors import BadValue, Diverged, NodewiseError, OutOfStep, RankLost
 from ..._base.files import await_visible
 from ..._base.text import warn
 from ..._collective.protocol.rounds import to_all, to_root
 from ..storage import catalog, disk, mounts
 from ..storage.catalog import Catalog, Found, Lineage, Rules
 from ..storage.lease import InUse, StoreLease, lease_on
-from ..storage.manifest import GENERATORS, MANIFEST, FileEntry, Manifest, Name
-from . import marker, peer_copy, plan
+from ..storage.manifest import GENERATORS, MANIFEST, PLAIN_VERSION, FileEntry, Manifest, Name
+from . import background, marker, peer_copy, plan
 from .mirror import Mirror
 from .storage_groups import StorageGroups
+
+_WORTH_A_THREAD = 8 << 20  # bytes
 
 
 class Content(Protocol):
@@ -48,6 +50,7 @@ class SaveRequest:
     metrics: dict[str, float]
     generators: dict[str, Any]  # this rank's
     pack_generators: Callable[[list[Any]], Content]  # makes one file of all ranks'
+    version: int = PLAIN_VERSION
 
 
 class Committer:
@@ -106,27 +109,29 @@ class Committer:
 
     def save(self, request: SaveRequest, staged: Mapping[str, Content] | Exception) -> None:
         """`staged` is an exception on a rank that could not copy its state, which then fails the save for all."""
+        try:
+            self._save(request, staged)
+        except Diverged:
+            # This may end the job, and its last good save may be only in the nodes' memory.
+            if self._mirror:
+                with swallow(NodewiseError):  # The mirror's own thread says what is wrong.
+                    self._mirror.flush()
+            raise
+
+    def _save(self, request: SaveRequest, staged: Mapping[str, Content] | Exception) -> None:
         storage = self.storage
         doing = f"save step {request.step}"
 
         def look() -> tuple[str, bool]:
             if isinstance(staged, Exception):
                 raise staged
-            self._refuse_diverged(request.step, staged)
             self._hold()
             listing = self._listing
             self._listing = None
             return request.token, storage.is_leader and listing != set(storage.disk.names())
 
-        try:
-            with self._giving_way():
-                looks = storage.step(doing, look, to_all(set))
-        except Diverged:
-            # This will end the job, and its last good save may be only in the nodes' memory.
-            if self._mirror:
-                with swallow(NodewiseError):  # The mirror's own thread says what is wrong.
-                    self._mirror.flush()
-            raise
+        with self._giving_way():
+            looks = storage.step(doing, look, to_all(set))
         if any(token != request.token for token, _ in looks):
             raise OutOfStep(
                 f"Cannot {doing}: an interrupt made a rank miss a save. Run the job again to resume."
@@ -152,17 +157,22 @@ class Committer:
         if storage.is_leader and all(found.condition != "unreadable" for found in self._catalog.values()):
             self._listing = set(storage.disk.names())
 
-    def _refuse_diverged(self, step: int, staged: Mapping[str, Content]) -> None:
-        """What is never written can neither be resumed nor push a good checkpoint out, whoever reads the folder."""
-        storage = self.storage
-        for content in staged.values():
-            if problem := content.divergence():
-                raise Diverged(
-                    f"The run has diverged: at step {step}, {problem} on rank {storage.rank} ({storage.host}). "
-                    f"That step is not saved, and the checkpoints in {storage.folder} are as they were. Look for a "
-                    "bad batch or too high a learning rate, and resume. If the value is meant, as in a mask, keep "
-                    "it in a buffer."
-                )
+    @contextlib.contextmanager
+    def _checking(self, step: int, staged: Mapping[str, Content]) -> Iterator[None]:
+        """Looks at the copy while the block writes it. What is never committed pushes no good checkpoint out."""
+
+        def first_problem() -> str | None:
+            return next(filter(None, (content.divergence() for content in staged.values())), None)
+
+        if sum(content.size() for content in staged.values()) < _WORTH_A_THREAD:
+            problem = first_problem()
+            yield
+        else:
+            with background.beside(first_problem) as found:
+                yield
+            problem = found[0]
+        if problem:
+            raise diverged(self.storage, step, problem)
 
     def _prepare(
         self, doing: str, request: SaveRequest, staged: Mapping[str, Content], is_changed: bool
@@ -222,10 +232,13 @@ class Committer:
 
         def write() -> dict[str, FileEntry]:
             storage.disk.begin(name)
-            return {file: disk.write(home / file, storage.until_lost(files[file].chunks())) for file in files}
+            with self._checking(request.step, files):
+                return {
+                    file: disk.write(home / file, storage.until_lost(files[file].chunks())) for file in files
+                }
 
         written = storage.step(doing, write)
-        _report_differences(storage, written, request.step)
+        _refuse_differences(written, request.step)
         held = peer_copy.spread(storage, name, written, [()] * len(written), self._copies)
         # A job that took this one for dead would have taken our files for leftovers.
         storage.step(doing, lambda: all(os.stat(home / file) for file in held[storage.rank]))
@@ -245,6 +258,7 @@ class Committer:
             files=plan.originals(held),
             keep_every=self._rules.keep_every,
             origin=request.origin,
+            version=request.version,
         )
 
     def _record(self, name: Name, manifest: Manifest | None) -> set[Name]:
@@ -275,14 +289,18 @@ class Committer:
             )
 
 
-def _report_differences(storage: StorageGroups, written: peer_copy.Held, step: int) -> None:
-    if storage.rank != 0:
-        return
+def diverged(storage: StorageGroups, step: int, problem: str) -> Diverged:
+    return Diverged(
+        f"The run has diverged: at step {step}, {problem} on rank {storage.rank} ({storage.host})."
+    )
+
+
+def _refuse_differences(written: peer_copy.Held, step: int) -> None:
+    """Separate disks each get the replicated tensors from their own ranks, which compares all their bytes."""
     entries = plan.originals(written)
     for rank, files in enumerate(written):
         if any(entries[file] != entry for file, entry in files.items()):
-            warn(
-                f"At step {step}, the state on rank {rank} is not what lower ranks have, and theirs is saved. "
-                "Name what differs between ranks in per_rank."
+            raise BadValue(
+                f"At step {step}, the state on rank {rank} is not the same as on lower ranks, so nothing is saved. "
+                "Train the model that nw.prepare returns, and name what is meant to differ in per_rank."
             )
-            return

@@ -17,7 +17,17 @@ from ..storage import catalog, scratch
 from ..storage.catalog import Catalog
 from ..storage.disk import Disk
 from ..storage.lease import lease_on
-from ..storage.manifest import Damaged, FileEntry, Manifest, Name, data_file, is_per_rank, is_replicated
+from ..storage.manifest import (
+    DATA_FILE,
+    Damaged,
+    FileEntry,
+    Manifest,
+    Name,
+    data_file,
+    is_per_rank,
+    is_replicated,
+    writer_of,
+)
 from ..storage.opened import OpenCheckpoint
 from ..storage.remote import Unreachable
 from ..storage.store import Store
@@ -299,6 +309,13 @@ def _share_out(leaders: list[int], seen: list[tuple[bool, list[str]]]) -> list[t
     for ranks in plan.groups(leaders).values():
         # Sorted, files of one kind and so of like size are neighbours, and go to different ranks.
         files = sorted({file for rank in ranks for file in seen[rank][1]})
+        # A rank checks what it wrote, since that is what it will read.
+        writers = {file: writer_of(file) for file in files if DATA_FILE.fullmatch(file)}
+        members = set(ranks)
+        rest = [file for file, writer in writers.items() if writer not in members]
         for number, rank in enumerate(ranks):
-            shares[rank] = files[number :: len(ranks)]
+            shares[rank] = rest[number :: len(ranks)]
+        for file, writer in writers.items():
+            if writer is not None and writer in members:
+                shares[writer].append(file)
     return [(reader, share) for share in shares]

@@ -1,33 +1,12 @@
 """Warnings about a save that works, but may not do what the user means."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from ..state import items
 from ..storage.catalog import Rules
-from .snapshot import Assignment
 
 
-def for_save(
-    named: Iterable[tuple[str, Any]],
-    assignment: Assignment,
-    rules: Rules,
-    metrics: Mapping[str, float],
-    perishable: Path | None,
-) -> Iterator[str]:
-    for name in assignment.unequal:
-        yield (
-            f"state[{name!r}] is not the same on all ranks, and rank 0's is saved. Name what differs in per_rank, "
-            "or give a loader to nw.prepare, with split=False if it already gives each rank its own share. A "
-            "model's weights stay the same only if their gradients are averaged."
-        )
-    for name, item in named:
-        if items.is_optimizers_state(item):
-            yield (
-                f"{name!r} looks like an optimizer's state_dict(), which does not follow the optimizer. Unless you "
-                "renew it for each save and load it after resume, give the optimizer itself."
-            )
+def for_save(rules: Rules, metrics: Mapping[str, float], perishable: Path | None) -> Iterator[str]:
     if perishable:
         yield (
             f"{perishable} is in the nodes' memory or on their own disks. Many sites wipe local disks between "

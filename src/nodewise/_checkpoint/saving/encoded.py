@@ -1,6 +1,6 @@
 """One item as a JSON tree and the tensors that it refers to, and what the ranks compare about it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +9,23 @@ import xxhash
 from ..state import shards
 from ..state.codec import Node, unsavable
 from ..state.items import StateItem
+from ..state.places import Place
 from ..state.tensor_file import STORABLE, dtype_name
-from ..state.tensors import bits, is_dense
+from ..state.tensors import bits, digest, is_dense
 
 _SAMPLED = 64  # elements of each tensor
+_EXTRA_STATE = "_extra_state"  # the key of what a module's get_extra_state() gives
 
 
 class ItemDigests(NamedTuple):
+    names: int  # those of its parameters
+    place: Place
     layout: int  # the tensors' names, types and shapes
-    tensors: int  # the values of those that any rank may write
-    plain: int  # all else but the buffers
-    is_rigid: bool  # whether another layout on another rank means that rank 0's would not do for it
+    weights: int  # the values of the parameters that are whole on each rank
+    coordinates: int  # which chunks of its sharded tensors this rank holds
+    chunks: int  # their values
+    rest: int  # all else but a module's buffers
+    is_rigid: bool  # whether a replica must have the same layout
 
 
 class EncodedItem:
@@ -70,7 +76,7 @@ class EncodedItem:
         if is_sharded:
             reference["split"] = shards.split_dims(tensor)
         self._references[identity] = reference, tensor
-        is_plain = plain or start in self.live.buffers
+        is_plain = plain or start in self.live.buffers or (self.live.is_module and _EXTRA_STATE in path)
         if not is_plain:
             self.addresses[key] = start
         if type(tensor) is torch.nn.Parameter or (tensor.requires_grad and tensor.is_leaf):
@@ -90,8 +96,28 @@ class EncodedItem:
         self._taken.add(key)
         return key
 
-    def digests(self, *, thorough: bool) -> ItemDigests:
-        """It samples every tensor. It also adds up all the elements of those on a GPU, and if `thorough` of all."""
+    def weight_keys(self, parameters: Collection[int]) -> set[str]:
+        """Those of the parameters that are whole on each rank. `parameters` has the addresses of the known ones."""
+        if self.live.is_module:
+            return set(self.replicated)
+        known = {key for key, start in self.addresses.items() if start and start in parameters}
+        return (known | set(self.loose_parameters)) & set(self.replicated)
+
+    def rename(self, keys: Mapping[str, str]) -> None:
+        for reference, _ in self._references.values():
+            reference["key"] = keys[reference["key"]]
+        for table in self.sharded, self.replicated, self.plain, self.addresses, self.loose_parameters:
+            renamed: dict[str, Any] = {keys[key]: value for key, value in table.items()}
+            table.clear()
+            table.update(renamed)
+
+    def digests(
+        self, parameters: Collection[int], place: Place, world_size: int, *, thorough: bool
+    ) -> ItemDigests:
+        """It samples every tensor. It also adds up all the elements of those on a GPU, and if `thorough` of all.
+
+        It is always thorough where a difference is no fault, because each rank must then get its own back.
+        """
         live = self.live
         keys = sorted(self.replicated)
         layout = [(key, self.replicated[key].dtype, *self.replicated[key].shape) for key in keys]
@@ -101,15 +127,31 @@ class EncodedItem:
             layout += sorted((key, t.dtype, *t.shape) for key, t in fixed)
         arrays = [tensor for tensor in self.plain.values() if tensor.data_ptr() not in live.buffers]
         tree = None if live.is_module else self.entry
+        weights = self.weight_keys(parameters)
+        kinds = {(id(t.device_mesh), t.placements): t for _, t in sorted(self.sharded.items())}.values()
+        is_partial = bool(place.stages) or any(t.device_mesh.size() < world_size for t in kinds)
+        has_twins = is_partial or any(how.is_replicate() for t in kinds for how in t.placements)
+        thorough = thorough or is_partial
+        chunks = (self.sharded[key] for key in sorted(self.sharded) if has_twins)
+        others = (self.replicated[key] for key in keys if key not in weights)
+        rest = sample(others, thorough=thorough or not live.is_optimizer)
+        if live.is_module:
+            names: object = sorted(key for key, _ in live.parameters)
+        else:
+            names = self.entry["names"] if live.is_optimizer else sorted(weights | set(self.sharded))
         return ItemDigests(
-            layout=_digest(layout),
-            tensors=_sample((self.replicated[key] for key in keys), thorough=thorough),
-            plain=_digest((tree, _sample(arrays, thorough=True))),
-            is_rigid=live.is_rigid() or bool(self.sharded),
+            names=digest(names),
+            place=place,
+            layout=digest(layout),
+            weights=sample((self.replicated[key] for key in sorted(weights)), thorough=thorough),
+            coordinates=digest([shards.coordinates(tensor) for tensor in kinds]),
+            chunks=sample(chunks, thorough=thorough),
+            rest=digest((tree, rest, sample(arrays, thorough=True))),
+            is_rigid=live.is_rigid(),
         )
 
 
-def _sample(tensors: Iterable[torch.Tensor], *, thorough: bool) -> int:
+def sample(tensors: Iterable[torch.Tensor], *, thorough: bool) -> int:
     # Samples are joined on their device, so that it is waited for only once.
     samples: dict[object, list[torch.Tensor]] = {}
     for tensor in tensors:
@@ -119,14 +161,10 @@ def _sample(tensors: Iterable[torch.Tensor], *, thorough: bool) -> int:
         found.append(row[::stride])
         if thorough or not row.is_cpu:
             found.append(row.sum(0, keepdim=True, dtype=row.dtype))
-    digest = xxhash.xxh3_64()
+    total = xxhash.xxh3_64()
     for found in samples.values():
-        digest.update(torch.cat(found).cpu().numpy().tobytes())
-    return digest.intdigest()
-
-
-def _digest(value: object) -> int:
-    return xxhash.xxh3_64_intdigest(ascii(value).encode())
+        total.update(torch.cat(found).cpu().numpy().tobytes())
+    return total.intdigest()
 
 
 def _is_storable_shard(path: str, tensor: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ import torch
 from ..state import codec, finite, misfits, shards
 from ..state.finite import Rule
 from ..state.items import StateItem
-from ..state.tensors import address, is_dense, is_weight
+from ..state.tensors import address, bits, is_dense, is_weight
 from .encoded import EncodedItem
 
 
@@ -27,6 +27,11 @@ def parameter_rules(live: Iterable[StateItem]) -> dict[int, Rule]:
             parameters.update((id(p), p) for p in _parameters_held_by(each.item))
     rules = {}
     for parameter in parameters.values():
+        if (
+            type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
+        ):  # Training waits for this.
+            rules[parameter.data_ptr()] = Rule.FINITE if parameter.requires_grad else Rule.NO_NAN
+            continue
         rule = _rule_of(parameter)
         if rule and is_dense(parameter):
             rules[address(parameter)] = rule
@@ -88,6 +93,13 @@ class Weights:
             for key, is_trained in loose.items():
                 rules[key] = Rule.FINITE if is_trained else Rule.NO_NAN
         return rules
+
+    def problem_in(self, key: str, tensor: torch.Tensor) -> str | None:
+        rule = self._rules.get(key)
+        if not rule:
+            return None
+        found = finite.flaw(bits(tensor).cpu().contiguous().view(torch.uint8), tensor.dtype, rule)
+        return f"{key!r} holds {found}" if found else None
 
     def problem(self, tensors: Mapping[str, tuple[torch.dtype, torch.Size]], data: memoryview) -> str | None:
         """What is not finite in a staged file, whose tensors lie one after another in `data`."""

@@ -1,6 +1,7 @@
 """The kinds of thing that a checkpoint can name, and how each gives its state and takes it back."""
 
 import copy
+import inspect
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,6 +17,9 @@ from . import codec, misfits, objects, optimizers, shards
 from .codec import Node
 from .tensors import address, is_dense, view
 
+# The items that a save adds by itself: gradients that no step has used, and small facts about the run.
+GRADIENTS, EXTRAS = ".gradients", ".extras"
+
 _WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
@@ -29,8 +33,26 @@ def check(state: object, per_rank: object) -> None:
         for name, item in items.items():
             if not isinstance(name, str):
                 raise BadValue(f"{argument} has the name {name!r}. Names must be strings.")
-            if not is_stateful(item) and (problem := _why_not_in_place(item)):
+            if name in (GRADIENTS, EXTRAS):
+                raise BadValue(f"{argument} has the name {name!r}, which nodewise uses itself. Give another.")
+            problem = _why_not_callable(item) if is_stateful(item) else _why_not_in_place(item)
+            if problem:
                 raise BadValue(f"{argument}[{name!r}] is {problem}")
+
+
+def _why_not_callable(item: Any) -> str | None:
+    if isinstance(item, torch.nn.Module | Optimizer):
+        return None
+    try:
+        inspect.signature(item.state_dict).bind()
+    except TypeError:
+        return (
+            f"a {type(item).__name__}, whose state_dict() needs arguments. For a streaming dataset, list its loader "
+            "in its place. Otherwise wrap it in an object whose state_dict() gives them."
+        )
+    except ValueError:  # A native method may have no signature.
+        return None
+    return None
 
 
 def _why_not_in_place(item: object) -> str | None:
@@ -95,7 +117,7 @@ class StateItem:
         self.state = self._unwrapped(item) if self.is_module else self._own
 
     def _unwrapped(self, model: torch.nn.Module) -> dict[str, Any]:
-        """The state under the keys that it would have without DDP and torch.compile. Finds its tensors too."""
+        """The state under the keys that it would have without DDP and the like. Finds its tensors too."""
         modules = dict(model.named_modules(remove_duplicate=False))
         wrapped = {path for path in modules if _is_wrapped(path, modules)}
 
@@ -103,7 +125,8 @@ class StateItem:
             if not wrapped:
                 return key
             parts = key.split(".")
-            return ".".join(part for n, part in enumerate(parts, 1) if ".".join(parts[:n]) not in wrapped)
+            kept = (part for n, part in enumerate(parts, 1) if ".".join(parts[:n]) not in wrapped)
+            return ".".join(part for part in kept if part not in optimizers.WRAPPED_CHILDREN)
 
         # torch's own methods are called, because a model's class may have changed what its own ones list.
         for key, parameter in torch.nn.Module.named_parameters(model, remove_duplicate=False):
@@ -241,11 +264,11 @@ def _state_of(name: str, item: Any) -> Any:
 
 
 def _is_wrapped(path: str, modules: Mapping[str, torch.nn.Module]) -> bool:
-    """Whether the module at this path is the one that DDP or torch.compile holds."""
+    """Whether the module at this path is the one that DDP, torch.compile or activation checkpointing holds."""
     parent, _, name = path.rpartition(".")
     if name == "module":
         return isinstance(modules.get(parent), _WRAPPERS)
-    return name == torch_private.COMPILED_CHILD
+    return name in optimizers.WRAPPED_CHILDREN
 
 
 def _loads_plainly(module: torch.nn.Module) -> bool:

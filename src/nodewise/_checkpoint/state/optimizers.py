@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._devices import torch_private
 from . import codec
 from .codec import Kept, Node
 from .misfits import name_difference
@@ -16,6 +17,7 @@ from .tensors import is_dense
 Shapes = list[list[list[int] | None]]  # for each group, each parameter's
 Names = list[list[str | None]]
 
+WRAPPED_CHILDREN = torch_private.COMPILED_CHILD, torch_private.RECOMPUTED_CHILD
 _SCHEDULER_OPTIONS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
 
 
@@ -45,6 +47,12 @@ def shapes(optimizer: Any) -> Shapes:
 def names(optimizer: Any, known: Mapping[int, str]) -> Names:
     """`known` has the names of the models' parameters, by `id`."""
     return [[known.get(id(p)) for p in group["params"]] for group in optimizer.param_groups]
+
+
+def stored_names(entry: Node) -> Names:
+    """Some checkpoints have the wrapper of activation checkpointing in them."""
+    wrapper = f"{torch_private.RECOMPUTED_CHILD}."
+    return [[name and name.replace(wrapper, "") for name in group] for group in entry.get("names", [])]
 
 
 def misfit(optimizer: Any, entry: Node) -> str | None:
@@ -82,7 +90,7 @@ class Match:
         self._optimizer = optimizer
         self._state = state
         self._entry = entry
-        old = entry.get("names", [])
+        old = stored_names(entry)
         new = names(optimizer, known)
         self._by_name = _has_a_name(old) and _has_a_name(new)
         if not self._by_name:
@@ -91,8 +99,23 @@ class Match:
         self._old = _labels(old)
         self._new = _labels(new)
 
-    def is_regrouped(self) -> bool:
-        return self._by_name and list(map(set, self._old)) != list(map(set, self._new))
+    def changed_options(self) -> str | None:
+        """Names a parameter that is in another group now, and would not get the options that it was saved with."""
+        if self._goes_by_position():
+            return None
+        saved_groups = [codec.entries(group) for group in codec.entries(self._entry["value"])["param_groups"]]
+        had = {
+            label: group for labels, group in zip(self._old, saved_groups, strict=True) for label in labels
+        }
+        for labels, group in zip(self._new, self._regrouped(saved_groups), strict=True):
+            gets = codec.entries(group)
+            for label in labels:
+                for option, value in had[label].items():
+                    if option not in ("params", "param_names") and gets.get(option) != value:
+                        return (
+                            f"{label!r} is in another group than was saved, and that has another {option!r}"
+                        )
+        return None
 
     def _goes_by_position(self) -> bool:
         return not self._by_name or self._old == self._new

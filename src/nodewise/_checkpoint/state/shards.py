@@ -36,6 +36,10 @@ class Box(NamedTuple):
         return [start + length for start, length in zip(self.offset, self.shape, strict=True)]
 
 
+def may_exist() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
 def is_sharded(value: object) -> bool:
     # Importing DTensor takes a second, and a script that has not imported it has none.
     module = sys.modules.get("torch.distributed.tensor")
@@ -75,6 +79,16 @@ def whole(shape: Sequence[int]) -> Box:
 def arrangement(tensor: Any) -> object:
     """Equal for tensors that are cut up alike."""
     return tensor.shape, tensor.placements, tensor.device_mesh
+
+
+def ranks_of(mesh: Any) -> tuple[int, ...]:
+    return tuple(mesh.mesh.flatten().tolist())
+
+
+def coordinates(tensor: Any) -> list[int]:
+    """Equal on the ranks of its mesh that hold the same chunk."""
+    place = tensor.device_mesh.get_coordinate() or ()
+    return [index for index, how in zip(place, tensor.placements, strict=False) if not how.is_replicate()]
 
 
 def identity(tensor: Any) -> object:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import xxhash
 
 from . import shards
 
@@ -20,7 +21,7 @@ def is_weight(value: Any) -> bool:
 
 
 def address(tensor: torch.Tensor) -> int:
-    held = shards.local(tensor)
+    held = tensor if type(tensor) is torch.nn.Parameter else shards.local(tensor)
     return held.data_ptr() if held.layout is torch.strided else id(tensor)
 
 
@@ -41,6 +42,11 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     if held.is_complex():
         held = torch.view_as_real(held)
     return held.reshape(-1).view(_INTEGERS[held.dtype.itemsize])
+
+
+def digest(value: object) -> int:
+    """Of plain data. It is the same in every process."""
+    return xxhash.xxh3_64_intdigest(ascii(value).encode())
 
 
 def are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -16,6 +16,7 @@ from .runs import MARK, Run, mark_of, series_of
 from .store import PIECE, Checksum, Chunks, Store
 
 CHUNK = 4 << 20  # written at a time
+SETBACK = ".diverged"  # See `setback`.
 _PARTIAL = ".partial"
 _TEMPORARY = ".temporary"  # a file in a folder that we made, and may remove when it holds nothing else
 
@@ -62,7 +63,8 @@ class Disk(Store):
 
     def remove_if_ours(self) -> None:
         """Remove the folder if nothing is left in it, unless it was the user who made it."""
-        if self.names() == [_TEMPORARY]:
+        if set(self.names()) - {SETBACK} == {_TEMPORARY}:
+            self.delete(SETBACK)
             self.delete(_TEMPORARY)
             os.rmdir(self.folder)
 

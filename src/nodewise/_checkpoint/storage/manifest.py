@@ -16,7 +16,8 @@ import xxhash
 from ..._base.errors import NodewiseError
 
 FORMAT = "nodewise-checkpoint"
-VERSION = 1
+VERSION = 2
+PLAIN_VERSION = 1  # of a checkpoint without variants, which earlier releases open too
 MANIFEST = "manifest.json"
 UNFINISHED_FILE = "unfinished"  # made before any data, and renamed to MANIFEST by the commit
 MAIN = "main.safetensors"
@@ -89,6 +90,7 @@ class Manifest:
     files: dict[str, FileEntry]
     keep_every: int | None = None
     origin: dict[str, str | None] | None = None  # which attempt of which job saved it, and how that began
+    version: int = PLAIN_VERSION
 
 
 def plain_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
@@ -99,7 +101,7 @@ def plain_metrics(metrics: dict[str, float]) -> dict[str, float | str]:
 def encode(manifest: Manifest) -> bytes:
     fields = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": manifest.version,
         **manifest.name._asdict(),
         "saved_at": manifest.saved_at,
         "world_size": manifest.world_size,
@@ -129,8 +131,11 @@ def _is_intact(data: bytes) -> bool:
 
 def _is_flipped(data: bytes, version: int) -> bool:
     """Whether this is a manifest of ours, in which one flipped bit has raised the version."""
-    mended = data.replace(b'"version": %d,' % version, b'"version": %d,' % VERSION, 1)
-    return (version ^ VERSION).bit_count() == 1 and _is_intact(mended)
+    for known in PLAIN_VERSION, VERSION:
+        mended = data.replace(b'"version": %d,' % version, b'"version": %d,' % known, 1)
+        if (version ^ known).bit_count() == 1 and _is_intact(mended):
+            return True
+    return False
 
 
 def decode(data: bytes) -> Manifest:
@@ -145,7 +150,7 @@ def decode(data: bytes) -> Manifest:
             raise NewerFormat(f"it has format version {version}, and this nodewise reads up to {VERSION}")
         if not _is_intact(data):
             raise Damaged(f"{MANIFEST} has the wrong checksum")
-        if (fields["format"], version) != (FORMAT, VERSION):
+        if fields["format"] != FORMAT or version not in (PLAIN_VERSION, VERSION):
             raise ValueError("unknown format")
         return _manifest(msgspec.convert(fields, _StoredManifest))
     except (ValueError, msgspec.ValidationError, OverflowError, RecursionError) as error:
@@ -163,6 +168,7 @@ class _Header(msgspec.Struct):
 
 
 class _StoredManifest(msgspec.Struct):
+    version: int
     sequence: int
     step: int
     token: str
@@ -186,5 +192,5 @@ def _manifest(stored: _StoredManifest) -> Manifest:
     if parse_name(str(name)) != name or not all(map(DATA_FILE.fullmatch, files)):
         raise ValueError("bad name")
     metrics = {metric: float(value) for metric, value in stored.metrics.items()}
-    plain = ("saved_at", "world_size", "state", "per_rank", "best", "keep_every", "origin")
+    plain = ("saved_at", "world_size", "state", "per_rank", "best", "keep_every", "origin", "version")
     return Manifest(name, metrics=metrics, files=files, **{field: getattr(stored, field) for field in plain})

@@ -1,0 +1,151 @@
+"""Finds the step at which a run stops being finite, and the rank where that began. Only a second try pays for it.
+
+It makes no collective call, since the ranks need not step in time with each other. They compare at the next save.
+"""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import unserializable_hook
+
+from .state import shards, ties
+from .state.items import is_merged
+from .state.tensors import is_dense
+from .storage.setback import Batches
+
+_watches: weakref.WeakSet["StepWatch"] = weakref.WeakSet()
+
+
+class Finding(NamedTuple):
+    """What one rank saw at the first step after which its parameters or optimizer state were not finite."""
+
+    step: int
+    batches: Batches
+    samples: str
+    is_source: bool  # Its own outputs or gradients were bad, before they met those of the other ranks.
+
+
+class _Seen(NamedTuple):
+    optimizer: int  # its `id`
+    updates: int
+    finding: Finding
+
+
+class StepWatch:
+    def __init__(self, items: Mapping[str, Any], scaler: Any) -> None:
+        self._loaders = {name: item for name, item in items.items() if is_merged(item)}
+        self._scaler = scaler
+        self._scale = scaler.get_scale() if scaler else 0.0
+        self._updates: Counter[int] = Counter()  # by optimizer, since the last save
+        self._skipped = 0  # steps that the scaler has kept from the optimizers, since the last save
+        self._held: list[tuple[str, tuple[int, int], object]] = []  # the batches of the present step
+        self._has_stepped = False
+        self._is_source = False
+        self._seen: _Seen | None = None
+        handles = [register_optimizer_step_post_hook(_after_step)]
+        for item in items.values():
+            handles += _hook_model(item)
+        for name, loader in self._loaders.items():
+            loader._watch = lambda held, name=name: self._take(name, held)
+        self._unhook = weakref.finalize(self, _remove, handles)
+        _watches.add(self)
+
+    def close(self) -> None:
+        _watches.discard(self)
+        self._unhook()
+        for loader in self._loaders.values():
+            loader._watch = None
+
+    def at_save(self, since: int, step: int) -> Finding | None:
+        """The script's steps may be updates, batches or epochs, so the bad one is found in proportion."""
+        seen = self._seen
+        finding = None
+        if seen:
+            share = seen.updates / (self._updates[seen.optimizer] + self._skipped)
+            finding = seen.finding._replace(step=since + math.ceil(round(share * (step - since), 6)))
+        self._seen = None
+        self._updates.clear()
+        self._skipped = 0
+        return finding
+
+    def _take(self, name: str, held: object) -> None:
+        scale = self._scaler.get_scale() if self._scaler else 0.0
+        was_skipped = scale < self._scale and not self._has_stepped
+        self._scale = scale
+        self._skipped += was_skipped
+        if self._has_stepped or was_skipped:
+            self._held = []
+            self._has_stepped = False
+            self._is_source = False
+        if torch.is_grad_enabled():  # An evaluation has no part in a step.
+            self._held.append((name, self._loaders[name]._where(), held))
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._has_stepped = True
+        self._updates[id(optimizer)] += 1
+        if self._seen:
+            return
+        trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        if are_finite(ties.parts([trained, list(optimizer.state.values())])):
+            return
+        batches: Batches = {}
+        for name, where, _ in self._held:
+            batches.setdefault(name, []).append(where)
+        samples = "; ".join(str(held) for _, _, held in self._held)
+        finding = Finding(0, batches, samples, self._is_source)
+        self._seen = _Seen(id(optimizer), self._updates[id(optimizer)] + self._skipped, finding)
+
+    def blame_own_rank(self) -> None:
+        self._is_source = True
+
+
+def are_finite(values: Iterable[Any]) -> bool:
+    """It waits for each device once."""
+    verdicts: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in filter(is_dense, values):
+        if tensor.is_floating_point() or tensor.is_complex():
+            held = shards.local(tensor)
+            wide = held.float() if held.dtype.itemsize == 1 else held
+            verdicts.setdefault(held.device, []).append(wide.isfinite().all())
+    return all(torch.stack(each).all() for each in verdicts.values())
+
+
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
+# The hooks are plain functions, so that a model which has them can still be copied and pickled.
+
+
+def _hook_model(item: Any) -> list[Any]:
+    if not isinstance(item, torch.nn.Module) or isinstance(item, torch.jit.ScriptModule):
+        return []
+    # A parameter's hook gets this rank's gradient before DDP averages it. FSDP's parameters have only the output's.
+    own = [p for p in item.parameters() if is_dense(p) and p.requires_grad and not shards.is_sharded(p)]
+    return [item.register_forward_hook(_after_forward), *(p.register_hook(_see_gradient) for p in own)]
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for watch in _watches:
+        watch.after_step(optimizer)
+
+
+def _after_forward(_module: object, _inputs: object, output: object) -> None:
+    for tensor in filter(is_dense, ties.parts(output)):
+        if tensor.requires_grad and not tensor.is_leaf:
+            tensor.register_hook(_see_gradient)
+            _see_gradient(shards.local(tensor).nan_to_num(math.nan))  # An output may hold a mask's -inf.
+
+
+@unserializable_hook
+def _see_gradient(gradient: torch.Tensor | None) -> None:
+    if not are_finite([gradient]):
+        for watch in _watches:
+            watch.blame_own_rank()
