@@ -144,7 +144,7 @@ def _after_forward(_module: object, _inputs: object, output: object) -> None:
             _see_gradient(shards.local(tensor).nan_to_num(math.nan))  # An output may hold a mask's -inf.
 
 
-@unserializable_hook
+@unserializable_hook  # type: ignore[untyped-decorator]
 def _see_gradient(gradient: torch.Tensor | None) -> None:
     if not are_finite([gradient]):
         for watch in _watches:

@@ -253,7 +253,7 @@ def _sizes(groups: list[dict[str, Any]]) -> list[int]:
 
 def _children(scheduler: object) -> list[LRScheduler]:
     """Those that a SequentialLR, say, steps and saves."""
-    values = []
+    values: list[Any] = []
     for value in vars(scheduler).values():
         values += value if isinstance(value, list | tuple) else [value]
     return [value for value in values if isinstance(value, LRScheduler)]
