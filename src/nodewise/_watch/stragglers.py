@@ -103,7 +103,7 @@ def _slow(before: Samples, after: Samples, ratio: float, least_cost: float) -> d
         parts = split(after[rank], before[rank])
         total = sum(parts) or math.inf
         shares[rank] = TimeSplit(*(part / total for part in parts))
-    slow = {}
+    slow: dict[int, Straggler] = {}
     if any(sample.runs_ahead for sample in after.values()):
         # A device can wait in collectives that nothing times. No rank computes for longer than the one that seems
         # to do so least, unless it is slow at that too. So that much is enough to judge the waits for data by.
@@ -122,7 +122,7 @@ def _above_usual(
     usual = median_low(data + compute for data, compute in shares.values())
     usual_data = median_low(data for data, _ in shares.values())
     usual_compute = median_low(compute for _, compute in shares.values())
-    slow = {}
+    slow: dict[int, Straggler] = {}
     for rank, (data, compute) in shares.items():
         own = data + compute
         if own >= ratio * usual and own - usual > least_cost:
