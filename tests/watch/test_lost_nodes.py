@@ -134,12 +134,26 @@ def test_a_node_that_cannot_be_done_without_ends_in_one_requeue(cluster):
     )
     logs = {path.stem: path.read_text() for path in cluster.folder.glob("*.log")}
     assert "has lost node2, so asking Slurm to requeue it" in logs["other"]
-    assert "will stay off node2" in logs["other"] and "--min-nodes allows it" in logs["other"]
+    assert "--min-nodes allows it" in logs["other"]
     assert "has lost node3, so asking Slurm to requeue it" in logs["srun-first"]
     assert re.search("has lost node7, and is not requeued.*the limit is 0.*Cancelling", logs["limited"], re.S)
     for job, host in enumerate(["node2", "node3", "node6"], 1):
         first, second = record.read(cluster.folder / f".state/jobs/{job}")
         assert (first.cause.kind, first.cause.host, second.outcome) == ("lost", host, "finished")
+
+
+def test_a_requeued_job_stays_off_the_node_that_it_has_lost(cluster):
+    cluster.write("job.py", STEPS)
+    cluster.run(
+        HELPERS
+        + """
+        nodewise submit -N2 -o log -- nodewise run job.py one
+        seen one 0; node off node2
+        wait_for eval 'scontrol show job 1 | grep -q ExcNodeList=node2'
+        """,
+        env={"NODEWISE_LOST_AFTER": "5"},
+    )
+    assert "has lost node2, so asking Slurm" in (cluster.folder / "log").read_text()
 
 
 def test_a_node_that_was_cut_off_leaves_the_job_alone_and_a_second_run_does_without_it(cluster):

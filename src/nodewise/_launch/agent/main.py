@@ -108,13 +108,15 @@ class Agent:
         if report is not None:
             self._send(protocol.Alive(report))
 
-    def finish(self, problem: str | None, *, orphaned: bool = False) -> NoReturn:
+    def finish(self, problem: str | None, *, orphaned: bool = False, stays: bool = False) -> NoReturn:
         try:
             self._end_ranks(spare=None)
             if orphaned and self._options.simulated > 1:
                 node.remove_pretend_disk()
             self._drain(None)
             self._send(protocol.Done(problem))
+            while stays and os.read(self._orders, 1 << 20):
+                pass
         finally:
             os._exit(0)  # The exit handlers of preloaded modules are the ranks' to run.
 
@@ -172,8 +174,12 @@ class Agent:
                     os.write(self._debuggers[rank], line)
             case protocol.AwaitMemory():
                 self._gpu_memory.begin_wait()
-            case protocol.Dismiss(None | self._number):
+            case protocol.Dismiss(None):
                 self.finish(None)
+            case protocol.Dismiss(self._number):
+                # After a cut, the step may learn late that this copy has ended. An order that it sent here
+                # meanwhile would have the connection reset, and srun would then kill all the other agents.
+                self.finish(None, stays=self._options.launcher is not None)
 
     def _woke(self, numbers: bytes) -> None:
         for number in set(numbers) & set(STOP_SIGNALS):
