@@ -60,7 +60,9 @@ class _ResultBuffer:
     """The `Sink` of a map, which holds results until the caller takes them."""
 
     def __init__(self) -> None:
-        self.results: dict[int, Result] = {}
+        self.results: dict[int, Any] = {}
+        self.is_bounded = False  # Only then are the results' sizes kept.
+        self._sizes: dict[int, int] = {}
         self.failures: list[Failure] = []
         # Each of these sums is changed by one thread only: the scheduler's, and the caller's.
         self._bytes_delivered = 0
@@ -71,22 +73,25 @@ class _ResultBuffer:
         return self._bytes_delivered - self._bytes_taken
 
     def deliver(self, indexes: list[int], results: list[Any], sizes: list[int]) -> None:
-        self._bytes_delivered += sum(sizes)
-        self.results.update(zip(indexes, zip(results, sizes, strict=True), strict=True))
+        if self.is_bounded:
+            self._bytes_delivered += sum(sizes)
+            self._sizes.update(zip(indexes, sizes, strict=True))
+        self.results.update(zip(indexes, results, strict=True))
 
     def deliver_failure(self, failure: Failure) -> None:
         self.failures.append(failure)
-        self.results[failure.index] = failure, 0
+        self.results[failure.index] = failure
 
     def put_recorded(self, index: int, recorded: Result) -> None:
-        _, size = recorded
-        self._bytes_taken -= size
-        self.results[index] = recorded
+        result, size = recorded
+        if self.is_bounded:
+            self._bytes_taken -= size
+            self._sizes[index] = size
+        self.results[index] = result
 
     def take(self, index: int) -> Any:
-        result, size = self.results.pop(index)
-        self._bytes_taken += size
-        return result
+        self._bytes_taken += self._sizes.pop(index, 0)
+        return self.results.pop(index)
 
 
 class _Feeder:
@@ -141,11 +146,11 @@ class _Feeder:
             raise
         if recorded:
             return recorded
-        in_order = map(self._buffer.results.__getitem__, range(len(items)))
-        return [result for result, _ in in_order]
+        return list(map(self._buffer.results.__getitem__, range(len(items))))
 
     def in_order(self, where: Where) -> Generator[Any, None, None]:
         buffer = self._buffer
+        buffer.is_bounded = True
         with self._running(where) as run:
             while not (run.no_more and self._given == self._read) and not run.stopped:
                 run.news.clear()

@@ -39,6 +39,7 @@ class Scheduler:
         self._queue: deque[Task] = deque()  # The engine takes its tasks from here.
         self._runs = [main]  # The one whose tasks were taken longest ago comes first.
         self._deadlines: dict[TaskRun, float] = {}  # How long each run that is ending is waited for.
+        self._is_shared = False  # Whether the engine has ever had another work than the main run's.
         self._notices: set[str] = set()
         self._stacks = StackRequests(main.statistics)
 
@@ -165,6 +166,7 @@ class Scheduler:
             self._engine = self._start(self._main.work)
             self._main.phase = RunPhase.RUNNING
         if run is not self._main:
+            self._is_shared = True
             self._engine.add(run.work)
             run.phase = RunPhase.RUNNING
 
@@ -191,7 +193,7 @@ class Scheduler:
                 warn(printable(f"on {host}, {notice}"))
         for run in self._runs:
             if run.phase is not RunPhase.NEW:
-                run.guarded(run.absorb, _part_for(run.work.number, report))
+                run.guarded(run.absorb, _part_for(run.work.number, report) if self._is_shared else report)
         self._stacks.note(report)
         if report.error:
             self._main.abort(report.error, host)
