@@ -159,10 +159,14 @@ def test_each_task_has_its_own_draws_and_the_same_ones_on_any_worker(shell):
             reseeded = nw.map(lambda n: (random.seed(n), random.random())[1], [1], engine=executor)
         assert own == [np.random.default_rng(seed).random() for seed in (1, 2)]
         assert reseeded == [random.Random(1).random()]
-        report(rows=maps[0] + maps[1], shared=shared, futures=[future.result() for future in futures])
+        # The first task of a worker imports `lazy`, and here that is another item each time.
+        order = list(range(6))[:: 1 if workers == 1 else -1]
+        turned = dict(zip(order, nw.map(draw, order, setup=setup, workers_per_node=1)))
+        rows = maps[0] + maps[1] + [turned[n] for n in range(6)]
+        report(rows=rows, shared=shared, futures=[future.result() for future in futures])
     """
     for name in "lib", "lazy":
-        shell.write(f"{name}.py", "import random\nrng = random.Random(__name__)")
+        shell.write(f"{name}.py", "import random\nrandom.seed(5)\nrng = random.Random(__name__)")
     shell.write("job.py", script)
     shell.run("python job.py 1; python job.py 3")
     one, three = shell.reports()
@@ -222,7 +226,9 @@ def test_an_executors_tasks_have_the_variables_of_their_call(shell):
         import os, nodewise as nw
         from probe import report
 
-        def mode(*_): return os.environ.get("MODE")
+        from os import environ
+
+        def mode(*_): return environ.get("MODE")
 
         with nw.Executor(workers_per_node=1) as executor:
             seen = []

@@ -1,6 +1,7 @@
 """What a worker gets with a function, so that it runs the program that the caller had at the call."""
 
 import importlib
+import sys
 from typing import Any, NamedTuple
 
 # A module's name, and then the steps to a value in it. Text is an attribute, and a tuple of one is a dict's key.
@@ -41,6 +42,7 @@ class Parcel(NamedTuple):
     subclasses: bytes  # the pickle of those that the code looks for, or nothing
     # The variables that the caller has changed since it made its executor. One that it has removed has None.
     variables: tuple[tuple[bytes, bytes | None], ...] = ()
+    python: tuple[int, int] = sys.version_info[:2]  # Compiled code runs in no other.
 
 
 def step_into(holder: Any, step: Any) -> Any:

@@ -4,13 +4,14 @@ A task's seed is made of the generator's state at the call, of the task's item, 
 before. So it is the same on any worker, a seeded script can be repeated, and a second map does not repeat the first.
 """
 
+import contextlib
 import gc
 import importlib
 import pickle
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -82,6 +83,12 @@ def seeder(generator: Any) -> Callable[[int], object]:
 def _seed_legacy(generator: Any, seed: int) -> None:
     with swallow(TypeError):  # It wraps another kind of bit generator, which is found and seeded by itself.
         generator.seed([seed >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96)])
+
+
+def _restorer(generator: Any) -> Callable[[], object]:
+    if hasattr(generator, "getstate"):
+        return partial(generator.setstate, generator.getstate())
+    return partial(generator.set_state, generator.get_state())
 
 
 def reseeded(data: bytes, count: int) -> Any:
@@ -159,17 +166,25 @@ class Seeds:
             self.is_active = True
         return list(map(id, new))
 
-    def add_module(self, module: ModuleType) -> None:
-        """For a module that the running task has just imported."""
-        if self._key:
-            self.add_libraries()
-            values = [value for name, value in vars(module).items() if not name.startswith("__")]
-            self._seed([*self._libraries.values(), *map(self._objects.__getitem__, self.add(values))])
+    @contextlib.contextmanager
+    def importing(self, module: ModuleType) -> Iterator[None]:
+        """Only a worker's first task pays for an import, and it must draw what it would have drawn as a later one."""
+        if not self._key:
+            yield
+            return
+        known = set(self._libraries)
+        restorers = [_restorer(global_generator(library)) for library in known]
+        yield
+        for restore in restorers:
+            restore()
+        self.add_libraries()
+        self._seed([each for library, each in self._libraries.items() if library not in known])
+        values = [value for name, value in vars(module).items() if not name.startswith("__")]
+        self._seed([self._objects[new] for new in self.add(values)])
 
     def begin_task(self, key: bytes) -> None:
         self._key = key + (self._draws.salt if self._draws else b"")
         self._seed([*self._libraries.values(), *self._objects.values()])
-        self._key += b"imported"
 
     def _seed(self, generators: list[tuple[Callable[[int], object], bytes]]) -> None:
         for seed, state in generators:

@@ -4,12 +4,13 @@ import marshal
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType, ModuleType
 
 from ..parcel import ModuleCode
 
-after_import: list[Callable[[ModuleType], None]] = []
+around_import: Callable[[ModuleType], AbstractContextManager[object]] = nullcontext
 
 _wanted: Mapping[str, ModuleCode] = {}
 _executed: dict[str, ModuleCode] = {}
@@ -26,10 +27,9 @@ class _SentLoader(SourceFileLoader):
         return code
 
     def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
+        with around_import(module):
+            super().exec_module(module)
         _executed[self.name] = self._sent
-        for action in after_import:
-            action(module)
 
 
 class _SentFinder:

@@ -9,6 +9,7 @@ import enum
 import functools
 import inspect
 import marshal
+import os
 import pickle
 import sys
 from collections import deque
@@ -113,6 +114,10 @@ class Reach:
                 return generators.global_generator, (library,)
             self._generators_met += 1
             return self._on_generator(part)
+        elif (
+            part is os.environ
+        ):  # A copy would hide which variables a task reads, and have the caller's GPUs.
+            return unpacking.fetch, (("os", "environ"),)
         elif kind is object:  # A module's sentinel is known by its identity.
             return self.by_address(part)
         else:
@@ -136,7 +141,7 @@ class Reach:
             while self._waiting:
                 self._take(*self._waiting.popleft())
             if self.names & IMPORTS_BY_NAME:
-                self._named_modules.update(self.modules)
+                self._named_modules |= self.modules.keys() - user_modules.being_imported()
             for module in list(self._named_modules):
                 self._want_names(module, None if self.names & _BY_ANY_NAME else self.names)
             if "__subclasses__" in self.names:

@@ -101,6 +101,8 @@ class Program:
         self.find_generators(self.parcel, fn)
         if setup or self.parcel.values:
             self.seeds.add_libraries()
+        if not self.parcel.may_start_processes:  # Only they would need the pickles again.
+            self.parcel = self.latest = _without_large_pickles(self.parcel)
         return fn
 
     def find_generators(self, parcel: Parcel, content: Any) -> None:
@@ -111,8 +113,7 @@ class Program:
         for namespace in self.namespaces:
             roots += [value for name, value in namespace.items() if not name.startswith("__")]
         roots += [member for kind in self.classes for member in vars(kind).values()]
-        with swallow(ImportError):
-            roots += [find(value.addresses[0]) for value in parcel.values]
+        roots += [find(value.addresses[0]) for value in parcel.values if value.addresses[0][0] in sys.modules]
         self.seeds.add(roots)
 
     def _holders(self, parcel: Parcel) -> list[tuple[Address, Any]]:
@@ -149,9 +150,16 @@ def current() -> Program:
 
 def begin(number: int, parcel: Parcel, has_gpus: bool = False) -> Program:
     """Make a new work the current one."""
+    if parcel.python != sys.version_info[:2]:
+        if parcel.holders:
+            major, minor = parcel.python
+            raise NodewiseError(
+                f"it runs Python {sys.version.split()[0]}, but the caller's code is for {major}.{minor}"
+            )
+        parcel = parcel._replace(modules={})
     if not _programs:
         vars(sys.modules[_SCRIPT])["__getattr__"] = _script_attribute
-        importer.after_import.append(lambda module: current().seeds.add_module(module))
+        importer.around_import = lambda module: current().seeds.importing(module)
     _programs[number] = Program(parcel, has_gpus)
     return switch_to(number)
 
@@ -179,6 +187,13 @@ def forget(number: int) -> None:
         switch_to(min(_programs.keys() - {number}, default=number))
     del _programs[number]
     script_classes.forget(number)
+
+
+def _without_large_pickles(parcel: Parcel) -> Parcel:
+    content = parcel.content if len(parcel.content) <= SMALL else pickle.dumps(None)
+    return parcel._replace(
+        content=content, values=[each for each in parcel.values if len(each.data or b"") <= SMALL]
+    )
 
 
 def _filled_in_modules(program: Program) -> list[tuple[Address, Any]]:
@@ -230,7 +245,7 @@ class _Overlay:
             return False
         if address[0] not in sys.modules and address[0] not in self._absent:
             self._absent.add(address[0])
-            with swallow(ImportError):
+            with swallow(Exception):
                 importlib.import_module(address[0])
         return address[0] in sys.modules
 
