@@ -107,6 +107,9 @@ HANGS = """
     if (where, rank) == ("child", 1):
         work = "import time\\nend = time.time() + 7\\nwhile time.time() < end: sum(range(10**5)), time.sleep(0.01)"
         subprocess.run([sys.executable, "-c", work])
+    if (where, rank) == ("executor", 1):
+        with nw.alone(), nw.Executor(workers_per_node=1) as executor:
+            executor.submit(time.sleep, 7).result()
     for step in range(4):
         nw.should_stop()
         nw.barrier()
@@ -133,7 +136,7 @@ def test_a_hang_at_the_start_in_a_save_or_at_exit_is_ended_and_work_is_not(shell
           export WORLD_SIZE=2 NODEWISE_RENDEZVOUS=file://$PWD/meet-$2
           RANK=1 python "$@" & RANK=0 python "$@" && wait $!
         }}
-        for where in start save exit child last; do
+        for where in start save exit child executor last; do
           ({launcher} job.py $where && echo well || echo badly) &> $where.log &
         done
         wait
@@ -145,7 +148,7 @@ def test_a_hang_at_the_start_in_a_save_or_at_exit_is_ended_and_work_is_not(shell
             where
         ]
         assert "badly" in logs[where]
-    for where in "child", "last":
+    for where in "child", "executor", "last":
         assert "well" in logs[where] and "stalled" not in logs[where], logs[where]
 
 

@@ -112,7 +112,8 @@ class NodeMonitor:
 
 
 def _sample(watched: _WatchedRank) -> list[float]:
-    sample = board.read_counters(watched.board)._replace(efforts=watched.efforts.count)
+    sample = board.read_counters(watched.board)
+    sample = sample._replace(efforts=sample.efforts + watched.efforts.count)
     if sample.is_silent:
         sample = sample._replace(is_stopped=float(_is_stopped(watched.pid)))
     return _rounded(sample)

@@ -53,7 +53,7 @@ class Sample(NamedTuple):
     # Whoever reads the counters fills in these.
     is_silent: float = 0
     is_stopped: float = 0
-    efforts: float = 0  # It grows while the rank uses the CPU, a device or a disk.
+    efforts: float = 0  # It grows while the rank uses the CPU, a device or a disk. The rank may add to it.
 
 
 INDEX = {name: index for index, name in enumerate(Sample._fields)}
@@ -67,6 +67,7 @@ _SINCE = INDEX["since"]
 _PAUSES = INDEX["pauses"]
 _TICKS = INDEX["ticks"]
 _MARKS = INDEX["marks"]
+_EFFORTS = INDEX["efforts"]
 SIZE = 8 * len(INDEX)
 
 # Marks, for `tick`.
@@ -116,6 +117,11 @@ def tick(mark: Hashable = None) -> None:
         _own.marks = None
         put(has_stepped=True)
         _tell(STEPPED, 0)
+
+
+def note_effort() -> None:
+    """Others are at work for this process, so it is not idle. That is no progress."""
+    _own.counters[_EFFORTS] += 1
 
 
 def is_past_first_step(marks: Counter[Hashable], latest: Hashable) -> bool:

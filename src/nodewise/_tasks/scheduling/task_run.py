@@ -18,6 +18,7 @@ from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL
 from ..._base.text import duration, error_line, printable, warn
 from ..._stopping import requeue, signals
+from ..._watch.progress import note_effort
 from .. import policy
 from ..failures import Failure
 from ..journal.resume import Journal
@@ -233,6 +234,8 @@ class TaskRun:
         while self._refused and self.phase is not RunPhase.ENDING:
             self._fail(*self._refused.popleft())
         self._progress.tick()
+        if self.has_tasks:  # An executor's caller looks idle while they wait in a queue, or run elsewhere.
+            note_effort()
         if self._journal:
             self._journal.beat()
         if not self.news.is_set():
