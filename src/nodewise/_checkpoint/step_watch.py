@@ -64,6 +64,7 @@ class StepWatch:
 
     def at_save(self, since: int, step: int) -> Finding | None:
         """The script's steps may be updates, batches or epochs, so the bad one is found in proportion."""
+        self._end_step()
         seen = self._seen
         finding = None
         if seen:
@@ -74,7 +75,8 @@ class StepWatch:
         self._skipped = 0
         return finding
 
-    def _take(self, name: str, held: object) -> None:
+    def _end_step(self) -> None:
+        """Forget the batches so far, if the optimizer or the scaler is done with them."""
         scale = self._scaler.get_scale() if self._scaler else 0.0
         was_skipped = scale < self._scale and not self._has_stepped
         self._scale = scale
@@ -83,6 +85,9 @@ class StepWatch:
             self._held = []
             self._has_stepped = False
             self._is_source = False
+
+    def _take(self, name: str, held: object) -> None:
+        self._end_step()
         if torch.is_grad_enabled():  # An evaluation has no part in a step.
             self._held.append((name, self._loaders[name]._where(), held))
 

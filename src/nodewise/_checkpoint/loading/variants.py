@@ -95,7 +95,7 @@ def joined(name: str, entry: Node, rank: int = 0) -> Node:
         return first
     variants = [first, *(variant for variant in entry["variants"] if variant is not first)]
     if "parameters" in first:
-        return _joined_optimizer(name, variants, ())
+        return _joined_optimizer(name, entry["variants"], (), first)
     weights = _weights_of(variants)
     value = first["value"]
     for variant in variants[1:]:
@@ -136,7 +136,7 @@ def without(entry: Node, name: str, elsewhere: Collection[str]) -> Node:
     if "parameters" in entry:
         names = optimizers.stored_names(entry)
         if any(path in elsewhere for path in itertools.chain(*names)) and all(itertools.chain(*names)):
-            return _joined_optimizer(name, [entry], elsewhere)
+            return _joined_optimizer(name, [entry], elsewhere, entry)
         return entry
     if not codec.is_mapping(entry["value"]):
         return entry
@@ -154,14 +154,15 @@ def _members(variant: Node) -> Iterator[tuple[int, str | None, Any, Node]]:
             yield number, path, shape, states.get(index)
 
 
-def _joined_optimizer(name: str, variants: list[Node], elsewhere: Collection[str]) -> Node:
-    """Groups with one number are joined, and have the options of the first variant that has such a group."""
+def _joined_optimizer(name: str, variants: list[Node], elsewhere: Collection[str], first: Node) -> Node:
+    """Groups with one number are joined, in one order on all ranks. They have the options of `first`, if it has any."""
     weights = _weights_of(variants)
     options: list[dict[str, Node]] = []
     members: dict[str, tuple[int, Any, Node]] = {}
-    for variant in variants:
+    for variant in [first, *variants]:
         groups = codec.entries(variant["value"])["param_groups"]
         options += map(codec.entries, groups[len(options) :])
+    for variant in variants:
         for number, path, shape, state in _members(variant):
             if path is None:
                 raise _clash(name, "parameters that no listed model names")

@@ -37,7 +37,7 @@ class Owners(NamedTuple):
 
     stage: int  # the same parameters
     variant: int  # the same in all but the buffers
-    has_namesake: bool = False  # Another stage has parameters of these names, and some may be copies.
+    has_namesake: bool = False  # Another variant has parameters of these names, and some may be copies.
 
 
 class Variant(NamedTuple):
@@ -113,7 +113,7 @@ def _owners(name: str, digests: list[ItemDigests]) -> list[Owners]:
         for rank in ranks:
             each = digests[rank]
             owners[rank] = Owners(stage, variants.setdefault((stage, each.layout, each.rest), rank))
-    uses = Counter(digests[stage].names for stage in stages.values())
+    uses = Counter(digests[owner].names for owner in variants.values() if len(stages) > 1)
     return [owners[rank]._replace(has_namesake=uses[each.names] > 1) for rank, each in enumerate(digests)]
 
 
