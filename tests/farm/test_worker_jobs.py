@@ -180,8 +180,9 @@ def test_no_job_outlives_a_caller_that_is_interrupted_or_killed(cluster, login):
 
 def test_a_run_that_no_worker_can_join_ends_with_the_reason(cluster, login):
     program = """
+    import sys; sys.path.append("site-packages")  # Workers are sent no code of an installed package.
     import gone
-    os.unlink("gone.py")
+    os.unlink("site-packages/gone.py")
     os.environ["NODEWISE_LOST_AFTER"] = "1"
 
     def fails(case, fn=abs, options={}, **keywords):
@@ -197,7 +198,7 @@ def test_a_run_that_no_worker_can_join_ends_with_the_reason(cluster, login):
     Path("hide").touch()
     fails("reach", output="own-%A-%a.txt")
     """
-    cluster.write("gone.py", "def task(x): return x")
+    cluster.write("site-packages/gone.py", "def task(x): return x")
     # This stands in for a firewall that lets only Slurm's own ports through.
     cluster.write(
         "sitecustomize.py",

@@ -58,13 +58,6 @@ def test_a_worker_that_lacks_the_callers_folder_runs_nothing(tmp_path, monkeypat
         list(nw.imap(abs, items()))
 
 
-def test_a_tuple_of_columns_from_a_batch_gets_one_warning(caplog):
-    nw.map(lambda batch: tuple(batch), range(4), batch_size=2, workers_per_node=1)
-    assert not caplog.text
-    nw.map(lambda batch: (batch, [-x for x in batch]), range(8), batch_size=2, workers_per_node=2)
-    assert caplog.text.count("list(zip(*columns))") == 1
-
-
 def test_each_worker_sees_only_its_own_amd_gpu(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "5")

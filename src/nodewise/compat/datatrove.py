@@ -223,7 +223,7 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
 
     def _spread(self, numbers: list[int], plan: _Plan) -> list[tuple[str, Any]]:
         """For each task, the run that made it, and its statistics."""
-        portable = copy.copy(self)
+        portable: Any = copy.copy(self)
         portable.depends = portable._engine = portable._options = portable.shares = portable.fingerprint = (
             None
         )
