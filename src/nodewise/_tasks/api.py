@@ -18,6 +18,8 @@ from .scheduling import feeder
 
 __all__ = ["TasksFailed", "imap", "is_collective", "map", "results"]
 
+OfItem = Callable[[Any], Any]
+
 
 def map(
     fn: Callable[..., Any],
@@ -32,12 +34,12 @@ def map(
     setup: Callable[[], Any] | None = None,
     batch_size: int | None = None,
     retries: int = 0,
-    task_timeout: float | None = None,
+    task_timeout: float | OfItem | None = None,
     grace: float | None = None,
     workers_per_node: int | None = None,
-    cpus_per_task: int | None = None,
-    gpus_per_task: int = 0,
-    mem_per_task: str | int | None = None,
+    cpus_per_task: int | OfItem | None = None,
+    gpus_per_task: int | OfItem = 0,
+    mem_per_task: str | int | OfItem | None = None,
     log_dir: Folder | None = None,
     engine: Any = None,
     progress: bool | None = None,
@@ -67,7 +69,8 @@ def map(
         workers_per_node: The default is as many as fit.
         cpus_per_task: The size of each worker's thread pools.
         gpus_per_task: How many GPUs each worker sees.
-        mem_per_task: Such as "8G". A node gets no more workers than its memory holds.
+        mem_per_task: Such as "8G". A node gets no more workers than its memory holds. This, the two before it and
+            `task_timeout` may be functions of the item. Tasks are then packed by what they ask for.
         log_dir: A folder for what tasks print.
         engine: A `Slurm`, an `Executor` or a `distributed.Client`, to run on its workers.
         progress: Whether to report on standard error. The default is yes, except inside a task.
@@ -98,12 +101,12 @@ def imap(
     setup: Callable[[], Any] | None = None,
     batch_size: int | None = None,
     retries: int = 0,
-    task_timeout: float | None = None,
+    task_timeout: float | OfItem | None = None,
     grace: float | None = None,
     workers_per_node: int | None = None,
-    cpus_per_task: int | None = None,
-    gpus_per_task: int = 0,
-    mem_per_task: str | int | None = None,
+    cpus_per_task: int | OfItem | None = None,
+    gpus_per_task: int | OfItem = 0,
+    mem_per_task: str | int | OfItem | None = None,
     log_dir: Folder | None = None,
     engine: Any = None,
     progress: bool | None = None,

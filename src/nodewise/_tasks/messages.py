@@ -19,6 +19,7 @@ LOST = 4  # with its node
 STOPPED = 5  # it was told to stop
 OUTLASTED = 6  # it had two whole jobs, which were not enough, and it saved nothing
 UNPREPARED = 7  # no worker could load its function or run its setup
+OUT_OF_MEMORY = 8  # The kernel's count or the scheduler says that it was killed for memory.
 
 # Ids, tasks and outcomes are plain tuples, because there are millions. The constants name their places.
 
@@ -55,8 +56,33 @@ GPU_USED = ord("g")
 FINISHED = ord(".")  # It starts no more tasks of its batch.
 
 
-class Alone(bytes):
+class Size(NamedTuple):
+    """What a task asks for, or what a node or a job has. A task has 0 for what it leaves unsaid."""
+
+    gpus: int = 0
+    cpus: int = 0
+    memory: int = 0  # in bytes
+    seconds: float = 0.0  # a job's time limit
+    timeout: float = 0.0  # A task is killed after this long.
+
+
+class Sized(bytes):
+    """The payload of a task that has a size of its own."""
+
+    size = Size()
+    asked: Size | None = None  # If it has outgrown a job, this is what the user asks for it.
+
+
+class Alone(Sized):
     """The payload of a task that gets its node to itself."""
+
+
+class JobSize(NamedTuple):
+    """What decides whether a task that has outgrown a worker job can have a larger one."""
+
+    has: Size
+    usual: Size  # what the user's own options give a job
+    most: Size  # what the partition allows
 
 
 class Needs(NamedTuple):
@@ -64,6 +90,14 @@ class Needs(NamedTuple):
     cpus_per_task: int | None = None
     gpus_per_task: int = 0
     mem_per_task: int | None = None
+    # The fields of `Size` in which tasks differ. Above, those count as unsaid, except that GPUs count as one.
+    varying: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> Size:
+        """What every task asks for."""
+        gpus = 0 if "gpus" in self.varying else self.gpus_per_task
+        return Size(gpus, self.cpus_per_task or 0, self.mem_per_task or 0)
 
 
 class Work(NamedTuple):
@@ -96,6 +130,9 @@ class Offer(NamedTuple):
     mask: frozenset[int] = frozenset()  # the CPUs that its workers may use, if not its own
     memory: int | None = None  # in bytes, shared with the host's other offers
     job: str = ""  # offers from different worker jobs share nothing, even on one host
+    larger: Size | None = (
+        None  # what its job asked for, if that is for tasks which the usual jobs cannot hold
+    )
 
 
 class Slots(NamedTuple):
@@ -105,6 +142,11 @@ class Slots(NamedTuple):
     threads: int
     gpus: list[str]  # for each worker, the names of its GPUs with commas between
     mask: frozenset[int] = frozenset()
+    room: Size | None = None  # If tasks differ in size, they are packed into this.
+    loose_gpus: tuple[str, ...] = ()  # These go to the tasks that ask for them.
+    # These two are what the pool costs, whether or not its workers use it.
+    cpus: int = 0
+    memory: int = 0
 
     @property
     def size(self) -> int:
@@ -153,6 +195,9 @@ class Report(NamedTuple):
     notices: tuple[str, ...] = ()  # warnings for the user
     stacks: tuple[tuple[TaskId, str], ...] | None = None  # by id, once after each request
     set_aside: bool = False
+    refused: tuple[tuple[TaskId, str], ...] = ()  # tasks that fit nowhere, each with the reason
+    busy_cores: int = 0  # from a pool that packs its tasks
+    job: JobSize | None = None  # with the failures of a worker job
 
 
 class Engine(Protocol):

@@ -1,7 +1,6 @@
 """The arguments of `map` and `imap`, checked, and packed for the workers."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from .._base.debug import swallow
 from .._base.errors import BadValue
 from .._base.own_folders import refuse_foreign
 from .._base.text import error_line
+from . import asking
 from .journal.judging import Rules
 from .journal.keys import NoEncoding, encode, function_name
 from .journal.tracking import Tracker
@@ -24,12 +24,9 @@ from .reads import library
 
 Folder = str | os.PathLike[str]
 
-_LEAST = {"batch_size": 1, "retries": 0, "workers_per_node": 1, "cpus_per_task": 1, "gpus_per_task": 0}
+_LEAST = {"batch_size": 1, "retries": 0, "workers_per_node": 1}
 _MOST = {"workers_per_node": 10_000, "batch_size": 10**12}
 _ON_CHANGE = "rerun", "keep", "accept", "error"
-_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,15})?) ?([KMGT])(?:I?B)?", re.IGNORECASE)
-_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
-_LEAST_MEMORY = 1 << 20  # A smaller number was probably meant in megabytes, as Slurm would take it.
 
 
 @dataclass
@@ -44,11 +41,11 @@ class Options:
     setup: Callable[[], Any] | None = None
     batch_size: int | None = None
     retries: int = 0
-    task_timeout: float | None = None
+    task_timeout: Any = None  # This and the three that end in `per_task` may be functions of the item.
     grace: float | None = None
     workers_per_node: int | None = None
-    cpus_per_task: int | None = None
-    gpus_per_task: int = 0
+    cpus_per_task: Any = None
+    gpus_per_task: Any = 0
     mem_per_task: Any = None  # in bytes, once it is checked
     log_dir: Folder | None = None
     engine: Any = None
@@ -67,10 +64,8 @@ class Options:
                 value is not None or least == 0
             ):  # A count that may be 0 has that for its default, and not None.
                 setattr(self, name, whole_number(value, name, least, _MOST.get(name, sys.maxsize)))
-        self.task_timeout = optional_seconds(self.task_timeout, "task_timeout", positive=True, endless=True)
         self.grace = optional_seconds(self.grace, "grace")
-        if self.mem_per_task is not None:
-            self.mem_per_task = _bytes(self.mem_per_task)
+        self._check_sizes()
         self._check_changes()
         for name in "resume", "log_dir":
             value = getattr(self, name)
@@ -80,6 +75,12 @@ class Options:
                 with swallow(OSError):  # whoever makes the folder reports that
                     refuse_foreign(Path(getattr(self, name)))
         self._check("progress", isinstance(self.progress, bool), "True, False or None")
+
+    def _check_sizes(self) -> None:
+        for name in asking.FIELDS:
+            value = getattr(self, name)
+            if not callable(value) and (value is not None or name == "gpus_per_task"):
+                setattr(self, name, asking.checked(name, value))
 
     def _check_changes(self) -> None:
         wanted = '"rerun", "keep", "accept" or "error"'
@@ -120,7 +121,18 @@ class Options:
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.workers_per_node, self.cpus_per_task, self.gpus_per_task, self.mem_per_task)
+        functions = self.size_functions
+        return Needs(
+            self.workers_per_node,
+            None if "cpus_per_task" in functions else self.cpus_per_task,
+            1 if "gpus_per_task" in functions else self.gpus_per_task,
+            None if "mem_per_task" in functions else self.mem_per_task,
+            tuple(asking.FIELDS[name] for name in functions if name != "task_timeout"),
+        )
+
+    @property
+    def size_functions(self) -> dict[str, Callable[[Any], Any]]:
+        return {name: getattr(self, name) for name in asking.FIELDS if callable(getattr(self, name))}
 
     def work(self, items: Sequence[Any] = ()) -> Work:
         """With the program as it is now. `items` are those that are known so far."""
@@ -129,7 +141,7 @@ class Options:
         return Work(
             self._functions(items)._replace(variables=self.variables),
             batched=bool(self.batch_size),
-            task_timeout=self.task_timeout,
+            task_timeout=None if callable(self.task_timeout) else self.task_timeout,
             log_dir=os.fspath(self.log_dir) if self.log_dir else None,
             folder=os.getcwd(),
             path=[os.path.abspath(entry) for entry in sys.path],
@@ -158,17 +170,6 @@ class Options:
 def is_dask_client(engine: object) -> bool:
     """This does not import Dask: whoever has a client has done that."""
     return isinstance(engine, getattr(sys.modules.get("distributed"), "Client", ()))
-
-
-def _bytes(size: object) -> int:
-    found = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
-    if found:
-        number, unit = found.groups()
-        count = int(float(number) * _UNITS[unit.upper()])
-        if count >= _LEAST_MEMORY:
-            return count
-    wanted = 'a size of at least 1 MiB with its unit, such as "8G" or "500M"'
-    return whole_number(size, "mem_per_task", _LEAST_MEMORY, wanted=wanted)
 
 
 def main_classes() -> frozenset[str]:

@@ -1,5 +1,6 @@
 """The decisions about tasks, as pure functions: how a node is divided, and how much is handed out at a time."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from itertools import repeat
@@ -13,6 +14,7 @@ from .messages import (
     KILLED,
     LOST,
     NO_MEMORY,
+    OUT_OF_MEMORY,
     OUTLASTED,
     RAISED,
     STOPPED,
@@ -20,9 +22,11 @@ from .messages import (
     Alone,
     Needs,
     Offer,
+    Size,
     Slots,
     Task,
 )
+from .sizes import ANY
 
 # A batch should last this long. Handing one out and recording it cost about 0.5 ms.
 BATCH_SECONDS = 0.04
@@ -32,7 +36,7 @@ ORDERS_PER_SECOND = 200
 # The most tasks that all nodes together keep in reserve. The caller takes about a second to record this many
 # results, so more would only delay them.
 RESERVE_MOST = 150_000
-KILLS = KILLED, NO_MEMORY, STOPPED
+KILLS = KILLED, NO_MEMORY, OUT_OF_MEMORY, STOPPED
 
 _item = itemgetter(ITEM)
 
@@ -46,33 +50,46 @@ def divide(offer: Offer, needs: Needs, earlier: Sequence[tuple[Offer, Slots]] = 
         (other, slots) for other, slots in earlier if (other.host, other.job) == (offer.host, offer.job)
     ]
     gpus = _free_gpus(offer, beside)
-    gpus_each = needs.gpus_per_task
+    gpus_each = needs.size.gpus
+    loose = tuple(gpus) if "gpus" in needs.varying else ()
+    sharing = [slots for other, slots in beside if _job_of(other) == _job_of(offer)]
 
     if needs.workers_per_node:
         count = needs.workers_per_node - sum(slots.size for _, slots in beside)
     elif gpus_each:
         count = len(gpus)  # No GPU idles for want of a whole CPU.
     else:
-        count = offer.cpus
+        count = max(offer.cpus, len(loose))
     if needs.cpus_per_task:
         count = min(count, offer.cpus // needs.cpus_per_task)
     if gpus_each:
         count = min(count, len(gpus) // gpus_each)
     if needs.mem_per_task and offer.memory:
-        sharing = sum(slots.size for other, slots in beside if _job_of(other) == _job_of(offer))
-        count = min(count, offer.memory // needs.mem_per_task - sharing)
+        count = min(count, offer.memory // needs.mem_per_task - sum(slots.size for slots in sharing))
     count = max(0, count)
 
     threads = needs.cpus_per_task or max(1, offer.cpus // max(1, count))
     shares = [",".join(gpus[worker * gpus_each : (worker + 1) * gpus_each]) for worker in range(count)]
-    return Slots(offer.host, threads, shares, offer.mask)
+    room = None
+    if needs.varying or offer.larger:
+        seconds = offer.larger.seconds if offer.larger else math.inf
+        room = Size(len(gpus), offer.cpus, offer.memory or ANY, seconds)
+    # A job pays for all its CPUs. Elsewhere, those that the workers leave are free for other things.
+    cpus = offer.cpus if room or offer.job or offer.gpu_scope else 0
+    memory = 0 if sharing else offer.memory or 0
+    return Slots(offer.host, threads, shares, offer.mask, room, loose, cpus, memory)
+
+
+def memory_owner(offer: Offer) -> tuple[str, ...]:
+    """Offers for which this is equal share their memory."""
+    return offer.host, offer.job, _job_of(offer)
 
 
 def _free_gpus(offer: Offer, beside: Sequence[tuple[Offer, Slots]]) -> list[str]:
     taken: set[str] = set()
     for other, slots in beside:
         if other.gpu_scope == offer.gpu_scope:
-            for share in slots.gpus:
+            for share in (*slots.gpus, *slots.loose_gpus):
                 taken.update(share.split(","))
     return [gpu for gpu in offer.gpus if gpu not in taken]
 
@@ -111,6 +128,11 @@ def fair_share(queued: int, workers: int, all_workers: int) -> int:
 def gap(nodes: int) -> float:
     """The least time between two orders to one node."""
     return max(0.01, nodes / ORDERS_PER_SECOND)
+
+
+def first_reserve(workers: int, nodes: int) -> int:
+    """Before anything is known of the tasks. Among many nodes, the wait for a second order would be long."""
+    return workers if gap(nodes) > 0.1 else 0
 
 
 def reserve(workers: int, succeeded: int, seconds: float, period: float, nodes: int) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .messages import SECONDS, SETUP, START, Outcome, Report, TaskId
+from .messages import PEAK, SECONDS, SETUP, START, Outcome, Report, TaskId
 
 LONG_TASK = 5.0  # A task that has run for this many seconds is worth a mention.
 
@@ -30,6 +30,9 @@ class PoolStatistics:
     host: str = "unknown"
     workers: int = 1
     threads: int = 1
+    cpus: int = 0  # Its job has this many, which may be more than its workers use.
+    memory: int = 0
+    packs: bool = False  # Its tasks differ in size, so that `threads` holds only for some.
     joined: float = math.inf
     left: float | None = None
     set_aside: bool = False
@@ -38,11 +41,12 @@ class PoolStatistics:
     # Only the reports of a live run tell the rest.
     offset: float = math.inf  # Adding it to the pool's own clock gives the run's time.
     running: int = 0
+    busy_cores: int = 0
     active: tuple[tuple[TaskId, float], ...] = ()
 
     @property
     def cores(self) -> int:
-        return self.workers * self.threads
+        return self.cpus if self.packs else max(self.cpus, self.workers * self.threads)
 
     def seconds_within(self, begin: float, end: float) -> float:
         """For how much of that time it was there."""
@@ -59,6 +63,7 @@ class Statistics:
     failed: int = 0
     task_seconds: float = 0.0
     core_seconds: float = 0.0  # Each task's seconds count once for each of its threads.
+    memory_seconds: float = 0.0  # Each task's seconds count once for each byte of its peak.
     first: float | None = None  # The first task started then.
     last: float = 0.0  # The latest task ended then.
     pools: dict[str, PoolStatistics] = field(default_factory=dict)
@@ -72,9 +77,13 @@ class Statistics:
         if pool is None:
             slots = report.slots
             pool = PoolStatistics(len(self.pools), slots.host, slots.size, slots.threads, joined=now)
+            pool.cpus = slots.cpus
+            pool.memory = slots.memory
+            pool.packs = bool(slots.room)
         # The report that was quickest on its way tells best how the two clocks differ.
         pool.offset = min(pool.offset, now - report.now)
         pool.running = report.running
+        pool.busy_cores = report.busy_cores if pool.packs else report.running * pool.threads
         pool.active = report.active
         pool.set_aside = report.set_aside
         if report.ended:
@@ -91,6 +100,8 @@ class Statistics:
         first = min(starts) + pool.offset
         last = max(map(operator.add, starts, seconds)) + pool.offset
         self.add_tasks(pool, len(outcomes), first, last, sum(seconds))
+        if any(map(operator.itemgetter(PEAK), outcomes)):
+            self.memory_seconds += sum(map(operator.mul, seconds, map(operator.itemgetter(PEAK), outcomes)))
 
     def add_tasks(self, pool: PoolStatistics, count: int, first: float, last: float, seconds: float) -> None:
         """Count tasks that have ended. They ran between `first` and `last`, and together took `seconds`."""
@@ -148,7 +159,7 @@ class Statistics:
     def cores(self) -> tuple[int, int]:
         """How many are busy now, and how many there are."""
         present = self.present()
-        busy = sum(pool.running * pool.threads for pool in present)
+        busy = sum(min(pool.busy_cores, pool.cores) for pool in present)
         return busy, sum(pool.cores for pool in present)
 
     def most_cores(self) -> int:
@@ -166,12 +177,16 @@ class Statistics:
 
     def share_busy(self) -> float | None:
         """The share of the offered cores that ran tasks, from the start of the first task to the end of the last."""
-        if self.first is None:
-            return None
-        offered = sum(pool.cores * pool.seconds_within(self.first, self.last) for pool in self.pools.values())
+        offered = self.offered(lambda pool: pool.cores)
         if not offered:
             return None
         return min(1.0, self.core_seconds / offered)
+
+    def offered(self, amount: Callable[[PoolStatistics], int]) -> float:
+        """The sum of what each pool had, times its seconds, from the start of the first task to the end of the last."""
+        if self.first is None:
+            return 0.0
+        return sum(amount(pool) * pool.seconds_within(self.first, self.last) for pool in self.pools.values())
 
     def rate(self, now: float) -> float | None:
         """How many tasks have ended in a second, since the first one started."""

@@ -9,6 +9,8 @@ from ..._base.debug import swallow
 from ..._base.text import clip, counted, duration, label, printable
 from ..._schedulers import current
 from ..failures import Failure
+from ..messages import Size
+from ..sizes import described
 from ..statistics import LONG_TASK, RunningTask, Statistics
 
 _BAR_AFTER = 0.5
@@ -30,6 +32,7 @@ class Progress:
         self._notebook = self._on and not self._terminal and _in_notebook()
         self._due = _BAR_AFTER if self._terminal or self._notebook else _LINE_AFTER
         self._note_due = 0.0
+        self._grown = 0
         self._counter: Any = None
         self._display: Any = None
         self._bar: Any = None
@@ -55,6 +58,12 @@ class Progress:
     def failed(self, failure: Failure) -> None:
         if self._statistics.failed <= _FAILURES_TOLD:
             self._say(f"failed: {failure}")
+
+    def grown(self, index: int, item: Any, growth: Size) -> None:
+        self._grown += 1
+        if self._grown <= _FAILURES_TOLD:
+            which = printable(f"item {index} ({clip(label(item), 80)})")
+            self._say(f"{which} has outgrown its job, and gets one with {described(growth)}.")
 
     def close(self) -> None:
         self._note_for_job()

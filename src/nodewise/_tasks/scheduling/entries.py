@@ -9,10 +9,14 @@ from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL, TooLarge
 from ..._base.text import error_line, printable, warn
+from ..._jobs.slurm import Slurm
+from .. import sizes
+from ..asking import ItemSizes
+from ..journal import records
 from ..journal.keys import distinct_keys
 from ..journal.records import Place
 from ..journal.resume import Journal
-from ..messages import Work
+from ..messages import Size, Work
 from ..options import Options
 from ..payloads import TOO_LARGE
 from ..program.generators import KEY_SIZE
@@ -41,6 +45,14 @@ class Entries:
         self._journal: Journal | None = None
         self._keys: list[bytes] = []
         self._places: list[Place | None] = []  # Where each item of a list has its recorded result.
+        functions = options.size_functions
+        self._size_of = ItemSizes(options.needs.size, functions) if functions else None
+        self._sizes: list[Size | None] = []  # Those of a list's items that have no recorded result.
+        # Other engines have no larger job to give, and would refuse a task that is packed by that size.
+        self._uses_growth = isinstance(options.engine, Slurm) or not options.needs.varying
+        self._grown: dict[bytes, Size] = {}  # What earlier runs found that items need, by their keys.
+        if not options.resume:
+            self._ask_for_sizes()
         # All keys come first, so that an item without one is refused before any work is done.
         if options.resume and isinstance(items, list):
             self._keys = self._key_of.of_all(items)
@@ -50,11 +62,20 @@ class Entries:
 
     def look_up(self, journal: Journal) -> None:
         """Find a list's recorded results. This raises if some are stale and `on_change` forbids going on."""
-        if not journal.resumed:
-            return
-        if isinstance(self._items, list):
-            self._places = journal.recorded.find_all(self._items, self._keys)
-        journal.recorded.changes.decide()
+        if journal.resumed:
+            if isinstance(self._items, list):
+                self._places = journal.recorded.find_all(self._items, self._keys)
+            journal.recorded.changes.decide()
+        self._ask_for_sizes()
+
+    def _ask_for_sizes(self) -> None:
+        """So a bad size is refused before anything runs. A finished item's file may be gone, so it is passed over."""
+        if self._size_of and isinstance(self._items, list):
+            places = self._places or itertools.repeat(None)
+            self._sizes = [
+                None if place else self._size_of(index, item)
+                for index, item, place in zip(itertools.count(), self._items, places)
+            ]
 
     def use(self, journal: Journal) -> None:
         """This journal has begun, and is the one that was looked up last."""
@@ -77,6 +98,8 @@ class Entries:
     def are_plain(self) -> bool:
         """Whether they are a list of numbers or short texts, none recorded, which `plain` can pack many at a time."""
         if not isinstance(self._items, list) or any(self._places) or self._packer.may_draw:
+            return False
+        if self._size_of or self._grown:
             return False
         kinds = set(map(type, self._items))
         return kinds <= {int, float} or (kinds == {str} and max(map(len, self._items)) <= _SHORT_TEXT)
@@ -114,16 +137,26 @@ class Entries:
             except Exception as error:
                 self._statistics.skipped -= 1
                 self._warn_of_unloadable(index, error)
+        size = self._size(index, item) if self._size_of else None
         try:
             data = self._packer.dumps(item)
             if self._packer.may_draw:
                 data += key[:KEY_SIZE] or key_of_number(index)
+            if size:
+                data = sizes.sized(data, size)
+            if self._grown and key[: records.KEY_SIZE] in self._grown:
+                data = sizes.with_growth(data, self._grown[key[: records.KEY_SIZE]])
             return index, item, key, data
         except TooLarge:
             return index, item, key, NodewiseError(f"it is {TOO_LARGE}")
         except Exception as error:
             problem = f"it cannot be pickled ({error_line(error)}). Pass plain data, such as a path."
             return index, item, key, NodewiseError(problem)
+
+    def _size(self, index: int, item: Any) -> Size:
+        assert self._size_of
+        known = self._sizes[index] if self._sizes else None
+        return known or self._size_of(index, item)
 
     def _warn_of_unloadable(self, index: int, error: Exception) -> None:
         if not self._has_warned:

@@ -7,25 +7,32 @@ from typing import Protocol
 
 from ..._base.debug import debug
 from ..._base.text import clip, counted, error_line, listed, printable, warn
-from .. import policy
+from .. import policy, sizes
 from ..messages import (
     DONE,
     ID,
+    ITEM,
+    OUT_OF_MEMORY,
+    OUTLASTED,
     PAYLOAD,
     SECONDS,
     STATUS,
     STOPPED,
     Drain,
+    JobSize,
     Offer,
     Order,
     Outcome,
     Report,
+    Sized,
+    Slots,
     Task,
     TaskId,
     Work,
 )
 from ..payloads import load_task_error
 from .member import Member
+from .sized_tasks import JobSizes, SizedTasks
 
 # What a node, known by its name, did: it joined, it answered an order, it is leaving, or it was lost for this reason.
 Event = tuple[str, Offer | Report | Drain | str]
@@ -48,7 +55,7 @@ class Link(Protocol):
     `follow(members)` is given the fleet's own record of each pool by its name, to read and never to change. A pool
     is in it from the fleet's hearing of its offer until its hearing of its end, unless no task fits that pool.
     `want(tasks)` is told how many tasks are unfinished, and returns how many slots are on their way.
-    `set_aside(name)` is told of a broken pool.
+    `set_aside(name)` is told of a broken pool. And one that can get jobs of any size has `JobSizes` as `job_sizes`.
     """
 
     @property
@@ -82,6 +89,9 @@ class Fleet:
         self._anyone_fitted = False
         self._finishing = False
         self._coming = 0  # how many slots are on their way
+        self._job_sizes: JobSizes | None = getattr(link, "job_sizes", None)
+        self._sized = SizedTasks(work.needs, self._job_sizes, self._members)
+        self._cancelled: list[Task] = []  # These go back to the queue, whose owner drops them.
         self.demand = 0
         follow = getattr(link, "follow", None)
         if follow:
@@ -97,6 +107,7 @@ class Fleet:
 
     def cancel(self, number: int, grace: float) -> None:
         self._works.pop(number, None)
+        self._cancelled += self._sized.take_work(number)
         for member in self._members.values():
             member.cancelled.append((number, grace))
 
@@ -111,11 +122,19 @@ class Fleet:
             self._report_too_small()
         reports += self._judge(queue)
         members = self._members.values()
+        self._sized.sort(queue, self.demand, self._link.complete)
         if self._want:
-            held = sum(len(member.held) + len(member.health.withheld) for member in members)
-            self._coming = self._want(len(queue) + len(self._long) + held)
+            usual = [member for member in members if not member.offer.larger]
+            held = sum(len(member.held) + len(member.health.withheld) for member in usual)
+            long = len(self._long) - self._sized.ask_for_jobs(self._long)
+            self._coming = self._want(len(queue) + self._sized.waiting + long + held)
         self.demand = 3 * (self._coming + sum(member.slots.size + member.reserve for member in members))
         self._serve(queue)  # Nodes get their next tasks before the caller spends time on the results.
+        queue += self._cancelled
+        self._cancelled.clear()
+        refused = self._sized.take_refused()
+        if refused:
+            reports.append(Report(Slots("", 0, []), 0.0, [], refused=refused))
         return reports
 
     def finish(self, grace: float) -> Iterator[Report]:
@@ -153,17 +172,25 @@ class Fleet:
         members = self._members.values()
         rooms = [member.room(now) for member in members]
         workers = sum(rooms)
-        idle = sum(max(0, room - len(member.held)) for member, room in zip(members, rooms, strict=True))
+        idle = sum(
+            max(0, room - len(member.held))
+            for member, room in zip(members, rooms, strict=True)
+            if not member.slots.room
+        )
         suspects = [member for member in members if member.health.withheld and member.health.is_suspect]
         gap = policy.gap(len(members))
         pause = _TICK
         for member, room in zip(members, rooms, strict=True):
             if member.awaited:
                 continue
-            due = _next_order_at(member, now, gap, tasks_wait=bool(queue or suspects or self._long))
-            if now < due:
+            has_tasks = self._sized.waits_for(member) if member.slots.room else bool(queue)
+            due = _next_order_at(member, now, gap, tasks_wait=bool(has_tasks or suspects or self._long))
+            # A node that has run out of tasks need not wait for its turn, but not twice in a row.
+            is_starved = has_tasks and 2 * len(member.held) < room and not member.slots.room
+            if now < due and (member.was_hurried or not is_starved or due < now + _TICK):
                 pause = min(pause, due - now)
                 continue
+            member.was_hurried = now < due
             if member.drain:
                 grace = max(0, member.deadline - now)
                 self._send(member, Order([], wait=_LONG_WAIT, grace=grace, warn=member.drain.warn))
@@ -171,10 +198,15 @@ class Fleet:
 
             free = room - len(member.held)
             tasks = self._second_tries(member, free, suspects, queue)
+            if member.slots.room:
+                self._send_packed(member, tasks, room, workers)
+                continue
             spare = 0
             if room:  # Idle workers anywhere come before this node's reserve.
-                spare = min(member.reserve, policy.fair_share(max(0, len(queue) - idle), room, workers))
-            tasks += policy.take(queue, max(0, free + spare - len(tasks)), _ORDER_BYTES)
+                reserve = member.reserve if member.health.has_finished else self._first_reserve(member)
+                spare = min(reserve, policy.fair_share(max(0, len(queue) - idle), room, workers))
+            taken = policy.take(queue, max(0, free + spare - len(tasks)), _ORDER_BYTES)
+            tasks += self._sized.without_larger(taken, queue)
             idle -= min(len(tasks), max(0, free))
             member.held.update((task[ID], task) for task in tasks)
             is_full = len(member.held) >= room
@@ -182,18 +214,36 @@ class Fleet:
             self._send(member, Order(tasks, wait=wait, give_back=is_full and idle > len(queue)))
         return pause
 
+    def _first_reserve(self, member: Member) -> int:
+        """It lasts only for the first seconds, since tasks that take longer need none."""
+        if member.health.failures or time.monotonic() > member.joined + _NEW_SECONDS:
+            return member.reserve
+        return policy.first_reserve(member.slots.size, len(self._members))
+
+    def _send_packed(self, member: Member, second_tries: list[Task], room: int, workers: int) -> None:
+        member.held.update((task[ID], task) for task in second_tries)
+        tasks = self._sized.take(member, room, workers)
+        member.held.update((task[ID], task) for task in tasks)
+        wait = _SHORT_WAIT if member.held else 0.0
+        give_back = not tasks and not second_tries and self._sized.should_give_back(member)
+        self._send(member, Order(second_tries + tasks, wait=wait, give_back=give_back))
+
     def _second_tries(
         self, member: Member, free: int, suspects: list[Member], queue: deque[Task]
     ) -> list[Task]:
         """The tasks that not every pool may have."""
-        has_nothing_else = not member.held and not queue
+        has_nothing_else = not member.held and (member.offer.larger or not (queue or self._sized.waiting))
         tasks: list[Task] = []
         if self._long and (has_nothing_else or time.monotonic() < member.joined + _NEW_SECONDS):
-            tasks += policy.take(self._long, max(0, free), _ORDER_BYTES)
+            suited = deque(task for task in self._long if self._sized.suits(member, task))
+            tasks += policy.take(suited, max(0, free), _ORDER_BYTES)
+            taken = {id for id, _ in tasks}
+            self._long = deque(task for task in self._long if task[ID] not in taken)
         if not member.health.is_suspect and (member.health.has_finished or has_nothing_else):
             for suspect in suspects:
-                while suspect.health.withheld and len(tasks) < free:
-                    task, outcome = suspect.health.withheld.popleft()
+                withheld = suspect.health.withheld
+                while withheld and len(tasks) < free and self._sized.suits(member, withheld[0][0]):
+                    task, outcome = withheld.popleft()
                     suspect.health.on_trial[task[ID]] = outcome[PAYLOAD]
                     self._trials.setdefault(task[ID], []).append(suspect)
                     tasks.append(task)
@@ -266,18 +316,40 @@ class Fleet:
         self._end_trials(outcomes, member)
         if report.ended:
             self._remove(member, queue)
-        return report._replace(name=member.name, outcomes=outcomes, set_aside=member.health.is_set_aside)
+        return report._replace(
+            name=member.name,
+            outcomes=outcomes,
+            set_aside=member.health.is_set_aside,
+            job=self._job_of(member),
+        )
+
+    def _job_of(self, member: Member) -> JobSize | None:
+        return self._job_sizes.of_job(member.offer) if self._job_sizes else None
+
+    def _is_in_doubt(self, member: Member, task: Task, status: int) -> bool:
+        """Whether the node may be at fault, and the other pools could tell."""
+        if status == STOPPED or member.offer.larger or (status == OUT_OF_MEMORY and self._job_sizes):
+            return False
+        if isinstance(task[ITEM], Sized):
+            usual = [other for other in self._members.values() if not other.offer.larger]
+            if not all(self._sized.suits(other, task) for other in usual):
+                return False
+        return len(self._trials.get(task[ID], ())) < _MOST_TRIALS
+
+    def _can_have_longer(self, member: Member, task: Task) -> bool:
+        job = self._job_of(member)
+        return bool(job and sizes.grown(sizes.size_of(task[ITEM]), OUTLASTED, job))
 
     def _counted(self, member: Member, failures: Iterable[Outcome], queue: deque[Task]) -> Iterator[Outcome]:
         """The failures that count now. The other tasks go back to the queue, or are withheld."""
         for outcome in failures:
             id, status, worker, start, seconds, _, _ = outcome
             task = member.held.pop(id)
-            is_in_doubt = status != STOPPED and len(self._trials.get(id, ())) < _MOST_TRIALS
+            is_in_doubt = self._is_in_doubt(member, task, status)
             if member.drain and (status == STOPPED or member.drain.warn):
                 outlasted = member.outlasted(id, worker, start, seconds)
-                if outlasted and id in self._outlasted:
-                    self._outlasted.remove(id)
+                if outlasted and (id in self._outlasted or self._can_have_longer(member, task)):
+                    self._outlasted.discard(id)
                     yield outlasted
                     continue
                 if outlasted:
@@ -326,7 +398,8 @@ class Fleet:
         doubtful = [member for member in members if member.health.withheld or member.health.is_suspect]
         if not doubtful:
             return []
-        trusted = [member for member in members if not member.health.is_suspect and not member.drain]
+        usual = [member for member in members if not member.offer.larger]
+        trusted = [member for member in usual if not member.health.is_suspect and not member.drain]
         reports = []
         for member in doubtful:
             health = member.health
@@ -335,7 +408,7 @@ class Fleet:
                 or (health.is_set_aside and self._coming > 0)
                 or (not self._link.complete and now < health.first_failure + _JOIN_SECONDS)
             )
-            released = health.verdict(now, has_company, bool(member.held), bool(queue))
+            released = health.verdict(now, has_company, bool(member.held), bool(queue or self._sized.waiting))
             if released:
                 self._end_trials(released, member)
                 reports.append(member.latest._replace(outcomes=released))
@@ -355,7 +428,9 @@ class Fleet:
                 warn(printable(f"lost {member.slots.host}: {reason}. Its {tasks} will run elsewhere."))
             outcomes = member.lost(reason)
         self._remove(member, queue)
-        return Report(member.slots, member.latest.now, outcomes, ended=True, name=member.name)
+        return Report(
+            member.slots, member.latest.now, outcomes, ended=True, name=member.name, job=self._job_of(member)
+        )
 
     def _remove(self, member: Member, queue: deque[Task]) -> None:
         del self._members[member.name]

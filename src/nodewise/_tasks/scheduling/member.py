@@ -9,6 +9,7 @@ from ..._base.text import duration
 from ..messages import (
     INDEX,
     LOST,
+    OUT_OF_MEMORY,
     OUTLASTED,
     SETUP,
     START,
@@ -25,6 +26,10 @@ from ..payloads import dump_task_error
 from .health import Health
 
 
+class KilledForMemory(str):
+    """The reason for a pool's loss, if the scheduler says that its job ran out of memory."""
+
+
 @dataclass
 class Member:
     name: str
@@ -36,6 +41,7 @@ class Member:
     reserve: int = 0  # how many tasks it should have waiting
     sent: float | None = None  # when it got its latest order
     awaited: bool = False  # whether it owes the answer to that order
+    was_hurried: bool = False  # whether that order came before its time
     period: float = 0.02  # how long it takes to serve it
     # For its next order.
     works: list[Work] = field(default_factory=list)
@@ -78,8 +84,9 @@ class Member:
         if id in self.saved or not self.was_long(2 * seconds) or not began_with_the_job:
             return None
         error = NodewiseError(
-            f"it outlasted two whole jobs without saving (it ran for {duration(seconds)} in the last). Give the jobs "
-            "a longer time limit, or have it save with nw.Checkpoints when nw.should_stop() is true."
+            f"it outlasted two whole jobs without saving (it ran for {duration(seconds)} in the last), and can have no "
+            "longer one. Give the jobs a longer time limit, or have it save with nw.Checkpoints when "
+            "nw.should_stop() is true."
         )
         return id, OUTLASTED, worker, start, seconds, dump_task_error(error), 0
 
@@ -92,5 +99,9 @@ class Member:
         charged = in_order_of_start[: max(0, self.slots.size - in_setup)]
         for id in charged:
             del self.held[id]
+        if isinstance(reason, KilledForMemory):
+            error = dump_task_error(NodewiseError(f"its job was killed for lack of memory ({reason})."))
+            peak = self.slots.memory if len(charged) == 1 else 0
+            return [(id, OUT_OF_MEMORY, 0, self.latest.now, 0.0, error, peak) for id in charged]
         error = dump_task_error(NodewiseError(f"its node was lost ({reason})."))
         return [(id, LOST, 0, self.latest.now, 0.0, error, 0) for id in charged]

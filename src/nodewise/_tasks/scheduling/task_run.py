@@ -16,10 +16,10 @@ from typing import Any, Protocol
 from ..._base.debug import note_swallowed
 from ..._base.errors import NodewiseError
 from ..._base.pickling import PROTOCOL
-from ..._base.text import duration, error_line, printable, warn
+from ..._base.text import byte_size, duration, error_line, printable, warn
 from ..._stopping import requeue, signals
 from ..._watch.progress import note_effort
-from .. import policy
+from .. import policy, sizes
 from ..failures import Failure
 from ..journal.resume import Journal
 from ..messages import (
@@ -27,14 +27,19 @@ from ..messages import (
     ID,
     INDEX,
     NO_MEMORY,
+    OUT_OF_MEMORY,
+    OUTLASTED,
     PAYLOAD,
+    SECONDS,
     STATUS,
     UNPREPARED,
-    Alone,
+    WORK,
     Engine,
     Outcome,
     Report,
+    Sized,
     Task,
+    TaskId,
     Work,
 )
 from ..options import Options
@@ -211,13 +216,17 @@ class TaskRun:
         self.in_flight -= len(report.outcomes)
         self.stopped |= report.stopping
         self._heed_signals()
+        for id, reason in report.refused:
+            self._fail_unplaced(id, reason)
         if not report.slots.size:
             return
         pool = self.statistics.add(report)
         if report.saved:
             requeue.note_progress()
         if report.outcomes:
-            self._settle(report.outcomes, pool)
+            if pool.packs:
+                self._count_threads(report)
+            self._settle(report, pool)
 
     def abort(self, packed_error: bytes, host: str) -> None:
         """End for an error that is no one task's, such as a failed setup."""
@@ -286,16 +295,42 @@ class TaskRun:
         if not self.work.batched:
             return id, payloads[0]
         self._batches[indexes[0]] = indexes
-        return id, pickle.dumps(payloads, PROTOCOL)
+        return id, self._with_size(pickle.dumps(payloads, PROTOCOL), payloads)
 
-    def _settle(self, outcomes: list[Outcome], pool: PoolStatistics) -> None:
+    @staticmethod
+    def _with_size(batch: bytes, payloads: list[bytes]) -> bytes:
+        if Sized not in set(map(type, payloads)):
+            return batch
+        return sizes.sized(batch, sizes.of_batch(list(map(sizes.size_of, payloads))))
+
+    def _fail_unplaced(self, id: TaskId, reason: str) -> None:
+        """A task that fits nowhere. A batch may have only one such item."""
+        if id[WORK] != self.work.number:
+            return
+        self.in_flight -= 1
+        indexes = self._batches.pop(id[INDEX], [id[INDEX]])
+        if len(indexes) > 1:
+            self.urgent.extend(self._task([index]) for index in indexes)
+        elif not self._is_leaving():
+            self._fail(self._pending.pop(id[INDEX]), NodewiseError(printable(reason)))
+
+    def _count_threads(self, report: Report) -> None:
+        """The statistics have taken each of these tasks to have its pool's usual number."""
+        for outcome in report.outcomes:
+            first = outcome[ID][INDEX]
+            payloads = [self._pending[index][3] for index in self._batches.get(first, [first])]
+            threads = max(sizes.threads_for(sizes.size_of(payload), report.slots) for payload in payloads)
+            self.statistics.core_seconds += outcome[SECONDS] * (threads - report.slots.threads)
+
+    def _settle(self, report: Report, pool: PoolStatistics) -> None:
+        outcomes = report.outcomes
         # Every task comes through here, so the loops over successes are left to C where that reads as well.
         if self.work.batched:
             outcomes = list(self._per_item(outcomes))
         if any(map(_status, outcomes)):
             for outcome in outcomes:
                 if outcome[STATUS] != DONE:
-                    self._try_again(outcome, pool)
+                    self._try_again(outcome, pool, report)
             outcomes = [outcome for outcome in outcomes if outcome[STATUS] == DONE]
         try:
             results = list(map(pickle.loads, map(_payload, outcomes)))
@@ -341,7 +376,7 @@ class TaskRun:
             else:
                 self.urgent.extend(self._task([index]) for index in indexes)
 
-    def _try_again(self, outcome: Outcome, pool: PoolStatistics) -> None:
+    def _try_again(self, outcome: Outcome, pool: PoolStatistics, report: Report) -> None:
         """Give a failed item another try, or its final failure."""
         index = outcome[ID][INDEX]
         status = outcome[STATUS]
@@ -355,17 +390,41 @@ class TaskRun:
             return
 
         tries = self._tries.setdefault(index, [])
+        # A task that shared its job's memory may not be the one at fault, so it first gets such a job to itself.
+        had_all_memory = OUT_OF_MEMORY in tries or report.slots.size == 1
+        has_outgrown = status == OUTLASTED or (status == OUT_OF_MEMORY and had_all_memory)
+        if has_outgrown and self._grow(index, status, report):
+            tries.clear()
+            self.urgent.append(self._task([index]))
+            return
         tries.append(status)
         left = policy.tries_left(tries, self._options.retries)
         if not left:
             del self._tries[index]
             error, output = load_task_error(outcome[PAYLOAD], pool.host)
+            if status == OUT_OF_MEMORY and report.job:
+                error.add_note(
+                    f"Its job had {byte_size(report.job.has.memory)}, and it can have no larger one."
+                )
             self._fail(self._pending.pop(index), error, pool, outcome, output)
             return
         id, payload = self._task([index])
-        if left == 1 and status in policy.KILLS and NO_MEMORY in tries:
-            payload = Alone(payload)
+        is_last_after_kill = left == 1 and status in policy.KILLS and {NO_MEMORY, OUT_OF_MEMORY} & set(tries)
+        if is_last_after_kill or (report.job and OUT_OF_MEMORY in tries):
+            payload = sizes.alone(payload)
         self.urgent.append((id, payload))
+
+    def _grow(self, index: int, status: int, report: Report) -> bool:
+        """Give an item that has outgrown its worker job twice as much, if it can have that."""
+        _, item, key, payload = self._pending[index]
+        asked = sizes.at_least(sizes.asked_for(payload), self.work.needs.size)
+        growth = sizes.grown(asked, status, report.job) if report.job else None
+        if not growth:
+            return False
+        payload = sizes.with_growth(payload, growth)
+        self._pending[index] = index, item, key, payload
+        self._progress.grown(index, item, growth)
+        return True
 
     def _fail(
         self,

@@ -7,6 +7,7 @@ import socket
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from ..._base.debug import debug, swallow
 from ..._base.errors import NodewiseError, TimedOut
 from ..._base.own_folders import ForeignFolder, make_own_folder
 from ..._base.processes import Reaper
-from .. import messages, policy
+from ..._base.text import byte_size
+from .. import messages, policy, sizes
 from ..messages import (
     BROKE,
     DONE,
@@ -22,6 +24,7 @@ from ..messages import (
     ITEM,
     KILLED,
     NO_MEMORY,
+    OUT_OF_MEMORY,
     RAISED,
     STATUS,
     STOPPED,
@@ -37,6 +40,7 @@ from ..messages import (
 )
 from ..payloads import dump_task_error
 from .gpu_health import GpuHealth
+from .memory import MemoryKills
 from .process import WorkerProcess
 from .sessions import Sessions
 
@@ -88,6 +92,7 @@ class Pool:
         self._active: tuple[tuple[TaskId, float], ...] = ()
         self._stacks: tuple[tuple[TaskId, str], ...] | None = None
         self._gpus = GpuHealth(slots)
+        self._kills = MemoryKills()
         self._sessions = Sessions()
         self._reaper = Reaper()
         self._selector = selectors.DefaultSelector()
@@ -124,6 +129,11 @@ class Pool:
 
     def ask_for_stacks(self) -> None:
         self._surveying = self._surveying or self._gather_stacks()
+
+    def give_back(self, queue: deque[Task], report: Report) -> list[Task]:
+        """Take out the waiting tasks that cannot start here now."""
+        room = max(0, self.size - report.running - report.blocked)
+        return [queue.pop() for _ in range(len(queue) - room)]
 
     def step(self, queue: deque[Task]) -> list[Report]:
         self._hand_out(queue)
@@ -267,12 +277,12 @@ class Pool:
                 self._end(worker)
         return not self._ending and not any(worker.busy for worker in self._workers.values())
 
-    def _start(self, number: int) -> None:
+    def _start(self, number: int, slots: Slots | None = None) -> None:
         try:
             if self._base.log_dir:
                 make_own_folder(Path(self._base.log_dir))
             worker = WorkerProcess(
-                self._slots, number, self._base.log_dir, self._reaper, self._base.may_watch
+                slots or self._slots, number, self._base.log_dir, self._reaper, self._base.may_watch
             )
         except ForeignFolder as error:
             packed = dump_task_error(error.with_traceback(None))
@@ -339,6 +349,8 @@ class Pool:
             self._check_idle(worker)
         elif doing[WORK] in self._works:
             limit = self._works[doing[WORK]].task_timeout
+            if worker.batch and not limit:
+                limit = sizes.size_of(worker.batch[0][ITEM]).timeout
             if worker.batch and limit and now > worker.since + limit:
                 self._end(worker, overdue=TimedOut(f"it timed out, after task_timeout={limit:g} s."))
         else:
@@ -362,6 +374,7 @@ class Pool:
             worker.ask_to_stop()
 
     def _survey(self, now: float) -> None:
+        self._kills.look()
         slow = [worker for worker in self._workers.values() if now > worker.since + _SURVEY_SECONDS]
         self._active = tuple((worker.doing, worker.since) for worker in slow if worker.doing)
         for worker in slow:
@@ -396,10 +409,25 @@ class Pool:
                 self._returned.append(worker.broken_by)
             else:
                 outcomes.append((last[ID], RAISED, *last[messages.WORKER :]))
+        if any(map(itemgetter(STATUS), outcomes)):
+            outcomes = [self._with_cause(outcome, worker) for outcome in outcomes]
         self._outcomes += outcomes
         if worker.notices:
             self._notices += worker.notices
             worker.notices.clear()
+
+    def _with_cause(self, outcome: Outcome, worker: WorkerProcess) -> Outcome:
+        """Only the kernel's count tells a kill for memory from any other SIGKILL."""
+        id, status, number, start, seconds, payload, peak = outcome
+        is_failure = status in (RAISED, NO_MEMORY)
+        if not is_failure or not self._kills.explains(start, was_killed=status == NO_MEMORY):
+            return outcome
+        return id, OUT_OF_MEMORY, number, start, seconds, payload, self._peak_at_kill(worker, peak)
+
+    def _peak_at_kill(self, worker: WorkerProcess, seen: int) -> int:
+        """It was last measured well before its end. With no task beside it, it has wanted more than the limit."""
+        has_company = any(other.busy for other in self._workers.values() if other is not worker)
+        return seen if has_company and not worker.alone else max(seen, self._slots.memory)
 
     def _take_back(self, worker: WorkerProcess, keep: int) -> None:
         while len(worker.batch) > keep:
@@ -442,14 +470,20 @@ class Pool:
 
         if worker.batch:
             status, error = STOPPED, b""
+            peak = worker.peak
             if overdue:
                 status = RAISED
                 error = dump_task_error(overdue, stack=stack, output=output)
             elif died:
                 status = NO_MEMORY if code == -signal.SIGKILL else KILLED
+                if status == NO_MEMORY and self._kills.explains(worker.since, was_killed=True):
+                    status = OUT_OF_MEMORY
+                    peak = self._peak_at_kill(worker, peak)
+                    limit = f" at the limit of {byte_size(self._slots.memory)}" if self._slots.memory else ""
+                    how = how.replace(", perhaps for lack of memory", f" for lack of memory{limit}")
                 error = dump_task_error(NodewiseError(f"its process {how}."), stack=stack, output=output)
             id, _ = worker.batch.popleft()
-            self._outcomes.append((id, status, worker.number, worker.since, seconds, error, worker.peak))
+            self._outcomes.append((id, status, worker.number, worker.since, seconds, error, peak))
             self._take_back(worker, keep=0)
         elif worker.loading and died:
             self._note_false_start(worker.loading, worker.number, how, stack)

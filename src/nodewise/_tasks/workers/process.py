@@ -81,11 +81,13 @@ class WorkerProcess:
         self.problem: bytes | None = None  # why it could not load a work
         self.broken_by: Task | None = None  # the task after which its GPU was of no more use
         self.unsent = memoryview(b"")
+        self.threads = slots.threads
+        self.gpus = slots.gpus[number]
         self._reaper = reaper
         self._buffer = bytearray()
 
         env = as_single_process(os.environ, slots.threads) | dict.fromkeys(_THREAD_POOLS, str(slots.threads))
-        env |= gpu_variables([name for name in slots.gpus[number].split(",") if name])
+        env |= gpu_variables([name for name in self.gpus.split(",") if name])
         if may_watch:
             env |= library.preloading(env)
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
@@ -131,6 +133,8 @@ class WorkerProcess:
     def load(self, work: Work) -> None:
         self.loading = work
         self.since = time.monotonic()
+        if not self.gpus:  # Other tasks of the same work may have some.
+            work = work._replace(needs=work.needs._replace(gpus_per_task=0))
         self.send("load", work, self.log)
 
     def start_batch(self, tasks: list[Task], lease: float) -> None:

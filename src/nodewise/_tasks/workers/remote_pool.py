@@ -13,6 +13,7 @@ from ..._schedulers.own_gpus import own_gpus
 from ..._stopping import signals
 from ..messages import DONE, ID, SECONDS, STATUS, Offer, Order, Report, Slots, Task, TaskId, Work
 from ..payloads import dump_task_error
+from .packing_pool import pool_for
 from .pool import Pool
 
 _KEEP_SECONDS = 0.05  # tasks that have waited less than this may be about to start
@@ -54,13 +55,13 @@ class RemotePool:
     def serve(self, is_abandoned: Callable[[], bool] = lambda: False) -> None:
         error = None
         try:
-            pool = self._pool = Pool(self._work, self._slots)
+            pool = self._pool = pool_for(self._work, self._slots)
             try:
                 while not pool.has_stopped and not is_abandoned():
                     while self._orders:
                         self._obey(pool, self._orders.popleft())
                     (report,) = pool.step(self._queue)
-                    self._note(report._replace(returned=self._surplus(report)))
+                    self._note(report._replace(returned=self._surplus(pool, report)))
             finally:
                 for report in pool.finish(0):
                     self._note(report)
@@ -82,12 +83,11 @@ class RemotePool:
         if order.grace is not None:
             pool.stop(order.grace, order.warn)
 
-    def _surplus(self, report: Report) -> tuple[TaskId, ...]:
+    def _surplus(self, pool: Pool, report: Report) -> tuple[TaskId, ...]:
         """Take out the waiting tasks that another node could start sooner."""
         if not self._give_back or time.monotonic() < self._delivered + _KEEP_SECONDS:
             return ()
-        room = max(0, self._slots.size - report.running - report.blocked)
-        return tuple(self._queue.pop()[ID] for _ in range(len(self._queue) - room))
+        return tuple(task[ID] for task in pool.give_back(self._queue, report))
 
     def _note(self, new: Report) -> None:
         # A failure that a stop signal caused must be reported with that signal. Only long tasks can afford the wait.
