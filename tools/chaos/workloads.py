@@ -280,7 +280,7 @@ def task(item, held_from):
 
 
 def map_items(plan, folder):
-    options = {"resume": folder / "run", "progress": False}
+    options = {"resume": folder / "run", "progress": False, "ignore": ["CHAOS_*"]}
     if plan.launcher == "slurm":
         options |= {
             "engine": nw.Slurm(time=60, exclusive=True, jobs=2),

@@ -117,7 +117,9 @@ class Options:
 
     @property
     def rules(self) -> Rules:
-        return Rules(list(map(os.fspath, self.ignore or ())), self.redo, self.version is not None)
+        return Rules(
+            [os.fspath(pattern) for pattern in self.ignore or ()], self.redo, self.version is not None
+        )
 
     @property
     def needs(self) -> Needs:

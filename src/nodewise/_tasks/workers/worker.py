@@ -260,7 +260,7 @@ def _load(work: Work, watcher: "Watcher | None") -> Callable[[Any], Any]:
         raise NodewiseError(f"setup failed: {error_line(error)}") from error
     if watcher:
         watcher.note_setup(fn)
-    return fn  # type: ignore[no-any-return]
+    return fn
 
 
 def _run_item(
