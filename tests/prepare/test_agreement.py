@@ -79,7 +79,7 @@ class ShufflesWhenTold(data.Sampler):
         return iter(self.order)
 
 
-def test_ranks_whose_orders_differ_get_an_error_and_iterating_stays_local(jobs):
+def test_ranks_whose_orders_differ_get_an_error_and_iterating_stays_local(jobs, tmp_path):
     def run(rank):
         random.seed(rank)
         loader = nw.prepare(DataLoader(range(32), 4, sampler=ShufflesWhenTold()))
@@ -99,12 +99,70 @@ def test_ranks_whose_orders_differ_get_an_error_and_iterating_stays_local(jobs):
 
         loader = nw.prepare(DataLoader(range(32), shuffle=True))
         if rank == 0:
-            next(iter(loader))
+            next(iter(loader))  # A look is no pass.
+        nw.Checkpoints(tmp_path, {"loader": loader}).resume()
         list(loader)
         nw.barrier()
+        if rank == 0:
+            list(loader)
+        list(loader)
+        with pytest.raises(nw.NodewiseError, match="so their shares overlap"):
+            nw.barrier()
 
-    (said,) = jobs.run(run, 2)[0].warnings
-    assert "so their shares overlap" in said
+        names = [f"file{number}" for number in range(50)]
+        loader = nw.prepare(DataLoader(names, 5))
+        list(loader)
+        random.shuffle(names)
+        list(loader)
+        with pytest.raises(nw.NodewiseError, match="dataset is in another order on rank 1"):
+            nw.barrier()
+        with pytest.raises(nw.NodewiseError, match="dataset is in another order on rank 1"):
+            nw.prepare(DataLoader(names))
+
+    jobs.run(run, 2)
+
+
+def test_an_evaluation_repeats_no_sample_or_else_must_gather(jobs):
+    class Stream(data.IterableDataset):
+        def __init__(self, items):
+            self.items = items
+
+        def __iter__(self):
+            return iter(self.items)
+
+    def run(rank):
+        torch.set_grad_enabled(False)
+        for count in 3, 5, 13, 14, 25:
+            items = range(count)
+            for loader in nw.prepare(
+                DataLoader(items, 4),
+                DataLoader(items, 4, sampler=data.DistributedSampler(items, 3, rank, shuffle=False)),
+                DataLoader(items, batch_sampler=Buckets(items, 4, False)),
+                DataLoader(Stream(items), 4),
+            ):
+                ranks = nw.all_gather([batch.tolist() for batch in loader])
+                assert sorted(item for own in ranks for batch in own for item in batch) == list(items)
+                assert len({len(own) for own in ranks}) == 1 and all(
+                    0 < len(batch) <= 4 for batch in ranks[rank]
+                )
+                assert torch.cat([loader.gather(batch) for batch in loader]).tolist() == list(items)
+
+        # A stream that is saved between the two steps which share its last samples.
+        first, second = (nw.prepare(DataLoader(Stream(range(13)), 4)) for _ in range(2))
+        head = first.gather(next(iter(first))).tolist()
+        second.load_state_dict(first.state_dict())
+        assert head + [item for batch in second for item in second.gather(batch).tolist()] == list(range(13))
+
+        own = range(rank, 4, 3)
+        for loader in (
+            *nw.prepare(DataLoader(range(4)), DataLoader(Stream(range(4)))),
+            *nw.prepare(DataLoader(own), DataLoader(Stream(own)), split=False),
+        ):
+            with pytest.raises(nw.NodewiseError, match=r"counted some samples twice.*gather"):
+                list(loader)
+            assert torch.cat([loader.gather(batch) for batch in loader]).tolist() == list(range(4))
+
+    jobs.run(run, 3)
 
 
 @pytest.mark.parametrize(("same_seed", "draws", "warnings"), [(1, 1, 1), (1, 0, 0), (0, 1, 0)])

@@ -58,8 +58,9 @@ def test_prepare_and_reduce_on_three_ranks(shell):
             for loader in DataLoader(first + second), DataLoader(range(100), sampler=sampler):
                 error = error_of(nw.prepare, loader)
                 assert error is None if is_alike else "selects other indices on rank 1" in error
-        listed = [DataLoader(range(5))]
-        assert nw.prepare(listed) is listed
+        nested = nw.prepare({"models": [nn.Linear(2, 2)], "loaders": (DataLoader(range(6)),), "plain": (plain := [1])})
+        assert isinstance(nested["models"][0], nn.parallel.DistributedDataParallel)
+        assert len(nested["loaders"][0]) == 2 and nested["plain"] is plain
         if rank == 1:
             with nw.alone():
                 module, loader = nw.prepare(nn.Linear(2, 2), DataLoader(range(5)))
@@ -90,7 +91,7 @@ def test_prepare_and_reduce_on_three_ranks(shell):
         report(rank=rank, exact=torch.equal(unbroken, resumed), weights=unbroken.sum().item())
         """,
     )
-    assert "does not look inside a list" in shell.run("nodewise run -n 3 job.py").err
+    shell.run("nodewise run -n 3 job.py")
     rows = shell.reports()
     assert [row["exact"] for row in rows] == [True] * 3
     assert len({row["weights"] for row in rows}) == 1

@@ -112,8 +112,13 @@ def halves(seed):
     return data.random_split(range(48), [24, 24], torch.Generator().manual_seed(seed))[0]
 
 
+class OwnShards(data.DistributedSampler):
+    def __iter__(self):
+        return iter(range(self.rank, 24, self.num_replicas))
+
+
 def distributed(size):
-    return DataLoader(range(24), 2, sampler=data.DistributedSampler(range(24), size, 0))
+    return DataLoader(range(24), 2, sampler=OwnShards(range(24), size, 0))
 
 
 @pytest.mark.parametrize(
@@ -124,12 +129,12 @@ def distributed(size):
         (DataLoader(range(24), 2), 2, DataLoader(range(24), 2, shuffle=True), "another order"),
         (distributed(2), 3, distributed(3), "its sampler splits itself"),
         (DataLoader(range(24), 2), 2, distributed(2), "in another way"),
+        (DataLoader(list(range(24)), 2), 2, DataLoader(list(range(24))[::-1], 2), "is in another order"),
+        (DataLoader(list(range(24)), 2), 2, DataLoader([*range(23), 99], 2), "has other contents"),
         (None, 3, DataLoader(range(24), 2), "counted only its batches"),
     ],
 )
-def test_where_the_rest_cannot_be_known_the_epoch_restarts_with_a_warning(
-    caplog, saved, size, loader, reason
-):
+def test_where_the_rest_cannot_be_known_the_script_must_choose_the_next_epoch(saved, size, loader, reason):
     state = {"seed": 1, "epoch": 1, "position": 2, "world_size": 2}
     if saved:
         saved = prepared(saved, size=2)
@@ -137,8 +142,59 @@ def test_where_the_rest_cannot_be_known_the_epoch_restarts_with_a_warning(
         state = saved.state_dict()
     resumed = prepared(loader, size=size)
     resumed.load_state_dict(state)
+    for _ in range(2):
+        with pytest.raises(NodewiseError, match=rf"epoch 1 .*{reason}.*set_epoch\(2\)"):
+            resumed.set_epoch(1), flat(resumed)
+        resumed.load_state_dict(state)
+    resumed.set_epoch(2)
     assert len(flat(resumed)) == 24 // size
-    assert reason in caplog.text and "epoch 1 restarts" in caplog.text
+
+
+def test_a_dataset_may_be_set_up_for_its_epoch_after_the_resume():
+    first, grown = prepared(DataLoader(list(range(20)), 2)), list(range(10))
+    take(first, 2)
+    second = prepared(DataLoader(grown, 2))
+    second.load_state_dict(first.state_dict())
+    grown += range(10, 20)
+    assert flat(second) == list(range(4, 20))
+
+
+def test_a_sampler_that_shuffles_its_list_in_place_resumes_in_a_later_epoch():
+    class InPlace(ShufflesWhenTold):
+        def set_epoch(self, epoch):
+            pass
+
+        def __len__(self):
+            return 20
+
+        def __iter__(self):
+            random.shuffle(self.order)
+            return iter(self.order)
+
+    first, second = (prepared(DataLoader(range(20), 2, sampler=InPlace(20))) for _ in range(2))
+    batches = forever(first)
+    take(batches, 23)
+    second.load_state_dict(first.state_dict())
+    assert take(forever(second), 12) == take(batches, 12)
+
+
+@pytest.mark.parametrize("is_from_0_2", [False, True])
+def test_torchs_distributed_sampler_carries_on_with_other_ranks(is_from_0_2):
+    def ranks(size):
+        samplers = [data.DistributedSampler(range(34), size, rank) for rank in range(size)]
+        return [prepared(DataLoader(range(34), 2, sampler=each), each.rank, size) for each in samplers]
+
+    before, after = ranks(2), ranks(3)
+    seen = [item for loader in before for item in take(loader, 1)]
+    state = before[0].state_dict()
+    if is_from_0_2:
+        state["parts"] = {
+            rank: {"samples": 2, "data": state["parts"][0]["data"], "order": 7} for rank in (1, 2)
+        }
+    for loader in after:
+        loader.load_state_dict(state)
+        seen += flat(loader)
+    assert sorted(seen) == list(range(34))
 
 
 def test_a_distributed_sampler_carries_on_with_another_batch_size():
@@ -151,16 +207,29 @@ def test_a_distributed_sampler_carries_on_with_another_batch_size():
     assert start + flat(second) == list(data.DistributedSampler(range(24), 2, 1))
 
 
-def test_looking_at_a_batch_after_a_resume_is_warned_of(caplog):
-    loader = prepared(DataLoader(range(9)))
-    take(loader, 2)
-    state = loader.state_dict()
-    take(loader, 1), take(loader, 1)
-    assert not caplog.text
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("saved_after", [0, 2, 9])
+def test_looking_at_a_batch_drops_nothing_unless_it_is_trained_on_or_saved(stream, saved_after):
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            return iter(random.sample(range(9), 9))
+
+    def make():
+        return prepared(DataLoader(Shuffled()) if stream else DataLoader(range(9), shuffle=True))
+
+    unbroken, loader = forever(first := make()), make()
+    take(unbroken, saved_after)
+    state, following = first.state_dict(), take(unbroken, 12)
     loader.load_state_dict(state)
-    assert take(loader, 1) == [2]
-    take(loader, 1)
-    assert "the rest of that epoch is dropped" in caplog.text
+    take(forever(loader), 1), take(forever(loader), 1)
+    assert take(forever(loader), 12) == following
+
+    for use in torch.optim.SGD([torch.zeros(1)]).step, loader.state_dict:
+        loader.load_state_dict(state)
+        for _ in forever(loader):
+            use()
+            break
+        assert take(forever(loader), 12) != following
 
 
 class Spoiled(data.Dataset):

@@ -5,13 +5,15 @@ import multiprocessing
 import os
 import random
 import signal
-from collections import Counter
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import nodewise as nw
+from nodewise._training.data.lockstep import loans
 
 
 def loader_of(*args, **options):
@@ -112,22 +114,30 @@ def test_with_one_global_batch_a_stream_keeps_its_order_on_any_number_of_ranks(j
 
 
 @pytest.mark.parametrize(("kind", "workers"), [(Stream, 0), (Stream, 2), (Stateful, 0)])
-def test_streams_that_split_themselves_end_together_and_resume_in_their_padding(
-    jobs, tmp_path, kind, workers
-):
+def test_streams_that_split_themselves_lend_their_batches_and_resume_meanwhile(jobs, tmp_path, kind, workers):
     def make(rank):
         torch.manual_seed(0)
         return loader_of(kind(range(100 * rank, 100 * rank + (20, 8, 0)[rank])), 2, num_workers=workers)
 
     whole, real, said = attempt(jobs, tmp_path / "whole", 3, make, split=False)
-    assert [len(own) for own in whole] == [10] * 3 and "Rank 1 has run out of data" in said
+    assert [len(own) for own in whole] == [5] * 3 and not said
     assert sorted(real) == [*range(20), *range(100, 108)]
-    parts = [attempt(jobs, tmp_path / "parts", 3, make, steps, split=False)[0] for steps in (3, 3, None)]
-    assert [[batch for part in parts for batch in part[rank]] for rank in (0, 1)] == whole[:2]
+    parts = [attempt(jobs, tmp_path / "parts", 3, make, steps, split=False)[0] for steps in (2, 2, None)]
+    assert [[batch for part in parts for batch in part[rank]] for rank in range(3)] == whole
 
     attempt(jobs, tmp_path / "resized", 3, make, 2, split=False)
-    _, real, said = attempt(jobs, tmp_path / "resized", 2, make, split=False)
-    assert len(real) == 28 and "its stream splits itself" in said and "are repeated" in said
+    with pytest.raises(AssertionError, match="its stream splits itself"):
+        attempt(jobs, tmp_path / "resized", 2, make, split=False)
+
+
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=8).filter(any))
+def test_loans_take_each_lenders_next_steps_and_pad_only_when_none_is_left(counts):
+    plan = loans(counts)
+    assert sorted(plan) == [rank for rank, count in enumerate(counts) if not count]
+    assert sum(place == 0 for _, place in plan.values()) == max(len(counts) - sum(counts), 0)
+    for rank, count in enumerate(counts):
+        places = sorted(place for lender, place in plan.values() if lender == rank and place)
+        assert places == list(range(1, len(places) + 1)) and len(places) < max(count, 1)
 
 
 class ShufflesThenSplits(IterableDataset):
@@ -233,18 +243,34 @@ def test_streams_of_every_shape_on_two_ranks(jobs):
             for worker in torch.multiprocessing.active_children():
                 os.kill(worker.pid, signal.SIGTERM)
         assert sorted(itertools.chain(*nw.all_gather(seen))) == list(range(200))
-        assert Counter(samples(nw.prepare(loader_of(Range(), 50, num_workers=2))))[0] == 2
 
         late = [*range(500), 7 + rank, *range(100)]
         for items in range(rank, 20, 2), range(8 + 4 * rank), late:
             with pytest.raises(nw.NodewiseError, match=r"samples on rank 1 than on rank 0.*split=False"):
                 list(nw.prepare(loader_of(Stateful(items), 2)))
 
-    (said,) = jobs.run(run, 2)[0].warnings
-    assert "same samples in each of its 2 workers" in said
+    assert not jobs.run(run, 2)[0].warnings
 
 
-def test_a_stream_that_has_changed_restarts_with_a_warning(jobs, tmp_path):
+def test_workers_that_each_give_the_whole_stream_are_refused(jobs):
+    class Whole(IterableDataset):
+        def __init__(self, items, shuffles=False):
+            self.items, self.shuffles = items, shuffles
+
+        def __iter__(self):
+            return iter(random.sample(self.items, len(self.items)) if self.shuffles else self.items)
+
+    def run(rank):
+        for doubled in Whole(itertools.count()), Whole(range(5)), Whole(range(200), shuffles=True):
+            with pytest.raises(nw.NodewiseError, match="same samples in each of its 2 workers"):
+                list(itertools.islice(nw.prepare(loader_of(doubled, 10, num_workers=2)), 99))
+        for innocent in Whole([0] * 20), Draws():
+            assert len(list(nw.prepare(loader_of(innocent, 10, num_workers=2)))) == 4
+
+    jobs.run(run, 1)
+
+
+def test_a_stream_that_has_changed_is_refused(jobs, tmp_path):
     attempt(jobs, tmp_path, 1, lambda rank: loader_of(Stream(range(30)), 4), 3)
-    _, real, said = attempt(jobs, tmp_path, 1, lambda rank: loader_of(Stream(range(50, 90)), 4))
-    assert sorted(real) == list(range(50, 90)) and "up to 12 samples are repeated" in said
+    with pytest.raises(AssertionError, match=r"gives other samples than it did.*set_epoch\(1\)"):
+        attempt(jobs, tmp_path, 1, lambda rank: loader_of(Stream(range(50, 90)), 4))

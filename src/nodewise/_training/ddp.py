@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,9 +25,9 @@ class DistributedDataParallel(FixedBuckets, nn.parallel.DistributedDataParallel)
     layout, the first step after a resume would round differently from the same step of an unbroken run.
     """
 
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, device: torch.device, group: Any = None) -> None:
         is_on_gpu = device.type == accelerators.gpu().name
-        super().__init__(module, device_ids=[device] if is_on_gpu else None)
+        super().__init__(module, device_ids=[device] if is_on_gpu else None, process_group=group)
         device_clock.time_gradients(self)
 
 
@@ -60,14 +61,16 @@ def _refuse(name: str, _: torch.Tensor) -> None:
         )
 
 
-def is_parallel(module: nn.Module) -> bool:
-    """Whether it, or a part of it, is already in DDP or FSDP, or has sharded parameters."""
-    # These modules are slow to import, and nothing can be of a class that was never imported.
+def is_data_parallel(module: nn.Module) -> bool:
+    """Whether it, or a part of it, is already in DDP or FSDP."""
+    # This module is slow to import, and nothing can be of a class that was never imported.
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    tensor = sys.modules.get("torch.distributed.tensor")
     wrappers = [nn.parallel.DistributedDataParallel]
     if fsdp:
         wrappers += [fsdp.FSDPModule, fsdp.FullyShardedDataParallel]
-    if any(isinstance(part, tuple(wrappers)) for part in module.modules()):
-        return True
-    return tensor is not None and any(isinstance(each, tensor.DTensor) for each in module.parameters())
+    return any(isinstance(part, tuple(wrappers)) for part in module.modules())
+
+
+def sharded_parameters(module: nn.Module) -> list[Any]:
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return [each for each in module.parameters() if isinstance(each, dtensor)]

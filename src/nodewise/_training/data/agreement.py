@@ -17,6 +17,7 @@ from ..._collective import session
 from ..._collective.protocol.rounds import to_all
 from ..._devices import accelerators
 from .batches import digest
+from .columns import Certainty, Column, difference
 from .generators import GLOBALS, get_globals
 
 _REMEMBERED = 10_000  # notes
@@ -26,6 +27,7 @@ _SAME_ORDER = (
     "Have the sampler draw from the global generators, from one that is its attribute, or from a seed that all "
     "ranks share."
 )
+_SAME_DATA = "Give every rank the same data in the same order: sort lists of files, and seed shuffles alike."
 _DIFFERENCES = {
     "kind": "is another kind of loader, or has other options, {where}. Make the same call on every rank.",
     "length": "has {first} items on rank 0, but {other} on rank {rank}. Give every rank the same data.",
@@ -55,14 +57,33 @@ class _PassNote(NamedTuple):
     digest: int
 
 
+class _DatasetNote(NamedTuple):
+    """A few of the dataset's rows as a pass begins. The script may have changed it since `prepare`."""
+
+    loader: str
+    epoch: int
+    draw: int
+    columns: list[Column]
+
+
+class _BatchNote(NamedTuple):
+    """A batch that several ranks of a mesh must all have got."""
+
+    loader: str
+    share: int
+    place: tuple[int, int]  # the epoch and the position
+    digest: int
+
+
 class _GeneratorNote(NamedTuple):
     """The state of a global generator that a rank has drawn from. No two ranks should have the same."""
 
     generator: str
     digest: int
+    share: int  # Ranks with the same batches may well draw alike.
 
 
-_Note = _OrderNote | _PassNote | _GeneratorNote
+_Note = _OrderNote | _PassNote | _DatasetNote | _BatchNote | _GeneratorNote
 
 
 class Vote(NamedTuple):
@@ -70,17 +91,39 @@ class Vote(NamedTuple):
     batches: int | None
 
 
-def longest_if_alike(votes: list[Vote]) -> int | None:
-    """The most batches that any rank has, if all know theirs. Raises if they differ in a fact."""
+def lengths_if_alike(votes: list[Vote]) -> list[int] | None:
+    """How many batches each rank has, if all know theirs. Raises if they differ in a fact."""
     for rank, vote in enumerate(votes):
         for name, first in votes[0].facts.items():
-            other = vote.facts.get(name)
-            if other != first:
+            other: Any = vote.facts.get(name)
+            if name == "columns":
+                _compare_columns((0, first), (rank, other), Certainty.RECORDS)
+            elif other != first:
                 where = f"on rank {rank} than on rank 0"
-                difference = _DIFFERENCES[name].format(first=first, other=other, rank=rank, where=where)
-                raise BadValue(f"The loader given to prepare() {difference} {SPLITS_ITSELF}")
+                what = _DIFFERENCES[name].format(first=first, other=other, rank=rank, where=where)
+                raise BadValue(f"The loader given to prepare() {what} {SPLITS_ITSELF}")
     counts = [vote.batches for vote in votes if vote.batches is not None]
-    return max(counts) if len(counts) == len(votes) else None
+    return counts if len(counts) == len(votes) else None
+
+
+def _compare_columns(
+    first: tuple[int, list[Column]], other: tuple[int, list[Column]], least: Certainty
+) -> None:
+    """Each is a rank, and its dataset's columns."""
+    what = difference(first[1], other[1], least)
+    if what:
+        raise BadValue(
+            f"A prepared loader's dataset differs between ranks: {what} on rank {other[0]} than on rank {first[0]}. "
+            f"The ranks would repeat some samples and miss others. {_SAME_DATA} {SPLITS_ITSELF}"
+        )
+
+
+def cannot_carry_on(epoch: int, reason: str) -> BadValue:
+    return BadValue(
+        f"The loader cannot carry on with epoch {epoch} from where it was saved, because {reason}. It would repeat "
+        f"or miss samples. Resume it as it was, or give up the rest of that epoch: call loader.set_epoch({epoch + 1}) "
+        "after resuming from this checkpoint."
+    )
 
 
 def _same_in_all(digests: list[dict[str, int]]) -> list[str]:
@@ -89,45 +132,70 @@ def _same_in_all(digests: list[dict[str, int]]) -> list[str]:
 
 @dataclass
 class LoaderRank:
-    """One rank's side of a prepared loader. `name` is the same on all ranks, and differs between loaders."""
+    """One rank's side of a prepared loader. `name` is the same on all ranks, and differs between loaders.
+
+    `rank` and `size` count shares of the data. On a mesh, several of the job's ranks have the same one.
+    """
 
     rank: int
     size: int
+    shares: list[int]  # of each of the job's ranks
     name: str = ""
+    lengths: list[int] | None = None  # in batches, for each of the job's ranks, as `prepare` found them
     _draws: Counter[int] = field(default_factory=Counter)  # of each epoch's order
     _said: set[str] = field(default_factory=set)  # the warnings that are given only once
     _generators: dict[str, int] = field(default_factory=dict)  # digests, from the last report
 
+    @property
+    def has_peers(self) -> bool:
+        return len(self.shares) > self.size
+
     def exchange(self, value: Any, fold: Callable[[list[Any]], Any] = list) -> Any:
+        """Collective. `fold` gets a value from each of the job's ranks."""
+        return session.current().exchange("next(loader)", value, to_all(fold), channel=self._channel())
+
+    def by_share(self, values: list[Any]) -> list[Any]:
+        """From a value for each of the job's ranks."""
+        found = dict(zip(self.shares, values, strict=True))
+        return [found[share] for share in range(self.size)]
+
+    def mean_length(self) -> int | None:
+        """The steps of a pass in which ranks lend each other batches."""
+        return None if self.lengths is None else -(-sum(self.by_share(self.lengths)) // self.size)
+
+    def deliver(self, parcels: dict[int, Any]) -> Any:
+        """Collective. Send each parcel to the ranks with that share, and return the one for this rank, or None."""
+
+        def sort(sent: list[dict[int, Any]]) -> list[Any]:
+            every = {share: parcel for own in sent for share, parcel in own.items()}
+            return [every.get(share) for share in self.shares]
+
+        ranks = session.current()
+        is_first_of_share = self.shares.index(self.rank) == ranks.rank
+        return ranks.exchange(
+            "next(loader)", parcels if is_first_of_share else {}, sort, channel=self._channel()
+        )
+
+    def _channel(self) -> str:
         # A thread that prefetches makes its calls in no fixed order with those of the main one.
-        is_main = threading.current_thread() is threading.main_thread()
-        channel = "main" if is_main else f"loader {self.name}"
-        return session.current().exchange("next(loader)", value, to_all(fold), channel=channel)
+        return "main" if _is_main_thread() else f"loader {self.name}"
 
     def alike(self, states: dict[str, Any]) -> tuple[str, ...]:
         """Collective. The names of the states that are the same on every rank."""
         return tuple(self.exchange({name: digest(state) for name, state in states.items()}, _same_in_all))
 
-    def warn(self, message: str, *, everyone: bool = False) -> None:
-        if (everyone or self.rank == 0) and message not in self._said:
+    def warn(self, message: str) -> None:
+        if self.rank == 0 and message not in self._said:
             self._said.add(message)
             warn(message)
 
-    def warn_of_restart(self, epoch: int, reason: str, *, everyone: bool = False) -> None:
-        if everyone or self.rank == 0:
-            warn(
-                f"The loader cannot carry on from where it was saved, because {reason}. So epoch {epoch} restarts "
-                "from its first batch, and the samples that it has given already are repeated."
-            )
-
-    def warn_of_padding(self, padded: int, steps: int, *, always: bool = False) -> None:
-        is_much = padded > max(1, steps // 10)
-        if (always or is_much) and "padding" not in self._said:
+    def warn_of_padding(self, padded: int, steps: int) -> None:
+        if padded > max(1, steps // 10) and "padding" not in self._said:
             self._said.add("padding")
             warn(
                 f"Rank {self.rank} has run out of data before the others, and repeats samples as padding: "
-                f"{padded:,} of this pass's {counted(steps, 'step')} so far. Give the ranks equal amounts, as with "
-                "many small shards. For evaluation, loader.gather() leaves the padding out."
+                f"{padded:,} of this pass's {counted(steps, 'step')} so far. Give the ranks equal amounts, or give "
+                "prepare() all of the data and leave out split=False."
             )
 
     def order_reporter(self, epoch: int) -> Callable[[int, list[Any]], None]:
@@ -142,8 +210,14 @@ class LoaderRank:
         return report
 
     def report_pass(self, epoch: int, head: list[Any]) -> None:
-        if self.size > 1:
+        if self.size > 1 and _is_main_thread():  # One that prefetches may be an epoch ahead.
             self._attach(_PassNote(self.name, epoch, digest(head)))
+
+    def report_dataset(self, epoch: int, columns: list[Column]) -> None:
+        self._attach(_DatasetNote(self.name, epoch, self._draws[epoch], columns))
+
+    def report_batch(self, epoch: int, position: int, batch: Any) -> None:
+        self._attach(_BatchNote(self.name, self.rank, (epoch, position), digest(batch)))
 
     def report_generators(self) -> None:
         """Call it twice, a step apart. It reports the generators that have been drawn from in between."""
@@ -156,7 +230,7 @@ class LoaderRank:
         self._generators = {name: digest(state) for name, state in states.items()}
         for name, state in self._generators.items():
             if name in before and before[name] != state:
-                self._attach(_GeneratorNote(name, state))
+                self._attach(_GeneratorNote(name, state, self.rank))
 
     def _attach(self, note: _Note) -> None:
         ranks = session.connected()
@@ -164,15 +238,19 @@ class LoaderRank:
             ranks.attach(note)
 
 
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 @dataclass
 class _Seen:
     """What the root remembers from one collective call to the next."""
 
-    first: dict[object, tuple[int, int]] = field(default_factory=dict)  # by subject, a rank and its digest
-    said: set[str] = field(default_factory=set)
+    first: dict[object, tuple[int, Any]] = field(default_factory=dict)  # by subject, a rank and what it saw
+    has_warned: bool = False
 
-    def first_to_report(self, subject: object, rank: int, digest: int) -> tuple[int, int]:
-        found = self.first.setdefault(subject, (rank, digest))
+    def first_to_report(self, subject: object, rank: int, seen: Any) -> tuple[int, Any]:
+        found = self.first.setdefault(subject, (rank, seen))
         if len(self.first) > _REMEMBERED:
             oldest = next(iter(self.first))
             del self.first[oldest]
@@ -188,6 +266,11 @@ def compare(notes: list[tuple[int, _Note]]) -> None:
     for rank, note in notes:
         if isinstance(note, _OrderNote):
             _compare_order(rank, note)
+        elif isinstance(note, _DatasetNote):
+            first = _seen.first_to_report(("dataset", *note[:3]), rank, note.columns)
+            _compare_columns(first, (rank, note.columns), Certainty.NAMES)
+        elif isinstance(note, _BatchNote):
+            _compare_batch(rank, note)
         elif isinstance(note, _GeneratorNote):
             _compare_generator(rank, note)
         else:
@@ -206,11 +289,21 @@ def _compare_order(rank: int, note: _OrderNote) -> None:
         )
 
 
+def _compare_batch(rank: int, note: _BatchNote) -> None:
+    other, theirs = _seen.first_to_report(note[:3], rank, note.digest)
+    if theirs != note.digest:
+        raise BadValue(
+            f"Ranks {other} and {rank} have the same place in the loader's mesh=, but got different batches. If the "
+            "loader splits itself, have it do so by that mesh, as with Mosaic's replication=. If the dataset has a "
+            "random generator of its own, seed it alike on those ranks."
+        )
+
+
 def _compare_generator(rank: int, note: _GeneratorNote) -> None:
-    other, _ = _seen.first_to_report(note, rank, note.digest)
-    if other != rank:
-        _warn_once(
-            "generator",
+    other, share = _seen.first_to_report(note[:2], rank, note.share)
+    if share != note.share and not _seen.has_warned:
+        _seen.has_warned = True
+        warn(
             f"Ranks {other} and {rank} draw the same numbers from {note.generator}'s global random generator, so "
             "their dropout and augmentation are the same. Seed each rank differently once the model and the data are "
             "built, as with torch.manual_seed(seed + job.rank).",
@@ -221,15 +314,8 @@ def _compare_passes(latest: dict[int, _PassNote]) -> None:
     other, theirs = next(iter(latest.items()))
     for rank, own in latest.items():
         if own.epoch != theirs.epoch and own.digest != theirs.digest:
-            _warn_once(
-                "pass",
+            raise BadValue(
                 f"Rank {rank} is in epoch {own.epoch} of a prepared loader while rank {other} is in epoch "
-                f"{theirs.epoch}, so their shares overlap. Each pass is a new epoch, even a look at one batch. Make "
-                "the same passes on every rank, or call loader.set_epoch(epoch) before each.",
+                f"{theirs.epoch}, so their shares overlap. Each pass is a new epoch. Make the same passes on every "
+                "rank, or call loader.set_epoch(epoch) before each."
             )
-
-
-def _warn_once(topic: str, message: str) -> None:
-    if topic not in _seen.said:
-        _seen.said.add(topic)
-        warn(message)

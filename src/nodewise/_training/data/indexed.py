@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, DistributedSampler
@@ -11,13 +11,15 @@ from torch.utils.data import DataLoader, DistributedSampler
 from ..._base.errors import BadValue
 from ..._base.text import label, listed
 from . import workers
-from .agreement import LoaderRank
+from .agreement import LoaderRank, cannot_carry_on
 from .batches import Share, digest
-from .generators import derive
+from .columns import Certainty, columns_of, difference
+from .generators import derive, globals_kept
 from .position import Part, Position
-from .sampling import CHUNK, SamplerOrder, batch_count, contents, length_of, share_length, share_of
+from .sampling import CHUNK, SamplerOrder, batch_count, contents, lacking, length_of, share_length, share_of
 
 _BLOCK = 16384  # steps that ranks with data of their own agree on at a time
+_GLANCE = 64  # rows of the dataset that the ranks compare as each pass begins
 
 
 class _IndexedStep(NamedTuple):
@@ -34,7 +36,8 @@ class IndexedSource:
         self._member = member
         self._even = even
         self._dataset = loader.dataset
-        self.order = order = SamplerOrder(loader)
+        self.order = order = SamplerOrder(loader, member.rank, member.size)
+        split = split or order.is_rejoined
         self.is_split = member.size == 1 or (split and order.distributed is None)  # whether we split it
         if self.is_split:
             self._rank = member.rank
@@ -48,17 +51,19 @@ class IndexedSource:
         self._may_differ = not (split or self.is_split or isinstance(order.distributed, DistributedSampler))
         self._batch_size: int = getattr(order.batching, "batch_size", 1)
         self._drop_last: bool = getattr(order.batching, "drop_last", False)
-        self.longest: int | None = None  # The most batches of any rank, as `prepare` found.
         self._head: tuple[Part, list[Any]] | None = None  # The order's first chunk in the latest pass.
         self.origin: list[Any] = []  # the indices of the latest batch
+        self._is_exact = False  # whether the latest pass is an evaluation, which should repeat no sample
+        self.has_padded = False  # whether it did so all the same, on any rank
+        self._has_drawn = False
         self._feed = workers.Feed()
         self.inner = workers.copy_of(loader)
         source = "sampler" if loader.batch_sampler is None else "batch_sampler"
         vars(self.inner)[source] = self._feed  # torch refuses to assign either one to a finished loader.
 
     def length(self) -> int | None:
-        if self._even and self._may_differ and self.longest is not None:
-            return self.longest
+        if self._even and self._may_differ and self._member.lengths:
+            return max(self._member.lengths)
         return self._count(0 if self._even else self._rank)
 
     def _count(self, rank: int) -> int | None:
@@ -76,11 +81,10 @@ class IndexedSource:
     def facts(self, at: Position) -> dict[str, Any]:
         """What must be the same on all ranks."""
         order = self.order
-        padded_length = getattr(order.distributed, "total_size", None)
-        if not self._even and padded_length not in (None, length_of(self._dataset)):
-            self._member.warn(
-                "This loader's DistributedSampler is kept, and it repeats or drops samples in spite of "
-                "even=False. Leave the sampler out to get each sample exactly once."
+        if not self._even and self._sampler_pads():
+            raise BadValue(
+                "This loader's distributed sampler repeats samples as padding, in spite of even=False. Leave the "
+                "sampler out to get each sample exactly once."
             )
         if not self.is_split:
             return {}
@@ -88,8 +92,13 @@ class IndexedSource:
             "length": order.length(),
             "batch_size": self._batch_size if self._even else None,
             "indices": (contents(self._dataset), order.fixed_indices()),
-            "order": order.preview(derive(at.seed, at.epoch), at.epoch),
+            "order": digest(order.preview(derive(at.seed, at.epoch), at.epoch)),
+            "columns": columns_of(self._dataset),
         }
+
+    def _sampler_pads(self) -> bool:
+        kept = self.order.distributed
+        return isinstance(kept, DistributedSampler) and kept.total_size > (length_of(kept.dataset) or 0)
 
     def batches_left(self, at: Position, length: int) -> int:
         if self.order.batching is None or self._may_differ or self._part not in at.parts:
@@ -114,9 +123,15 @@ class IndexedSource:
         part, head = self._head
         if part is at.parts.get(self._part):
             part.order = self._digest(head, part.samples)
+            part.columns = part.columns or columns_of(self._dataset)
 
     def adopt(self, at: Position) -> str | None:
         """Make a loaded position this rank's, or say why its epoch cannot be carried on."""
+        if not at.position:
+            return None
+        if self.order.is_rejoined and at.parts and 0 not in at.parts and not at.layout:
+            own = next(iter(at.parts.values()))  # nodewise 0.2 counted each rank's samples of such a sampler.
+            at.parts = {0: Part(own.samples * at.world_size, own.data)}
         has_same_size = at.world_size == self._member.size
         part = at.parts.get(self._part)
         was_split = 0 in at.parts
@@ -132,13 +147,13 @@ class IndexedSource:
             at.is_at_end = length is not None and 0 < length <= at.position
         elif part is None:  # It is another rank's position, of which only the number of batches helps.
             at.parts = {}
-        elif part.data != contents(self._dataset):
-            return "its dataset has another length, or is another subset, than it was"
         else:
             at.parts = {self._part: part}
         return None
 
-    def batches(self, at: Position) -> Iterator[tuple[Any, Share]]:
+    def batches(self, at: Position, *, is_exact: bool) -> Iterator[tuple[Any, Share]]:
+        self._is_exact = is_exact
+        self.has_padded = is_exact and self._sampler_pads()
         seed = derive(at.seed, at.epoch)
         if at.is_at_end:
             return
@@ -156,18 +171,19 @@ class IndexedSource:
         if not is_counted and self.order.batching is not None:
             part.samples = at.position * self._batch_size * self._size
             is_counted = True
+        self._check_dataset(part, at.epoch)
+        self._catch_up(part, at)
         on_chunk = self._member.order_reporter(at.epoch) if self.is_split else None
         head, items = self.order.draw(seed, part.samples, on_chunk)
         if part.order not in (None, self._digest(head, part.samples)):
-            self._member.warn_of_restart(
-                at.epoch, "its sampler gives another order", everyone=not self.is_split
+            raise cannot_carry_on(
+                at.epoch, "its sampler gives another order, as when it shuffles without a seed"
             )
-            at.position = part.samples = 0
-            head, items = self.order.draw(seed, 0)
-        part.data = contents(self._dataset)
         self._head = part, head
-        if self.is_split:
-            self._member.report_pass(at.epoch, head)
+        if self.is_split and self._member.size > 1:
+            self._member.report_dataset(at.epoch, columns_of(self._dataset, _GLANCE))
+            if self._even:  # Otherwise a rank with fewer batches may rightly be an epoch ahead.
+                self._member.report_pass(at.epoch, head)
         padding = head[: self._size] if self._even else []
         steps = self._deal(items, padding, part.samples)
         if not is_counted:
@@ -175,21 +191,44 @@ class IndexedSource:
                 part.samples = step.samples
         return steps
 
+    def _check_dataset(self, part: Part, epoch: int) -> None:
+        """This waits for the pass, because a script may set its dataset up for the epoch after it has resumed."""
+        now = contents(self._dataset)
+        if part.data not in (None, now):
+            raise cannot_carry_on(epoch, "its dataset has another length, or is another subset, than it was")
+        part.data = now
+        what = part.columns and difference(part.columns, columns_of(self._dataset), Certainty.VALUES)
+        if what:
+            raise cannot_carry_on(epoch, f"its {what} than it had")
+
+    def _catch_up(self, part: Part, at: Position) -> None:
+        """A sampler that shuffles its own list in place has the saved order only after the earlier epochs' shuffles."""
+        is_fresh = not self._has_drawn
+        self._has_drawn = True
+        if not (is_fresh and at.epoch and part.order is not None and self.order.length() is not None):
+            return
+        head = self.order.preview(derive(at.seed, at.epoch), at.epoch)
+        if head is not None and self._digest(head, part.samples) != part.order:
+            self.order.replay([derive(at.seed, epoch) for epoch in range(at.epoch)])
+            self.set_epoch(at)
+
     def _deal(self, items: Iterator[Any], padding: list[Any], samples: int) -> Iterator[_IndexedStep]:
         """Each step takes a group of items for all ranks. `samples` of the order came before `items`."""
         rank = self._rank
         size = self._size
+        is_exact = self._is_exact
         group_size = self._batch_size * size
         smallest_batch = self._batch_size if self._drop_last else 1
-        too_few = (
-            smallest_batch - 1
-        ) * size  # So many make no batch even for rank 0, whose share is the longest.
+        # So many make no batch even for rank 0, whose share is the longest.
+        too_few = group_size - 1 if is_exact and self._drop_last else (smallest_batch - 1) * size
         items_are_samples = self.order.batching is not None
         has_usual_shares = self.order.distributed is None
         usual_share = self._share(self._batch_size, self._batch_size, 0)
         group = list(itertools.islice(items, group_size))
         while len(group) > too_few:
             following = list(itertools.islice(items, group_size))
+            if is_exact and len(following) < size and not self._drop_last:
+                self._spread(group, following)
             if items_are_samples:
                 samples += len(group)
             else:
@@ -198,12 +237,28 @@ class IndexedSource:
                 mine = group[rank::size]
                 share = usual_share
             else:
-                mine = share_of(group, rank, size, padding)
+                mine = share_of(group, rank, size, [] if is_exact and len(group) >= size else padding)
                 if len(mine) < smallest_batch:
                     mine = []
                 share = self._share(len(mine), share_length(len(group), rank, size), samples)
             yield _IndexedStep(mine, share, samples, is_last=len(following) <= too_few)
             group = following
+
+    def _spread(self, group: list[Any], following: list[Any]) -> None:
+        """Change the last two groups so that every rank gets something of both, if there is enough for that."""
+        size = self._size
+        if self.order.has_own_batches:  # The largest batches are halved.
+            both = [list(batch) for batch in group + following]
+            wanted = 2 * size if following else size
+            while len(both) < wanted <= sum(map(len, both)):
+                place = max(range(len(both)), key=lambda number: (len(both[number]), number))
+                half = len(both[place]) // 2
+                both[place : place + 1] = both[place][:half], both[place][half:]
+            group[:], following[:] = both[:size], both[size:]
+        elif moving := lacking(len(following), len(group), size):
+            following[:0] = group[-moving:]
+            del group[-moving:]
+        self.has_padded = self.has_padded or len(group) < size
 
     def _padded(
         self, steps: Iterator[_IndexedStep], at: Position, seed: int
@@ -216,6 +271,7 @@ class IndexedSource:
             has_ended = not block or block[-1].is_last
             counts, ends = zip(*self._member.exchange((len(block), has_ended)), strict=True)
             is_over = all(ends)
+            self.has_padded = self.has_padded or min(counts) < max(counts)
             samples = block[-1].samples if block else at.parts[self._part].samples
             missing = range(at.position + len(block), at.position + max(counts))
             if missing:
@@ -223,7 +279,8 @@ class IndexedSource:
                 for number in missing:
                     step = first_steps[number % len(first_steps)]
                     block.append(step._replace(share=step.share._replace(real=0), samples=samples))
-                self._member.warn_of_padding(len(missing), missing.stop)
+                if not self._is_exact:
+                    self._member.warn_of_padding(len(missing), missing.stop)
             # Only the last step of the last block ends the pass, wherever this rank's own data ended.
             block = [step._replace(is_last=False) for step in block]
             if is_over and block:
@@ -258,7 +315,10 @@ class IndexedSource:
                 at.skip -= 1
             self._feed.indices = functools.partial(self._indices, steps, ahead, at, seed)
             self.inner.generator.manual_seed(derive(seed, self._member.rank))
-            for batch in _iterate(self.inner):
+            batches = _iterate(self.inner)
+            if self._member.has_peers and not self.inner.num_workers:
+                batches = _seeded(batches, lambda: derive(seed, self._member.rank, at.position))
+            for batch in batches:
                 if ahead:  # A subclass may make more batches than it is given.
                     step = ahead.popleft()
                     move_past(step)
@@ -268,6 +328,7 @@ class IndexedSource:
                     break
             else:
                 return
+            del batches  # Its workers end before the next ones start.
             steps = itertools.chain(list(ahead), steps)
             ahead.clear()
 
@@ -301,6 +362,16 @@ class IndexedSource:
     def _digest(self, head: list[Any], samples: int) -> int:
         flat = itertools.chain.from_iterable(map(self.order.samples_in, head))
         return digest(list(itertools.islice(flat, min(samples, CHUNK))))
+
+
+def _seeded(batches: Iterator[Any], seed: Callable[[], int]) -> Iterator[Any]:
+    """Ranks that get the same samples must also augment them alike, however the script has seeded them."""
+    while True:
+        with globals_kept(seed()):
+            taken = list(itertools.islice(batches, 1))
+        if not taken:
+            return
+        yield taken.pop()
 
 
 def _iterate(loader: DataLoader[Any]) -> Iterator[Any]:

@@ -1,10 +1,13 @@
 """The loader that `prepare` returns: this rank's share of the data, and a position that can be saved."""
 
+import copy
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..._base.arguments import whole_number
@@ -13,14 +16,17 @@ from ..._collective.protocol.rounds import to_all
 from ..._collective.session import Session
 from ..._devices import accelerators
 from ..._watch import progress
-from . import position, workers
-from .agreement import LoaderRank, Vote, longest_if_alike
+from . import libraries, position, workers
+from .agreement import LoaderRank, Vote, cannot_carry_on, lengths_if_alike
 from .batches import Share, gather, to_device
 from .indexed import IndexedSource
+from .own_state import OwnStateSource
 from .position import Position
 from .streams import StreamSource
 
 T = TypeVar("T")
+
+_MOST_LOOKS = 3  # A script that goes on taking one batch from each pass means to move on.
 
 
 class _EpochPhase(enum.Enum):
@@ -41,6 +47,21 @@ class HeldBatch(NamedTuple):
         return self.describe(self.origin)
 
 
+class _Look:
+    """A first pass, for as long as it may be only a look at one batch. It holds what the loader goes back to."""
+
+    def __init__(self, at: Position, phase: _EpochPhase) -> None:
+        self.at = copy.deepcopy(at)
+        self.phase = phase
+        steps: list[None] = []  # The hook must not keep this object alive.
+        self._steps = steps
+        hook = register_optimizer_step_post_hook(lambda *_: None if steps else steps.append(None))
+        weakref.finalize(self, hook.remove)
+
+    def was_trained_on(self) -> bool:
+        return bool(self._steps)
+
+
 class PreparedLoader(DataLoader[T]):
     """Each pass over it is the next epoch. The first pass after `load_state_dict` carries on where that was.
 
@@ -59,6 +80,7 @@ class PreparedLoader(DataLoader[T]):
         even: bool,
         seed: int,
         split: bool = True,
+        shares: list[int] | None = None,
     ) -> None:
         if loader.num_workers and not getattr(loader, "in_order", True):
             raise BadValue(
@@ -68,18 +90,27 @@ class PreparedLoader(DataLoader[T]):
         self._original = loader
         self._device = device
         self._even = even
-        self._member = LoaderRank(rank, world_size)
-        kind = StreamSource if isinstance(loader.dataset, IterableDataset) else IndexedSource
+        self._member = LoaderRank(rank, world_size, shares or list(range(world_size)))
+        kind: type[IndexedSource | StreamSource | OwnStateSource] = IndexedSource
+        if isinstance(loader.dataset, IterableDataset):
+            kind = OwnStateSource if libraries.has_own_state(loader) else StreamSource
         self._source = kind(loader, self._member, even=even, split=split)
         self._own_epoch = self._source.own_epoch()  # what the sampler or the stream was last told
         self._at = Position(seed, self._own_epoch or 0, 0, world_size)
         self._phase = _EpochPhase.READY
         self._loads = 0  # how often a state has been loaded
         self._handed = 0  # batches since the last load, or since the start
-        self._resumed: Position | None = None  # the last one that was loaded, if it was inside an epoch
+        self._obstacle: tuple[Position, str] | None = (
+            None  # a loaded position, and why it cannot be carried on
+        )
+        self._look: _Look | None = None
+        self._looks_left = _MOST_LOOKS  # It is 0 once a batch has been used, until the next load.
+        self._latest_pass: Callable[[], object] = lambda: None
+        self._has_gathered = False  # in this pass
+        self._check_peers: Callable[[], None] | None = None  # It is called until the first pass has begun.
         self._share: Share | None = None  # of the batch that the script holds
         # `Checkpoints` uses these, and the methods from `_where` to `_ignore_skips`, to get past bad numbers.
-        self._data_rank = rank if split else None
+        self._data_rank = rank if split or self._member.has_peers else None
         self._watch: Callable[[HeldBatch], object] | None = None  # It is called with each batch.
         self._left_out: set[tuple[int, int]] = set()
         self._ignores_skips = False
@@ -107,23 +138,27 @@ class PreparedLoader(DataLoader[T]):
         return length
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        batches = self._pass()
+        self._latest_pass = weakref.ref(batches)
+        return batches
+
+    def _pass(self) -> Generator[Any, None, None]:
         # This is a generator, so that nothing starts before the first batch is wanted: `iter` may precede `resume`.
         is_on_cpu = self._device.type == "cpu"
         non_blocking = accelerators.of_type(self._device.type).is_asynchronous
         own = vars(self)  # Writing to this spares each batch our `__setattr__`.
+        is_exact = self._even and self._member.size > 1 and not torch.is_grad_enabled()
         while True:
             loads = self._loads
             at = self._begin()
-            batches = self._source.batches(at)
+            batches = self._source.batches(at, is_exact=is_exact)
             is_catching_up = at.position > 0
             while loads == self._loads:  # Otherwise it has been rolled back to a checkpoint meanwhile.
-                with progress.paused if is_catching_up or at.skip else progress.waiting_for_data:
+                with progress.saving if is_catching_up or at.skip else progress.waiting_for_data:
                     batch, share = next(batches, (None, None))
                 own["_share"] = share
                 if share is None:
-                    self._at = at.start_of(at.epoch + 1)
-                    if self._phase is _EpochPhase.BEGUN:
-                        self._phase = _EpochPhase.READY
+                    self._end(at, is_exact)
                     return
                 own["_at"] = at
                 is_catching_up = False
@@ -132,16 +167,17 @@ class PreparedLoader(DataLoader[T]):
                 own["_handed"] += 1
                 if self._watch:
                     self._watch(self._held())
-                if self._handed <= 2 and self._member.size > 1:
-                    self._member.report_generators()
+                if self._handed <= 2:
+                    self._note_early_batch(batch)
                 progress.tick(progress.BATCH)
                 yield batch if is_on_cpu else to_device(batch, self._device, non_blocking=non_blocking)
             del batches  # Its workers end before the next ones start.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A position that was loaded for that epoch is kept."""
+        self._undo_look()
         if epoch != self._at.epoch or self._phase is _EpochPhase.BEGUN:
-            self._leave_for(int(epoch))
+            self._at = self._at.start_of(int(epoch))
         self._phase = _EpochPhase.NAMED
 
     def skip(self, batches: int) -> None:
@@ -152,6 +188,8 @@ class PreparedLoader(DataLoader[T]):
         batches = whole_number(batches, "batches", 0)
         if self._handed or not self._ignores_skips:
             self._at.skip += batches
+            if self._look:
+                self._look.at.skip += batches
 
     def gather(self, values: Any) -> Any:
         """All ranks' values for this step, in the sampler's order and without the padding. Every rank must call it.
@@ -166,30 +204,31 @@ class PreparedLoader(DataLoader[T]):
                 "loader.gather() needs the same number of steps on every rank, which even=False does not give. "
                 "Leave even=False out: gather() removes the padding."
             )
+        self._has_gathered = True
         return gather(values, self._share)
 
     def state_dict(self) -> dict[str, Any]:
         """Where this rank stands, as plain data. It makes no collective call."""
+        if self._handed and self._latest_pass():  # It is saved inside the loop.
+            self._count_as_used()
+        if self._obstacle and self._obstacle[0] is self._at:
+            raise cannot_carry_on(self._at.epoch, self._obstacle[1])
         self._source.complete(self._at)
         return position.to_state(self._at)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         at = position.from_state(state)
-        reason = self._source.adopt(at) if at.position else None
-        if reason:
-            self._member.warn_of_restart(at.epoch, reason)
+        reason = self._source.adopt(at)
+        # It is raised only when the pass begins, since the script may yet choose another epoch.
+        self._obstacle = (at, reason) if reason else None
         at.world_size = self._member.size
         self._saved_skip = at.skip
         self._ignores_skips = False
         if not (self._loads or self._handed):  # The script may call skip() before resume().
             at.skip = max(at.skip, self._at.skip)
-        self._resumed = None
-        if reason or not at.position:
-            self._at = at.start_of(at.epoch)
-        else:
-            self._at = at
-            if not at.is_at_end:
-                self._resumed = at
+        self._at = at if at.position else at.start_of(at.epoch)
+        self._look = None
+        self._looks_left = _MOST_LOOKS
         self._phase = _EpochPhase.READY
         self._loads += 1
         self._handed = 0
@@ -220,11 +259,13 @@ class PreparedLoader(DataLoader[T]):
         self._member.name = name
 
         def vote() -> Vote:
+            if self._check_peers:
+                self._check_peers()
             facts = {"kind": (type(self._source).__name__, self._source.is_split, self._even)}
             return Vote(facts | self._source.facts(self._at), self._source.length())
 
         if ranks.world_size > 1:
-            self._source.longest = ranks.together("prepare(loader)", vote, to_all(longest_if_alike))
+            self._member.lengths = ranks.together("prepare(loader)", vote, to_all(lengths_if_alike))
         if isinstance(self._source, StreamSource):
             self._source.compare_generators()
 
@@ -235,24 +276,64 @@ class PreparedLoader(DataLoader[T]):
 
     def _begin(self) -> Position:
         """Settle the epoch and position of a new pass."""
+        if self._check_peers:  # The model may have been made after `prepare`.
+            self._check_peers()
+            self._check_peers = None
+        self._undo_look()
         told = self._source.own_epoch()
         if told is not None and told != self._own_epoch:
             self.set_epoch(told)  # The script calls the sampler's or the stream's set_epoch itself.
+        if self._looks_left:
+            self._look = _Look(self._at, self._phase)
         was_finished = self._at.is_at_end and self._phase is _EpochPhase.READY
         if was_finished or self._phase is _EpochPhase.BEGUN:
-            self._leave_for(self._at.epoch + 1)
+            self._at = self._at.start_of(self._at.epoch + 1)
+        if self._obstacle and self._obstacle[0] is self._at:
+            self._look = None
+            raise cannot_carry_on(self._at.epoch, self._obstacle[1])
+        self._has_gathered = False
         self._phase = _EpochPhase.BEGUN
         self._source.set_epoch(self._at)
         self._own_epoch = self._source.own_epoch()
         return self._at
 
-    def _leave_for(self, epoch: int) -> None:
-        at = self._at
-        if at is self._resumed and self._handed == 1 and not at.is_at_end:
-            outcome = "that epoch restarts" if epoch == at.epoch else "the rest of that epoch is dropped"
-            self._member.warn(
-                f"The pass that carried on with epoch {at.epoch} was left after one batch, so {outcome}. To look at "
-                "a batch, take it from the loader that you gave to prepare(), and not from the prepared one.",
-                everyone=True,
+    def _end(self, at: Position, is_exact: bool) -> None:
+        self._look = None
+        if self._handed:
+            self._count_as_used()
+        self._at = at.start_of(at.epoch + 1)
+        if self._phase is _EpochPhase.BEGUN:
+            self._phase = _EpochPhase.READY
+        if is_exact and self._source.has_padded and not self._has_gathered:
+            raise BadValue(
+                "This pass ran with gradients off, as an evaluation does, and counted some samples twice: its last "
+                f"batches could not be dealt out to {self._member.size} ranks without padding. Collect each step's "
+                "results with loader.gather(), which leaves the padding out, or prepare the loader with even=False."
             )
-        self._at = at.start_of(epoch)
+
+    def _note_early_batch(self, batch: Any) -> None:
+        member = self._member
+        if member.size > 1:
+            member.report_generators()
+        if self._handed > 1:
+            self._count_as_used()
+        elif member.has_peers:
+            member.report_batch(self._at.epoch, self._at.position, batch)
+
+    def _count_as_used(self) -> None:
+        self._look = None
+        self._looks_left = 0
+
+    def _undo_look(self) -> None:
+        """Go back before a first pass that gave one batch, if the script neither trained on it nor saved in it."""
+        look = self._look
+        if look is None:
+            return
+        if look.was_trained_on():
+            self._count_as_used()
+            return
+        self._look = None
+        self._looks_left -= 1
+        self._at = look.at
+        self._phase = look.phase
+        self._handed = 0

@@ -3,8 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from ..._base.errors import BadValue
 from .agreement import SPLITS_ITSELF, LoaderRank
@@ -13,91 +12,98 @@ from .reading import StreamStep
 _ROUND_SECONDS = 0.05  # Ranks with quick steps read ahead, so that they need to confer only this often.
 
 
-class Lookahead(NamedTuple):
-    """What a rank has read ahead."""
+class _Ready(deque[StreamStep]):
+    """The steps that a rank has read ahead."""
 
-    digests: list[int]  # one for each step
-    has_ended: bool
-    needs_batch: bool  # whether it has none of its own that it could repeat
+    def __init__(self, steps: Iterator[StreamStep]) -> None:
+        super().__init__()
+        self._steps = steps
+
+    def fill(self, count: int) -> None:
+        if len(self) < count:
+            self.extend(itertools.islice(self._steps, count - len(self)))
 
 
 def in_lockstep(
-    member: LoaderRank,
-    steps: Iterator[StreamStep],
-    again: Iterable[Iterator[StreamStep]] | None,
-    padded: int,
-    most_ahead: int,
+    member: LoaderRank, steps: Iterator[StreamStep], most_ahead: int, on_lending: Callable[[], None] | None
 ) -> Iterator[StreamStep]:
-    """This rank's steps, and then padding from the passes in `again`, of which `padded` steps are used up.
+    """This rank's steps. Once it has none left, the others lend it theirs, so only the last step has padding.
 
-    `again` is None where every rank reads the same stream.
+    `on_lending` is called when that begins. It is None where every rank reads the same stream.
     """
-    ready: deque[StreamStep] = deque()
+    ready = _Ready(steps)
     ahead = 1  # how many steps to have ready for a round
-    has_ended = False
-    last: StreamStep | None = None  # the latest real step, which is the padding of last resort
-    padding: Iterator[StreamStep] | None = None
     round_began = time.monotonic()
-
-    def top_up() -> None:
-        nonlocal has_ended
-        ready.extend(itertools.islice(steps, max(ahead - len(ready), 0)))
-        has_ended = has_ended or len(ready) < ahead
-
     while True:
-        top_up()
-        own = Lookahead([step.digest for step in ready], has_ended, needs_batch=not ready and last is None)
-        count, lender = member.exchange(own, _longest if again else _common)
+        ready.fill(ahead)
+        count, is_any_left = member.exchange(
+            [step.digest for step in ready], _fewest if on_lending else _common
+        )
         if not count:
-            return
-        if lender is not None:
-            lent = member.exchange(ready[0] if member.rank == lender else None)[lender]
-            last = last or lent
+            break
         for number in range(count):
-            if number > 0 and not has_ended:
-                top_up()
-            if ready:
-                last = ready.popleft()
-                yield last
-            else:
-                assert again and last
-                if padding is None:
-                    padding = itertools.islice(_repeated(again, last), padded, None)
-                yield next(padding)._replace(real=0, moved=[])
+            if number > 0:
+                ready.fill(ahead)
+            yield ready.popleft()
         now = time.monotonic()
         steps_per_second = count / max(now - round_began, 1e-9)
         round_began = now
         ahead = max(1, min(int(_ROUND_SECONDS * steps_per_second), 4 * ahead, most_ahead))
+    if is_any_left and on_lending:
+        on_lending()
+        yield from _with_loans(member, ready)
 
 
-def _repeated(passes: Iterable[Iterator[StreamStep]], last: StreamStep) -> Iterator[StreamStep]:
-    for steps in passes:
-        first = next(steps, None)
-        if first is None:  # It is empty, or can be read only once.
-            break
-        yield first
-        yield from steps
-    yield from itertools.repeat(last)
+def _with_loans(member: LoaderRank, ready: _Ready) -> Iterator[StreamStep]:
+    """Which rank gets which batch does not depend on how far each has read ahead, so a resume repeats it."""
+    wanted = 2
+    while True:
+        ready.fill(wanted)
+        counts = member.by_share(member.exchange(min(len(ready), wanted)))
+        if not any(counts):
+            return
+        if sum(counts) < member.size and wanted in counts:
+            wanted *= 2
+            continue
+        places = {rank: place for rank, (lender, place) in loans(counts).items() if lender == member.rank}
+        borrowed = member.deliver(
+            {
+                rank: ready[place]._replace(moved=[], real=ready[place].real if place else 0)
+                for rank, place in places.items()
+            }
+        )
+        if borrowed:
+            yield borrowed
+            continue
+        # The lender's position moves past what it has lent too.
+        used = [ready.popleft() for _ in range(1 + max(places.values(), default=0))]
+        yield used[0]._replace(moved=[move for step in used for move in step.moved], reader=used[-1].reader)
 
 
-def _longest(offers: list[Lookahead]) -> tuple[int, int | None]:
-    """How many steps some rank has, and a rank that can lend a batch if any needs one."""
-    counts = [len(offer.digests) for offer in offers]
-    longest = max(counts)
-    if any(offer.needs_batch for offer in offers):
-        return longest, counts.index(longest)
-    return longest, None
+def loans(counts: list[int]) -> dict[int, tuple[int, int]]:
+    """For each rank that has no step: its lender, and which of that one's steps it gets. Step 0 is padding."""
+    spare = [
+        (rank, place) for place in range(1, max(counts)) for rank, count in enumerate(counts) if place < count
+    ]
+    padding = itertools.cycle([(rank, 0) for rank, count in enumerate(counts) if count])
+    borrowers = [rank for rank, count in enumerate(counts) if not count]
+    return dict(zip(borrowers, itertools.chain(spare, padding), strict=False))
 
 
-def _common(offers: list[Lookahead]) -> tuple[int, None]:
-    """How many steps every rank has, if those are the same."""
-    count = min(len(offer.digests) for offer in offers)
-    first = offers[0].digests
+def _fewest(offers: list[list[int]]) -> tuple[int, bool]:
+    """How many steps every rank has, and whether any has one. An offer is a digest for each step."""
+    return min(map(len, offers)), any(offers)
+
+
+def _common(offers: list[list[int]]) -> tuple[int, bool]:
+    """As `_fewest`, if those steps are the same."""
+    count = min(map(len, offers))
+    first = offers[0]
     for rank, offer in enumerate(offers):
-        if offer.digests[:count] != first[:count] or bool(offer.digests) != bool(first):
+        if offer[:count] != first[:count] or bool(offer) != bool(first):
             raise BadValue(
                 f"The stream gives {'other' if count else 'more or fewer'} samples on rank {rank} than on rank 0, "
                 "so prepare() cannot split it among them. Make it the same on every rank: sort its files, and give "
                 f"its own generators one seed. {SPLITS_ITSELF}"
             )
-    return count, None
+    return count, bool(first)

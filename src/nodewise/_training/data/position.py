@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from ..._base.errors import BadValue
+from .columns import Column
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -23,6 +24,7 @@ class Cursor(NamedTuple):
     # The dataset's own state after that many samples. It is a pickle here, and plain data in a state_dict.
     saved_at: Count = 0
     saved: Any = None
+    span: Count = 0  # If not 0, the mark is of a list of so many samples. One alone may match by chance.
 
 
 class Part(Struct, forbid_unknown_fields=True):
@@ -33,7 +35,8 @@ class Part(Struct, forbid_unknown_fields=True):
     order: Count | None = None  # a digest of the first of those samples
     cursors: dict[Count, Cursor] = field(default_factory=dict)  # by piece
     turn: Count = 0  # the worker whose batch comes next
-    padding: Count = 0  # batches that were repeated after this rank's stream had ended
+    padding: Count = 0  # It is no longer used, but stored positions have it.
+    columns: list[Column] = field(default_factory=list)  # of a dataset with an index
 
 
 class StreamLayout(Struct, frozen=True, forbid_unknown_fields=True):
@@ -43,8 +46,9 @@ class StreamLayout(Struct, frozen=True, forbid_unknown_fields=True):
     workers: Count
     batch_size: Count
     shards: tuple[Count, ...] | None  # those that are dealt out to the readers, if the pieces are shards
-    is_changed: bool = False  # whether the layout has changed since the epoch began
+    is_changed: bool = False  # whether the number of batches no longer tells how far each rank is
     alike: tuple[str, ...] = ()  # the generators that all ranks seed alike, for a stream that splits itself
+    is_exact: bool = False  # whether it is an evaluation, for which every rank reads all shards
 
 
 class Position(Struct, forbid_unknown_fields=True):
@@ -70,6 +74,7 @@ def to_state(at: Position) -> dict[str, Any]:
     state["parts"] = {number: msgspec.structs.asdict(part) for number, part in at.parts.items()}
     for part in state["parts"].values():
         part["cursors"] = {piece: _as_list(cursor) for piece, cursor in part["cursors"].items()}
+        part["columns"] = [list(column) for column in part["columns"]]
     return state
 
 

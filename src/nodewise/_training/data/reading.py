@@ -1,6 +1,5 @@
 """Reads a stream into batches that each say how far it has got. This runs in a worker, or in the rank itself."""
 
-import copy
 import itertools
 import pickle
 from collections.abc import Callable, Iterator
@@ -11,18 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, default_collate, default_convert
 
-from ..._base.debug import swallow
 from ..._base.remote_errors import RemoteError
-from ..._base.text import warn
 from . import datasets_private
+from .agreement import cannot_carry_on
 from .batches import digest, is_plain
 from .generators import derive, get_globals, globals_kept, isolated, seed_globals, set_globals
+from .libraries import is_stateful
 from .position import Cursor
-from .sampling import share_length, share_of
+from .sampling import lacking, share_length, share_of
 
 _MARK_EVERY = 256  # samples, after the first ones
+_MARK_SPAN = 4
 # Tensors are slow to digest. So after this many, ranks compare only the last of each step.
 _COMPARED = 1024
+# Workers are compared by so many samples from their start, and by all of them if they have no more than so many.
+_WITNESSED_FIRST = 16
+_WITNESSED_IN_ALL = 8192
 
 
 @dataclass
@@ -42,7 +45,8 @@ class ReadingPlan:
     epoch_seed: int  # for `set_epoch`, which may shuffle, and must do so alike in all readers
     alike: tuple[str, ...]  # the generators that take `common_seed`, which all ranks share
     common_seed: int
-    is_padding: bool = False
+    is_exact: bool  # whether it is an evaluation, which should repeat no sample
+    compares_workers: bool
 
     def seed_globals(self, *parts: int) -> None:
         seed_globals(derive(self.seed, *parts))
@@ -57,6 +61,9 @@ class StreamStep(NamedTuple):
     digest: int  # of all ranks' samples in this step, where they read the same stream
     reader: int
     moved: list[tuple[int, Cursor]]  # the pieces that it drew on, each with its cursor after this step
+    is_witness: bool = (
+        False  # If so it is no step, and its digest is of samples that no other worker should have.
+    )
 
 
 class _Piece:
@@ -69,9 +76,9 @@ class _Piece:
         self.cursor = plan.cursors.get(number, Cursor())
         self._is_from_datasets = datasets_private.is_from_datasets(dataset)
         if self._is_from_datasets:
-            self._is_stateful = _is_stateful(dataset) and datasets_private.has_whole_state(dataset)
+            self._is_stateful = is_stateful(dataset) and datasets_private.has_whole_state(dataset)
         else:
-            self._is_stateful = _is_stateful(dataset)
+            self._is_stateful = is_stateful(dataset)
         self._held: list[Any] = []  # a sample that was read only to see whether the shard has ended
         if plan.is_by_shard or plan.reseed:
             plan.seed_globals(number)
@@ -81,16 +88,16 @@ class _Piece:
         set_globals(start)
         if self.cursor.saved and self._open(self.cursor._replace(saved_at=0, saved=None)):
             return
-        if plan.rank == 0:
-            piece = f"shard {number}" if plan.is_by_shard else f"reader {number}'s part"
-            warn(
-                f"The stream does not give the samples that it gave before it was saved, so {piece} of epoch "
-                f"{plan.epoch} restarts, and up to {self.cursor.samples:,} samples are repeated. If the data is "
-                "the same, give its shuffles and augmentations a fixed seed, or let them use the global generators."
-            )
-        set_globals(start)
-        self.cursor = Cursor()
-        self._open(self.cursor)
+        # A stream that counts its own passes, or shuffles what the last one left, is one epoch further each time.
+        for _ in range(0 if self._is_from_datasets or self.cursor.saved else plan.epoch):
+            set_globals(start)
+            if self._open(self.cursor):
+                return
+        raise cannot_carry_on(
+            plan.epoch,
+            "its stream gives other samples than it did. If the data is the same, give its shuffles and "
+            "augmentations a fixed seed, or let them use the global generators",
+        )
 
     def _open(self, cursor: Cursor) -> bool:
         """Read up to the cursor, and say whether the stream is still the same."""
@@ -109,8 +116,8 @@ class _Piece:
         passed = cursor.saved_at
         if cursor.marked > passed:
             distance = cursor.marked - passed
-            marked = list(itertools.islice(self._samples, distance - 1, distance))
-            if not marked or digest(marked[0]) != cursor.mark:
+            marked = list(itertools.islice(self._samples, distance - (cursor.span or 1), distance))
+            if not marked or digest(marked if cursor.span else marked[0]) != cursor.mark:
                 return False
             passed = cursor.marked
         left = cursor.samples - passed
@@ -118,7 +125,7 @@ class _Piece:
 
     def take(self, count: int) -> list[Any]:
         """The next samples. There are fewer than `count` only at the end."""
-        samples, _, marked, mark, saved_at, saved = self.cursor
+        samples, _, marked, mark, saved_at, saved, span = self.cursor
         # The gaps between marks double at first, so that an early position has a recent mark too.
         is_marking = samples >= marked + min(marked, _MARK_EVERY)
         may_save = self._is_stateful and not self._is_fresh and len(self._held) < count
@@ -131,7 +138,8 @@ class _Piece:
         is_done = len(taken) < count
         if is_marking and taken:
             marked = samples
-            mark = digest(taken[-1])
+            span = min(max(len(taken) - len(self._held), 1), _MARK_SPAN)
+            mark = digest(taken[-span:])
         if self._is_stateful and not self._is_from_datasets and not is_done:
             if self._is_fresh and saved:  # Otherwise it would repeat the random draws of the epoch's start.
                 self._plan.seed_globals(self._number, samples)
@@ -143,19 +151,15 @@ class _Piece:
         if is_done:
             self.cursor = Cursor(samples, is_done=True)
         else:
-            self.cursor = Cursor(samples, False, marked, mark, saved_at, saved)
+            self.cursor = Cursor(samples, False, marked, mark, saved_at, saved, span)
         self._is_fresh = False
         return taken
-
-
-def _is_stateful(dataset: object) -> bool:
-    return all(callable(getattr(dataset, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def may_read_ahead(dataset: object) -> bool:
     """Not if it may carry on where it was left: a pass that ends with `break` would lose what was read ahead."""
     parts = [dataset, *getattr(dataset, "__dict__", {}).values()]
-    has_memory = _is_stateful(dataset) or any(
+    has_memory = is_stateful(dataset) or any(
         isinstance(part, Iterator | Queue | SimpleQueue) for part in parts
     )
     return datasets_private.is_from_datasets(dataset) or not has_memory
@@ -192,6 +196,9 @@ class StreamReader(IterableDataset[StreamStep | None]):
             return
         # The ranks collate different samples, so their draws there must not reach the stream's generators.
         for step in isolated(steps, None, read_ahead=True):
+            if step.is_witness:
+                yield step
+                continue
             piece, cursor = step.moved[-1]
             seed_globals(derive(plan.seed, plan.rank, piece, cursor.samples))
             yield step._replace(batch=self._try_to_collate(step.batch), is_collated=True)
@@ -220,41 +227,40 @@ class StreamReader(IterableDataset[StreamStep | None]):
         size = plan.size
         rank = plan.rank % size
         smallest_batch = batch_size if self.drop_last else 1
-        too_few = (
-            smallest_batch - 1
-        ) * size  # So many make no batch even for rank 0, whose share is the longest.
+        is_exact = plan.is_exact and size > 1
+        # So many make no batch even for rank 0, whose share is the longest.
+        too_few = batch_size * size - 1 if is_exact and self.drop_last else (smallest_batch - 1) * size
         collates = not self._may_draw()
-        for number, (group, moved) in enumerate(self._groups(plan, reader, batch_size * size)):
+        groups = self._groups(plan, reader, batch_size * size)
+        if is_exact and not self.drop_last and may_read_ahead(self.dataset):
+            groups = _spread(groups, size)
+        witness = _Witness(reader) if plan.compares_workers else None
+        for group, moved in groups:
+            if witness:
+                yield from witness.see(group)
             if len(group) <= too_few:
-                return
+                break
             mine = group
             if size > 1:
-                mine = share_of(group, rank, size, padding=group if plan.even else [])
+                pads = plan.even and not (is_exact and len(group) >= size)
+                mine = share_of(group, rank, size, padding=group if pads else [])
             if len(mine) < smallest_batch:
                 mine = []
-            # Ranks that share a stream compare every step. Workers are compared by their first.
-            summary = _digest_of(group, moved) if size > 1 or number == 0 else 0
+            summary = _digest_of(group, moved) if size > 1 else 0
             batch = self._try_to_collate(mine) if collates else mine
             real = share_length(len(group), rank, size)
             yield StreamStep(batch, collates, len(mine), real, summary, reader, moved)
-
-    def _copy_for_padding(self) -> Any:
-        """The next epoch must find the dataset as this one left it. One that cannot be copied gives no padding."""
-        with swallow(Exception):
-            if _is_stateful(self.dataset):
-                return copy.deepcopy(self.dataset)
-            return copy.copy(self.dataset)
-        return ()
+        if witness:
+            yield from witness.end()
 
     def _groups(self, plan: ReadingPlan, reader: int, wanted: int) -> Iterator[tuple[list[Any], list[Any]]]:
         """Groups of `wanted` samples from the reader's pieces, and then what is left. Each has its `moved`."""
         group: list[Any] = []
         moved: list[tuple[int, Cursor]] = []
-        dataset = self._copy_for_padding() if plan.is_padding and not plan.is_by_shard else self.dataset
         for number in plan.pieces[reader]:
             if plan.cursors.get(number, Cursor()).is_done:
                 continue
-            piece = _Piece(dataset, number, plan)
+            piece = _Piece(self.dataset, number, plan)
             while not piece.cursor.is_done:
                 group += piece.take(wanted - len(group))
                 moved.append((number, piece.cursor))
@@ -263,6 +269,48 @@ class StreamReader(IterableDataset[StreamStep | None]):
                     group = []
                     moved = []
         yield group, moved
+
+
+def _spread(
+    groups: Iterator[tuple[list[Any], list[Any]]], size: int
+) -> Iterator[tuple[list[Any], list[Any]]]:
+    """The last group takes over samples from the one before, so that every rank gets something of both."""
+    group, moved = next(groups)
+    for following, following_moved in groups:
+        moving = lacking(len(following), len(group), size)
+        piece, cursor = moved[-1]
+        if 0 < moving <= cursor.samples:
+            yield group[:-moving], [*moved[:-1], (piece, Cursor(cursor.samples - moving))]
+            group, moved = group[-moving:] + following, [(piece, cursor), *following_moved]
+        else:
+            yield group, moved
+            group, moved = following, following_moved
+    yield group, moved
+
+
+class _Witness:
+    """Sums up a worker's samples in any order. Two workers with one sum have not divided the stream."""
+
+    def __init__(self, reader: int) -> None:
+        self._reader = reader
+        self._digests: list[int] = []
+
+    def see(self, samples: list[Any]) -> Iterator[StreamStep]:
+        before = len(self._digests)
+        if before <= _WITNESSED_IN_ALL:
+            self._digests += map(digest, samples)
+        if before < _WITNESSED_FIRST <= len(self._digests):
+            yield from self._statement()
+
+    def end(self) -> Iterator[StreamStep]:
+        if len(self._digests) <= _WITNESSED_IN_ALL:
+            yield from self._statement()
+
+    def _statement(self) -> Iterator[StreamStep]:
+        # Every worker makes one at the same turn, or the order of the batches would change.
+        is_telling = len(set(self._digests)) > max(1, len(self._digests) // 4)
+        summary = sum(self._digests) if is_telling else 0
+        yield StreamStep(None, True, 0, 0, summary, self._reader, [], is_witness=True)
 
 
 def _digest_of(group: list[Any], moved: list[tuple[int, Cursor]]) -> int:

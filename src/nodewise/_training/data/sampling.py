@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,10 +20,27 @@ CHUNK = 4096  # indices that are drawn at a time, because a sampler may be endle
 OnChunk = Callable[[int, list[Any]], None]  # It gets a chunk's number, and its items.
 
 
+class _Rejoined:
+    """The order that a DistributedSampler deals out. We deal it in the same way, and can do so from any sample on."""
+
+    def __init__(self, sampler: data.DistributedSampler[Any]) -> None:
+        self.sampler = sampler
+
+    def __len__(self) -> int:
+        return min(self.sampler.total_size, len(self.sampler.dataset))  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        whole = copy.copy(self.sampler)
+        whole.rank = 0
+        whole.num_replicas = 1
+        whole.num_samples = whole.total_size = len(self)
+        return iter(whole)
+
+
 class SamplerOrder:
     """What a loader's sampler yields: the indices of samples, or whole batches of them."""
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
+    def __init__(self, loader: data.DataLoader[Any], rank: int, size: int) -> None:
         batches = loader.batch_sampler
         # A plain batch sampler is rebuilt around each rank's samples. Any other forms its batches for a
         # reason (such as equal lengths), so those are dealt out whole.
@@ -36,8 +54,12 @@ class SamplerOrder:
         else:
             self._source = self.batching.sampler
         self._dataset = loader.dataset
+        is_torchs = getattr(type(self._source), "__iter__", None) is data.DistributedSampler.__iter__
+        self.is_rejoined = is_torchs and (self._source.rank, self._source.num_replicas) == (rank, size)
+        if self.is_rejoined:
+            self._source = _Rejoined(self._source)
         self._chain = _chain(self._source)
-        self.distributed = next(filter(_is_distributed, self._chain), None)
+        self.distributed = None if self.is_rejoined else next(filter(_is_distributed, self._chain), None)
 
     def length(self) -> int | None:
         return length_of(self._source)
@@ -81,8 +103,14 @@ class SamplerOrder:
         items = itertools.chain(head, itertools.chain.from_iterable(chunks))
         return head, self._after(items, start)
 
-    def preview(self, seed: int, epoch: int) -> int | None:
-        """A digest of the epoch's first chunk. It is drawn from a copy, because iterating may change a sampler."""
+    def replay(self, seeds: list[int]) -> None:
+        """Draw the earlier epochs' orders, for a sampler that shuffles what the last epoch left."""
+        for epoch, seed in enumerate(seeds):
+            self.set_epoch(epoch, seed)
+            deque(self.draw(seed, 0)[1], maxlen=0)
+
+    def preview(self, seed: int, epoch: int) -> list[Any] | None:
+        """The epoch's first chunk. It is drawn from a copy, because iterating may change a sampler."""
         if self.is_torchs():
             return None
         # A sampler may be beyond copying, or the script may have yet to set it up. The ranks still compare what
@@ -91,7 +119,7 @@ class SamplerOrder:
             twin = copy.deepcopy(self, self._ready_copies())
             twin.set_epoch(epoch, seed)
             head, _ = twin.draw(seed, 0)
-            return digest(head)
+            return head
         return None
 
     def _ready_copies(self) -> dict[int, Any]:
@@ -183,6 +211,11 @@ def share_of(group: list[Any], rank: int, size: int, padding: list[Any]) -> list
     if len(group) % size and padding:
         group = group + list(itertools.islice(itertools.cycle(padding), -len(group) % size))
     return group[rank::size]
+
+
+def lacking(last: int, before: int, size: int) -> int:
+    """How many samples the last step must take over from the one before, so that neither needs padding."""
+    return size - last if 0 < last < size and before + last >= 2 * size else 0
 
 
 def share_length(items: int, rank: int, size: int) -> int:

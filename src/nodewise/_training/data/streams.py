@@ -1,6 +1,5 @@
 """Passes over a stream: which rank and worker reads what, and how the pass ends on all ranks at once."""
 
-import dataclasses
 import itertools
 import random
 from collections.abc import Iterator
@@ -10,7 +9,8 @@ import msgspec
 import torch
 from torch.utils.data import DataLoader, IterDataPipe
 
-from . import datasets_private, workers
+from ..._base.errors import BadValue
+from . import datasets_private, libraries, workers
 from .agreement import LoaderRank
 from .batches import Share
 from .generators import GLOBALS, derive, get_globals, globals_kept, isolated
@@ -30,6 +30,7 @@ _POOL_OPTIONS = (
     "persistent_workers",
 )
 _WORKERS = "workers"  # the generator from which torch seeds a loader's workers
+_ONE_RANKS = "the state is only one rank's, whereas nw.Checkpoints saves every rank's"
 
 
 class StreamSource:
@@ -38,10 +39,14 @@ class StreamSource:
     def __init__(self, loader: DataLoader[Any], member: LoaderRank, *, even: bool, split: bool) -> None:
         self._member = member
         self._even = even
-        self._dataset = loader.dataset
-        self.is_split = split and not datasets_private.splits_itself(self._dataset)
-        self.inner = workers.copy_of(loader)
-        self._follows_script = not split and member.size > 1  # See `compare_generators`.
+        self.inner = libraries.adapted(loader, member.rank, member.size)
+        self._dataset = self.inner.dataset
+        # A library that splits its stream has seeds of its own for what must be alike.
+        is_librarys = libraries.splits_itself(self._dataset)
+        # In one process it makes no difference, and stored positions say that it was split.
+        is_own = datasets_private.splits_itself(self._dataset) or (is_librarys and member.size > 1)
+        self.is_split = split and not is_own
+        self._follows_script = not (split or is_librarys) and member.size > 1  # See `compare_generators`.
         self._generator = loader.generator
         self._alike: tuple[str, ...] = ()
         # Only such a loader knows how to read its stream, so its batches are dealt out whole.
@@ -50,14 +55,17 @@ class StreamSource:
         count = datasets_private.shard_count(self._dataset) if self.is_split and not self._is_opaque else 0
         self._shards = count if count > 1 else 0  # It is 0 for a stream that is read whole.
         self.contents = datasets_private.contents(self._dataset) if self._shards else None
-        self.longest: int | None = None  # The most batches of any rank, as `prepare` found.
         self.origin: Any = None  # what `describe` needs to know of the latest batch
+        self.has_padded = (
+            False  # whether the latest pass was an evaluation that repeated samples, on any rank
+        )
+        self._has_compared_workers = False
         self._feed = workers.Feed()
         self._pool: DataLoader[Any] | None = None
 
     def length(self) -> int | None:
-        if self._even and self.longest is not None and not self.is_split:
-            return self.longest
+        if self._even and self._member.lengths and not self.is_split:
+            return self._member.mean_length()
         size = self._member.size if self.is_split else 1
         # With padding, every rank has as many batches as rank 0.
         rank = self._member.rank if self.is_split and not self._even else 0
@@ -124,6 +132,8 @@ class StreamSource:
 
     def adopt(self, at: Position) -> str | None:
         """Make a loaded position this rank's, or say why its epoch cannot be carried on."""
+        if not at.position:
+            return None
         old = at.layout
         new = self._layout(at)
         size = self._member.size
@@ -137,8 +147,7 @@ class StreamSource:
         if at.world_size != size and not self.is_split:
             return f"it had {at.world_size} rank(s) and now has {size}, and its stream splits itself"
         if old.shards is not None and (at.world_size, old.workers) != (size, new.workers):
-            self._redeal(at, old, new)
-            return None
+            return self._redeal(at, old, new)
         if old.workers != new.workers:
             self._member.warn(
                 f"The stream was saved with num_workers={old.workers}, and it decides what each worker reads. So "
@@ -148,30 +157,23 @@ class StreamSource:
         at.layout = msgspec.structs.replace(old, batch_size=new.batch_size, is_changed=is_changed)
         number = self._part_number(old)
         if number not in at.parts and is_changed:  # Otherwise the number of batches is enough.
-            self._warn_of_missing_parts(at, everyone=True)
-            at.parts[number] = Part(data=self.contents)
+            return _ONE_RANKS
         at.parts = {number: at.parts[number]} if number in at.parts else {}
         return None
 
-    def _redeal(self, at: Position, old: StreamLayout, new: StreamLayout) -> None:
+    def _redeal(self, at: Position, old: StreamLayout, new: StreamLayout) -> str | None:
         """Deal the unfinished shards out to the new readers. Those that are begun go first, to different ones."""
         if 0 not in at.parts and len(at.parts) < at.world_size:
-            self._warn_of_missing_parts(at, everyone=False)
+            return _ONE_RANKS
         cursors = {shard: cursor for part in at.parts.values() for shard, cursor in part.cursors.items()}
         left = [shard for shard in old.shards or () if shard not in cursors or not cursors[shard].is_done]
         left.sort(key=lambda shard: shard not in cursors)
-        layout = msgspec.structs.replace(new, shards=tuple(left), is_changed=True)
+        layout = msgspec.structs.replace(new, shards=tuple(left), is_changed=True, is_exact=old.is_exact)
         own_shards = itertools.chain.from_iterable(self._pieces(layout))
         mine = {shard: cursors[shard] for shard in own_shards if shard in cursors}
         at.layout = layout
         at.parts = {self._part_number(layout): Part(data=self.contents, cursors=mine)}
-
-    def _warn_of_missing_parts(self, at: Position, *, everyone: bool) -> None:
-        self._member.warn(
-            f"The stream's state is only one rank's, so the others repeat their samples of epoch {at.epoch}. "
-            "Name the loader in the state of nw.Checkpoints, which saves every rank's.",
-            everyone=everyone,
-        )
+        return None
 
     def _layout(self, at: Position) -> StreamLayout:
         order = list(range(self._shards))
@@ -184,7 +186,9 @@ class StreamSource:
 
     def _is_shared(self, layout: StreamLayout) -> bool:
         """Whether every rank reads the same pieces."""
-        return layout.is_split and (layout.shards is None or len(layout.shards) < self._member.size)
+        if not layout.is_split:
+            return False
+        return layout.shards is None or layout.is_exact or len(layout.shards) < self._member.size
 
     def _part_number(self, layout: StreamLayout) -> int:
         return 0 if self._is_shared(layout) else self._member.rank + 1
@@ -198,56 +202,63 @@ class StreamSource:
             mine = mine[self._member.rank :: self._member.size]
         return [list(mine[reader::readers]) for reader in range(readers)]
 
-    def batches(self, at: Position) -> Iterator[tuple[Any, Share]]:
+    def batches(self, at: Position, *, is_exact: bool) -> Iterator[tuple[Any, Share]]:
         if _has_only_a_count(at):
             yield from self._after_counted_batches(at)
             return
         if self._even and not at.layout:  # With even=False, the ranks need not make the same passes.
             self.compare_generators()
-        layout = at.layout = at.layout or self._layout(at)
+        layout = at.layout = at.layout or msgspec.structs.replace(self._layout(at), is_exact=is_exact)
         member = self._member
         is_shared = self._is_shared(layout)
         reader = self._reader()
         part, steps = self._steps(at, layout, reader)
-        padded_before = part.padding
+        pin = (
+            _Pinning()
+            if self.inner.pin_memory and not (layout.workers or self._is_opaque)
+            else libraries.unchanged
+        )
+        has_padded = False
         for step in steps:
             at.position += 1
-            if step.moved:
+            if step.moved:  # Otherwise it is on loan.
                 _move_past(step, part)
-            else:
-                part.padding += 1
-                member.warn_of_padding(part.padding, at.position)
+            has_padded = has_padded or step.real < step.size
             if at.skip:
                 at.skip -= 1
             elif step.size:
-                batch = reader.batch_of(step)
+                if member.has_peers and not step.is_collated:  # They must all draw alike.
+                    with globals_kept(derive(at.seed, at.epoch, member.rank, at.position)):
+                        batch = reader.batch_of(step)
+                else:
+                    batch = reader.batch_of(step)
                 self.origin = at.epoch, at.position, step.reader, step.moved
                 if reader.batch_size:
-                    yield batch, Share(member.rank, step.size, step.real, is_shared)
+                    yield pin(batch), Share(member.rank, step.size, step.real, is_shared)
                 else:
-                    yield batch, Share.of_whole_batch(member.rank, is_real=step.real > 0)
-        if layout.is_changed and part.padding > padded_before:
-            member.warn_of_padding(part.padding, at.position, always=True)
+                    yield pin(batch), Share.of_whole_batch(member.rank, is_real=step.real > 0)
+        self.has_padded = is_exact and any(member.exchange(has_padded))
 
     def _steps(
         self, at: Position, layout: StreamLayout, reader: StreamReader
     ) -> tuple[Part, Iterator[StreamStep]]:
-        """This rank's part of the position, and its steps from there on, with any padding."""
+        """This rank's part of the position, and its steps from there on."""
         number = self._part_number(layout)
         is_own_state = number in at.parts
         part = at.parts.setdefault(number, Part(data=self.contents))
-        plan = self._plan(at, layout, part)
-        steps = self._read(reader, plan, layout)
-        if not is_own_state:
-            # Only the number of batches is known. Those that this rank's stream lacks were padding.
-            part.padding += at.position
+        steps = self._read(reader, self._plan(at, layout, part), layout)
+        if not is_own_state:  # Only the number of batches is known.
             for step in itertools.islice(steps, at.position):
                 _move_past(step, part)
-                part.padding -= 1
+
+        def note_lending() -> None:
+            at.layout = msgspec.structs.replace(layout, is_changed=True)
+
         is_shared = self._is_shared(layout)
         if self._member.size > 1 and (self._even or is_shared):
-            again = None if is_shared else self._padding_passes(reader, plan, layout)
-            steps = in_lockstep(self._member, steps, again, part.padding, self._most_ahead(layout))
+            steps = in_lockstep(
+                self._member, steps, self._most_ahead(layout), None if is_shared else note_lending
+            )
         return part, steps
 
     def _plan(self, at: Position, layout: StreamLayout, part: Part) -> ReadingPlan:
@@ -270,16 +281,10 @@ class StreamSource:
             epoch_seed=derive(at.seed, at.epoch, "set_epoch"),
             alike=alike,
             common_seed=common_seed,
+            is_exact=layout.is_exact,
+            compares_workers=layout.workers > 1
+            and not (self._shards or part.cursors or self._has_compared_workers),
         )
-
-    def _padding_passes(
-        self, reader: StreamReader, plan: ReadingPlan, layout: StreamLayout
-    ) -> Iterator[Iterator[StreamStep]]:
-        """A rank that runs dry repeats only its last shards, so that a resume need not open the others."""
-        last_pieces = [pieces[-1:] for pieces in plan.pieces]
-        again = dataclasses.replace(plan, pieces=last_pieces, cursors={}, turn=0, is_padding=True)
-        while True:
-            yield self._read(reader, again, layout)
 
     def _most_ahead(self, layout: StreamLayout) -> int:
         if layout.workers:
@@ -294,7 +299,11 @@ class StreamSource:
         loader = self.inner
         if self._is_opaque:
             return StreamReader(
-                _Batches(loader), batch_size=None, drop_last=False, collate_fn=_unchanged, worker_init_fn=None
+                libraries.Started(loader),
+                batch_size=None,
+                drop_last=False,
+                collate_fn=libraries.unchanged,
+                worker_init_fn=None,
             )
         init: Any = loader.worker_init_fn
         return StreamReader(self._dataset, loader.batch_size, loader.drop_last, loader.collate_fn, init.users)
@@ -310,23 +319,23 @@ class StreamSource:
         if self._pool is None or self._pool.num_workers != count or not self._pool.persistent_workers:
             self._pool = self._make_pool(reader, count)
         self._feed.indices = lambda: itertools.chain([Parcel(plan)] * count, itertools.repeat(None))
-        steps: Iterator[StreamStep] = filter(None, workers.start(self._pool))
-        first = list(itertools.islice(steps, 2))
-        if len(first) == 2 and first[0].digest == first[1].digest and not plan.cursors and count > 1:
-            self._member.warn(
-                f"The stream gives the same samples in each of its {count} workers, so each comes {count} times. "
-                "Divide it by torch.utils.data.get_worker_info() in its __iter__, or use one worker."
-            )
-        while first:  # The list must not keep a batch, and its open files, for the whole pass.
-            yield first.pop(0)
-        yield from steps
+        witnesses: dict[int, int] = {}  # the worker that gave each digest
+        for step in filter(None, workers.start(self._pool)):
+            if not step.is_witness:
+                yield step
+            elif step.digest and witnesses.setdefault(step.digest, step.reader) != step.reader:
+                raise BadValue(
+                    f"The stream gives the same samples in each of its {count} workers, so each would come {count} "
+                    "times. Divide it by torch.utils.data.get_worker_info() in its __iter__, or use one worker."
+                )
+        self._has_compared_workers = True
 
     def _make_pool(self, reader: StreamReader, count: int) -> DataLoader[Any]:
         pool = DataLoader(
             reader,
             batch_size=None,
             num_workers=count,
-            collate_fn=_unchanged,
+            collate_fn=libraries.unchanged,
             worker_init_fn=workers.WorkerInit(reader.start_worker),
             **{name: getattr(self.inner, name) for name in _POOL_OPTIONS},
         )
@@ -359,13 +368,17 @@ def _move_past(step: StreamStep, part: Part) -> None:
     part.turn = step.reader + 1
 
 
-def _unchanged(value: Any) -> Any:
-    return value
+class _Pinning:
+    """torch pins only what passes through a loader, so each batch goes through one that has nothing else."""
 
+    def __init__(self) -> None:
+        self._waiting: list[Any] = []
+        source = libraries.Batches(iter(self._waiting.pop, object()))
+        loader = DataLoader(
+            source, None, collate_fn=libraries.unchanged, pin_memory=True, generator=torch.Generator()
+        )
+        self._pinned = iter(loader)
 
-@dataclasses.dataclass
-class _Batches:
-    loader: DataLoader[Any]
-
-    def __iter__(self) -> Iterator[Any]:
-        return workers.start(self.loader)
+    def __call__(self, batch: Any) -> Any:
+        self._waiting.append(batch)
+        return next(self._pinned)

@@ -2,11 +2,12 @@
 
 import copy
 import functools
+import itertools
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +58,10 @@ def start(loader: DataLoader[Any]) -> Iterator[Any]:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED)
     others = multiprocessing.active_children()
     try:
-        return iter(loader)
+        batches = iter(loader)
+        if isinstance(batches, Generator):  # A subclass's starts its workers only for its first batch.
+            return itertools.chain(list(itertools.islice(batches, 1)), batches)
+        return batches
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for worker in set(multiprocessing.active_children()) - set(others):
