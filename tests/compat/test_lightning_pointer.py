@@ -4,7 +4,7 @@ import pytest
 
 pytest.importorskip("fsspec")
 
-from nodewise.compat._lightning_callback import _read, _write
+from nodewise.compat._lightning_files import read_pointer, write_pointer
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_the_pointer_is_followed_by_its_own_job_alone(tmp_path, monkeypatch, clu
 
     pointer = str(tmp_path / "pointer")
     become("a", 0, 100)
-    _write(pointer, "last.ckpt", 5)
+    write_pointer(pointer, "last.ckpt", 5)
     for attempt in attempts:
         become(cluster, *attempt)
-        assert _read(pointer) == (("last.ckpt", 5) if is_followed else (None, 0))
+        assert read_pointer(pointer) == (("last.ckpt", 5) if is_followed else (None, 0))

@@ -141,7 +141,8 @@ PRIVATE_NAMES = """
     for package in L, pytorch_lightning:
         assert private.sees_inside_epochs(package.Trainer(logger=False))
         assert private.own_start_method(package.Trainer(strategy="ddp_fork", logger=False).strategy) == "fork"
-        private.resume_by_default(package.Trainer(logger=False), "last.ckpt")
+        private.resume_from(package.Trainer(logger=False), "last.ckpt", print)
+        assert private.write_files_with(package.Trainer(logger=False), print)
     assert not features_that_are_off()
 
     private._LOOP_NAMES += ("fit_loop._renamed",)

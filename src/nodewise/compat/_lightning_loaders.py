@@ -20,6 +20,7 @@ class Resumable:
         # The trainer has split it already, and moves the batches itself.
         self._loader: Any = prepare_loader(loader, torch.device("cpu"), even=True, split=False)
         self._trainer = trainer
+        private.always_load_loaders(trainer)
         self._before_fetch: dict[str, Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -32,7 +33,7 @@ class Resumable:
 
     def __iter__(self) -> Iterator[Any]:
         loader = self._loader
-        loader.set_epoch(self._trainer.current_epoch)
+        loader.set_epoch(private.epoch_of_data(self._trainer))
         batches = iter(loader)
         is_prefetched = private.is_prefetching(self._trainer)
         while True:
@@ -52,5 +53,9 @@ class Resumable:
         loader.load_state_dict(state)
         # The trainer ends an epoch by its own count of batches, which a change of size or a restart makes wrong.
         left = loader._batches_left()
-        if left is not None and state["epoch"] == self._trainer.current_epoch and not state["is_at_end"]:
+        if (
+            left is not None
+            and state["epoch"] == private.epoch_of_data(self._trainer)
+            and not state["is_at_end"]
+        ):
             private.set_batches_begun(self._trainer, max(len(loader) - left, 0))

@@ -29,6 +29,9 @@ _COUNTERS = "ready", "started", "processed", "completed"
 _LOOP_NAMES = (
     "fit_loop._data_fetcher",
     "fit_loop._should_accumulate",
+    "fit_loop._restarting",
+    "fit_loop._load_combined_loader_states",
+    "fit_loop.epoch_progress.current.processed",
     "fit_loop.epoch_loop._num_ready_batches_reached",
     *(f"fit_loop.epoch_loop.batch_progress.current.{name}" for name in _COUNTERS),
 )
@@ -104,7 +107,7 @@ def _has_prefetcher(package: str) -> bool:
 
 
 def sees_inside_epochs(trainer: Any) -> bool:
-    """Whether the four functions below may be called."""
+    """Whether the functions from here to `set_batches_begun` may be called."""
     if not _has(trainer, *_LOOP_NAMES):
         _INSIDE_EPOCHS.turn_off()
     return _INSIDE_EPOCHS.is_on()
@@ -124,6 +127,29 @@ def is_prefetching(trainer: Any) -> bool:
     return fetcher.length is None and hasattr(fetcher, "prefetch_batches")
 
 
+def epoch_of_data(trainer: Any) -> int:
+    """`current_epoch` is one too low while a run that was saved at an epoch's end fetches its first batch."""
+    return int(trainer.fit_loop.epoch_progress.current.processed)
+
+
+def always_load_loaders(trainer: Any) -> None:
+    """It would leave out the loaders' states if the checkpoint is from an epoch's end."""
+    loop = trainer.fit_loop
+
+    def load() -> None:
+        was_restarting = loop._restarting
+        loop._restarting = True
+        type(loop)._load_combined_loader_states(loop)
+        loop._restarting = was_restarting
+
+    loop._load_combined_loader_states = load
+
+
+def end_restart(trainer: Any) -> None:
+    """It would not step a ReduceLROnPlateau at the end of the epoch in which it resumed."""
+    trainer.fit_loop._restarting = False
+
+
 def set_batches_begun(trainer: Any, batches: int) -> None:
     """Set the count by which the trainer ends this epoch."""
     counters = trainer.fit_loop.epoch_loop.batch_progress.current
@@ -132,8 +158,11 @@ def set_batches_begun(trainer: Any, batches: int) -> None:
         setattr(counters, name, getattr(counters, name) + shift)
 
 
-def resume_by_default(trainer: Any, path: str) -> None:
-    """Make the `fit` that is being set up resume from this file, unless it was given another."""
+def resume_from(trainer: Any, path: str | None, check: Callable[[str], None]) -> None:
+    """Make the `fit` that is being set up resume from `path`, if there is one. `check` sees the file first.
+
+    It overrides the script's `ckpt_path`, from which this job's own checkpoint descends.
+    """
     if not _has(trainer, "_checkpoint_connector.resume_start"):
         _RESUMING_BY_DEFAULT.turn_off()
         return
@@ -141,6 +170,32 @@ def resume_by_default(trainer: Any, path: str) -> None:
 
     def resume_start(given: Any = None, *args: Any, **options: Any) -> None:
         del connector.resume_start  # That uncovers the class's own method.
-        connector.resume_start(given or path, *args, **options)
+        chosen = path or given
+        if chosen:
+            check(str(chosen))
+        connector.resume_start(chosen, *args, **options)
 
     connector.resume_start = resume_start
+
+
+def wrap_search_for_last(package: str, wrapper: Wrapper) -> None:
+    """The method takes a ModelCheckpoint and a trainer, and gives the files that `ckpt_path="last"` may mean."""
+    if not _wrap(package, "callbacks.ModelCheckpoint._find_last_checkpoints", wrapper):
+        _RESUMING_BY_DEFAULT.turn_off()
+
+
+def write_files_with(trainer: Any, write_whole: Callable[[str, Callable[[str], object]], None]) -> bool:
+    """Have each checkpoint go through `write_whole`. False if the strategy or a plugin has a way of its own."""
+    strategy = trainer.strategy
+    plugin = strategy.checkpoint_io
+    is_usual_strategy = type(strategy).save_checkpoint.__qualname__ == "Strategy.save_checkpoint"
+    if not (is_usual_strategy and type(plugin).__name__ == "TorchCheckpointIO"):
+        return False
+
+    def save_checkpoint(checkpoint: Any, path: Any, *args: Any, **options: Any) -> None:
+        write_whole(
+            str(path), lambda name: type(plugin).save_checkpoint(plugin, checkpoint, name, *args, **options)
+        )
+
+    plugin.save_checkpoint = save_checkpoint
+    return True

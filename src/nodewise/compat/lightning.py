@@ -13,6 +13,7 @@ import nodewise as nw
 from .._base.errors import BadValue, NodewiseError
 from .._base.text import warn
 from .._training.data.loader import PreparedLoader
+from . import _lightning_files as files
 from . import _lightning_private as private
 from ._lightning_callback import StopAndRequeue
 from ._lightning_loaders import Resumable
@@ -91,8 +92,8 @@ class NodewiseEnvironment(ClusterEnvironment):  # type: ignore[misc, unused-igno
 class NodewiseCallback(StopAndRequeue, *_CALLBACKS):  # type: ignore[misc]
     """At a stop signal, the trainer saves `last.ckpt` after the current step, and the job is requeued.
 
-    Every rank must have it. The requeued job resumes from that file unless `fit` is given another, and its
-    training loaders carry on where they were.
+    Every rank must have it. After a requeue or a crash, `fit` resumes from the job's latest checkpoint, with the
+    training loaders and the random generators as they were.
     """
 
     def __init__(self) -> None:
@@ -118,6 +119,7 @@ def _adapt(package: str) -> bool:
         private.find(package, "plugins.environments.ClusterEnvironment").register(NodewiseEnvironment)
     else:
         private.wrap_loader_preparation(package, _resumable)
+        private.wrap_search_for_last(package, _latest_if_noted)
     private.wrap_sampler_check(package, _unless_prepared)
     private.wrap_launcher_choice(package, _never_spawning)
     for name in _STRATEGIES:
@@ -154,6 +156,15 @@ def _resumable(original: Any) -> Any:
         return loader
 
     return prepare
+
+
+def _latest_if_noted(original: Any) -> Any:
+    def find(callback: Any, trainer: Any) -> Any:
+        has_callback = any(isinstance(each, NodewiseCallback) for each in trainer.callbacks)
+        latest = files.latest_in(str(callback.dirpath)) if has_callback and callback.dirpath else None
+        return {latest} if latest else original(callback, trainer)
+
+    return find
 
 
 def _never_single(original: Any) -> Any:
