@@ -263,7 +263,7 @@ _seen = per_process(_Seen())
 def compare(notes: list[tuple[int, _Note]]) -> None:
     """Runs at the root, on the notes that came with one collective call, each with its rank."""
     passes: dict[str, dict[int, _PassNote]] = {}  # for each loader, each rank's latest
-    for rank, note in notes:
+    for rank, note in sorted(notes, key=lambda each: each[0]):
         if isinstance(note, _OrderNote):
             _compare_order(rank, note)
         elif isinstance(note, _DatasetNote):
