@@ -45,6 +45,8 @@ _HOMES = {
     "TasksFailed": "_tasks.api",
     "imap": "_tasks.api",
     "map": "_tasks.api",
+    "start": "_tasks.detached.starting",
+    "Run": "_tasks.detached.run",
 }
 
 _install_stand_ins()
@@ -77,6 +79,8 @@ if _TYPE_CHECKING:
     from ._tasks.api import imap as imap
     from ._tasks.api import map as map
     from ._tasks.api import results as results
+    from ._tasks.detached.run import Run as Run
+    from ._tasks.detached.starting import start as start
     from ._tasks.executor.api import Executor as Executor
     from ._training.init import Job as Job
     from ._training.init import init as init

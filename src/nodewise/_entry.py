@@ -17,6 +17,7 @@ PROGRAMS = {
     "as-submitted": ("_jobs.snapshots.start", "main"),  # It reads what was submitted from standard input.
     "submitted-function": ("_jobs.call", "main"),  # FOLDER
     "worker-job": ("_tasks.links.daemons", "worker_job"),  # It reads the run's keys from standard input.
+    "map-driver": ("_tasks.detached.driver", "main"),  # FOLDER REQUEST
 }
 
 

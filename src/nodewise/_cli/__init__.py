@@ -11,7 +11,7 @@ from .. import __version__
 from .._base.errors import NodewiseError, shortage
 from .._base.text import printable
 
-_COMMANDS = ["run", "submit", "map", "jobs", "logs", "stacks", "status", "export", "doctor"]
+_COMMANDS = ["run", "submit", "map", "jobs", "logs", "stacks", "status", "cancel", "export", "doctor"]
 
 
 class _Commands(click.Group):

@@ -92,6 +92,9 @@ class _Map(click.Command):
     "--slurm", metavar="'SBATCH OPTIONS'", help="Submit worker jobs with these options, and run there."
 )
 @click.option("--slurm-jobs", type=_COUNT, metavar="N", help="Worker jobs at once. The default is 1.")
+@click.option(
+    "--detach", is_flag=True, help="Start it in a job of its own, and return. Needs --slurm and --resume."
+)
 @hosts_option
 @inside_option
 @python_option
@@ -121,6 +124,7 @@ def command(
       nodewise map --output 'wav/{/.}.wav' 'ffmpeg -i {} {out}' audio/*.mp3
       nodewise map 'python fit.py --rate {1} --seed {2}' ::: 0.1 0.01 ::: 1 2 3
       nodewise map --csv samples.csv --slurm '-c 16 -t 2:00:00' --slurm-jobs 10 './align.sh {sample} {reads}'
+      nodewise map --detach --resume runs/zip --slurm '-c 16 -t 2:00:00' 'xz {}' --from files.txt
       nodewise submit -N10 --exclusive -- nodewise map --resume runs/zip 'xz {}' --from files.txt
     """
     if not items and not lists and not sheet:
@@ -143,7 +147,10 @@ def command(
         strict=options.pop("strict"),
         dry_run=options.pop("dry_run"),
         adopt=options.pop("adopt"),
+        detach=options.pop("detach"),
     )
+    if request.detach and (options["slurm"] is None or options["resume"] is None):
+        raise click.UsageError("--detach needs --slurm, and --resume with a folder that the nodes share.")
     options["redo"] = partial(_contains_any, options["redo"]) if options["redo"] else None
     engine = _engine(*map(options.pop, ["slurm", "slurm_jobs", "hosts", "inside", "python"]))
     try:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,10 @@ from .._base.arguments import user_path
 from .._base.errors import BadValue
 from .._checkpoint import status as checkpoints
 from .._checkpoint.storage import credentials
-from .._reports import map_page, map_text, pages
-from .._tasks.reporting import history
+from .._reports import map_page, map_text, pages, pipeline_text
+from .._tasks.detached import stages, state
+from .._tasks.journal.results import journals_in
+from .._tasks.reporting import rows
 
 
 class _Status(NamedTuple):
@@ -27,18 +30,26 @@ class _Status(NamedTuple):
 @click.command("status")
 @click.argument("what", metavar="FOLDER|JOB", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print everything, as JSON.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print a row for each item of a map.")
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a page with plots.")
-def command(what: str, as_json: bool, html: Path | None) -> None:
+def command(what: str, as_json: bool, as_csv: bool, html: Path | None) -> None:
     """Show a job's attempts and logged values, an array's elements, a map's progress, or a folder's checkpoints.
 
-    It works while the job is running, and changes nothing. A folder wins over a job of the same name.
+    A folder of maps is shown as a pipeline, with a line for each. It works while the job is running, and
+    changes nothing. A folder wins over a job of the same name.
 
     \b
     Examples:
       nodewise status 4711 --html run.html
       nodewise status runs/clean --html clean.html
+      nodewise status runs/clean --csv > clean.csv
       nodewise status checkpoints --json
     """
+    if as_csv:
+        if as_json or html:
+            raise click.UsageError("--csv goes with neither --json nor --html. Ask for one at a time.")
+        _print_csv(user_path(what, "FOLDER", was_literal=True))
+        return
     status = _status_of(what)
     if html:
         try:
@@ -48,9 +59,16 @@ def command(what: str, as_json: bool, html: Path | None) -> None:
     click.echo(json.dumps(status.facts, indent=2) if as_json else status.text)
 
 
+def _print_csv(folder: Path) -> None:
+    if not folder.is_dir() or not (journals_in(folder) or state.look(folder).state):
+        raise BadValue(f"--csv needs the resume folder of one map, and {folder} is none.")
+    sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
+    rows.write_csv(folder, sys.stdout)
+
+
 def _status_of(what: str) -> _Status:
     if re.match(r"\w+://", what):
-        return _of_checkpoints(what)
+        return _of_checkpoints(what, checkpoints.describe(what))
     if re.fullmatch(r"[0-9]+([_+][0-9]+)?|local-\w+", what) and not os.path.isdir(what):
         return _of_job(what)
     if what.startswith("~"):
@@ -73,15 +91,23 @@ def _of_job(job_id: str) -> _Status:
 
 
 def _of_folder(folder: Path) -> _Status:
-    runs = history.read(folder)
-    if not runs:
-        return _of_checkpoints(str(folder))
-    facts = history.describe(runs)
-    return _Status(facts, map_text.render(facts), partial(map_page.render, runs, facts))
+    described = state.describe(folder)
+    if described:
+        runs, facts = described
+        text = map_text.render(facts)
+        make_page = (
+            partial(map_page.render, runs, facts) if runs else partial(pages.of_text, str(folder), text)
+        )
+        return _Status(facts, text, make_page)
+    saved = checkpoints.describe(str(folder))
+    pipeline = None if saved else stages.describe(folder)
+    if not pipeline:
+        return _of_checkpoints(str(folder), saved)
+    text = pipeline_text.render(pipeline)
+    return _Status(pipeline, text, partial(pages.of_text, str(folder), text))
 
 
-def _of_checkpoints(place: str) -> _Status:
-    facts = checkpoints.describe(place)
+def _of_checkpoints(place: str, facts: dict[str, Any] | None) -> _Status:
     if "://" in place:
         place = credentials.shown(place)
     if facts is None:

@@ -43,6 +43,9 @@ class Receipt(msgspec.Struct):
     confirmed: float = 0  # Slurm's time of submission, when its script was last seen to have the tag
     # Only a map's worker job has this: the job in whose folder the map answers. Its first names none but itself.
     answered_in: str | None = None
+    map: str | None = None  # the `resume` folder of the map that it drives or works for
+    group: str | None = None  # the name that a map has for all its worker jobs
+    driver: str | None = None  # the job that submitted this worker job, if that one is to outlive it
 
 
 class ScriptEnding(NamedTuple):

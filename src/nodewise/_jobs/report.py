@@ -146,6 +146,7 @@ def _summary(job: QueuedJob, attempts: Sequence[Attempt], curves: logged.Curves)
     if state != "PENDING" and not was_cancelled_unstarted:
         starts += 1
     done, total, maps = task_counts.read(job.number) or (None, None, 0)
+    receipt = receipts.read(job.whole_id)
     last_points = {name: points[-1] for name, points in curves.points.items()}
     logged_step = max((step for step, _ in last_points.values()), default=None)
     return {
@@ -157,6 +158,7 @@ def _summary(job: QueuedJob, attempts: Sequence[Attempt], curves: logged.Curves)
         "tasks_done": done,
         "tasks_total": total,
         "maps": maps,
+        "map": receipt.map if receipt else None,
         "last_logged": {name: logged.as_json(value) for name, (_, value) in last_points.items()},
         "reason": _reason(job, state, last),
     }

@@ -38,13 +38,15 @@ class RankTime(NamedTuple):
 def render_list(jobs: Sequence[Facts]) -> str:
     if not jobs:
         return "You have no recent job."
-    rows = [["id", "name", "state", "attempts", "step", "logged", "reason"]]
+    rows = [["id", "name", "state", "attempts", "step", "logged", "map", "reason"]]
     for job in jobs:
         values = [f"{name}={number_text(value)}" for name, value in job["last_logged"].items()]
         known = [job["id"], job["name"], job["state"], str(job["attempts"]), progress_of(job)]
-        rows.append([*known, listed(values, _VALUES_LISTED), job["reason"] or ""])
-    if not any(job["last_logged"] for job in jobs):
-        rows = [[*row[:-2], row[-1]] for row in rows]
+        rows.append([*known, listed(values, _VALUES_LISTED), job.get("map") or "", job["reason"] or ""])
+    for column in map(rows[0].index, ["logged", "map"]):
+        if not any(row[column] for row in rows[1:]):
+            for row in rows:
+                del row[column]
     return "\n".join(table(rows))
 
 

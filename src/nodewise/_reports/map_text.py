@@ -9,7 +9,7 @@ _OUTPUT_LINES = 5
 
 
 def render(facts: Facts) -> str:
-    lines = [f"{facts['folder']}: {facts['function']}", headline(facts), ""]
+    lines = [f"{facts['folder']}: {facts['function']}", headline(facts), *_driver_lines(facts), ""]
     lines += [run_line(run) for run in facts["runs"]]
     if facts["recorded"]:
         lines.append(watched_line(facts))
@@ -28,6 +28,14 @@ def render(facts: Facts) -> str:
     if len(groups) > _GROUPS_SHOWN:
         lines.append(f"  and {len(groups) - _GROUPS_SHOWN:,} more errors, which --json lists")
     return "\n".join(map(printable, lines))
+
+
+def _driver_lines(facts: Facts) -> list[str]:
+    driver = facts.get("driver")
+    if not driver or not driver["job"]:
+        return []
+    waits = f", which waits ({driver['reason']})" if driver["reason"] else ""
+    return [f"Its driver is job {driver['job']}{waits}.", *(driver["error"] or "").splitlines()]
 
 
 def headline(facts: Facts) -> str:

@@ -29,6 +29,7 @@ class Rules(NamedTuple):
     ignore: Sequence[str] = ()
     redo: Callable[[Any], Any] | None = None
     has_version: bool = False  # Only an item's own files and the outputs count then.
+    own_since: int | None = None  # The runs from this one on were earlier drivers of the same detached map.
 
 
 class Judge:

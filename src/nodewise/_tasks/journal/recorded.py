@@ -25,6 +25,7 @@ from .records import (
     HEADER,
     KEY,
     KEY_SIZE,
+    LISTED,
     RESULT,
     SHARED,
     TASK,
@@ -94,7 +95,11 @@ class Recorded:
             str, bytes
         ] = {}  # These are the contents of the outputs of the results that are reused.
         self.accepted: deque[Accepted] = deque()  # The journal takes them from here.
+        self.listed: dict[
+            str, int
+        ] = {}  # For the digest of each list of items, this has the run that holds it.
         self._redo = rules.redo
+        self._own_since = rules.own_since
         self._has_version = rules.has_version
         self._judge = Judge(self.present, rules, self._all_outputs)
         self._folder = folder
@@ -161,6 +166,9 @@ class Recorded:
             run.sets[number] = found
         elif kind == SHARED:
             self._judge.shared.update(records.facts(body)["files"])
+        elif kind == LISTED:
+            listed = records.facts(body)
+            self.listed[listed["items"]] = listed["run"]
         elif kind == CHANGED:
             run.rewritten += records.facts(body)["files"]
 
@@ -168,8 +176,9 @@ class Recorded:
         """Judge each run's code, newest first."""
         name = function_name(self._tracker.fn)
         me = owner.attempt()
-        for run in self._runs.values():
-            run.is_own = owner.was_requeued(run.header.get("owner") or {}, me)
+        for number, run in self._runs.items():
+            is_of_this_start = self._own_since is not None and number >= self._own_since
+            run.is_own = is_of_this_start or owner.was_requeued(run.header.get("owner") or {}, me)
         attempts = [run for run in self._runs.values() if run.is_own]
         fingerprint = None
         overtaken_by = 0
@@ -220,6 +229,14 @@ class Recorded:
                 f"{self._folder} holds the results of {whose}. Resume in another folder, or delete that one."
             )
         )
+
+    @property
+    def has_redo(self) -> bool:
+        return self._redo is not None
+
+    def sound_runs(self) -> list[int]:
+        """Those against whose code nothing stands."""
+        return [number for number, run in self._runs.items() if run.header and not run.is_stale]
 
     def find_all(self, items: list[Any], keys: list[bytes]) -> list[Place | None]:
         """`find` for each item. There may be millions, so none is looked at if nothing can stand against any."""

@@ -23,7 +23,7 @@ from ..._base.text import printable
 
 VERSION = 3
 HEADER, TASK, REUSED, FAILURE, NODE, PROGRESS, SLOW, WORKING, CHANGED = b"HTUFNPSWC"
-USES, SHARED, ACCEPTED = b"IMA"  # These are new in format 3.
+USES, SHARED, ACCEPTED, ITEMS, LISTED = b"IMAEL"  # These are new in format 3.
 RESULT = ord("R")  # Format 1 has this in place of TASK.
 DAMAGE = 0  # It is never stored. The reader gives this kind to bytes that hold no valid record.
 
@@ -131,6 +131,11 @@ def paths(folder: Path) -> list[Path]:
 
 def path_of(folder: Path, run: int) -> Path:
     return folder / f"run-{run:04}.journal"
+
+
+def cancel_mark(journal: Path) -> Path:
+    """A file with this name ends the run that writes that journal."""
+    return journal.with_suffix(".cancel")
 
 
 def number(path: Path) -> int:
@@ -256,19 +261,29 @@ def _check_version(path: Path, version: object) -> None:
 
 def glance(path: Path) -> tuple[dict[str, Any] | None, bool, int]:
     """The header, whether the run has ended, and the file's size, without reading it all."""
+    header, end, size = _glance(path)
+    return header, bool(end), size
+
+
+def end_of(path: Path) -> str | None:
+    """The word for how the run has ended, if it lived to say so."""
+    return _glance(path)[1]
+
+
+def _glance(path: Path) -> tuple[dict[str, Any] | None, str | None, int]:
     with _opened(path) as file:
         size = file.seek(0, os.SEEK_END)
         for kind, offset, body in islice(records(file), 3):
             if kind == HEADER:
                 file.seek(offset - _FRAME.size)
                 marker, _, _ = _FRAME.unpack(file.read(_FRAME.size))
-                return facts(body), _has_ended(file, size, marker), size
-        return None, False, size
+                return facts(body), _end(file, size, marker), size
+        return None, None, size
 
 
-def _has_ended(file: IO[bytes], size: int, marker: bytes) -> bool:
+def _end(file: IO[bytes], size: int, marker: bytes) -> str | None:
     tail = records(file, max(0, size - _TAIL), marker)
-    return any(kind == PROGRESS and facts(body)["end"] for kind, _, body in tail)
+    return next(filter(None, (facts(body)["end"] for kind, _, body in tail if kind == PROGRESS)), None)
 
 
 class JournalReader:
@@ -286,6 +301,15 @@ class JournalReader:
             return head.seconds, None
         extras = file.read(min(head.alias_size + head.details_size, _LARGEST_NOTE))
         return head.seconds, extras[head.alias_size :]
+
+    def head(self, place: Place) -> ResultHead:
+        return head_of(self._at(place, 0).read(TASK_FIELDS.size))
+
+    def note(self, place: Place) -> dict[str, Any]:
+        """What a note says that `read` has found there."""
+        file = self._at(place, _FRAME.size)
+        _, _, size = _FRAME.unpack(file.read(_FRAME.size))
+        return facts(file.read(min(size, _LARGEST_NOTE)))
 
     def result(self, place: Place) -> bytes:
         """Its pickle."""

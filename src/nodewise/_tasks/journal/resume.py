@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._base import files
-from ..._base.debug import note_swallowed
+from ..._base.debug import note_swallowed, swallow
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.own_folders import make_own_folder
 from ..._base.sockets import host_name, lost_after
@@ -23,6 +23,7 @@ from ..._lease import owner
 from ..._stopping.requeue import note_progress
 from ..failures import Failure
 from ..statistics import PoolStatistics, Statistics
+from . import items as item_lists
 from . import live_run, records
 from .judging import Rules
 from .recorded import Recorded
@@ -31,6 +32,7 @@ from .records import (
     ACCEPTED,
     FAILURE,
     KEY_SIZE,
+    LISTED,
     NODE,
     PROGRESS,
     REUSED,
@@ -145,6 +147,9 @@ class Journal:
         self.read_only: BadValue | None = None  # It is raised if there is anything to run.
         self._run = records.number(paths[-1]) + 1 if paths else 1
         self._successor = records.path_of(folder, self._run + 1)
+        self._cancel_mark = records.cancel_mark(records.path_of(folder, self._run))
+        self._is_cancelled = False
+        self._streamed: deque[tuple[int, Any]] = deque()
         self._notes: list[bytes] = []
         self._reused: deque[bytes] = deque()
         self._noted_pools: dict[int, dict[str, Any]] = {}  # This is the latest note about each.
@@ -154,6 +159,14 @@ class Journal:
         self._slowest = _Highest(self._name)
         self._largest = _Highest(self._name)
         self._host = host_name()
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def run(self) -> int:
+        return self._run
 
     def _name(self, item: Any) -> str:
         return self._tracker.redacted_item(label(item))
@@ -191,6 +204,20 @@ class Journal:
         self._identity = self._writer.path.resolve()
         live_run.begin(self._identity)
         return True
+
+    def list_items(self, items: list[Any], keys: list[bytes]) -> None:
+        """Store the items, unless an earlier run has the same. Call this before another thread writes."""
+        digest = item_lists.digest(keys)
+        if digest not in self.recorded.listed:
+            for body in item_lists.packed(items, self._tracker):
+                self._writer.append([body])
+        self._writer.append(
+            [note(LISTED, {"items": digest, "run": self.recorded.listed.get(digest, self._run)})]
+        )
+
+    def note_item(self, index: int, item: Any) -> None:
+        """For each item of a stream, in order. Any thread may call it."""
+        self._streamed.append((index, item_lists.stored(item, self._tracker)))
 
     def reuse(self, index: int, place: Place) -> None:
         """Note where an earlier run has this item's result. Any thread may call it."""
@@ -268,13 +295,21 @@ class Journal:
         self._last_beat = self._statistics.now
         self._note_running()
         self._write(self._progress(None))
-        if self._successor.name in files.names_in(self._folder):
+        names = files.names_in(self._folder)
+        if self._cancel_mark.name in names:
+            self._is_cancelled = True
+            raise NodewiseError(
+                printable(f"The run in {self._folder} was cancelled. What it recorded is intact.")
+            )
+        if self._successor.name in names:
             raise NodewiseError(
                 f"Another run has taken over {self._folder}, because this one seemed to have ended. "
                 "This one has stopped, and what it recorded is intact."
             )
 
     def close(self, end: str) -> None:
+        if self._is_cancelled and end != "finished":
+            end = "cancelled"
         try:
             with contextlib.closing(self._writer):
                 self._write([])
@@ -282,6 +317,8 @@ class Journal:
                 self._write([self._writer.header, *self._progress(end)])
         finally:
             live_run.end(self._identity)
+            with swallow(OSError):
+                self._cancel_mark.unlink(missing_ok=True)
 
     def _write(self, bodies: list[bytes]) -> None:
         """Write all that is waiting, and then these records."""
@@ -292,6 +329,7 @@ class Journal:
         notes += [*self._notes, *self._recorder.notes, *accepted]
         self._recorder.notes.clear()
         self._notes = []
+        notes += item_lists.packed_stream(self._streamed)
         while self._reused:
             count = min(len(self._reused), _REUSED_AT_ONCE)
             entries = [self._reused.popleft() for _ in range(count)]

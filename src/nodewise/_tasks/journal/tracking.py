@@ -40,7 +40,7 @@ class Tracker:
 
     def redacted(self, text: str) -> str:
         """A task's error or output, without the secrets that it may quote from the settings or the variables."""
-        return without_secrets(text, self._variables, self._secrets)
+        return without_secrets(text, self._variables, self.secrets)
 
     def redacted_item(self, text: str) -> str:
         """An item is shown as it is, so that the user can find it, but for what is certainly a secret."""
@@ -51,7 +51,7 @@ class Tracker:
         return secret_variables(os.environ)
 
     @functools.cached_property
-    def _secrets(self) -> set[str]:
+    def secrets(self) -> set[str]:
         found = set(self.hidden)
         for name, value in self.settings:
             with swallow(Exception):  # A user's object may refuse to be looked into.

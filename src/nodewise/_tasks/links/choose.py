@@ -13,6 +13,7 @@ from ..._schedulers import current
 from ..._schedulers.hosts import Hosts, allocation_of
 from ..._schedulers.protocols import Allocation
 from .. import policy
+from ..journal.driver_folder import Succession
 from ..messages import Engine, Needs, Work
 from ..options import Options, is_dask_client
 from ..scheduling.fleet import Fleet
@@ -44,13 +45,15 @@ def choose_engine(options: Options) -> Start:
         _check_client(engine)
 
     # Each link is imported only when it is used, because most maps need none.
-    def start(work: Work) -> Engine:
+    def start(work: Work, succession: Succession | None = None) -> Engine:
         needs = work.needs
         with_gpus = bool(needs.gpus_per_task)
         if isinstance(engine, Slurm):
             from .worker_jobs.link import SlurmJobs
+            from .worker_jobs.successor import Successor
 
-            return Fleet(SlurmJobs(engine, work, needs), work)
+            link = SlurmJobs(engine, work, needs, str(options.folder) if options.folder else None, succession)
+            return Successor(link, work, succession) if succession else Fleet(link, work)
         if isinstance(engine, Hosts):
             from .step_link import StepLink
 

@@ -1,6 +1,7 @@
 """The programs of a run's own Dask cluster: the scheduler beside the caller, and one Dask worker on each node.
 
-The run's keys reach a worker on its standard input. Each program ends when the caller does.
+The run's keys reach a worker on its standard input. Each program ends when the caller does, but for a worker job
+that waits for the map's next driver.
 """
 
 import asyncio
@@ -23,6 +24,7 @@ from ..._base.debug import is_debugging, swallow
 from ..._base.own_process import allow_open_files
 from ..._placement.cpus import usable_cpus
 from ..._recovery import sentinel
+from ..._recovery.background import in_background
 from ..._schedulers import current
 from ..._schedulers.container import Container
 from ..._stopping import signals
@@ -30,6 +32,9 @@ from . import dask_private, own_cluster, tls
 
 _MOST_FILES = 65_536
 _scratch: list[str] = []  # Dask's folder, once there is one
+_TIME_TO_RECORD = 2.0  # A job that outlives its drivers keeps its last results for so many seconds.
+_is_orphaned = threading.Event()
+_closing: set[asyncio.Future[Any]] = set()  # The event loop itself keeps no task alive.
 
 
 def scheduler() -> None:
@@ -98,36 +103,99 @@ def worker() -> None:
 
 def leave() -> None:
     """The caller runs this on a worker that it needs no more. The answer goes out first."""
-    asyncio.get_running_loop().call_later(0.05, _exit, 0)
+    from . import dask_calls
+
+    def exit_unless_orphaned() -> None:
+        if not _is_orphaned.is_set():
+            if dask_calls.keeper:  # The driver may not have asked for all that an earlier one gave us.
+                dask_calls.keeper.store_results()
+            _exit(0)
+
+    delay = _TIME_TO_RECORD if dask_calls.keeper else 0.05
+    asyncio.get_running_loop().call_later(delay, exit_unless_orphaned)
 
 
 def _work(credentials: dict[str, Any]) -> NoReturn:
     async def serve(lifeline: socket.socket) -> None:
-        host, port = lifeline.getpeername()[:2]
-        own = lifeline.getsockname()[0]
-        watched = lifeline, (host, port), credentials
+        watched = lifeline, lifeline.getpeername()[:2], credentials
         threading.Thread(
             target=_exit_with_caller, args=watched, name="nodewise-lifeline", daemon=True
         ).start()
-        server = await dask_private.without_http(_load_dask().Worker)(
-            f"tls://{_bracketed(host)}:{port}",
-            host=_bracketed(own),
-            protocol="tls",
-            security=tls.security(credentials),
-            nthreads=credentials["cpus"].get(current.node_name()) or usable_cpus(),
-            memory_limit=0,
-            data={},
-            dashboard=False,
-            local_directory=_scratch[0],
-        )
+        server = await _dask_worker(lifeline, credentials)
         await server.finished()
 
     try:
-        asyncio.run(serve(_reach(credentials)))
+        asyncio.run(
+            _serve_each_driver(credentials) if "succession" in credentials else serve(_reach(credentials))
+        )
     except Exception as error:
-        print(f"nodewise: {socket.gethostname()} cannot join the run: {error}", file=sys.stderr)
+        _say_cannot_join(error)
         _exit(1)
     _exit(0)
+
+
+def _say_cannot_join(error: Exception) -> None:
+    print(f"nodewise: {socket.gethostname()} cannot join the run: {error}", file=sys.stderr)
+
+
+def _dask_worker(lifeline: socket.socket, credentials: dict[str, Any]) -> Any:
+    """Awaiting it starts it."""
+    host, port = lifeline.getpeername()[:2]
+    return dask_private.without_http(_load_dask().Worker)(
+        f"tls://{_bracketed(host)}:{port}",
+        host=_bracketed(lifeline.getsockname()[0]),
+        protocol="tls",
+        security=tls.security(credentials),
+        nthreads=credentials["cpus"].get(current.node_name()) or usable_cpus(),
+        memory_limit=0,
+        data={},
+        dashboard=False,
+        local_directory=_scratch[0],
+    )
+
+
+async def _serve_each_driver(credentials: dict[str, Any]) -> NoReturn:
+    """Each driver has a Dask cluster of its own, and so gets a new Dask worker. The pool stays."""
+    _load_dask()
+    from ..workers.keeper import Keeper
+    from . import dask_calls, orphan
+
+    driver: dict[str, Any] | None = orphan.latest_address(credentials) or credentials
+    assert driver
+    keeper = dask_calls.keeper = Keeper(len(credentials["cpus"]), orphan.driver_in(driver))
+    status = 0
+    while driver:
+        patience = sockets.connect_timeout()
+        try:
+            await _serve_driver(driver)
+            status = 0
+        except OSError as error:
+            status = 1
+            if not isinstance(error, ConnectionRefusedError) or not orphan.latest_address(driver):
+                _say_cannot_join(error)
+            if not isinstance(error, ConnectionRefusedError) and orphan.is_driver_running(driver):
+                patience = sockets.lost_after()  # It is probably behind a firewall.
+        _is_orphaned.set()
+        dask_calls.forget_driver()
+        driver = await orphan.await_driver(keeper, driver, patience)
+        _is_orphaned.clear()
+    _exit(status)
+
+
+async def _serve_driver(credentials: dict[str, Any]) -> None:
+    """Returns when the driver is gone, at whatever moment that is."""
+    lifeline = await asyncio.to_thread(_reach, credentials)
+    place = lifeline.getpeername()[:2]
+    server = _dask_worker(lifeline, credentials)
+    starting = asyncio.ensure_future(server.start())
+    await asyncio.wrap_future(
+        in_background("nodewise-lifeline", lambda: sentinel.is_lost(lifeline, place, 0))
+    )
+    starting.cancel()
+    # Dask's own shutdown may wait for the peer that is gone, so it is left to end in its own time.
+    closing = asyncio.ensure_future(server.close(timeout=1, executor_wait=False))
+    _closing.add(closing)
+    closing.add_done_callback(_closing.discard)
 
 
 def _load_dask() -> Any:
@@ -192,7 +260,7 @@ def _reach(credentials: dict[str, Any]) -> socket.socket:
     except OSError as error:
         tried = ", ".join(f"{host}:{port}" for host, port in places) or "any address"
         has_ended = "The run may have ended. " if isinstance(error, ConnectionRefusedError) else ""
-        raise OSError(
+        raise (ConnectionRefusedError if has_ended else OSError)(
             f"it cannot reach the caller on {credentials['host']} at {tried} ({error.strerror or error}). "
             f"{has_ended}If a firewall guards that machine, run the script in a batch job, or on one of the hosts."
         ) from None

@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from ..._base.pickling import PROTOCOL
 from ..._schedulers import current
+from ..journal.leftovers import Kept
 from ..messages import Order
 from ..workers import remote_pool
+from ..workers.keeper import Attachment, Keeper
 from . import dask_private
 
 
@@ -22,10 +24,19 @@ class Origin(NamedTuple):
 
     job: str
     node: str
+    kept: Kept | None = None  # if the job outlives its drivers
 
 
 # Each pool, by the key of the task that keeps it. The first order makes the pool.
-_pools: dict[str, Future[remote_pool.RemotePool]] = {}
+_pools: dict[str, Future[remote_pool.RemotePool | Attachment]] = {}
+keeper: Keeper | None = None  # Only a worker job that outlives its drivers has one.
+
+
+def forget_driver() -> None:
+    """An order of its that is still on its way must not start a pool."""
+    while _pools:
+        _, pool = _pools.popitem()
+        pool.cancel()
 
 
 def serve(key: str) -> None:
@@ -33,11 +44,11 @@ def serve(key: str) -> None:
 
     is_abandoned = dask_private.abandonment_check(distributed.get_worker(), key)
     distributed.secede()  # The worker's threads stay free for other work.
-    pool: Future[remote_pool.RemotePool] = Future()
+    pool: Future[remote_pool.RemotePool | Attachment] = Future()
     _pools[key] = pool
     while not pool.done() and not is_abandoned():
         wait([pool], 0.2)
-    if pool.done():
+    if pool.done() and not pool.cancelled():
         pool.result().serve(is_abandoned)
     if is_abandoned():
         _pools.pop(key, None)
@@ -53,7 +64,9 @@ async def offer(key: str, cpus: int, with_gpus: bool) -> bytes | None:
         if key in _pools:
             share = await asyncio.to_thread(remote_pool.offer, cpus, with_gpus)
             job = current.own_job()
-            origin = Origin(job.id if job else "", current.node_name() or "")
+            origin = Origin(
+                job.id if job else "", current.node_name() or "", keeper.kept() if keeper else None
+            )
             return pickle.dumps((share, origin))
         await asyncio.sleep(0.01)
     return None
@@ -62,7 +75,8 @@ async def offer(key: str, cpus: int, with_gpus: bool) -> bytes | None:
 async def exchange(key: str, data: bytes) -> bytes:
     order: Order = pickle.loads(data)
     if order.start:
-        _pools[key].set_result(remote_pool.RemotePool(*order.start))
+        start = keeper.attach if keeper else remote_pool.RemotePool
+        _pools[key].set_result(start(*order.start))
     pool = _pools[key].result(0)
     began = time.monotonic()
     pool.take(order)

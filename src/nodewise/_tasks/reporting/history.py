@@ -276,6 +276,24 @@ def describe(history: History) -> Facts:
     }
 
 
+def describe_unstarted(folder: Path, function: Facts | None, total: int) -> Facts:
+    """The same for a detached map that has no journal yet."""
+    lists = "running_tasks", "errors", "failures", "slowest", "largest", "runs"
+    return {
+        "kind": "map",
+        "folder": str(folder),
+        "function": _signature_of(function),
+        "state": "queued",
+        "total": total,
+        "remaining": total,
+        **dict.fromkeys(["done", "failed", "running", "recorded"], 0),
+        "watched": {"fully": 0, "partly": 0, "not": 0, "unwatched": []},
+        "per_second": None,
+        "seconds_left": None,
+        **{name: [] for name in lists},
+    }
+
+
 def _watched(history: History) -> Facts:
     """How many recorded results had their tasks watched, and what kept the others from that."""
     watched = [run for run in history.runs if run.header.get("version") not in (1, 2)]
@@ -337,9 +355,12 @@ def _groups(failures: list[Facts], unlisted: Counter[str]) -> list[Facts]:
 def _signature(history: History) -> str:
     """That of the latest run whose header is whole, such as `__main__.fetch(..., token=...)`."""
     headers = [run.header for run in history.runs if run.header]
-    if not headers or not headers[-1]["function"]:
+    return _signature_of(headers[-1]["function"] if headers else None)
+
+
+def _signature_of(function: Facts | None) -> str:
+    if not function:
         return "unknown"
-    function = headers[-1]["function"]
     name = str(function.get("name", "unknown"))
     if function.get("title"):
         return str(function["title"])

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
@@ -13,6 +14,8 @@ from ..._stopping import signals
 from ..._watch.progress import paused
 from ..failures import Failure, Stopped, TasksFailed, tasks_failed
 from ..fingerprint.reach import track
+from ..journal import succession
+from ..journal.records import KEY_SIZE
 from ..journal.resume import Journal
 from ..options import Options
 from ..statistics import Statistics
@@ -120,6 +123,7 @@ class _Feeder:
         self._large: dict[int, int] = {}  # The size of each large item that may be unfinished.
         self._last_read = 0.0
         self._are_plain = False
+        self._jobs_last = False  # Whether its worker jobs may outlive this process.
         self._is_exhausted = False
         self._source_error: BaseException | None = None
 
@@ -182,6 +186,9 @@ class _Feeder:
             is_read_only = bool(journal and journal.read_only)
             self._are_plain = not self._options.batch_size and not is_read_only and entries.are_plain()
             writable = None if is_read_only else journal
+            if writable:
+                self._list_items(writable)
+                where = self._with_lasting_jobs(where, writable, cleanup)
             run = self._run = TaskRun(self._work, self._options, self._statistics, writable, self._buffer)
             if isinstance(where, Scheduler):
                 where.add(run)
@@ -195,6 +202,29 @@ class _Feeder:
                 self._reader = cleanup.enter_context(contextlib.closing(BackgroundReader(run.news)))
             yield run
         self._raise_what_went_wrong()
+
+    def _list_items(self, journal: Journal) -> None:
+        def noted(entry: Entry) -> Entry:
+            index, item, _, _ = entry
+            journal.note_item(index, item)
+            return entry
+
+        if isinstance(self._items, list):
+            journal.list_items(self._items, self._entries._keys)
+        else:
+            self._source = map(noted, self._source)
+
+    def _with_lasting_jobs(self, where: Where, journal: Journal, cleanup: contextlib.ExitStack) -> Where:
+        engine = self._options.engine
+        job = succession.driving_job(engine, journal.folder)
+        if not job or isinstance(where, Scheduler):
+            return where
+        ours = cleanup.enter_context(succession.succeeding(job, engine, self._work, journal))
+        if not ours:
+            return where
+        self._jobs_last = True
+        self._are_plain = False
+        return functools.partial(where, succession=ours)  # type: ignore[call-arg]
 
     def _open_journal(self, entries: Entries, cleanup: contextlib.ExitStack) -> Journal | None:
         options = self._options
@@ -335,6 +365,8 @@ class _Feeder:
             elif isinstance(content, bytes):
                 if len(content) > _LARGE:
                     self._large[index] = len(content)
+                if self._jobs_last:  # By this a later driver knows the task.
+                    content += key[:KEY_SIZE]
                 run.submit((index, item, key, content))
                 if len(run.queue) == 1:
                     self._scheduler.wake_if_short()

@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 
 from ..._base.debug import swallow
 from ..._base.errors import BadValue, NodewiseError
-from ..._base.processes import as_bytes
+from ..._base.processes import as_bytes, quote
 from ..._base.text import listed, printable, warn
 from ..._collective.identity import is_main
 from ..._schedulers import current
@@ -56,6 +56,7 @@ class MapRequest:
     strict: bool
     dry_run: bool
     adopt: bool = False
+    detach: bool = False
 
 
 class _MapPlan(NamedTuple):
@@ -102,13 +103,17 @@ def _run(request: MapRequest, options: Options, cleanup: contextlib.ExitStack) -
         job = current.own_job()
         in_a_large_job = job is not None and job.node_count > 1
         spill = Spill.make(options.folder, on_many_nodes=collective or in_a_large_job or bool(options.engine))
-        cleanup.callback(spill.clear)
+        if not request.detach:
+            cleanup.callback(spill.clear)
         options.fn = Command(template, output, request.strict, spill, *existing)
         if options.resume:
             options.tracker = _tracker(request, output)
         yield from items
 
     collective = api.is_collective()
+    if request.detach:
+        _detach(options, list(items_of_rank_0()))
+        return
     try:
         if collective:
             results = api.collect(options, items_of_rank_0())
@@ -124,6 +129,20 @@ def _run(request: MapRequest, options: Options, cleanup: contextlib.ExitStack) -
             options.fn.clear_partial_output(failure.item)
         _print(failed.results)
         raise
+
+
+def _detach(options: Options, items: list[Item]) -> None:
+    from ..detached.request import Request
+    from ..detached.starting import detach
+
+    assert isinstance(options.fn, Command)
+    run = detach(Request(options, items, options.fn.clear_partial_output))
+    folder = quote(os.path.relpath(run.folder))
+    warn(
+        printable(
+            f"the map is {run.state()}. `nodewise status {folder}` shows it, and `nodewise cancel {folder}` ends it."
+        )
+    )
 
 
 def _stream(options: Options, items: list[Item]) -> None:

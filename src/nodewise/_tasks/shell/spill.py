@@ -13,6 +13,7 @@ from ..._base import files
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.text import byte_size, printable
+from ..journal import driver_folder
 
 Printed = bytes | Path
 
@@ -44,7 +45,7 @@ class Spill(NamedTuple):
 
         run = f"{_process_table()}-{os.getpid()}-{os.urandom(6).hex()}"
         if resume:
-            for file in _left_behind(resume / "printed", _OWN_FILE):
+            for file in [] if _has_lasting_jobs(resume) else _left_behind(resume / "printed", _OWN_FILE):
                 with swallow(OSError):
                     file.unlink()
             return cls(resume, True, run)
@@ -70,10 +71,17 @@ class Spill(NamedTuple):
         if not self.is_recorded:
             shutil.rmtree(self.top, ignore_errors=True)
             return
+        if _has_lasting_jobs(self.top):
+            return
         for name in files.names_in(self.folder):
             if name.startswith(self.run) and name.endswith(_FOR_THIS_RUN):
                 with swallow(OSError):
                     os.unlink(self.folder / name)
+
+
+def _has_lasting_jobs(resume: Path) -> bool:
+    """Their commands may be printing, though the process that started them is gone."""
+    return os.path.exists(driver_folder.place(resume) / driver_folder.WORKERS)
 
 
 def _process_table() -> str:

@@ -12,6 +12,7 @@ IDLE_MOST = 300.0
 _LONGEST_LEAD = 120.0  # as for the warning that Slurm is asked for
 _EARLY = 65.0  # Slurm may give that warning a minute early
 _SHORT_GRACE = 2.0
+_GRACE_AFTER_LOSS = 20.0
 
 
 class Standing(NamedTuple):
@@ -24,6 +25,7 @@ class Standing(NamedTuple):
     signalled: bool = False
     is_spared: bool = False  # since the signal, Slurm has said that it is neither cancelled nor preempted
     lead: float = 0.0  # how long before the limit Slurm was asked to warn
+    has_lost_a_node: bool = False
 
 
 def drain(job: Standing, typical: float, grace: float | None) -> Drain | None:
@@ -37,6 +39,8 @@ def drain(job: Standing, typical: float, grace: float | None) -> Drain | None:
             grace = usable if left < math.inf else _SHORT_GRACE
         reason = "reached its time limit" if expires else "was told to stop"
         return Drain(reason, min(grace, usable), warn=True, expires=expires)
+    if job.has_lost_a_node:  # It would otherwise keep the place of a whole job.
+        return Drain("has lost a node", min(_GRACE_AFTER_LOSS if grace is None else grace, usable), warn=True)
     # However long tasks take, a new job gets some: no other would have more time.
     if usable < typical and job.used > job.limit / 10:
         return Drain("reached its time limit", usable, expires=True)

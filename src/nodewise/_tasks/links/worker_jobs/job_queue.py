@@ -21,7 +21,6 @@ from ...._schedulers.errors import SchedulerError, SchedulerSilent
 from ...._schedulers.jobs import JobPhase, QueuedJob, phase_of
 from ...._schedulers.protocols import Queue
 from . import job_policy
-from .janitor import Janitor
 
 _LONGEST_PAUSE = 30.0  # between two questions
 _FIRST_BACK_OFF = 2.0
@@ -42,6 +41,14 @@ class JobSource(Protocol):
         """The end of a job's log, as the end of a message."""
 
 
+class Caretaker(Protocol):
+    """Sees to the jobs when the caller ends, as `Janitor` describes it."""
+
+    def tell(self, jobs: list[str], name: str | None) -> None: ...
+
+    def finish(self, patience: float) -> bool: ...
+
+
 @dataclass
 class WorkerJob:
     """Times are those of `time.monotonic`."""
@@ -54,6 +61,7 @@ class WorkerJob:
     seen: float = -math.inf  # when the queue was asked for those two
     started: float | None = None
     joined: bool = False
+    is_inherited: bool = False  # from an earlier driver, so it may be leaving for lack of one
     is_leaving: bool = False  # by itself, in good order
     cancel_at: float = math.inf
 
@@ -64,6 +72,10 @@ class WorkerJob:
     @property
     def is_live(self) -> bool:
         return self.phase not in (JobPhase.ENDING, JobPhase.ENDED)
+
+    def seconds_to_join(self, now: float) -> float:
+        """How long it has had for that. An inherited job counts as submitted when this driver took it over."""
+        return now - max(self.started or now, self.submitted)
 
     def update(self, seen: QueuedJob | None, now: float) -> None:
         """`seen` is None if the queue has forgotten the job."""
@@ -126,7 +138,7 @@ class _Pace:
 
 
 class JobQueue:
-    def __init__(self, queue: Queue, source: JobSource, most: int, janitor: Janitor) -> None:
+    def __init__(self, queue: Queue, source: JobSource, most: int, janitor: Caretaker) -> None:
         self._queue = queue
         self._source = source
         self._most = most
@@ -150,6 +162,13 @@ class JobQueue:
         self._all_needed_at = time.monotonic()  # when there were last no more jobs than were wanted
         self._may_have_strays = False  # jobs that the scheduler took without giving us their ids
         self._first_death: _FirstDeath | None = None
+
+    def inherit(self, jobs: Sequence[QueuedJob]) -> None:
+        """Call this before `start`."""
+        for seen in jobs:
+            job = self._add(seen.id)
+            job.is_inherited = True
+            job.update(seen, time.monotonic())
 
     def start(self) -> None:
         self._thread.start()
@@ -259,10 +278,12 @@ class JobQueue:
             self.jobs[job.id] = WorkerJob(job.id, job.limit)
         elif job.phase is JobPhase.ENDED:
             del self.jobs[job.id]
-            if not job.joined and job.state != "PREEMPTED":
+            if not job.joined and not job.is_inherited and job.state != "PREEMPTED":
                 how = f" as {seen.state}, with status {seen.status}," if seen else ""
                 return f"ended{how} before it joined the run"
-        elif job.phase is JobPhase.RUNNING and not job.joined and seen and seen.used > connect_timeout():
+        elif (
+            job.phase is JobPhase.RUNNING and not job.joined and job.seconds_to_join(now) > connect_timeout()
+        ):
             job.cancel_at = now
             return f"did not join the run within {connect_timeout():g} s (NODEWISE_CONNECT_TIMEOUT)"
         return None

@@ -24,6 +24,7 @@ from ...._schedulers.errors import SchedulerMissing
 from ...._schedulers.slurm import sbatch_options
 from ...._schedulers.slurm.sbatch_options import Option, given, is_chosen
 from ...._watch import stack_requests
+from ...journal.driver_folder import Succession
 
 _LOGS = "nodewise-logs"
 _UNFIT = {
@@ -59,16 +60,25 @@ def check(slurm: Slurm) -> None:
 
 
 class JobScript:
-    """A `JobSource`. `folder` is where the caller was, and `log_dir` the map's own option."""
+    """A `JobSource`. `folder` is where the caller was, and `log_dir` and `resume` are the map's own options."""
 
-    def __init__(self, slurm: Slurm, folder: str, log_dir: str | None) -> None:
+    def __init__(
+        self,
+        slurm: Slurm,
+        folder: str,
+        log_dir: str | None,
+        resume: str | None = None,
+        succession: Succession | None = None,
+    ) -> None:
+        self._resume = resume
+        self._driver = succession.job if succession else None
         options = self._options = sbatch_options.parse(slurm.words)
         self.credentials: dict[str, Any] = {}
         self.limit: float = sbatch_options.time_limit(options, {}) or math.inf
         self.lead = _lead(options)
         self._container = slurm.container
 
-        tag = f"nodewise-map-{secrets.token_hex(4)}"
+        tag = self._group = succession.group if succession else f"nodewise-map-{secrets.token_hex(4)}"
         self.own_name = None if is_chosen(options, "job-name", os.environ) else tag
         usual = Path(folder, _LOGS)
         self._made_parent = not log_dir and not os.path.lexists(usual)
@@ -100,6 +110,9 @@ class JobScript:
             words.append(f"--output={str(self._logs).replace('%', '%%')}/{log}")
         job, receipt = sending.prepare(words, self._command, snapshot=self._snapshot)
         receipt.answered_in = self._first_job
+        receipt.map = self._resume
+        receipt.group = self._group
+        receipt.driver = self._driver
         settings = {**self.credentials, "container": self._container}
         # Slurm keeps a script from other users, and brings it to nodes that share no disk with us.
         keys = f"exec <<'CREDENTIALS'\n{json.dumps(settings)}\nCREDENTIALS\n"
@@ -123,11 +136,11 @@ class JobScript:
             return f"Its log, {paths[0]}, is empty."
         return f"Its log, {paths[0]}, ends:\n" + printable(tail, keep="\n\t")
 
-    def close(self) -> None:
-        """Stop answering `nodewise stacks`, and remove the logs that are empty."""
+    def close(self, jobs_stay: bool) -> None:
+        """Stop answering `nodewise stacks`, and remove the logs that will stay empty."""
         self._answering.close()
         with swallow(OSError):
-            if self._logs:
+            if self._logs and not jobs_stay:
                 for log in self._logs.iterdir():
                     if re.fullmatch(r"[0-9_]+\.log", log.name) and not log.stat().st_size:
                         log.unlink()

@@ -16,12 +16,16 @@ from ...._base.waiting import Notices
 from ...._jobs.slurm import Slurm, job_cpus
 from ...._schedulers import current
 from ...._schedulers.jobs import JobPhase
+from ...._stopping import signals
+from ...._stopping.requeue import note_progress
+from ...journal.driver_folder import Succession
 from ...messages import DONE, SECONDS, STATUS, Drain, Needs, Offer, Order, Report, Work
 from ...scheduling.fleet import Event
 from ...scheduling.member import Member
 from .. import own_cluster
 from ..dask_link import DaskLink
 from . import job_policy
+from .handover import Handover
 from .janitor import Janitor
 from .job_queue import JobQueue, WorkerJob
 from .job_script import JobScript
@@ -58,6 +62,7 @@ class _JoinedJob:
     busy: float = field(default_factory=time.monotonic)  # when it last had a task
     signalled: float | None = None
     is_set_aside: bool = False
+    has_lost_a_node: bool = False
     is_clean: bool = True  # all its pools that have ended did so in good order, so it will end by itself
     withheld: list[Event] = field(default_factory=list)
     asked: float = 0.0  # since when those have waited for Slurm's word
@@ -71,7 +76,15 @@ class _JoinedJob:
 class SlurmJobs:
     """The `Link` to those jobs."""
 
-    def __init__(self, slurm: Slurm, work: Work, needs: Needs) -> None:
+    def __init__(
+        self,
+        slurm: Slurm,
+        work: Work,
+        needs: Needs,
+        resume: str | None = None,
+        succession: Succession | None = None,
+    ) -> None:
+        handover = self.handover = Handover(succession) if succession else None
         self._most = slurm.jobs
         self._grace = work.grace
         self._joined: dict[str, _JoinedJob] = {}
@@ -82,12 +95,12 @@ class SlurmJobs:
         self._reviewed = 0.0
         self._biggest = 0  # the most slots that a job has had
         self._waiting: tuple[float, Notices] | None = None
-        script = JobScript(slurm, work.folder, work.log_dir)
+        script = JobScript(slurm, work.folder, work.log_dir, resume, succession)
         self._guess = job_policy.likely_slots(job_cpus(slurm).least, needs)
         self._lead = script.lead
 
         def submit(credentials: dict[str, Any]) -> None:
-            script.credentials = credentials
+            script.credentials = handover.publish(credentials) if handover else credentials
             self._queue.start()
 
         def connect() -> None:
@@ -99,8 +112,11 @@ class SlurmJobs:
                 self._connected.set_exception(error)
 
         with contextlib.ExitStack() as stack:
-            stack.callback(script.close)
-            self._queue = JobQueue(current.queue(), script, slurm.jobs, Janitor())
+            stack.callback(lambda: script.close(jobs_stay=bool(handover and handover.jobs_stay)))
+            self._queue = JobQueue(current.queue(), script, slurm.jobs, handover or Janitor())
+            if handover:
+                self._queue.inherit(handover.inherited)
+                note_progress()  # A next driver would gain the jobs' places in the queue, even if no task has ended.
             stack.callback(self._queue.close)
             self._stack = stack.pop_all()
         # Dask takes a second to start. Meanwhile we learn how many jobs are wanted, and submit them.
@@ -116,6 +132,11 @@ class SlurmJobs:
     def complete(self) -> bool:
         jobs = list(self._queue.jobs.values())
         return bool(self._pools) and all(job.joined or not job.started for job in jobs)
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether jobs of an earlier driver have yet to say which tasks they hold."""
+        return bool(self.handover and self.handover.is_gathering(self._queue.live_jobs))
 
     def follow(self, members: Mapping[str, Member]) -> None:
         self._members = members
@@ -184,13 +205,18 @@ class SlurmJobs:
         return events
 
     def close(self) -> None:
-        self._queue.wind_down()
+        if not (self.handover and signals.signalled()):
+            self._queue.wind_down()
         self._connecting.join()
+        if self.handover:
+            self.handover.end()
         self._stack.close()
 
     def _admit(self, name: str, offer: Offer) -> Offer:
         origin = self._link.origins.pop(name)
         job = self._queue.join(origin.job)
+        if self.handover:
+            self.handover.note_return(name, job.id, origin.kept)
         joined = self._joined.setdefault(job.id, _JoinedJob(job))
         joined.pools[name] = self._pools[name] = _JobNode(joined, origin.node)
         joined.busy = time.monotonic()
@@ -225,6 +251,7 @@ class SlurmJobs:
                 pool.told = _Told(drain, now)
                 events.append((name, drain))
             events.append((name, f"{event}, in job {job.id}"))
+            joined.has_lost_a_node |= not pool.told
             self._remove(name, is_clean=False)
         return events
 
@@ -243,7 +270,7 @@ class SlurmJobs:
         """Tell the fleet if this job is to leave, or to leave sooner than it was told."""
         job = joined.job
         pools = joined.pools
-        if self._tasks and any(map(self._held, pools)):
+        if (self._tasks and any(map(self._held, pools))) or self.is_gathering:
             joined.busy = now
         started = job.started or now
         is_spared = job.phase is JobPhase.RUNNING or job.reason == "TimeLimit"
@@ -255,6 +282,7 @@ class SlurmJobs:
             signalled=bool(joined.signalled),
             is_spared=is_spared and job.seen > (joined.signalled or now),
             lead=self._lead,
+            has_lost_a_node=joined.has_lost_a_node,
         )
         drain = job_policy.drain(standing, typical, self._grace)
         if not drain:

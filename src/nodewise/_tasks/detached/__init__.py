@@ -1,0 +1,1 @@
+"""Maps that you can leave: `nw.start`, the job that drives one, and `nw.Run`."""

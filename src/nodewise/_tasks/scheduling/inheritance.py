@@ -1,0 +1,112 @@
+"""The tasks that earlier drivers have left with the worker jobs, so that a fleet runs none of them a second time."""
+
+import pickle
+import time
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._base import files
+from ..._base.debug import swallow
+from .. import policy
+from ..journal import driver_folder, leftovers
+from ..journal.driver_folder import Succession
+from ..journal.leftovers import Kept, Leftovers, StandingUses
+from ..messages import ID, INDEX, Outcome, Report, Task
+from ..reads.present import Present
+from .member import Member
+
+_LASTS = 600.0  # What no item has asked for in this many seconds is in the journal already.
+_ABSENCE = 150.0  # Slurm holds a requeued driver back for two minutes.
+_MOST_EACH = 100
+
+
+def reserve(workers: int, succeeded: int, seconds: float, nodes: int) -> int:
+    """How many tasks a node should have waiting, to stay busy without a driver. `succeeded` tasks took `seconds`."""
+    each = min(_MOST_EACH, _ABSENCE * succeeded / max(seconds, 1e-9))
+    return max(workers, min(int(workers * each), policy.RESERVE_MOST // max(nodes, 10)))
+
+
+class _Stored(NamedTuple):
+    file: str
+    leftovers: Leftovers
+
+
+class Inheritance:
+    def __init__(self, succession: Succession, is_batch: bool) -> None:
+        self._succession = succession
+        self._folder = Path(succession.folder)
+        self._is_batch = is_batch
+        self._holders: dict[bytes, str] = {}  # For each unfinished task, this has the name of its pool.
+        self._finished: dict[bytes, _Stored] = {}
+        self._standing = StandingUses(is_batch)
+        self._present = Present()
+        self._files: set[str] = set()
+        self.claims: dict[str, list[Task]] = {}  # These go with each pool's next order.
+        self._grown_at = time.monotonic()
+        self._sorted_until = -1  # This is the highest index that has been looked at since then.
+        self.look_for_results()
+
+    def __len__(self) -> int:
+        return len(self._holders) + len(self._finished)
+
+    def add(self, pool: str, kept: Kept) -> None:
+        if kept.run in self._succession.sound:
+            self._holders |= dict.fromkeys(kept.names, pool)
+            self.look_for_results()
+
+    def look_for_results(self) -> None:
+        self._grown_at = time.monotonic()
+        self._sorted_until = -1
+        for name in files.names_in(self._folder):
+            if name.startswith(driver_folder.LEFT) and name not in self._files:
+                self._files.add(name)
+                with swallow(OSError, pickle.UnpicklingError, EOFError):
+                    files.exists(self._folder / name)
+                    left: Leftovers = pickle.loads((self._folder / name).read_bytes())
+                    if left.run in self._succession.sound:
+                        self._standing.known |= left.standing
+                        self._finished |= dict.fromkeys(left.outcomes, _Stored(name, left))
+
+    def sort_out(self, queue: deque[Task], members: Mapping[str, Member]) -> list[Report]:
+        """Take those tasks out of the queue. An unfinished one goes to its pool, and the others are reported."""
+        if self._files or self._holders:
+            self._expire()
+        if not len(self):
+            return []
+        unseen = []
+        while queue and (self._sorted_until < 0 or queue[-1][ID][INDEX] > self._sorted_until):
+            unseen.append(queue.pop())
+        reports: dict[str, Report] = {}
+        for task in reversed(unseen):
+            self._sorted_until = max(self._sorted_until, task[ID][INDEX])
+            name = leftovers.name_of(task, self._is_batch)
+            stored = self._finished.pop(name, None)
+            member = members.get(self._holders.pop(name, ""))
+            outcome = self._outcome(task, name, stored.leftovers) if stored else None
+            if stored and outcome:
+                left = stored.leftovers
+                empty = Report(left.slots, left.now, [], ended=True, name=stored.file)
+                reports.setdefault(stored.file, empty).outcomes.append(outcome)
+            elif member:
+                member.held[task[ID]] = task
+                self.claims.setdefault(member.name, []).append(task)
+            else:
+                queue.append(task)
+        return list(reports.values())
+
+    def _outcome(self, task: Task, name: bytes, left: Leftovers) -> Outcome | None:
+        """Another job's result may have lain here for days, while its files were edited."""
+        outcome = left.outcomes[name]
+        if left.job != self._succession.job and not self._standing.still_holds(outcome, self._present):
+            return None
+        return self._standing.spelled_out((task[ID], *outcome[1:]))
+
+    def _expire(self) -> None:
+        if time.monotonic() > self._grown_at + _LASTS:
+            self._holders.clear()
+            self._finished.clear()
+            while self._files:
+                with swallow(OSError):
+                    (self._folder / self._files.pop()).unlink()
