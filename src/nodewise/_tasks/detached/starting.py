@@ -18,6 +18,7 @@ from ..._jobs.slurm import Slurm
 from ..._schedulers.slurm import sbatch_options
 from ..._schedulers.slurm.sbatch import Refused, Unconfirmed
 from .. import api
+from ..asking import ItemSizes
 from ..failures import check_not_importing
 from ..fingerprint.reach import track
 from ..journal import driver_folder, records
@@ -84,6 +85,11 @@ def detach(wanted: Request) -> Run:
     with contextlib.closing(journal.recorded.reader):
         places = journal.recorded.find_all(items, keys)
     journal.recorded.changes.decide()
+    if options.size_functions:
+        size_of = ItemSizes(options.needs.size, options.size_functions)
+        for index, item in enumerate(items):
+            if not places[index]:
+                size_of(index, item)  # This refuses a bad size.
     if all(places):
         driver_folder.remove(driver_folder.place(run.folder), DRIVER, OUTCOME, CANCELLED, REQUEST)
         _finish_here(wanted, tracker, journal)

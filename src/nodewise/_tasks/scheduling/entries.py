@@ -37,13 +37,16 @@ class Entries:
     def __init__(
         self, options: Options, items: list[Any] | Iterator[Any], statistics: Statistics, work: Work
     ) -> None:
+        self.ends_with_key = (
+            False  # Whether each pickle must end with its key, by which a later driver knows it.
+        )
         self._items = items
         self._statistics = statistics
         self._packer = ItemPacker(work.functions)
         self._key_of = ItemKeys(options.key)
         self._has_warned = False
         self._journal: Journal | None = None
-        self._keys: list[bytes] = []
+        self.keys: list[bytes] = []
         self._places: list[Place | None] = []  # Where each item of a list has its recorded result.
         functions = options.size_functions
         self._size_of = ItemSizes(options.needs.size, functions) if functions else None
@@ -55,16 +58,16 @@ class Entries:
             self._ask_for_sizes()
         # All keys come first, so that an item without one is refused before any work is done.
         if options.resume and isinstance(items, list):
-            self._keys = self._key_of.of_all(items)
+            self.keys = self._key_of.of_all(items)
         elif self._packer.may_draw and isinstance(items, list) and set(map(type, items)) <= {int, float, str}:
             # These keys are cheap, and with them tasks draw the same as they would with a journal.
-            self._keys = distinct_keys(items) or []
+            self.keys = distinct_keys(items) or []
 
     def look_up(self, journal: Journal) -> None:
         """Find a list's recorded results. This raises if some are stale and `on_change` forbids going on."""
         if journal.resumed:
             if isinstance(self._items, list):
-                self._places = journal.recorded.find_all(self._items, self._keys)
+                self._places = journal.recorded.find_all(self._items, self.keys)
             journal.recorded.changes.decide()
         self._ask_for_sizes()
 
@@ -107,14 +110,14 @@ class Entries:
     def plain(self, start: int, count: int) -> list[tuple[int, Any, bytes, bytes]]:
         assert isinstance(self._items, list)
         items = self._items[start : start + count]
-        keys = self._keys[start : start + count] or itertools.repeat(b"")
+        keys = self.keys[start : start + count] or itertools.repeat(b"")
         pickles = map(pickle.dumps, items, itertools.repeat(PROTOCOL))
         return list(zip(itertools.count(start), items, keys, pickles))
 
     def __iter__(self) -> Iterator[Entry]:
         if self._journal and not isinstance(self._items, list):
             return map(self._streamed, itertools.count(), self._items, itertools.repeat(self._journal))
-        keys = self._keys or itertools.repeat(b"")
+        keys = self.keys or itertools.repeat(b"")
         places = self._places or itertools.repeat(None)
         return map(self._entry, itertools.count(), self._items, keys, places)
 
@@ -140,7 +143,7 @@ class Entries:
         size = self._size(index, item) if self._size_of else None
         try:
             data = self._packer.dumps(item)
-            if self._packer.may_draw:
+            if self._packer.may_draw or self.ends_with_key:
                 data += key[:KEY_SIZE] or key_of_number(index)
             if size:
                 data = sizes.sized(data, size)

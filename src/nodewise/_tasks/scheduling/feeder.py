@@ -15,7 +15,6 @@ from ..._watch.progress import paused
 from ..failures import Failure, Stopped, TasksFailed, tasks_failed
 from ..fingerprint.reach import track
 from ..journal import succession
-from ..journal.records import KEY_SIZE
 from ..journal.resume import Journal
 from ..options import Options
 from ..statistics import Statistics
@@ -123,7 +122,6 @@ class _Feeder:
         self._large: dict[int, int] = {}  # The size of each large item that may be unfinished.
         self._last_read = 0.0
         self._are_plain = False
-        self._jobs_last = False  # Whether its worker jobs may outlive this process.
         self._is_exhausted = False
         self._source_error: BaseException | None = None
 
@@ -190,6 +188,7 @@ class _Feeder:
                 self._list_items(writable)
                 where = self._with_lasting_jobs(where, writable, cleanup)
             run = self._run = TaskRun(self._work, self._options, self._statistics, writable, self._buffer)
+            run.tasks_go_on = entries.ends_with_key
             if isinstance(where, Scheduler):
                 where.add(run)
                 self._scheduler = where
@@ -210,7 +209,7 @@ class _Feeder:
             return entry
 
         if isinstance(self._items, list):
-            journal.list_items(self._items, self._entries._keys)
+            journal.list_items(self._items, self._entries.keys)
         else:
             self._source = map(noted, self._source)
 
@@ -222,7 +221,7 @@ class _Feeder:
         ours = cleanup.enter_context(succession.succeeding(job, engine, self._work, journal))
         if not ours:
             return where
-        self._jobs_last = True
+        self._entries.ends_with_key = True
         self._are_plain = False
         return functools.partial(where, succession=ours)  # type: ignore[call-arg]
 
@@ -365,8 +364,6 @@ class _Feeder:
             elif isinstance(content, bytes):
                 if len(content) > _LARGE:
                     self._large[index] = len(content)
-                if self._jobs_last:  # By this a later driver knows the task.
-                    content += key[:KEY_SIZE]
                 run.submit((index, item, key, content))
                 if len(run.queue) == 1:
                     self._scheduler.wake_if_short()

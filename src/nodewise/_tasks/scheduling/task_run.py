@@ -110,6 +110,7 @@ class TaskRun:
         self.queue: deque[Task] = deque()
         self.urgent: deque[Task] = deque()  # Further tries, which go ahead of all tasks that wait.
         self.in_flight = 0  # The scheduler has taken this many tasks that have no outcome yet.
+        self.tasks_go_on = False  # Whether they outlive this process when it is told to stop.
         self.no_more = False  # Whether the last item has been submitted.
 
         # Why it ends early. Several of these may hold at once.
@@ -253,7 +254,7 @@ class TaskRun:
     def begin_ending(self) -> float:
         """Returns the seconds that its running tasks still get."""
         self.phase = RunPhase.ENDING
-        if not self.stopped:
+        if not self.stopped or self.tasks_go_on:
             return 0.0
         grace = policy.grace(self._options.grace, requeue.seconds_to_time_limit())
         if grace > _LONG_GRACE and self.in_flight and self.statistics.running:
