@@ -64,7 +64,10 @@ def test_a_sample_that_is_repeated_or_left_out_is_found(monkeypatch):
 
 # Every Python process of the run loads one of these. With the first, it takes a brief silence for a loss.
 TOO_HASTY = 'import os; os.environ["NODEWISE_LOST_AFTER"] = "0.5"'
-FORGETFUL = "from nodewise._tasks.journal.recorded import Recorded; Recorded.find = lambda *_: None"
+FORGETFUL = (
+    "from nodewise._tasks.journal.recorded import Recorded; "
+    "Recorded.find_all = lambda _, items, keys: [None] * len(items)"
+)
 UNJUST = "from nodewise._launch import diagnosis; diagnosis.first_cause = lambda deaths: deaths[-1]"
 
 
