@@ -5,13 +5,14 @@ import inspect
 import nodewise as nw
 
 MAP = (
-    "fn items * resume key on_change version setup batch_size retries task_timeout grace workers_per_node "
-    "cpus_per_task gpus_per_task mem_per_task log_dir engine progress"
+    "fn items * resume key on_change version ignore redo setup batch_size retries task_timeout grace "
+    "workers_per_node cpus_per_task gpus_per_task mem_per_task log_dir engine progress"
 )
 FUNCTIONS = {
     "Checkpoints": "folder state * per_rank keep best copies keep_every mirror mirror_every skip_bad",
     "Executor": "engine",
     "Hosts": "hosts * inside python",
+    "Run": "folder",
     "Slurm": "* jobs snapshot inside python",
     "Submission": "id",
     "all_gather": "value",
@@ -35,6 +36,7 @@ FUNCTIONS = {
     "should_stop": "",
     "shutdown": "",
     "spawn": "fn args * per_node simulate_nodes restarts spares min_nodes stall_after hosts inside python",
+    "start": "fn items * resume engine",
 }
 ERRORS = ["Diverged", "NodewiseError", "OutOfStep", "RankLost", "TasksFailed"]
 
