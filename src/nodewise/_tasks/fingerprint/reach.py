@@ -290,8 +290,6 @@ class _Walk:
             names = set(inner.co_names)
             if names & {"__doc__", "getdoc"}:
                 self._reads_docs = True
-            if names & source.IMPORTS_BY_NAME:
-                self.unknown.append(f"the module that {code.co_qualname} imports by name")
 
     def _import(self, name: str, level: int, members: Sequence[str], importer: str) -> None:
         for module, text in source.imported_files(name, level, members, importer, self._imported):
