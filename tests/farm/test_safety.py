@@ -267,7 +267,12 @@ def test_lengths_and_indexes_in_a_journal_are_not_believed(tmp_path, peak):
     offset = next(at for kind, at, _ in records.read(first) if kind == records.TASK)
 
     writer = records.JournalWriter(tmp_path / "run-0003.journal", {})
-    writer.append([b"U" + records.REUSED_FIELDS.pack(1 << 50, 1, offset), b"Ushort"])
+    writer.append([b"U" + records.REUSED_FIELDS.pack(1 << 50, 1, offset)])
+    writer.close()
+    with pytest.raises(nw.NodewiseError, match="none of most before it"):
+        nw.results(tmp_path)
+    writer = records.JournalWriter(tmp_path / "run-0004.journal", {})
+    writer.append([b"U" + records.REUSED_FIELDS.pack(0, 1, offset), b"Ushort"])
     writer.close()
     assert list(nw.results(tmp_path)) == [1]
     with first.open("r+b") as file:

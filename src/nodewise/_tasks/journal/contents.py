@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._base.errors import NodewiseError
+from ..._base.text import printable
 from . import records
 from .records import DAMAGE, FAILURE, LISTED, PROGRESS, REUSED, REUSED_FIELDS, TASK, Place
 
 _PAGE = 1 << 14  # items
 _PAGE_BYTES = 16 * _PAGE
 _MOST_PAGES = 64
+_MOST_PASSED_OVER = 100_000_000  # items with no record, before the last that has one
 _FAILED = 1 << 32  # This is added to the number of a run.
 
 
@@ -89,6 +91,14 @@ class Contents:
                 self.items_in = records.facts(body)["run"]
             elif kind == DAMAGE:
                 self.why_missing = "it has not finished, or its result lies in a damaged part of the journal."
+        # The file cannot list more items than it has room for the smallest kind of entry.
+        if highest > path.stat().st_size // REUSED_FIELDS.size + _MOST_PASSED_OVER:
+            raise NodewiseError(
+                printable(
+                    f"{path} has a record of item {highest:,}, and none of most before it, so it is damaged. "
+                )
+                + "Run the same map again: it repeats nothing that is recorded."
+            )
         self.total = max(total, highest + 1)
 
     def __iter__(self) -> Iterator[tuple[Place | None, bool]]:

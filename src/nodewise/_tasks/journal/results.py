@@ -15,9 +15,8 @@ from . import records
 from .contents import Contents
 from .records import RESULT, Place
 
-_MOST_UNFINISHED = (
-    10_000  # `TasksFailed` lists only so many, since a run that was killed early leaves millions.
-)
+# `TasksFailed` lists only so many, since a run that was killed early leaves millions.
+_MOST_UNFINISHED = 10_000
 _SHOWN = 10
 
 
