@@ -90,6 +90,24 @@ def test_every_layout_and_the_files_that_the_command_names_are_as_submitted(shel
     assert 'old old old old old old old V = "old"' in result.out
 
 
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [("", "old old old job new new"), ("--dependency=afterok:1", "old new new job new new")],
+)
+def test_settings_beside_the_code_are_as_submitted_though_the_command_does_not_name_them(
+    shell, options, wanted
+):
+    names = (
+        "conf/net/small.yaml config.toml src/ds_config.json conf/made.yaml conf/secrets.yaml runs/config.yaml"
+    )
+    for name in names.split():
+        shell.write(f"project/{name}", "old")
+    shell.write("project/src/main.py", f"print(*(open(name).read().strip() for name in {names.split()}))")
+    command = "bash -c 'X=ade; echo job > conf/m$X.yaml; python src/main.py'"
+    result = submit_edit_and_run(shell, command, f"sed -i s/old/new/ {names}", options=options)
+    assert result.out == f"{wanted}\n"
+
+
 def test_a_program_sees_no_snapshot_and_reads_what_it_has_written(shell):
     shell.write(
         "project/main.py",

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,12 +55,20 @@ class CommandFiles:
         self.obstacle = ""  # why its Pythons may not use a snapshot
         self.fetches_code = False  # It then means to run other code than is here now.
         self.script = _shell_script(command, folder)
-        self._folder = folder
+        self.folder = folder
         self._is_dependent = is_dependent
         self._exports_all = exports_all
         self._scripts_read: set[Path] = set()
+        self._made: set[str] = set()  # patterns for the settings that other programs than Python may write
         self._read_simple(list(command), in_script=False, is_argv=True)
         self._leave_out_data()
+
+    def may_make(self, path: Path) -> bool:
+        """Whether the job's shell, or a job that it waits for, may write these settings, which it does not name."""
+        is_a_result = path.suffix == ".json" or path.parent == self.folder
+        if path in self.outputs or (self._is_dependent and is_a_result):
+            return True
+        return any(fnmatchcase(str(path), pattern) for pattern in self._made)
 
     def _read_text(self, text: str, in_script: bool) -> None:
         for words in _simple_commands(text):
@@ -82,10 +91,21 @@ class CommandFiles:
                 self._read_text(word, in_script)
             is_for_python = place >= python_from and before != "<" and not is_map
             for option, name in (before, word), word.partition("=")[::2]:
-                if _OUTPUT_OPTION.fullmatch(option):
+                is_output = bool(_OUTPUT_OPTION.fullmatch(option))
+                if is_output or not is_for_python:
+                    self._note_made(name, is_written=is_output or is_editor)
+                if is_output:
                     self.outputs.add(self._path(name))
                 else:
                     self._note(name, is_for_python, is_editor, in_script)
+
+    def _note_made(self, name: str, *, is_written: bool) -> None:
+        """As in `sed -i s/a/b/ conf/$MODEL.yaml`, or `cp -r new/. conf`."""
+        pattern = re.sub(r"\$\{[^}]*\}|\$\w*", "*", name)
+        if name.endswith(SETTINGS_ENDINGS):
+            self._made.add(pattern if pattern.startswith("*") else str(self._path(pattern)))
+        elif is_written and self._path(name) != self.folder:
+            self._made.add(f"{self._path(name)}/*")
 
     def _start_of_python(self, words: list[str]) -> int:
         """The place of the first word that is a Python program. Wrappers such as `srun` and `time` come before."""
@@ -95,7 +115,7 @@ class CommandFiles:
             if self._is_shell_file(word):
                 break
             with swallow(ValueError):
-                program = shutil.which(self._folder / word if "/" in word else word)
+                program = shutil.which(self.folder / word if "/" in word else word)
                 if program and _has_python_line(bytes_in(program, 300) or b""):
                     return place
         return len(words)
@@ -126,7 +146,7 @@ class CommandFiles:
             self.named[path] = named
 
     def _read_script(self, path: Path, content: bytes) -> None:
-        is_own = path.is_relative_to(self._folder) or not self._scripts_read
+        is_own = path.is_relative_to(self.folder) or not self._scripts_read
         if is_own and path not in self._scripts_read and len(self._scripts_read) < _MOST_OF_A_KIND:
             self._scripts_read.add(path)
             self._read_text(os.fsdecode(content), in_script=True)
@@ -139,7 +159,7 @@ class CommandFiles:
         self.named = {path: named for path, named in self.named.items() if path not in self.outputs}
 
     def _path(self, name: str) -> Path:
-        path = self._folder / name
+        path = self.folder / name
         if ".." in path.parts and "\0" not in name:  # A link may come before the dots.
             return Path(os.path.realpath(path.parent), path.name)
         return path
@@ -148,7 +168,7 @@ class CommandFiles:
         with swallow(OSError, ValueError):
             facts = path.stat()
             is_of_the_system = path.parts[1:2] in (("proc",), ("sys",), ("etc",), ("usr",), ("bin",))
-            is_in_project = path.is_relative_to(self._folder)
+            is_in_project = path.is_relative_to(self.folder)
             is_small = stat.S_ISREG(facts.st_mode) and facts.st_size <= LARGEST_FILE
             if is_small and (is_in_project or not is_of_the_system):
                 return bytes_in(str(path))

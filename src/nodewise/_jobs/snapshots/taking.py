@@ -22,6 +22,7 @@ from ..._base.processes import entry_command, quote
 from . import hook, start
 from .command import LARGEST_FILE, CommandFiles, NamedFile, ShellScript
 from .project import ProjectSearch, own_libraries
+from .settings import settings_in
 
 MOST_BYTES, MOST_FILES = 64 << 20, 5000
 _DRAFT = ".nodewise-draft-"
@@ -106,6 +107,9 @@ def _read(named: CommandFiles, search: ProjectSearch) -> dict[Path, _Copy]:
     for path in [*search.files, *inherited]:
         if path not in named.outputs:
             wanted.setdefault(path, NamedFile(hook.CODE, True))
+    for path in settings_in([named.folder, *search.roots, *(path.parent for path in search.files)]):
+        if not named.may_make(path):
+            wanted.setdefault(path, NamedFile(hook.SETTINGS, True))
     copies: dict[Path, _Copy] = {}
     room = MOST_BYTES
     for path, named_file in wanted.items():
