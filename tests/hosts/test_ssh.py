@@ -192,3 +192,26 @@ def test_the_doctor_takes_the_same_options(cluster):
     assert report["world_size"] == 2
     assert result.status == bool(report["findings"])
     assert "the job failed" not in result.err
+
+
+def test_hosts_with_their_own_disks_must_have_the_same_code_and_what_they_log_reaches_the_launcher(cluster):
+    cluster.write("code/p.py", "import nodewise as nw\nfrom net import layers\nnw.log(1, loss=layers.LOSS)\n")
+    cluster.write("code/net/layers.py", "from .sizes import LOSS\n")
+    cluster.write("code/net/sizes.py", "LOSS = 2\n")
+    cluster.write("code/unused.py", "")
+    result = cluster.run(
+        """
+        for disk in "$LOCAL_DIR" "$DISKS_DIR"/node{1,2}; do cp -r code/. "$disk"; done
+        cd "$LOCAL_DIR"; export NODEWISE_HOME=$LOCAL_DIR/home
+        echo "LOSS = 1" | tee "$DISKS_DIR"/node2/{unused,net/sizes}.py >/dev/null
+        if nodewise run --hosts node1,node2 p.py; then exit 1; fi
+        cp -r net "$DISKS_DIR"/node2
+        nodewise run --hosts node1,node2 p.py
+        python -c 'import pathlib; from nodewise._jobs import logged
+        print([logged.read(job).points for job in pathlib.Path("home").glob("**/jobs/*")])'
+        """,
+        nodes=2,
+        ssh=True,
+    )
+    assert result.err.count("another version") == 1 and "node2 has another version of" in result.err
+    assert "net/sizes.py" in result.err and "{'loss': [(1, 2.0)]}" in result.out

@@ -9,11 +9,14 @@ import itertools
 import math
 import re
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from .._base.debug import swallow
+from .._base.exit_hooks import per_process
 from .._base.files import names_in, read_start, replace
 from . import contents, record
 
@@ -61,6 +64,23 @@ class _File(msgspec.Struct):
 
     earlier: Curves
     own: Curves
+
+
+@dataclass
+class _Route:
+    # For a rank in a container or on another machine, whose launcher writes its file. It takes `packed` curves.
+    to_launcher: Callable[[bytes], None] | None = None
+
+
+route = per_process(_Route())
+
+
+def packed(curves: Curves) -> bytes:
+    return msgspec.msgpack.encode(curves)
+
+
+def unpacked(data: bytes) -> Curves:
+    return msgspec.msgpack.decode(data, type=Curves)
 
 
 def _place_of(step: int, points: list[Point]) -> int:

@@ -11,6 +11,8 @@ import secrets
 import sys
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -201,6 +203,7 @@ class Writer:
         self.attempts: list[Attempt] = []
         self._place = place
         self._data = b""
+        self._chores: deque[Callable[[Path], None]] = deque()
         self._is_closed = False
         self._changed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="nodewise-record", daemon=True)
@@ -224,6 +227,12 @@ class Writer:
         self._data = data
         self._changed.set()
 
+    def soon(self, write: Callable[[Path], None]) -> None:
+        """Have the thread write another part of the record. `write` gets the job's folder."""
+        if write not in self._chores.copy():
+            self._chores.append(write)
+        self._changed.set()
+
     def close(self) -> None:
         self.write()
         self._is_closed = True
@@ -237,6 +246,9 @@ class Writer:
             self._changed.wait()
             self._changed.clear()
             is_last = self._is_closed
+            while self._chores:
+                with swallow(OSError):
+                    self._chores.popleft()(self._place)
             with swallow(OSError):
                 if self.attempts:
                     path = path or _new_file(self._place)

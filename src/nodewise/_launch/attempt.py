@@ -330,6 +330,8 @@ class RunningAttempt:
             case rank_messages.Milestone(what, step):
                 self._watcher.hear_news(what, step)
                 self._result.hear_news(what, step)
+            case rank_messages.Logged(curves):
+                self._watcher.hear_logged(curves)
             case rank_messages.Importing(module, is_safe) if (module, is_safe) not in self._imports:
                 self._imports.add((module, is_safe))
                 self._nodes.order(protocol.WarmUp(module, is_safe))

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import json
 import os
 import select
 import signal
@@ -21,8 +22,9 @@ from .._base.waiting import AwakeClock
 from .._recovery.background import in_background
 from .._recovery.step import NodeStep
 from .._schedulers import current
-from .._schedulers.protocols import Allocation
-from .agent import main, protocol
+from .._schedulers.protocols import CHECKSUMS, Allocation
+from . import own_code
+from .agent import bootstrap, main, protocol
 from .channel import AgentChannel
 from .options import Launch
 from .output import RankOutput
@@ -72,6 +74,7 @@ class Nodes(contextlib.ExitStack):
         self._setup = setup
         self._output = output
         self._numbered: list[Node] = []
+        self._is_code_in_doubt = bool(launch.hosts)
         self._channels: list[AgentChannel] = []
         self._step: NodeStep | None = None
         self._contained: list[
@@ -164,6 +167,9 @@ class Nodes(contextlib.ExitStack):
 
     def _start_step(self, allocation: Allocation, names: list[str]) -> None:
         variables = self._variables(pretend_node=0, stdin=None)
+        if self._is_code_in_doubt:
+            self._is_code_in_doubt = False  # An edit on this machine must not prevent a restart.
+            variables[CHECKSUMS] = json.dumps(own_code.checksums(self._launch.command))
         self._step = NodeStep(allocation, self._command(), names, variables=variables, stdout=subprocess.PIPE)
         self._add(self._step.hosts, self._step.process)
 
@@ -214,10 +220,13 @@ class Nodes(contextlib.ExitStack):
             simulated=launch.pretend_nodes,
             may_restart=bool(launch.restarts or launch.spares),
         )
-        return {
+        variables = {
             "PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1"),
             "NODEWISE_AGENT": protocol.dumps(options).decode(),
         }
+        if launch.hosts or launch.container.is_given:
+            variables[bootstrap.OTHER_HOME] = "1"
+        return variables
 
     def _add(self, names: list[str], process: subprocess.Popen[bytes]) -> None:
         channel = AgentChannel(process)

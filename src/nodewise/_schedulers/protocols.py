@@ -16,6 +16,9 @@ from .jobs import OwnJob, QueuedJob
 REFUSAL_FILE = "NODEWISE_REFUSAL_FILE"  # a file descriptor, to which it writes why a host is unfit
 SNAPSHOT = "NODEWISE_STEP_SNAPSHOT"  # a folder that must lead each copy's PYTHONPATH
 EDITED_FILE = "NODEWISE_STEP_EDITED"  # With a file's name here, a host that cannot see that folder is unfit.
+CHECKSUMS = (
+    "NODEWISE_STEP_CHECKSUMS"  # JSON, with files' CRC-32. A host that has another version of one is unfit.
+)
 
 
 class StepCommand(NamedTuple):

@@ -165,13 +165,16 @@ class _Keeper:
                 self._keep(name, step, number if isinstance(number, float) else number())
 
     def _write(self) -> None:
+        with self._lock:
+            copy = logged.Curves({name: list(points) for name, points in self._curves.points.items()})
+        if logged.route.to_launcher:
+            logged.route.to_launcher(logged.packed(copy))
+            return
         if not self._file:
             folder = self._find_folder()
             if not folder:
                 return
             self._file = logged.CurveFile(folder)
-        with self._lock:
-            copy = logged.Curves({name: list(points) for name, points in self._curves.points.items()})
         self._file.write(copy)
 
 

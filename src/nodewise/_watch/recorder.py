@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from .._base.text import printable
-from .._jobs import record
+from .._jobs import logged, record
 from . import stragglers
 from .progress import Sample
 from .stalls import Samples
@@ -29,6 +30,8 @@ class Recorder:
         self._latest: Samples = {}
         self._written_at = time.monotonic()
         self._has_news = False
+        self._curves = b""
+        self._curve_file: logged.CurveFile | None = None
         writer.attempts.append(self._entry)
         writer.write()
 
@@ -54,6 +57,14 @@ class Recorder:
             self._entry.outcome = self._entry.outcome or what
             self._write()
         self._has_news = True
+
+    def keep_logged(self, curves: bytes) -> None:
+        self._curves = curves
+        self._writer.soon(self._write_logged)
+
+    def _write_logged(self, place: Path) -> None:
+        self._curve_file = self._curve_file or logged.CurveFile(place)
+        self._curve_file.write(logged.unpacked(self._curves))
 
     def add_event(self, event: record.Event) -> None:
         record.add(self._entry.events, event)

@@ -92,6 +92,9 @@ class Watcher:
         if rank in self.samples:
             self._latest[rank] = self.samples.pop(rank)._replace(has_finished=True)
 
+    def hear_logged(self, curves: bytes) -> None:
+        self._recorder.keep_logged(curves)
+
     def hear_news(self, what: str, step: int) -> None:
         """What rank 0's `progress.listen` has heard."""
         self._recorder.hear_news(what, step)

@@ -21,11 +21,12 @@ from ..._collective import identity
 from ..._watch import board, progress
 from . import debugging
 from .early_imports import ImportWatch
-from .rank_messages import Importing, Joining, Milestone, Raised, Returned, send
+from .rank_messages import Importing, Joining, Logged, Milestone, Raised, Returned, send
 
 STACKS = signal.SIGQUIT  # It asks the launcher for the ranks' stacks.
 SPAWNED = "--spawned"  # in place of a script
 WATCH_IMPORTS = "NODEWISE_RUN_IMPORTS"
+OTHER_HOME = "NODEWISE_RUN_OTHER_HOME"  # The ranks may not see the folder that has the job's record.
 
 _COUNTER = re.compile(r"(?!.*(start|first|resum))(.*(step|iter|epoch|idx|index).*|i|it)", re.IGNORECASE)
 
@@ -58,8 +59,13 @@ def main(command: list[str], warm: Callable[[ImportWatch], object] = lambda _: N
     os.set_inheritable(channel, False)
     board.adopt(own_board)
     debugging.install(channel, typed)
+    has_other_home = os.environ.pop(OTHER_HOME, "")
     if os.environ["RANK"] == "0":
         progress.listen(lambda what, step: send(channel, Milestone(what, step)))
+        if has_other_home:
+            from ..._jobs import logged
+
+            logged.route.to_launcher = lambda curves: send(channel, Logged(curves))
     identity.claim(identity.locate())
     identity.before_joining.append(lambda: send(channel, Joining()))
     faulthandler.enable()

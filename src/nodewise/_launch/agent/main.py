@@ -353,7 +353,10 @@ class Agent:
 
 
 def main() -> None:
-    agent = Agent(protocol.loads(os.environ.pop("NODEWISE_AGENT"), protocol.AgentOptions), sys.argv[1:])
+    try:
+        agent = Agent(protocol.loads(os.environ.pop("NODEWISE_AGENT"), protocol.AgentOptions), sys.argv[1:])
+    except OSError as error:
+        sys.exit(f"nodewise: {_described(error)}")
     try:
         agent.run()
     except _Forked:

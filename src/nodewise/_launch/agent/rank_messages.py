@@ -25,6 +25,12 @@ class Milestone(_RankMessage):
     step: int
 
 
+class Logged(_RankMessage):
+    """From rank 0: all that it has given to `nw.log`, if it cannot write that to the job's record itself."""
+
+    curves: bytes
+
+
 class Returned(_RankMessage):
     value: str  # of the function of nw.spawn
 
@@ -54,7 +60,7 @@ class LeftDebugger(_RankMessage):
     """Its program runs on, if only to the next line."""
 
 
-FromRank = Joining | Milestone | Returned | Raised | Importing | WantsLine | LeftDebugger
+FromRank = Joining | Milestone | Logged | Returned | Raised | Importing | WantsLine | LeftDebugger
 
 
 def send(pipe: int, message: FromRank) -> None:

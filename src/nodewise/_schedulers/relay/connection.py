@@ -34,7 +34,10 @@ class CarrierConnection:
             )  # A login script that asks a question gets empty lines.
         else:
             argv = [*carrier.argv, "/bin/sh", "-c", script]
-        debug(f"starting on {', '.join(carrier.hosts)} by `{' '.join(carrier.argv) or 'sh'}`")
+        shown = (
+            carrier.argv if carrier.is_login else argv[:1]
+        )  # The user's options for a step may hold a secret.
+        debug(f"starting on {', '.join(carrier.hosts)} by `{' '.join(shown)} ...`")
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             argv, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, preexec_fn=self._prepare

@@ -30,7 +30,7 @@ _MOST_NAMES = 200
 _STUB = r"""
 import sys
 sys.path[:] = [entry for entry in sys.path if entry]
-import json, os, signal
+import json, os, signal, zlib
 def say(what, detail):
     os.write(1, ("\x1enodewise-start %s %s %s\n" % (sys.argv[1], what, json.dumps(detail))).encode())
 def read(count):
@@ -44,6 +44,9 @@ except OSError:
     say("no-folder", "inside")
     sys.exit(1)
 hello = {"python": "%d.%d" % sys.version_info[:2], "sees_snapshot": os.path.isdir(sys.argv[3])}
+for name, checksum in json.loads(sys.argv[4]).items():
+    if os.access(name, os.R_OK) and zlib.crc32(open(name, "rb").read()) != checksum:
+        hello.setdefault("differs", name)
 try:
     import nodewise
     hello["nodewise"] = nodewise.__version__
@@ -51,7 +54,7 @@ except Exception as error:
     hello["error"] = repr(error)[:300]
 say("hello", hello)
 orders = json.loads(read(int(read(12))))
-for name, value in [word.split("=", 1) for word in sys.argv[4:]] + list(orders["variables"].items()):
+for name, value in [word.split("=", 1) for word in sys.argv[5:]] + list(orders["variables"].items()):
     os.environ.setdefault(name, value)
 path = os.environ.get("PYTHONPATH", "")
 if hello["sees_snapshot"] and sys.argv[3] not in path.split(":"):
@@ -88,6 +91,7 @@ def script(plan: RelayPlan, carrier: Carrier, folder: str) -> str:
     number = f'"${carrier.number_variable}"' if carrier.number_variable else str(carrier.first)
     exports = [f"command export {shlex.quote(f'{name}={value}')}" for name, value in _exported(plan, carrier)]
     start = shlex.join([*plan.container.prefix, plan.python, "-c", _STUB])
+    arguments = shlex.join([folder, os.environ.get(SNAPSHOT, ""), plan.checksums])
     own_values = " ".join(f'${{{name}+"{name}=${name}"}}' for name in plan.host_variables)
     lines = [
         "{",  # The shell reads all of a block before it runs any, so nothing of it is left on the input.
@@ -97,7 +101,7 @@ def script(plan: RelayPlan, carrier: Carrier, folder: str) -> str:
         *(f"{line} 2>/dev/null" for line in exports),
         '[ -d "${TMPDIR-/}" ] || unset TMPDIR',
         f"cd {shlex.quote(folder)} 2>/dev/null || {{ say {NO_FOLDER} null; exit 1; }}",
-        f"{start} {number} {shlex.join([folder, os.environ.get(SNAPSHOT, '')])} {own_values}",
+        f"{start} {number} {arguments} {own_values}",
         "ended=$?",
         f"say {ENDED} $ended",
         "exit $ended",

@@ -185,7 +185,7 @@ class Relay:
         if refusal and not self._has_started:
             raise BadValue(refusal)
         if refusal:  # A host that is starting up may not have its mounts yet.
-            debug(refusal)
+            debug(f"{host} is not fit to join again, by its report of {report.what}")
             connection.process.kill()
 
     def _judge(self, host: str, hello: dict[str, Any]) -> str | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..._base.processes import python_running
 from ..container import Container
-from ..protocols import REFUSAL_FILE, StepCommand
+from ..protocols import CHECKSUMS, REFUSAL_FILE, StepCommand
 
 _PLAN = "NODEWISE_RELAY"
 
@@ -29,6 +29,7 @@ class RelayPlan(NamedTuple):
     host_variables: Sequence[str] = ()  # Each host has its own values, which must reach into the container.
     staying: str = ""  # a pattern for the variables that describe this machine, and that a login does not get
     is_pool: bool = False  # The copies do not depend on each other, so a host that returns can join again.
+    checksums: str = "{}"  # the value of `CHECKSUMS`
 
     @property
     def python(self) -> str:
@@ -44,5 +45,6 @@ def take_plan() -> tuple[RelayPlan, int | None]:
     """In the relay: its plan, and the file descriptor that takes its refusal."""
     command, carriers, container, *rest = json.loads(os.environ.pop(_PLAN))
     plan = RelayPlan(command, [Carrier(*carrier) for carrier in carriers], Container(*container), *rest)
+    plan = plan._replace(checksums=os.environ.pop(CHECKSUMS, plan.checksums))
     refusal_file = os.environ.pop(REFUSAL_FILE, None)
     return plan, int(refusal_file) if refusal_file else None

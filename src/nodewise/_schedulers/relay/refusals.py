@@ -117,6 +117,11 @@ def of_hello(plan: RelayPlan, host: str, hello: Mapping[str, Any], others: Mappi
             f"{where} has nodewise {printable(str(hello['nodewise']))}, and this is nodewise {__version__}. Install "
             "the same version everywhere."
         )
+    if "differs" in hello:
+        return (
+            f"{host} has another version of {printable(hello['differs'])} than this machine, so its ranks would run "
+            "other code. Copy your code there, as with rsync, or start from a folder that all hosts share."
+        )
     return None
 
 
