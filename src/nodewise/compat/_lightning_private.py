@@ -178,6 +178,11 @@ def resume_from(trainer: Any, path: str | None, check: Callable[[str], None]) ->
     connector.resume_start = resume_start
 
 
+def wrap_skipped_validation(package: str, wrapper: Wrapper) -> None:
+    """The method takes an evaluation loop, and passes over a validation at a resume. Older versions run it."""
+    _wrap(package, "loops._EvaluationLoop.increment_progress_to_evaluation_end", wrapper)
+
+
 def wrap_search_for_last(package: str, wrapper: Wrapper) -> None:
     """The method takes a ModelCheckpoint and a trainer, and gives the files that `ckpt_path="last"` may mean."""
     if not _wrap(package, "callbacks.ModelCheckpoint._find_last_checkpoints", wrapper):

@@ -12,6 +12,7 @@ import nodewise as nw
 
 from .._base.errors import BadValue, NodewiseError
 from .._base.text import warn
+from .._training.data.generators import globals_kept
 from .._training.data.loader import PreparedLoader
 from . import _lightning_files as files
 from . import _lightning_private as private
@@ -120,6 +121,7 @@ def _adapt(package: str) -> bool:
     else:
         private.wrap_loader_preparation(package, _resumable)
         private.wrap_search_for_last(package, _latest_if_noted)
+        private.wrap_skipped_validation(package, _without_draws)
     private.wrap_sampler_check(package, _unless_prepared)
     private.wrap_launcher_choice(package, _never_spawning)
     for name in _STRATEGIES:
@@ -165,6 +167,14 @@ def _latest_if_noted(original: Any) -> Any:
         return {latest} if latest else original(callback, trainer)
 
     return find
+
+
+def _without_draws(original: Any) -> Any:
+    def skip(loop: Any) -> None:
+        with globals_kept():  # It starts the validation's loader, which draws a seed.
+            original(loop)
+
+    return skip
 
 
 def _never_single(original: Any) -> Any:

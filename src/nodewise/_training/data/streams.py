@@ -218,6 +218,7 @@ class StreamSource:
             if self.inner.pin_memory and not (layout.workers or self._is_opaque)
             else libraries.unchanged
         )
+        has_peers = member.has_peers
         has_padded = False
         for step in steps:
             at.position += 1
@@ -227,7 +228,7 @@ class StreamSource:
             if at.skip:
                 at.skip -= 1
             elif step.size:
-                if member.has_peers and not step.is_collated:  # They must all draw alike.
+                if has_peers and not step.is_collated:  # They must all draw alike.
                     with globals_kept(derive(at.seed, at.epoch, member.rank, at.position)):
                         batch = reader.batch_of(step)
                 else:
