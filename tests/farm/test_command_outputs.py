@@ -38,7 +38,7 @@ def contents():
 
 def make(command, output="out/{}", item="a"):
     """Runs one item in this process."""
-    return Command(parse_command(command, Names(has_output=True)), parse_path(output, Names()))(item)
+    return Command(parse_command(command, Names(outputs=1)), [parse_path(output, Names())])(item)
 
 
 FOLDER = "mkdir -p {out}/deep; echo {} > {out}/deep/made"

@@ -14,12 +14,27 @@ from .._schedulers.hosts import Hosts
 from .._tasks.options import Options
 from .._tasks.shell.command import run_command
 from .._tasks.shell.map_command import MapRequest, map_command
+from .._tasks.shell.size_templates import SizeTemplate
 from .._tasks.shell.template import Item, values_of
 from .place import hosts_option, inside_option, python_option
 
 _COUNT = click.IntRange(min=1)
 _NUMBER = click.IntRange(min=0)
 _NEGATIVE = re.compile(r"-(\.?[0-9][-+.,:0-9eE]*|inf)\Z")
+
+
+class _OrTemplate(click.ParamType):
+    """A value for all items, or a text with braces that gives each item its own."""
+
+    name = "value"
+
+    def __init__(self, plain: click.ParamType) -> None:
+        self._plain = plain
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if isinstance(value, str) and "{" in value and param and param.name:
+            return SizeTemplate(param.name, value)
+        return self._plain.convert(value, param, ctx)
 
 
 class _Map(click.Command):
@@ -60,7 +75,11 @@ class _Map(click.Command):
     help="Each row is an item, and {name} is its column.",
 )
 @click.option(
-    "--output", metavar="TEMPLATE", help="What the command writes to {out} gets this name once it succeeds."
+    "--output",
+    "outputs",
+    multiple=True,
+    metavar="TEMPLATE",
+    help="What the command writes to {out} gets this name once it succeeds. Several are {out1}, {out2} and so on.",
 )
 @click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run nothing.")
 @click.option("--strict", is_flag=True, help="Use plain set -euo pipefail, which excuses nothing.")
@@ -82,12 +101,26 @@ class _Map(click.Command):
 )
 @click.option("--adopt", is_flag=True, help="Count an item as done if its --output exists and has no record.")
 @click.option("--retries", type=_NUMBER, default=0, metavar="N", help="Try a failed command again.")
-@click.option("--task-timeout", type=float, metavar="SECONDS", help="Kill a command that takes longer.")
+@click.option(
+    "--task-timeout",
+    type=_OrTemplate(click.FLOAT),
+    metavar="SECONDS",
+    help="Kill a command that takes longer.",
+)
 @click.option("--grace", type=float, metavar="SECONDS", help="Time for running commands after a stop signal.")
 @click.option("-j", "--workers-per-node", type=_COUNT, metavar="N", help="Commands at once on each node.")
-@click.option("--cpus-per-task", type=_COUNT, metavar="N", help="CPUs for each command.")
-@click.option("--gpus-per-task", type=_NUMBER, default=0, metavar="N", help="GPUs for each command.")
-@click.option("--mem-per-task", metavar="SIZE", help="Memory for each command, such as 8G.")
+@click.option(
+    "--cpus-per-task", type=_OrTemplate(_COUNT), metavar="N", help="CPUs for each command, as {cpus}."
+)
+@click.option(
+    "--gpus-per-task", type=_OrTemplate(_NUMBER), default=0, metavar="N", help="GPUs for each command."
+)
+@click.option(
+    "--mem-per-task",
+    type=_OrTemplate(click.STRING),
+    metavar="SIZE",
+    help="Memory for each command, such as 8G. This, the CPUs, the GPUs and the timeout may be like '{memory}'.",
+)
 @click.option(
     "--slurm", metavar="'SBATCH OPTIONS'", help="Submit worker jobs with these options, and run there."
 )
@@ -98,7 +131,7 @@ class _Map(click.Command):
 @hosts_option
 @inside_option
 @python_option
-@click.option("--log-dir", metavar="FOLDER", help="Keep the commands' standard error here.")
+@click.option("--log-dir", metavar="FOLDER", help="Keep each item's standard error in a file here.")
 @click.option("--progress/--no-progress", default=None, help="Report progress on standard error.")
 def command(
     template: str,
@@ -143,7 +176,7 @@ def command(
         lists=lists,
         null=options.pop("null"),
         sheet=sheet,
-        output=options.pop("output"),
+        outputs=options.pop("outputs"),
         strict=options.pop("strict"),
         dry_run=options.pop("dry_run"),
         adopt=options.pop("adopt"),

@@ -97,7 +97,8 @@ class Launcher:
         """Run until an attempt does not fail, or may not be repeated. Returns what came of the last."""
         launch = self._launch
         layout = self._first_layout()
-        job = current.own_job()
+        # A map's tasks may launch side by side, so none of them writes the job's record.
+        job = None if text(os.environ, "NODEWISE_TASK") else current.own_job()
         folder = record.folder(job.number if job else f"local-{self._id[:8]}")
         env = {
             "NODEWISE_RUN_ID": self._id,

@@ -15,6 +15,7 @@ from .._collective import identity, session
 from .._collective.alone import is_alone
 from .._schedulers.container import Words, container_of
 from .._schedulers.hosts import host_names
+from .._stopping import task
 from .._watch import limits
 from .._watch.progress import paused
 from .agent import spawned
@@ -86,12 +87,25 @@ def spawn(
     )
     allocation = launch.allocation(may_use_the_job=not is_alone())
     with caught([*STOP_SIGNALS, signal.SIGINT]) as signals, paused:
+        if task.asked_to_stop:
+            signals.append(signal.SIGUSR1)
         launcher = Launcher(launch, allocation, signals)
         result = launcher.run()
+        if os.environ.get("NODEWISE_TASK"):
+            _tell_the_map(result)
         if launcher.requeue():
             warn(f"the first cause: {result.why}")
             sys.exit(UNFINISHED)
     return _values(result)
+
+
+def _tell_the_map(result: AttemptResult) -> None:
+    """These ranks are one task of a map, so their saves and their stop are that task's."""
+    if result.saved is not None or result.has_saved:
+        task.note_progress()
+    if result.stopped_by:
+        task.asked_to_stop = True
+        task.was_told |= bool(result.unfinished or result.deaths or not result.hosts)
 
 
 def _values(result: AttemptResult) -> list[Any]:

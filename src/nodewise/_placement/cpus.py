@@ -10,6 +10,10 @@ from .._base.variables import Env, number
 from . import cgroups
 from .placement import Placement
 
+_LIBRARIES = "OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR", "NUMBA", "RAYON"
+# The variables that set the size of a library's pool of threads.
+THREAD_POOLS = *(f"{name}_NUM_THREADS" for name in _LIBRARIES), "VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS"
+
 
 def affinity() -> frozenset[int]:
     if hasattr(os, "sched_getaffinity"):

@@ -16,7 +16,7 @@ from ..._base.own_process import allow_open_files
 from ..._collective.startup.rendezvous import master_port
 from ..._devices import accelerators, torch_private
 from ..._devices.gpus import gpu_variables, slice_variables, visible_gpus
-from ..._placement.cpus import usable_cpus
+from ..._placement.cpus import THREAD_POOLS, usable_cpus
 from ..._placement.detect import without_launcher
 from ..._placement.launchers.slurm import step_name
 from ..._schedulers import current
@@ -47,7 +47,12 @@ def prepare(options: AgentOptions, command: list[str]) -> Ready:
     count = options.per_node or len(gpus) or 1
     cpus = str(max(1, usable_cpus() // simulated // count))
     os.environ.setdefault("OMP_NUM_THREADS", cpus)
-    if simulated > 1:
+    if os.environ.get(
+        "NODEWISE_TASK"
+    ):  # A map has set these to the whole task's share, which its ranks divide.
+        whole = os.environ.get("NODEWISE_CPUS")
+        os.environ.update({name: cpus for name in THREAD_POOLS if os.environ.get(name) == whole})
+    if simulated > 1 or os.environ.get("NODEWISE_TASK"):
         os.environ["NODEWISE_CPUS"] = cpus
     if gpus:  # A script that starts torch's group itself is watched through that record too.
         os.environ.update(accelerators.gpu().recording_variables(os.environ))

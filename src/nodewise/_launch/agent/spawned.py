@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._base.errors import BadValue
+from ..._base.exit_hooks import UNFINISHED
 from ..._base.import_path import adopted_path
 from ..._base.pickling import by_value
 from ..._base.remote_errors import RemoteError
 from ..._devices import crossing
+from ..._stopping import task
 
 
 def dump_call(fn: Callable[..., Any], args: tuple[Any, ...]) -> str:
@@ -26,6 +28,8 @@ def call(fd: int) -> str:
     sys.path[:] = adopted_path(path)
     fn, args = pickle.loads(call)
     result = fn(*args)
+    if task.was_told and os.environ.get("NODEWISE_TASK"):  # As for the task itself, this is no result yet.
+        sys.exit(UNFINISHED)
     return _text(_dumps(result, f"the {type(result).__name__} that this rank returned", crossing.to_cpu))
 
 

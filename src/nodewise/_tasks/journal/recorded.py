@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from ..._base.errors import BadValue
 from ..._base.text import label, printable, warn
 from ..._lease import owner
+from .. import sizes
+from ..messages import Size
 from ..reads import uses
 from ..reads.present import Present
 from ..reads.uses import Use
@@ -22,6 +24,7 @@ from .records import (
     CHANGED,
     DAMAGE,
     EXTRA_SIZES,
+    GROWN,
     HEADER,
     KEY,
     KEY_SIZE,
@@ -98,6 +101,7 @@ class Recorded:
         self.listed: dict[
             str, int
         ] = {}  # For the digest of each list of items, this has the run that holds it.
+        self.grown: dict[bytes, Size] = {}  # These items have outgrown a job, and were given this much.
         self._redo = rules.redo
         self._own_since = rules.own_since
         self._has_version = rules.has_version
@@ -169,6 +173,11 @@ class Recorded:
         elif kind == LISTED:
             listed = records.facts(body)
             self.listed[listed["items"]] = listed["run"]
+        elif kind == GROWN:
+            facts = records.facts(body)
+            key = bytes.fromhex(facts["key"])
+            growth = Size(memory=facts["memory"], seconds=facts["seconds"])
+            self.grown[key] = sizes.at_least(growth, self.grown.get(key, Size()))
         elif kind == CHANGED:
             run.rewritten += records.facts(body)["files"]
 

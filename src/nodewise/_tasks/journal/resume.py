@@ -22,6 +22,7 @@ from ..._base.text import clip, error_line, label, printable, warn
 from ..._lease import owner
 from ..._stopping.requeue import note_progress
 from ..failures import Failure
+from ..messages import Size
 from ..statistics import PoolStatistics, Statistics
 from . import items as item_lists
 from . import live_run, records
@@ -31,6 +32,7 @@ from .recording import Recorder
 from .records import (
     ACCEPTED,
     FAILURE,
+    GROWN,
     KEY_SIZE,
     LISTED,
     NODE,
@@ -287,6 +289,12 @@ class Journal:
         }
         self._notes.append(note(FAILURE, facts))
 
+    def add_growth(self, key: bytes, growth: Size) -> None:
+        """This item has outgrown a job. Later runs start it with the memory or the time that it now gets."""
+        facts = {"key": key[:KEY_SIZE].hex(), "memory": growth.memory, "seconds": growth.seconds}
+        self._notes.append(note(GROWN, facts))
+        note_progress()
+
     def beat(self) -> None:
         """Call this often. It writes what is waiting, and once a second how the run is going."""
         if self._statistics.now < self._last_beat + live_run.BEAT_SECONDS:
@@ -346,6 +354,9 @@ class Journal:
                 "host": pool.host,
                 "workers": pool.workers,
                 "threads": pool.threads,
+                "cpus": pool.cpus,
+                "memory": pool.memory,
+                "packs": pool.packs,
                 "set_aside": pool.set_aside,
                 "joined": pool.joined,
                 "left": pool.left,
@@ -398,11 +409,13 @@ class Journal:
             "unwatched": self._recorder.unwatched,
             "end": end,
         }
-        if end:
+        # A result does not say how many threads it had, which matters only where tasks differ.
+        if end or any(pool.packs for pool in statistics.pools.values()):
             facts |= {
                 "first": statistics.first,
                 "last": statistics.last,
                 "core_seconds": statistics.core_seconds,
+                "memory_seconds": statistics.memory_seconds,
             }
         return [*bodies, note(PROGRESS, facts)]
 

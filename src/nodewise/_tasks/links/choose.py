@@ -19,7 +19,7 @@ from ..options import Options, is_dask_client
 from ..scheduling.fleet import Fleet
 from ..scheduling.scheduler import Start
 from ..workers import remote_pool
-from ..workers.pool import Pool
+from ..workers.packing_pool import pool_for
 from .idle_gpus import warn_of_idle_gpus
 
 
@@ -73,7 +73,7 @@ def choose_engine(options: Options) -> Start:
         slots = policy.divide(offer, needs)
         if not slots.size:
             raise policy.no_room([offer], needs)
-        return Pool(work, slots)
+        return pool_for(work, slots)
 
     return start
 

@@ -69,6 +69,8 @@ class Entries:
             if isinstance(self._items, list):
                 self._places = journal.recorded.find_all(self._items, self.keys)
             journal.recorded.changes.decide()
+        if self._uses_growth:
+            self._grown = journal.recorded.grown
         self._ask_for_sizes()
 
     def _ask_for_sizes(self) -> None:

@@ -52,8 +52,8 @@ def stream(options: Options, items: Iterable[Any], where: Where) -> Generator[An
     with swallow(TypeError, OverflowError, NotImplementedError):  # A stream or a huge range has no length.
         total = len(items)  # type: ignore[arg-type]
     is_short_range = type(items) is range and total is not None and 0 < total <= _LONGEST_RANGE
-    # With all items at hand, `on_change` can decide before anything runs.
-    if options.resume and (type(items) in (list, tuple) or is_short_range):
+    # With all items at hand, `on_change` can decide before anything runs, and a bad size is refused.
+    if (options.resume or options.size_functions) and (type(items) in (list, tuple) or is_short_range):
         return _Feeder(options, list(items), total).in_order(where)
     return _Feeder(options, iterate(items), total).in_order(where)
 

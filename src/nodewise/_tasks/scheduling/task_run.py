@@ -424,6 +424,8 @@ class TaskRun:
             return False
         payload = sizes.with_growth(payload, growth)
         self._pending[index] = index, item, key, payload
+        if self._journal:
+            self._journal.add_growth(key, growth)
         self._progress.grown(index, item, growth)
         return True
 

@@ -8,8 +8,9 @@ import select
 import shutil
 import signal
 import sys
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
@@ -17,9 +18,10 @@ from ..._base.processes import as_bytes, how_it_ended
 from ..reads.variables import named_in
 from . import publishing
 from .failing import guarded
+from .item_logs import ItemLogs
 from .named_files import words_of
 from .spill import Capture, Printed, Spill
-from .template import OUT, Item, Names, Template, checked, filled, parse_command, script, values_of
+from .template import CPUS, OUT, Item, Names, Template, checked, filled, out, parse_command, script, values_of
 
 _KEPT_ERRORS = 4000
 _SHOWN_ERRORS = 1000
@@ -40,7 +42,7 @@ class CommandFailed(NodewiseError):
 
 
 class Command:
-    """Returns the command's standard output. Its standard error is passed on as it comes.
+    """Returns the command's standard output. Its standard error is passed on as it comes, or goes to `logs`.
 
     `recorded` has the folders that a journal knows as outputs, as `ownership.recorded_outputs` gives them. The
     outputs in `adopted` are taken as they are, and their commands do not run.
@@ -49,12 +51,14 @@ class Command:
     def __init__(
         self,
         template: Template,
-        output: Template | None = None,
+        outputs: Sequence[Template] = (),
         strict: bool = False,
         spill: Spill | None = None,
         recorded: Mapping[str, int] | None = None,
         adopted: Container[str] = (),
+        logs: ItemLogs | None = None,
     ) -> None:
+        self._logs = logs
         self._adopted = adopted
         self._words = list(words_of(template))
         code, self._slots = script(template)
@@ -66,26 +70,27 @@ class Command:
             self._code = as_bytes(guarded(code, text))
             self._code_for_sh = as_bytes(f"set -e; {code}")
         self.named_variables = named_in(code)
-        self._output = output
+        self._outputs = outputs
         self._spill = spill
         self._recorded = recorded or {}
 
     def __call__(self, item: Item) -> Printed:
-        if not self._output:
-            return self._run(item, "")
-        path = filled(self._output, item)
-        if path in self._adopted:
+        if not self._outputs:
+            return self._run(item, [])
+        paths = self.named_outputs(item)
+        if paths[0] in self._adopted:
             return b""
-        return publishing.make(_as_path(path), self._recorded.get(path), functools.partial(self._run, item))
+        outputs = {_as_path(path): self._recorded.get(path) for path in paths}
+        return publishing.make(outputs, functools.partial(self._run, item))
 
     def named_inputs(self, item: Item) -> Iterator[str]:
         """This and the next two are for the `Watcher`."""
         yield from values_of(item)
-        if self._output and filled(self._output, item) in self._adopted:
+        if self._outputs and filled(self._outputs[0], item) in self._adopted:
             yield from self.likely_inputs(item)
 
     def named_outputs(self, item: Item) -> list[str]:
-        return [filled(self._output, item)] if self._output else []
+        return [filled(output, item) for output in self._outputs]
 
     def likely_inputs(self, item: Item) -> Iterator[str]:
         for word in self._words:
@@ -94,28 +99,39 @@ class Command:
 
     def clear_partial_output(self, item: Item) -> None:
         """A task that is killed cannot do this itself."""
-        if self._output:
-            publishing.clear(_as_path(filled(self._output, item)))
+        if self._outputs:
+            publishing.clear(list(map(_as_path, self.named_outputs(item))))
 
-    def _run(self, item: Item, out: str) -> Printed:
+    def _run(self, item: Item, paths: list[str]) -> Printed:
+        outs = {out(number): path for number, path in enumerate(paths)}
+        others = {**outs, CPUS: _cpus()}
         values = []
         for slot in self._slots:
-            value = out if slot.source == OUT else slot.value(item)
+            value = others.get(slot.source) or slot.value(item)
             values.append(as_bytes(checked(slot, value)))
         code = self._code_for_sh if _shell() == _NO_BASH else self._code
-        with contextlib.closing(Capture(self._spill)) as capture:
-            status, errors = _execute([b"-c", code, b"nodewise map", *values], capture)
-            lacks_output = out and not os.path.lexists(out)
-            if status or lacks_output:
-                raise _failure(status, errors, capture)
+        with contextlib.closing(Capture(self._spill)) as capture, self._log(item) as log:
+            status, errors = _execute([b"-c", code, b"nodewise map", *values], capture, log)
+            lacking = [name for name, path in outs.items() if not os.path.lexists(path)]
+            if status or lacking:
+                raise _failure(status, errors, capture, " or ".join(lacking) if len(outs) > 1 else OUT)
             return capture.keep()
 
+    def _log(self, item: Item) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return self._logs.open(item) if self._logs else contextlib.nullcontext(sys.stderr.buffer)
 
-def _failure(status: int, errors: bytes, capture: Capture) -> CommandFailed:
+
+@functools.cache
+def _cpus() -> str:
+    """A pool starts each worker with its tasks' share."""
+    return _environment().get(b"NODEWISE_CPUS", b"1").decode()
+
+
+def _failure(status: int, errors: bytes, capture: Capture, lacking: str) -> CommandFailed:
     said = without_echoes(errors.decode(errors="replace"))[-_KEPT_ERRORS:]
     reason = said[-_SHOWN_ERRORS:].strip()
     if not status:
-        error = CommandFailed("the command succeeded, but wrote nothing to {out}.")
+        error = CommandFailed(f"the command succeeded, but wrote nothing to {lacking}.")
     elif reason:
         error = CommandFailed(f"the command {how_it_ended(status)}: {reason}")
     else:
@@ -156,7 +172,7 @@ def _environment() -> dict[bytes, bytes]:
     return dict(os.environb)
 
 
-def _execute(arguments: list[bytes], capture: Capture) -> tuple[int, bytes]:
+def _execute(arguments: list[bytes], capture: Capture, log: IO[bytes]) -> tuple[int, bytes]:
     """The status, and the end of the standard error. `subprocess` costs a fifth more."""
     shell = _shell()
     # These are pipes, because a program that opens /dev/stdout would empty a file.
@@ -175,7 +191,7 @@ def _execute(arguments: list[bytes], capture: Capture) -> tuple[int, bytes]:
             os.close(their_output)
             os.close(their_errors)
         try:
-            errors = _drain(output_pipe, error_pipe, capture)
+            errors = _drain(output_pipe, error_pipe, capture, log)
         except NodewiseError:
             _kill(pid)
             raise
@@ -186,7 +202,7 @@ def _execute(arguments: list[bytes], capture: Capture) -> tuple[int, bytes]:
     return os.waitstatus_to_exitcode(wait_status), errors
 
 
-def _drain(output_pipe: int, error_pipe: int, capture: Capture) -> bytes:
+def _drain(output_pipe: int, error_pipe: int, capture: Capture, log: IO[bytes]) -> bytes:
     errors = b""
     still_open = 2
     poll = select.poll()
@@ -201,8 +217,9 @@ def _drain(output_pipe: int, error_pipe: int, capture: Capture) -> bytes:
             elif pipe == output_pipe:
                 capture.add(data)
             else:
-                sys.stderr.buffer.write(data)
-                sys.stderr.flush()
+                with swallow(OSError):  # A log is not worth a result.
+                    log.write(data)
+                    log.flush()
                 errors = (errors + data)[-_LONGEST_ECHO:]
     return errors
 

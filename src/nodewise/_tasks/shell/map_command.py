@@ -25,10 +25,12 @@ from ..options import Options
 from ..scheduling.item_keys import ItemKeys
 from . import item_lists, outputs, sheets
 from .command import Command
+from .item_logs import ItemLogs
+from .size_templates import SizeTemplate
 from .spill import Printed, Spill, read_back
 from .template import (
+    CPUS,
     NUMBER,
-    OUT,
     Item,
     Names,
     Slot,
@@ -36,6 +38,7 @@ from .template import (
     column_key,
     column_keys_in,
     filled,
+    out,
     parse_command,
     parse_path,
     spelled_out,
@@ -52,7 +55,7 @@ class MapRequest:
     lists: Sequence[IO[bytes]]
     null: bool
     sheet: IO[bytes] | None
-    output: str | None
+    outputs: Sequence[str]
     strict: bool
     dry_run: bool
     adopt: bool = False
@@ -61,7 +64,7 @@ class MapRequest:
 
 class _MapPlan(NamedTuple):
     template: Template
-    output: Template | None
+    outputs: list[Template]
     items: Sequence[Item]
     existing: outputs.Existing
 
@@ -72,9 +75,11 @@ def map_command(request: MapRequest, options: Options) -> None:
             _run(request, options, cleanup)
     elif is_main():
         plan = _plan(request, options)
-        template, output, _, _ = plan
         for item in _to_run(request, plan, options):
-            line = spelled_out(template, item, {OUT: filled(output or [], item)})
+            others = {out(number): filled(output, item) for number, output in enumerate(plan.outputs)}
+            cpus = options.cpus_per_task
+            others[CPUS] = str(cpus(item) if callable(cpus) else cpus or 1)
+            line = spelled_out(plan.template, item, others)
             _write(as_bytes(f"{line}\n"))
 
 
@@ -83,31 +88,35 @@ def _to_run(request: MapRequest, plan: _MapPlan, options: Options) -> list[Item]
     items = list(plan.items)
     if options.folder and options.folder.is_dir():
         on_change = options.on_change if options.on_change in ("keep", "accept") else "rerun"
-        tracker = _tracker(request, plan.output)
+        tracker = _tracker(request, plan.outputs)
         recorded = Recorded(options.folder, records.paths(options.folder), tracker, on_change, options.rules)
         with contextlib.closing(recorded.reader):
             places = recorded.find_all(items, ItemKeys(None).of_all(items))
         recorded.changes.decide(is_dry_run=True)
         items = [item for item, place in zip(items, places, strict=True) if not place]
-    return [item for item in items if filled(plan.output or [], item) not in plan.existing.adopted]
+    adopted = plan.existing.adopted
+    return [item for item in items if not (adopted and filled(plan.outputs[0], item) in adopted)]
 
 
-def _tracker(request: MapRequest, output: Template | None) -> CommandTracker:
-    return CommandTracker(request.template, output, {"--output": request.output, "--strict": request.strict})
+def _tracker(request: MapRequest, paths: list[Template], logs: ItemLogs | None = None) -> CommandTracker:
+    # Journals of earlier releases have one text, or None.
+    given = list(request.outputs) if len(paths) > 1 else next(iter(request.outputs), None)
+    return CommandTracker(request.template, paths, {"--output": given, "--strict": request.strict}, logs)
 
 
 def _run(request: MapRequest, options: Options, cleanup: contextlib.ExitStack) -> None:
     def items_of_rank_0() -> Iterator[Item]:
         """Only that rank reads them, and the command depends on a sheet's columns. Its errors reach every rank."""
-        template, output, items, existing = _plan(request, options)
+        template, paths, items, existing = _plan(request, options)
         job = current.own_job()
         in_a_large_job = job is not None and job.node_count > 1
         spill = Spill.make(options.folder, on_many_nodes=collective or in_a_large_job or bool(options.engine))
         if not request.detach:
             cleanup.callback(spill.clear)
-        options.fn = Command(template, output, request.strict, spill, *existing)
+        logs = ItemLogs(os.fspath(options.log_dir)) if options.log_dir else None
+        options.fn = Command(template, paths, request.strict, spill, *existing, logs)
         if options.resume:
-            options.tracker = _tracker(request, output)
+            options.tracker = _tracker(request, paths, logs)
         yield from items
 
     collective = api.is_collective()
@@ -154,7 +163,7 @@ def _stream(options: Options, items: list[Item]) -> None:
 def _plan(request: MapRequest, options: Options) -> _MapPlan:
     """Whatever can be refused is refused here, before anything runs."""
     try:
-        template, output, items = _read(request)
+        template, paths, items = _read(request, options)
     except MemoryError:
         raise BadValue(
             "The items need more memory than this process may have. Split them, or give it more."
@@ -162,31 +171,30 @@ def _plan(request: MapRequest, options: Options) -> _MapPlan:
     item_lists.check_sizes(items)
     if not items:
         _say_there_is_nothing(request)
-    if request.adopt and not (output and options.resume):
+    if request.adopt and not (paths and options.resume):
         raise BadValue("--adopt records outputs that exist already, so it needs both --output and --resume.")
-    existing = (
-        outputs.check(template, output, items, options, request.adopt)
-        if output
-        else outputs.Existing({}, set())
-    )
-    return _MapPlan(template, output, items, existing)
+    existing = outputs.Existing({}, set())
+    if paths:
+        outputs.check_used(template, paths, items)
+        existing = outputs.check(template, paths, items, options, request.adopt)
+    return _MapPlan(template, paths, items, existing)
 
 
-def _read(request: MapRequest) -> tuple[Template, Template | None, Sequence[Item]]:
-    """The command, its output and the items."""
+def _read(request: MapRequest, options: Options) -> tuple[Template, list[Template], Sequence[Item]]:
+    """The command, its outputs and the items. It also prepares the options that are templates."""
+    sizes = [each for each in options.size_functions.values() if isinstance(each, SizeTemplate)]
     groups = _groups(request)
-    sheet = _read_sheet(request)
+    sheet = _read_sheet(request, sizes)
     if sheet:
         names = Names(list(map(column_key, sheet.columns)), sheet.columns)
     elif groups:
         names = Names([str(number + 1) for number in range(len(groups))])
     else:
         names = Names()
-    output = None if request.output is None else parse_path(request.output, names)
-    template = parse_command(request.template, names._replace(has_output=output is not None))
-    used = {part.source for part in [*template, *(output or [])] if isinstance(part, Slot)}
-    if output and OUT not in used:
-        raise BadValue("With --output the command must write to {out}, as in 'gzip -c {} > {out}'.")
+    paths = [parse_path(text, names) for text in request.outputs]
+    template = parse_command(request.template, names._replace(outputs=len(paths)))
+    used = {part.source for part in itertools.chain(template, *paths) if isinstance(part, Slot)}
+    for_sizes = {source for size in sizes for source in size.parse(names)}
 
     items: Sequence[Item]
     if sheet:
@@ -197,15 +205,18 @@ def _read(request: MapRequest) -> tuple[Template, Template | None, Sequence[Item
         items = groups[0]
     else:
         items = _listed_items(request)
+    rows = sheet.items(for_sizes - {NUMBER}) if sheet and sizes else items
     if NUMBER in used:
         items = _numbered(items, names)
-    return template, output, items
+    for size in sizes:
+        size.prepare(items, _numbered(rows, names) if NUMBER in for_sizes else rows)
+    return template, paths, items
 
 
-def _read_sheet(request: MapRequest) -> sheets.Sheet | None:
+def _read_sheet(request: MapRequest, sizes: list[SizeTemplate]) -> sheets.Sheet | None:
     if not request.sheet:
         return None
-    wanted = column_keys_in(f"{request.template}\n{request.output or ''}")
+    wanted = column_keys_in("\n".join([request.template, *request.outputs, *(size.text for size in sizes)]))
     sheet = sheets.parse(item_lists.read(request.sheet), request.sheet.name, wanted)
     if wanted.isdisjoint(map(column_key, sheet.columns)):
         columns = listed(sheet.columns)

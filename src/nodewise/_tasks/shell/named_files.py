@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from .template import OUT, Slot, Template
+from .template import Slot, Template
 
 _SEPARATORS = r"""[\s=,;:|&<>()`'"@]+"""
 
@@ -33,7 +33,7 @@ def words_of(template: Template) -> Iterator[Template]:
             for word in dict.fromkeys(filter(None, [token, *re.split(_SEPARATORS, token)])):
                 pieces = os.path.join(folder, os.path.expanduser(os.path.expandvars(word))).split("\0")
                 parts: Template = [slots[int(piece)] if at % 2 else piece for at, piece in enumerate(pieces)]
-                if not any(isinstance(part, Slot) and part.source == OUT for part in parts):
+                if not any(isinstance(part, Slot) and not part.is_of_item for part in parts):
                     yield parts
         if before == "cd":
             folders.append(os.path.join(folders[-1], token))

@@ -3,7 +3,7 @@
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
@@ -17,33 +17,51 @@ from .spill import Printed
 
 # Between the two steps of replacing a folder, the earlier one has this name in the hidden folder.
 _OLD = "old"
+_UNFINISHED = "unfinished"
+_TAKEN_BACK = "new"
 
 
-def make(target: Path, recorded_at: int | None, run: Callable[[str], Printed]) -> Printed:
-    """`run` gets a path of the same name in a hidden folder, whose contents move beside `target` if it succeeds.
+def make(outputs: Mapping[Path, int | None], run: Callable[[list[str]], Printed]) -> Printed:
+    """`run` gets paths of the same names in hidden folders, whose contents move beside the outputs if it succeeds.
 
+    Each output comes with the time of a journal that lists it. Those that share a folder share a hidden one too.
     The outer folder's name is fixed, so the next try clears what a killed one left. The inner one's is new, so a
     try that still runs on a node that was given up cannot publish another's unfinished file.
     """
-    inner = _hidden_folder(target) / os.urandom(4).hex()
-    clear(target)
-    check_replaceable(target, recorded_at)
-    inner.mkdir(parents=True)
+    targets = list(outputs)
+    clear(targets)
+    own_name = os.urandom(4).hex()
+    inner: dict[Path, Path] = {}  # by the folder in which its contents belong
+    for target, recorded_at in outputs.items():
+        check_replaceable(target, recorded_at)
+        inner.setdefault(target.parent, _hidden_folder(target) / own_name)
+    made = {target: inner[target.parent] / target.name for target in targets}
     try:
-        printed = run(str(inner / target.name))
-        _publish(inner / target.name, target, recorded_at)
+        for folder in inner.values():
+            folder.mkdir(parents=True)
+        printed = run(list(map(str, made.values())))
+        # All is checked before anything moves. A folder may have come, or been added to, while the command ran.
+        for target, recorded_at in outputs.items():
+            _check_place(made[target], target, recorded_at)
+        _publish(made, [move for folder in inner for move in _companions(inner[folder], folder, targets)])
         return printed
     finally:
-        if inner.exists():
-            clear(target)
+        if inner[targets[0].parent].exists():
+            clear(targets)
 
 
-def clear(target: Path) -> None:
-    """Removes what a try has left. Its folder is known to be ours by the digest in its name."""
-    hidden = _hidden_folder(target)
-    if os.path.lexists(hidden / _OLD) and not os.path.lexists(target):
-        (hidden / _OLD).rename(target)
-    shutil.rmtree(hidden, ignore_errors=True)
+def clear(targets: Sequence[Path]) -> None:
+    """Removes what a try has left. Its folders are known to be ours by the digests in their names."""
+    unfinished = _hidden_folder(targets[0]) / _UNFINISHED
+    if unfinished.exists():
+        for target in filter(os.path.lexists, targets):
+            target.rename(_hidden_folder(target) / _TAKEN_BACK)
+        unfinished.unlink()
+    for target in targets:
+        hidden = _hidden_folder(target)
+        if os.path.lexists(hidden / _OLD) and not os.path.lexists(target):
+            (hidden / _OLD).rename(target)
+        shutil.rmtree(hidden, ignore_errors=True)
 
 
 def check_replaceable(target: Path, recorded_at: int | None) -> None:
@@ -53,22 +71,28 @@ def check_replaceable(target: Path, recorded_at: int | None) -> None:
             raise _refusal(target, f"it is a folder, and {objection}")
 
 
-def _publish(made: Path, target: Path, recorded_at: int | None) -> None:
-    # All is checked before anything moves. The folder may have come, or been added to, while the command ran.
+def _check_place(made: Path, target: Path, recorded_at: int | None) -> None:
     check_replaceable(target, recorded_at)
     if target.is_symlink() and target.is_dir() and not made.is_symlink():
         raise _refusal(target, "it is a link to a folder")
     if _is_folder(made) and os.path.lexists(target) and not _is_folder(target):
         raise _refusal(target, "it is a file, and the command made a folder")
-    companions: list[tuple[Path, Path]] = []
-    for path in made.parent.iterdir():
-        if path != made:
-            companions += _moves(path, target.parent / path.name, _is_named_after(path.name, target))
 
-    if _is_folder(made):
-        ownership.mark(made)
-    files.sync_tree(made)
-    # Files that come with the output, such as an index, go first.
+
+def _companions(inner: Path, folder: Path, targets: list[Path]) -> Iterator[tuple[Path, Path]]:
+    """The files that come with the outputs in this folder, such as an index, and where they belong."""
+    beside = [target for target in targets if target.parent == folder]
+    for path in inner.iterdir():
+        if folder / path.name not in beside:
+            is_named = any(_is_named_after(path.name, target) for target in beside)
+            yield from _moves(path, folder / path.name, is_named)
+
+
+def _publish(made: dict[Path, Path], companions: list[tuple[Path, Path]]) -> None:
+    for path in made.values():
+        if _is_folder(path):
+            ownership.mark(path)
+        files.sync_tree(path)
     for source, place in companions:
         if _is_folder(source):
             place.mkdir(exist_ok=True)
@@ -76,9 +100,21 @@ def _publish(made: Path, target: Path, recorded_at: int | None) -> None:
             ownership.mark(source)
             files.sync_tree(source)
             _move(source, place)
-    if _is_folder(target):
-        target.rename(_hidden_folder(target) / _OLD)
-    made.replace(target)
+    # Several names cannot change at once. So the earlier outputs are put aside first, and until the last new one is
+    # in its place, a mark tells `clear` to take the others back.
+    are_several = len(made) > 1
+    unfinished = _hidden_folder(next(iter(made))) / _UNFINISHED
+    for target in made:
+        if are_several:
+            _hidden_folder(target).mkdir(exist_ok=True)
+        if _is_folder(target) or (are_several and os.path.lexists(target)):
+            target.rename(_hidden_folder(target) / _OLD)
+    if are_several:
+        unfinished.touch()
+    for target, path in made.items():
+        path.replace(target)
+    if are_several:
+        unfinished.unlink()
 
 
 def _moves(source: Path, place: Path, is_named: bool) -> Iterator[tuple[Path, Path]]:

@@ -13,7 +13,10 @@ from ..._base.text import clip, listed, printable, warn
 Item = str | dict[str, str]
 ONLY = ""
 NUMBER = "#"
+# These sources are no part of an item. Each output has its own, which `out` gives.
 OUT = "{out}"
+CPUS = "{cpus}"
+_OUT = re.compile(r"\{out([1-9][0-9]{0,3})?\}")
 
 _BRACES = re.compile(r"\{([^{}\n]*)\}")
 _MODIFIERS: dict[str, Callable[[str], str]] = {
@@ -27,7 +30,6 @@ _CLOSER = {"'": "'", "$'": "'", '"': '"', "`": "`", "$(": ")", "(": ")", "((": "
 _HERE_DOCUMENT = re.compile(r"""<<-?[ \t]*['"\\]?(\w+)""")
 _MOST_SLOTS = 1000  # With a few times as many, the script would be longer than an argument may be.
 _LIKE_A_COLUMN = re.compile(r"(?!printf? )[^\W\d](?:[\w -]|\.(?!\.))*(?<! )(?:/\.|//|/)?")
-_OUT_AS_A_VARIABLE = re.compile(r"(?<![-\w])out\s*=(?!['\"]*\{out\})|\b(?:as|for) out\b")
 _COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
 _INNER_SHELL = re.compile(r"(?:\b(?:ba|da|k|z)?sh\s+(?:-\w+\s+(?:pipefail\s+)?)*-\w*c|\beval)\s+\Z")
 # Where the shell would read a value as code, only these values are let through.
@@ -44,11 +46,20 @@ class Slot(NamedTuple):
     quote: str = ""  # It stands inside this kind of quotation.
     pattern: str = ""  # Its value must match this.
 
+    @property
+    def is_of_item(self) -> bool:
+        return self.source != CPUS and not _OUT.fullmatch(self.source)
+
     def value(self, item: Item) -> str:
         return _MODIFIERS[self.modifier](item if isinstance(item, str) else item[self.source])
 
 
 Template = list[str | Slot]
+
+
+def out(number: int) -> str:
+    """The source of the output with this number, from 0 up."""
+    return f"{{out{number + 1}}}"
 
 
 def values_of(item: Item) -> Iterable[str]:
@@ -75,14 +86,18 @@ class Names(NamedTuple):
 
     sources: Sequence[str] = (ONLY,)
     columns: Sequence[str] = ()  # They are spelled as in the sheet.
-    has_output: bool = False
+    outputs: int = 0
+    has_cpus: bool = False
 
     def slots(self, text: str) -> list[Slot]:
         """For these contents of braces. `{}` gives each of an item's values."""
         if text == NUMBER:
             return [Slot(NUMBER)]
-        if text == "out" and self.has_output:
-            return [Slot(OUT)]
+        output = _OUT.fullmatch(f"{{{text}}}")
+        # With one output, a column that is named out1 comes first.
+        is_column = text != "out" and self.outputs == 1 and text in self.sources
+        if output and int(output[1] or 1) <= self.outputs and not is_column:
+            return [Slot(out(int(output[1] or 1) - 1))]
         for name, modifier in _readings(text):
             if not name or (name == "1" and ONLY in self.sources):
                 return [Slot(source, modifier) for source in self.sources]
@@ -90,7 +105,7 @@ class Names(NamedTuple):
             key = column_key(name)
             if name == name.strip() and key and key in self.sources:
                 return [Slot(key, modifier)]
-        return []
+        return [Slot(CPUS)] if text == "cpus" and self.has_cpus else []
 
     def check_unknown(self, text: str, quote: str) -> None:
         if self.columns and quote not in ("'", "$'") and _LIKE_A_COLUMN.fullmatch(text):
@@ -104,12 +119,15 @@ class Names(NamedTuple):
             warn(f"{{{text}}} is left as it is, because it needs that many ::: lists.")
 
 
-def _refuse_out(command: str, quote: str) -> None:
-    """In quoted code that has a variable named `out`, the braces are that program's own, as in an f-string."""
-    if quote not in ("'", "$'", '"') or not _OUT_AS_A_VARIABLE.search(command):
+def _refuse_out(braces: str, command: str, quote: str) -> None:
+    """In quoted code that has a variable of that name, the braces are that program's own, as in an f-string."""
+    name = braces[1:-1]
+    as_a_variable = rf"(?<![-\w]){name}\s*=(?!['\"]*\{{{name}\}})|\b(?:as|for) {name}\b"
+    if quote not in ("'", "$'", '"') or not re.search(as_a_variable, command):
+        lack = "there is no --output" if braces == OUT else "there is no --output of that number"
         raise BadValue(
-            "The command has {out}, but there is no --output, so every item would write to one file of that name. "
-            "Add one, such as --output 'results/{/}'. If those braces are the command's own, write \\{out}."
+            f"The command has {braces}, but {lack}, so every item would write to one file of that name. "
+            f"Add one, such as --output 'results/{{/}}'. If those braces are the command's own, write \\{braces}."
         )
 
 
@@ -118,7 +136,7 @@ def parse_command(text: str, names: Names) -> Template:
     text = text.rstrip()
     if not text:
         raise BadValue("The command is empty. Give one such as 'gzip -k {}'.")
-    return _CommandScanner(text, names).scan()
+    return _CommandScanner(text, names._replace(has_cpus=True)).scan()
 
 
 class _Opening(NamedTuple):
@@ -148,7 +166,7 @@ class _CommandScanner:
         while self._at < len(self._text):
             token = self._read_token()
             self._at += len(token)
-        if not any(isinstance(part, Slot) for part in self._parts):
+        if not any(isinstance(part, Slot) and part.source != CPUS for part in self._parts):
             self._add_item_at_end()
         return self._parts
 
@@ -187,7 +205,7 @@ class _CommandScanner:
         """Whether braces that stand for no value need a backslash here, which the shell would not take away."""
         if not braces:
             return False
-        return braces == OUT or (bool(self._names.columns) and self._inside == '"')
+        return bool(_OUT.fullmatch(braces)) or (bool(self._names.columns) and self._inside == '"')
 
     def _add_slots(self, braces: str, slots: list[Slot]) -> None:
         self._braces_used += 1
@@ -199,8 +217,8 @@ class _CommandScanner:
     def _check_unknown(self, braces: str) -> None:
         if not braces or self._at >= self._here_begins:
             return
-        if braces == OUT:
-            _refuse_out(self._text, self._inside)
+        if _OUT.fullmatch(braces):
+            _refuse_out(braces, self._text, self._inside)
         self._names.check_unknown(braces[1:-1], self._inside)
 
     def _add_text(self, token: str) -> None:
@@ -262,8 +280,10 @@ def _braces_in_path(braces: str, names: Names) -> Template:
     slots = names.slots(braces[1:-1])
     if slots:
         return _spaced(slots)
-    if braces == OUT:
-        raise BadValue("--output cannot hold {out}, which stands for it. Give one such as 'results/{/}'.")
+    if _OUT.fullmatch(braces):
+        raise BadValue(
+            f"--output cannot hold {braces}, which stands for it. Give one such as 'results/{{/}}'."
+        )
     names.check_unknown(braces[1:-1], "")
     return [braces]
 

@@ -1,7 +1,7 @@
 """What the caller knows of a command: the digests of its text and its options."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ..journal.keys import encode, function_name
 from ..journal.staleness import Fingerprint
 from ..journal.tracking import Tracker
 from .command import run_command, without_echoes
+from .item_logs import ItemLogs
 from .template import Template, filled
 
 _LARGEST_READ = 16 << 20  # Format 2 knows a larger file by its size and time.
@@ -24,8 +25,11 @@ _LARGEST_READ = 16 << 20  # Format 2 knows a larger file by its size and time.
 class CommandTracker(Tracker):
     spelling = "--on-change {}"
 
-    def __init__(self, text: str, output: Template | None, settings: dict[str, Any]) -> None:
-        self._output = output
+    def __init__(
+        self, text: str, outputs: Sequence[Template], settings: dict[str, Any], logs: ItemLogs | None = None
+    ) -> None:
+        self._outputs = outputs
+        self._logs = logs
         parts = {
             name: [xxh3_64_hexdigest(encode(value))]
             for name, value in {"the command": text, **settings}.items()
@@ -39,13 +43,15 @@ class CommandTracker(Tracker):
 
     def output_of(self, failure: Failure) -> str:
         printed = getattr(failure.error, "last_output", b"") + getattr(failure.error, "errors", b"")
-        return str(printed.decode(errors="replace")) or without_echoes(failure.output)
+        logged = self._logs.tail(failure.item) if self._logs and not printed else failure.output
+        return str(printed.decode(errors="replace")) or without_echoes(logged)
 
     def named_files(self) -> list[str]:
         return []  # The command itself names them, in its worker.
 
     def must_make(self, item: Any) -> str | None:
-        return filled(self._output, item) if self._output else None
+        paths = [filled(output, item) for output in self._outputs or ()]
+        return min(paths, key=os.path.lexists, default=None)
 
     def released_files(self, names: Iterable[str]) -> dict[str, str]:
         present = stamps(names).items()

@@ -23,6 +23,7 @@ from ..._base.own_folders import file_mode
 from ..._base.pickling import PROTOCOL
 from ..._base.processes import Reaper, end_tree, handles, how_it_ended, python_running
 from ..._devices.gpus import gpu_variables
+from ..._placement.cpus import THREAD_POOLS
 from ..._placement.detect import as_single_process
 from ..messages import (
     ANSWER,
@@ -48,11 +49,6 @@ from ..reads import library
 from .output import TAIL, last_output
 from .sessions import Sessions
 
-_LIBRARIES = "OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR", "NUMBA", "RAYON"
-_THREAD_POOLS = [f"{name}_NUM_THREADS" for name in _LIBRARIES] + [
-    "VECLIB_MAXIMUM_THREADS",
-    "POLARS_MAX_THREADS",
-]
 _STACK_SECONDS = 1.5
 _TERM_SECONDS = 2.0  # between SIGTERM and SIGKILL
 _EXIT_SECONDS = 10.0
@@ -86,7 +82,7 @@ class WorkerProcess:
         self._reaper = reaper
         self._buffer = bytearray()
 
-        env = as_single_process(os.environ, slots.threads) | dict.fromkeys(_THREAD_POOLS, str(slots.threads))
+        env = as_single_process(os.environ, slots.threads) | dict.fromkeys(THREAD_POOLS, str(slots.threads))
         env |= gpu_variables([name for name in self.gpus.split(",") if name])
         if may_watch:
             env |= library.preloading(env)
