@@ -2,9 +2,11 @@
 
 import re
 import signal
+import types
 
 import pytest
 
+from nodewise._launch.agent.counters import counters_in
 from nodewise._launch.diagnosis import Death
 from nodewise._launch.repeats import Streak
 from nodewise._launch.result import AttemptResult
@@ -75,6 +77,49 @@ def test_the_same_error_at_the_same_step_stops_the_job_and_one_that_moves_on_doe
     assert [len(shell.reports(case=case)) for case in ("bug", "diverges", "leaks")] == [3, 4, 5]
 
 
+def plain_loop(done):
+    for t in range(done, 99):
+        raise MemoryError(t is None)
+
+
+def pair_loop(done):
+    for n, _ in enumerate("abc", done):
+        raise MemoryError(n is None)
+
+
+def while_loop(done):
+    n, done = done, None
+    while True:
+        n += 1
+        raise MemoryError
+
+
+def in_an_object(done):
+    trainer = types.SimpleNamespace(global_step=done)
+    raise MemoryError(trainer is None)
+
+
+def in_a_dict(done):
+    state = {"step": done}
+    raise MemoryError(state is None)
+
+
+def no_counter(done):
+    job = types.SimpleNamespace(restart_count=done, pid=done)
+    raise MemoryError(job is None)
+
+
+@pytest.mark.parametrize("loop", [plain_loop, pair_loop, while_loop, in_an_object, in_a_dict, no_counter])
+def test_a_script_that_has_moved_on_is_told_by_its_counters_wherever_it_keeps_them(loop):
+    def after(done):
+        with pytest.raises(MemoryError) as caught:
+            loop(done)
+        return counters_in(caught.value)
+
+    assert after(10) == after(10)
+    assert (after(10) == after(20)) == (loop is no_counter)
+
+
 def test_preload_refuses_a_module_that_reads_a_ranks_variables(shell):
     shell.write("job.py", "")
     shell.write("ranked.py", "import os\nrank = int(os.environ.get('RANK', 0))")
@@ -85,7 +130,7 @@ def test_preload_refuses_a_module_that_reads_a_ranks_variables(shell):
 
 # A stand-in for torch, which shows who has imported it, and with what.
 TORCH = """
-    import os, types
+    import multiprocessing, os, types
     importer, setting = os.getpid(), os.environ.get("SETTING")
     os.environ["SET_BY_TORCH"] = "1"
     cuda = types.SimpleNamespace(is_initialized=lambda: False)
@@ -95,7 +140,7 @@ TORCH = """
 
 
 @pytest.mark.parametrize(("sets_from", "warm"), [(0, [0, 0, 0]), (2, [0, 1, 0]), (9, [0, 1, 1])])
-def test_a_restart_has_torch_already_unless_the_script_sets_a_variable_first(shell, sets_from, warm):
+def test_a_restart_has_torch_already_unless_a_library_sets_a_variable_first(shell, sets_from, warm):
     shell.write("torch.py", TORCH)
     shell.write(
         "job.py",
@@ -106,8 +151,11 @@ def test_a_restart_has_torch_already_unless_the_script_sets_a_variable_first(she
         attempt = nw.detect().restart_count
         assert "torch" not in sys.modules and "SET_BY_TORCH" not in os.environ
         if attempt >= {sets_from}:
-            os.environ["SETTING"] = "mine"
+            os.environ.__setitem__("SETTING", "mine")  # Like a library's, it does not show in the source.
         import torch
+        os.environ["LATER"] = "harmless"
+        sys.stdout.reconfigure(encoding="utf-8")
+        assert sys.modules["__mp_main__"] is sys.modules["__main__"] and not sys.stderr.seekable()
         assert torch.setting == os.environ.get("SETTING") and os.environ["SET_BY_TORCH"]
         report(is_warm=torch.importer != os.getpid(), agent=os.getppid(), said=input(), argv=sys.argv[1:])
         if {sets_from}:
@@ -121,6 +169,30 @@ def test_a_restart_has_torch_already_unless_the_script_sets_a_variable_first(she
     assert [row["is_warm"] for row in rows] == warm
     assert [(row["said"], row["argv"]) for row in rows] == [(letter, ["an argument"]) for letter in "abc"]
     assert len({row["agent"] for row in rows}) == 1
+
+
+@pytest.mark.parametrize("where", ["script", "module", "edit"])
+def test_a_script_that_sets_a_variable_only_after_a_restart_is_not_run_twice(shell, where):
+    setting = 'if nw.detect().restart_count: os.environ["SETTING"] = "mine"'
+    shell.write("torch.py", TORCH)
+    shell.write("settings.py", f"import os, nodewise as nw\n{setting}")
+    shell.write(
+        "job.py",
+        f"""
+        import os, pathlib, time, nodewise as nw
+        os.mkdir(f"attempt{{nw.detect().restart_count}}")
+        { {"script": setting, "module": "import settings", "edit": "pass"}[where] }
+        import torch
+        if not nw.detect().restart_count:
+            time.sleep(1)
+            if {where == "edit"}:
+                script = pathlib.Path(__file__)
+                script.write_text(script.read_text().replace("pass", "import settings", 1))
+            os.kill(os.getpid(), 9)
+        assert torch.setting == "mine"
+        """,
+    )
+    shell.run("nodewise run --restarts 1 job.py")
 
 
 def test_warm_ranks_train_and_draw_their_own_numbers(shell):

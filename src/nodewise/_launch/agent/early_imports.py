@@ -3,14 +3,19 @@
 import contextlib
 import copy
 import importlib
+import io
 import os
+import re
 import sys
+import sysconfig
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from ..._base.debug import swallow
 from ..._devices import accelerators, torch_private
 
 WARM_MODULES = "torch", *torch_private.SLOW_IMPORTS
@@ -19,6 +24,16 @@ _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD
 # `nw.init` and torch itself set these, between the import of torch and that of its slow parts. None changes those.
 _SET_ON_THE_WAY = "GLOO_SOCKET_IFNAME", "MASTER_", "TORCH_NCCL_", "CUDA_MODULE_LOADING"
 _TORCHS_PACKAGES = {"torch", "torchgen", "functorch"}
+# These may lie in the script's folder too.
+_LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), __file__.rpartition("_launch")[0]
+# A line of code that changes something which torch would see at its import.
+_SETTING = re.compile(
+    rb"""^[^#\n]*(
+        environ\[.*\]\s*\+?=(?!=) | environ\s*\|= | environ\.(update|setdefault|pop|clear)\b | del\s.*environ\[
+        | \b(putenv|unsetenv|load_dotenv|sched_setaffinity)\( | sys\.path\.insert
+    )""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 def import_early(module: str) -> str | None:
@@ -52,11 +67,31 @@ def _variables_read() -> Iterator[set[str]]:
         os.environ.__class__ = plain
 
 
+def _has_passed_a_setting(folder: str) -> bool:
+    """Whether the user's code has a setting above the point that it has come to, even in a branch not taken.
+
+    A restart may take that branch. The script would then have to be run twice, with all that it had done so far.
+    """
+    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType]
+    own = {file for file in files if file and file.startswith(os.path.join(folder, "")) and file.endswith(".py")}
+    own.add(getattr(sys.modules["__main__"], "__file__", None))
+    reached: dict[str, int] = {}
+    for frame, line in traceback.walk_stack(None):
+        file = frame.f_code.co_filename
+        reached[file] = max(line or 0, reached.get(file, 0))
+    for file in filter(None, own):
+        if not file.startswith(_LIBRARIES):
+            with swallow(OSError), io.open_code(file) as source:
+                if _SETTING.search(b"".join(source.readlines()[: reached.get(file)])):
+                    return True
+    return False
+
+
 class ImportWatch:
     """An import hook in a rank. It tells whether the script has changed anything that torch would see at its import.
 
-    In a rank that was forked with torch imported, it hides torch until the script asks for it. The script may have
-    been edited since the first attempt, or act otherwise after a restart, so the question is put again then.
+    In a rank that was forked with torch imported, it hides torch until the script asks for it. A library may act
+    otherwise after a restart, so the question is put again then.
     """
 
     def __init__(self, tell: Callable[[str, bool], object]) -> None:
@@ -85,7 +120,8 @@ class ImportWatch:
             spec.loader = self  # type: ignore[assignment]
             return spec
         if name in WARM_MODULES and os.getpid() == self._pid:
-            self._tell(name, self._is_as_at_start(name))
+            may_differ_later = name == "torch" and _has_passed_a_setting(self._path[0])
+            self._tell(name, self._is_as_at_start(name) and not may_differ_later)
         return None
 
     def create_module(self, spec: ModuleSpec) -> None:

@@ -5,6 +5,7 @@ a child that ends at once, so the agent adopts it, and then treats it like any o
 start the plain way.
 """
 
+import io
 import json
 import os
 import select
@@ -17,6 +18,7 @@ from typing import NamedTuple, NoReturn
 
 from ..._base.debug import debug, note_swallowed, swallow
 from ..._base.processes import STOP_SIGNALS
+from ..._base.text import warn
 from ..._placement.detect import without_launcher
 from ..._watch import board
 from . import bootstrap, node
@@ -34,6 +36,7 @@ class ForkServer:
     def __init__(self, script: str) -> None:
         self.pid: int | None = None
         self._script = script
+        self._version = _version_of(script)
         self._socket: socket.socket | None = None
         self._wanted: list[str] = []
         self._refused: set[str] = set()
@@ -74,6 +77,8 @@ class ForkServer:
         self, command: list[str], env: dict[str, str], streams: list[int], passed: list[int]
     ) -> int | None:
         """The new rank's pid, or None. `streams` become its standard ones, and `passed` are for `bootstrap`."""
+        if _version_of(self._script) != self._version:  # The first attempt says nothing of an edited script.
+            self.refuse("torch")
         if self._socket is None:
             return None
         try:
@@ -110,6 +115,13 @@ class ForkServer:
         self._socket = None
         self._importing.clear()
         self.pid = None
+
+
+def _version_of(script: str) -> tuple[int, int] | None:
+    with swallow(OSError):
+        facts = os.stat(script)
+        return facts.st_size, facts.st_mtime_ns
+    return None
 
 
 def _has_spoken(server: socket.socket, patience: float) -> bool:
@@ -187,13 +199,28 @@ def _enter(files: Sequence[int]) -> _Forked:
     for standard, fd in enumerate([stdin, out, err]):
         os.dup2(fd, standard)
         os.close(fd)
+    for name in "stdin", "stdout", "stderr":
+        stream = _reopened(getattr(sys, f"__{name}__"))
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
     with open(order) as file:
         command, env = json.load(file)
     return _Forked(command, env, passed, os.getcwd(), os.sched_getaffinity(0))
 
 
+def _reopened(old: io.TextIOWrapper) -> io.TextIOWrapper:
+    """A stream remembers whether its first file could seek. If that is wrong, even `reconfigure` fails."""
+    raw = io.FileIO(old.fileno(), old.mode, closefd=False)
+    raw.name = old.name
+    binary = raw if isinstance(old.buffer, io.FileIO) else type(old.buffer)(raw)  # type: ignore[call-arg]
+    new = io.TextIOWrapper(binary, old.encoding, old.errors, "\n", old.line_buffering, old.write_through)
+    new.mode = old.mode  # type: ignore[misc]
+    return new
+
+
 def _start_afresh(rank: _Forked, passed: list[int]) -> NoReturn:
     """Run the script from its first line in a new Python, which has yet to import torch."""
+    warn("the script now changes what torch would see at its import, so it starts again in a new Python.")
     for fd in passed:
         os.set_inheritable(fd, True)
     for call in passed[3:]:
