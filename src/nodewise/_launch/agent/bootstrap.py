@@ -5,10 +5,8 @@ import faulthandler
 import importlib.util
 import io
 import os
-import re
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
@@ -27,8 +25,6 @@ STACKS = signal.SIGQUIT  # It asks the launcher for the ranks' stacks.
 SPAWNED = "--spawned"  # in place of a script
 WATCH_IMPORTS = "NODEWISE_RUN_IMPORTS"
 OTHER_HOME = "NODEWISE_RUN_OTHER_HOME"  # The ranks may not see the folder that has the job's record.
-
-_COUNTER = re.compile(r"(?!.*(start|first|resum))(.*(step|iter|epoch|idx|index).*|i|it)", re.IGNORECASE)
 
 
 def search_folder(command: list[str]) -> str:
@@ -75,6 +71,10 @@ def main(command: list[str], warm: Callable[[ImportWatch], object] = lambda _: N
     sys.modules["nodewise launcher"] = sys.modules["__main__"]  # That module's functions are still running.
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module)["__builtins__"] = builtins
+    if (
+        "__mp_main__" in sys.modules
+    ):  # There multiprocessing finds the script's classes in what children send back.
+        sys.modules["__mp_main__"] = module
     if search_folder(command) not in sys.path[:1]:
         sys.path.insert(0, search_folder(command))
     if os.environ.pop(WATCH_IMPORTS, ""):
@@ -132,6 +132,7 @@ def _load(command: list[str], module: ModuleType) -> CodeType:
 def _report_error(channel: int, error: BaseException) -> None:
     from ..._base.remote_errors import is_peer_gone, origin, trace_of
     from ..._base.text import clip, printable
+    from .counters import counters_in
     from .spawned import dump_error
 
     rank = int(os.environ.get("RANK", 0))
@@ -144,24 +145,13 @@ def _report_error(channel: int, error: BaseException) -> None:
     else:
         is_nodes_fault = not is_victim and any(isinstance(link, NodeFault) for link in chain)
         raised = Raised(trace_of(error), is_victim, dump_error(error, rank), is_nodes_fault)
-    raised.counters = _counters(error)
+    raised.counters = counters_in(error)
     for link in chain:
         if isinstance(link, Diverged):
             raised.is_divergence = True
             raised.why_final = raised.why_final or getattr(link, "why_final", None)
     with swallow(OSError):
         send(channel, raised)
-
-
-def _counters(error: BaseException) -> str:
-    """They tell two failures apart where the script keeps its own checkpoints, which we cannot see."""
-    found = []
-    with swallow(Exception):
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            for name, value in list(frame.f_locals.items()):
-                if type(value) is int and _COUNTER.fullmatch(name):
-                    found.append(f"{name}={value:x}")
-    return " ".join(found)
 
 
 if __name__ == "__main__":

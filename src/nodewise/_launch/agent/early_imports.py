@@ -72,8 +72,12 @@ def _has_passed_a_setting(folder: str) -> bool:
 
     A restart may take that branch. The script would then have to be run twice, with all that it had done so far.
     """
-    files = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType]
-    own = {file for file in files if file and file.startswith(os.path.join(folder, "")) and file.endswith(".py")}
+    files = [
+        vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType
+    ]
+    own = {
+        file for file in files if file and file.startswith(os.path.join(folder, "")) and file.endswith(".py")
+    }
     own.add(getattr(sys.modules["__main__"], "__file__", None))
     reached: dict[str, int] = {}
     for frame, line in traceback.walk_stack(None):
