@@ -139,7 +139,7 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     newer = shutil.copytree(home(tmp_path, 1), tmp_path / "000002-step-2-0000000a")
     (newer / "manifest.json").write_text(json.dumps({"format": "nodewise-checkpoint", "version": 3}))
     for action in (toy.resume, lambda: toy.save(3), lambda: nw.Checkpoints.read(tmp_path)):
-        with pytest.raises(nw.NodewiseError, match=r"format version 2.*Upgrade nodewise"):
+        with pytest.raises(nw.NodewiseError, match=r"format version 3.*Upgrade nodewise"):
             action()
     assert steps_in(tmp_path) == [1, 2]
 

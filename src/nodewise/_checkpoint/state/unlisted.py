@@ -56,23 +56,23 @@ class Unlisted:
         listed = (item for _, item in self._items() if isinstance(item, GradScaler) and item.is_enabled())
         return next(listed, None) or next(iter(self._scalers), None)
 
-    def _look(self) -> list[Optimizer]:
-        """Finds the schedulers and scalers, and returns all the optimizers."""
-        if not any(isinstance(item, Optimizer | torch.nn.Module) for _, item in self._items()):
-            return []
+    def _look(self) -> None:
+        """Finds the schedulers and scalers."""
+        if not self._optimizers():
+            return
         listed = {id(item) for _, item in self._items()}
         driven = set(map(id, self._optimizers().values()))
 
         def is_candidate(each: Any) -> bool:
             if isinstance(each, GradScaler):
-                return bool(driven) and each.is_enabled() and each not in self._strangers
+                return each.is_enabled() and each not in self._strangers
             return isinstance(each, LRScheduler) and id(getattr(each, "optimizer", None)) in driven
 
-        found = places.instances_of(LRScheduler, GradScaler, Optimizer)
+        found = places.instances_of(LRScheduler, GradScaler)
         if any(is_candidate(each) and id(each) not in listed for each in found):
             del found
             gc.collect()  # It may be one that the script has dropped.
-            found = places.instances_of(LRScheduler, GradScaler, Optimizer)
+            found = places.instances_of(LRScheduler, GradScaler)
         candidates = list(filter(is_candidate, found))
         inner = {id(child) for each in candidates for child in _children(each)}
         unlisted = [each for each in candidates if id(each) not in listed | inner]
@@ -80,7 +80,6 @@ class Unlisted:
         has_scaler = any(isinstance(item, GradScaler) for _, item in self._items())
         scalers = [each for each in unlisted if isinstance(each, GradScaler) and not has_scaler]
         self._scalers = weakref.WeakSet(scalers)
-        return [each for each in found if isinstance(each, Optimizer)]
 
     def is_look_due(self) -> bool:
         """At the first save, and once more if training had not begun by then."""
@@ -96,9 +95,8 @@ class Unlisted:
                     f"An optimizer ({kind}) trains the parameters in state and is not listed, so a resume would lose "
                     'its state. Add the optimizer itself: {"optimizer": optimizer}. If it is no longer needed, del it.'
                 )
-        if not self._has_resumed:
-            self._look()
-        elif len(self._scalers) > 1:
+        self._look()
+        if self._has_resumed and len(self._scalers) > 1:
             raise BadValue("Several GradScalers are in use, and none is listed. Add them to state.")
         self._has_looked = True
         self._is_settled = gradients.steps_seen() > self._steps_at_start
@@ -109,8 +107,13 @@ class Unlisted:
         known = {id(item) for item in everything}
         known.update(id(item.optim) for item in everything if optimizers.is_zero(item))
         modules = (item for _, item in self._items() if isinstance(item, torch.nn.Module))
-        parameters = {id(parameter) for module in modules for parameter in module.parameters()}
-        for optimizer in self._look():
+        parameters = {
+            id(parameter)
+            for module in modules
+            for parameter in module.parameters()
+            if parameter.requires_grad
+        }
+        for optimizer in places.instances_of(Optimizer) if parameters else ():
             if id(optimizer) in known:
                 continue
             states = [
