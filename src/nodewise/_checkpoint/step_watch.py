@@ -3,6 +3,7 @@
 It makes no collective call, since the ranks need not step in time with each other. They compare at the next save.
 """
 
+import functools
 import math
 import weakref
 from collections import Counter
@@ -48,7 +49,8 @@ class StepWatch:
         self._has_stepped = False
         self._is_source = False
         self._seen: _Seen | None = None
-        handles = [register_optimizer_step_post_hook(_after_step)]
+        _hook_optimizers()
+        handles = []
         for item in items.values():
             handles += _hook_model(item)
         for name, loader in self._loaders.items():
@@ -127,6 +129,12 @@ def _remove(handles: list[Any]) -> None:
 
 
 # The hooks are plain functions, so that a model which has them can still be copied and pickled.
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    """This hook stays, because a watch may be collected while torch goes through its hooks."""
+    register_optimizer_step_post_hook(_after_step)
 
 
 def _hook_model(item: Any) -> list[Any]:
