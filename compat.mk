@@ -3,7 +3,7 @@ COMPAT := .venv-compat
 COMPAT_INSTALL := $(COMPAT)/bin/pip install --quiet --no-deps --no-compile
 COMPAT_PYTHON := HF_HUB_DISABLE_TELEMETRY=1 PYTHONDONTWRITEBYTECODE= $(COMPAT)/bin/python
 
-.PHONY: test-compat
+.PHONY: test-compat test-compat-long
 
 # torch takes as long to unpack as all the rest, so a second pip does that in a folder of its own.
 $(COMPAT)/ready: pyproject.toml requirements-compat.txt requirements-compat-torch.txt
@@ -25,4 +25,8 @@ $(COMPAT)/model-ready: $(COMPAT)/ready
 	touch $@
 
 test-compat: $(COMPAT)/model-ready
-	$(COMPAT)/bin/pytest -n 3 --dist worksteal tests/compat
+	$(COMPAT)/bin/pytest -n 3 --dist worksteal -m 'not sites' tests/compat
+
+# The pipelines that wait through real time limits.
+test-compat-long: $(COMPAT)/ready
+	$(COMPAT)/bin/pytest -m sites tests/compat

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from nodewise._cli import main
 
-COMMANDS = ["run", "submit", "map", "jobs", "logs", "stacks", "status", "export", "doctor"]
+COMMANDS = ["run", "submit", "map", "jobs", "logs", "stacks", "status", "cancel", "export", "doctor"]
 
 
 @pytest.mark.parametrize("words", [[], *([name] for name in COMMANDS)], ids=" ".join)

@@ -51,6 +51,11 @@ class Inheritance:
     def __len__(self) -> int:
         return len(self._holders) + len(self._finished)
 
+    @property
+    def has_grown(self) -> bool:
+        """Whether the next `sort_out` looks at the whole queue."""
+        return self._sorted_until < 0 and len(self) > 0
+
     def add(self, pool: str, kept: Kept) -> None:
         if kept.run in self._succession.sound:
             self._holders |= dict.fromkeys(kept.names, pool)

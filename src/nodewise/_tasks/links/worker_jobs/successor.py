@@ -46,6 +46,8 @@ class Successor(Fleet):
                 return _TICK
             self._has_gathered = True
             self._inheritance.look_for_results()
+        if self._inheritance.has_grown:  # Tasks that wait to be packed must be looked at too.
+            queue.extendleft(sorted(self._sized.take_work(self._work.number), reverse=True))
         self._inherited += self._inheritance.sort_out(queue, self._members)
         return super()._serve(queue)
 

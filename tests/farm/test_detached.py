@@ -1,0 +1,176 @@
+"""Maps whose worker jobs outlive their driver, on a real Slurm cluster."""
+
+import csv
+import json
+from collections import Counter
+
+WAITS = """
+    no_jobs() { [[ -z $(squeue -h) ]]; }
+    count() { [[ $(ls | grep -c "^$1") -ge "$2" ]]; }
+    stored() { ls r/nodewise-driver | grep -q ^left-; }
+    queue() { squeue -hr -o '%i %T %j' | grep nodewise-map- | sort; }
+    trap 'tail -n 30 r/nodewise-driver/driver.log slurm-*.out nodewise-logs/*/* >&2' EXIT
+"""
+
+# Task N waits for the file go-N, or for `go`.
+TASK = """
+    import dataclasses, os, sys
+    from pathlib import Path
+    import nodewise as nw
+    from probe import report, wait_for
+
+    @dataclasses.dataclass(frozen=True)
+    class Number:
+        value: int
+
+    def task(item):
+        report(ran=item.value)
+        Path(f"in-{item.value}").touch()
+        wait_for(lambda: os.path.exists("go") or os.path.exists(f"go-{item.value}"), 230)
+        return Number(-item.value)
+
+    items = [Number(n) for n in range(8)]
+    wanted = [Number(-n) for n in range(8)]
+"""
+
+# It ends the process that writes this journal, which is one that the test has started.
+KILL = """
+    import subprocess, sys
+    from pathlib import Path
+    from nodewise._tasks.journal import records
+
+    owner = records.glance(Path(sys.argv[1]))[0]["owner"]
+    subprocess.run(["node", "run", owner["node"], "bash", "-c", f"kill -KILL {owner['pid']}"], check=True)
+"""
+
+
+def tries(cluster):
+    return Counter(row["ran"] for row in cluster.reports() if "ran" in row)
+
+
+def test_a_driver_is_killed_and_requeued_and_no_task_runs_twice(cluster):
+    program = """
+    jobs = nw.Slurm(time=30, cpus_per_task=2, jobs=2)
+    if sys.argv[1:] == ["collect"]:
+        run = nw.Run("r")
+        rows = run.result(200) == wanted and list(run.records())
+        report(state=run.state(), joined=[(row["item"], row["result"]) for row in rows] == list(zip(items, wanted)))
+        report(reused=nw.map(task, items, resume="r") == wanted)
+    else:
+        nw.start(task, items, resume="r", engine=jobs)
+        report(attached=nw.start(task, items, resume="r", engine=jobs).state())
+        try:
+            nw.start(task, items[1:], resume="r", engine=jobs)
+        except nw.NodewiseError as error:
+            report(refused=str(error))
+    """
+    cluster.write("job.py", TASK + program)
+    cluster.write("kill.py", KILL)
+    # The one node has room for the driver and one worker job, so the other stays queued.
+    script = """
+        python job.py
+        wait_for count in- 2
+        queue > before
+        stat -c '%a' r/nodewise-driver r/nodewise-driver/{address.json,request-*} > modes
+        python kill.py r/run-0001.journal
+        wait_for test -e r/run-0002.journal
+        touch go-0
+        wait_for count in- 3
+        scontrol requeuehold 1
+        touch go-1 go-2
+        wait_for stored
+        nodewise status r --json > waiting
+        nodewise jobs > listed
+        queue > after
+        wait_for sh -c 'squeue -h -j 1 -o %T | grep -q PENDING'
+        scontrol release 1
+        scontrol update JobId=1 StartTime=now+2
+        touch go
+        python job.py collect
+        nodewise status r --csv > table
+        wait_for no_jobs
+    """
+    cluster.run(WAITS + script, nodes=1, cpus=3, quick_requeue=True)
+
+    def read(name):
+        return (cluster.folder / name).read_text()
+
+    assert tries(cluster) == Counter(range(8))
+    assert cluster.reports(state="finished", joined=True) and cluster.reports(reused=True)
+    assert read("before") == read("after")
+    assert sorted(line.split()[1] for line in read("after").splitlines()) == ["PENDING", "RUNNING"]
+    assert read("modes").split() == ["700", "600", "600"]
+    assert json.loads(read("waiting"))["state"] == "queued"
+    assert read("listed").count(str(cluster.folder / "r")) == 3
+    (refusal,) = [row["refused"] for row in cluster.reports() if "refused" in row]
+    assert "other items" in refusal and "nodewise cancel" in refusal
+    rows = list(csv.DictReader(read("table").splitlines()))
+    assert [row["item"] for row in rows] == [f"Number(value={n})" for n in range(8)]
+    assert {row["host"] for row in rows} == {"node1"}
+    assert {path.name for path in (cluster.folder / "r/nodewise-driver").iterdir()} == {
+        "driver.json",
+        "driver.log",
+        "outcome",
+    }
+
+
+def test_a_submitted_script_is_requeued_while_its_workers_wait_and_cancel_ends_all(cluster):
+    cluster.write(
+        "job.py", TASK + '    nw.map(task, items, resume="r", engine=nw.Slurm(time=30, hold=True, jobs=2))'
+    )
+    script = """
+        two_wait() { [[ $(queue | wc -l) == 2 ]]; }
+        nodewise submit -t 30 -- python job.py
+        wait_for two_wait
+        queue > before
+        scancel --batch --signal=USR1 1
+        wait_for test -e r/run-0002.journal
+        scontrol release 2_0
+        wait_for count in- 1
+        squeue -hr -o %i | sort | xargs > after
+        nodewise cancel 1
+        wait_for no_jobs
+        nodewise status r --json > status
+    """
+    cluster.run(WAITS + script, nodes=1, quick_requeue=True)
+    assert (cluster.folder / "after").read_text().split() == ["1", "2_0", "2_1"]
+    assert json.loads((cluster.folder / "status").read_text())["state"] == "cancelled"
+
+
+def test_workers_leave_without_a_driver_and_what_they_finished_is_kept(cluster):
+    command = "touch in-{}; echo {} >> ran; until [ -e /dev/shm/go-{} ]; do sleep 0.1; done; echo done {}"
+    script = f"""
+        export NODEWISE_LOST_AFTER=4
+        start() {{ nodewise map "$@" --resume r --slurm '-t 30 -c 2' --ignore ran --ignore 'in-*' '{command}' a b; }}
+        start --detach
+        wait_for count in- 2
+        scancel 1
+        wait_for sh -c '! squeue -h -j 1 | grep -q .'
+        node run node1 touch /dev/shm/go-a
+        wait_for no_jobs
+        nodewise status r --json > status
+        node run node1 touch /dev/shm/go-b
+        start --detach
+        python -c 'import nodewise as nw; print(nw.Run("r").result(200))' > results
+    """
+    cluster.run(WAITS + script, nodes=1)
+    assert json.loads((cluster.folder / "status").read_text())["state"] == "stopped"
+    assert (cluster.folder / "results").read_text() == "[b'done a\\n', b'done b\\n']\n"
+    assert sorted((cluster.folder / "ran").read_text().split()) == ["a", "b", "b"]
+
+
+def test_a_worker_job_that_loses_one_of_its_nodes_is_replaced(cluster):
+    cluster.write(
+        "job.py", TASK + "    assert nw.map(task, items, engine=nw.Slurm(nodes=2), grace=0) == wanted"
+    )
+    script = """
+        NODEWISE_LOST_AFTER=4 python job.py & caller=$!
+        wait_for count in- 2
+        lost=$(scontrol show hostnames $(squeue -h -o %N) | tail -1)
+        node off $lost
+        scontrol update NodeName=$lost State=DOWN Reason=off
+        wait_for sh -c 'squeue -h -j 2 -o %T,%D | grep -q RUNNING,2'
+        touch go
+        wait $caller
+    """
+    assert "worker job 1 on node" in cluster.run(WAITS + script, nodes=3, cpus=1).err
