@@ -9,7 +9,7 @@ WAITS = """
     count() { [[ $(ls | grep -c "^$1") -ge "$2" ]]; }
     stored() { ls r/nodewise-driver | grep -q ^left-; }
     queue() { squeue -hr -o '%i %T %j' | grep nodewise-map- | sort; }
-    trap 'tail -n 30 r/nodewise-driver/driver.log slurm-*.out nodewise-logs/*/* >&2' EXIT
+    trap 'tail -n 30 r/nodewise-driver/driver.log slurm-*.out nodewise-logs/*/* >&2 || true' EXIT
 """
 
 # Task N waits for the file go-N, or for `go`.
@@ -79,12 +79,12 @@ def test_a_driver_is_killed_and_requeued_and_no_task_runs_twice(cluster):
         scontrol requeuehold 1
         touch go-1 go-2
         wait_for stored
+        wait_for sh -c 'squeue -h -j 1 -o %T | grep -q PENDING'
         nodewise status r --json > waiting
         nodewise jobs > listed
         queue > after
-        wait_for sh -c 'squeue -h -j 1 -o %T | grep -q PENDING'
         scontrol release 1
-        scontrol update JobId=1 StartTime=now+2
+        scontrol update JobId=1 StartTime=now+2 Priority=4294967000
         touch go
         python job.py collect
         nodewise status r --csv > table
@@ -169,7 +169,7 @@ def test_a_worker_job_that_loses_one_of_its_nodes_is_replaced(cluster):
         lost=$(scontrol show hostnames $(squeue -h -o %N) | tail -1)
         node off $lost
         scontrol update NodeName=$lost State=DOWN Reason=off
-        wait_for sh -c 'squeue -h -j 2 -o %T,%D | grep -q RUNNING,2'
+        wait_for sh -c 'squeue -h -o %i,%T,%D | grep -q 2,RUNNING,2'
         touch go
         wait $caller
     """

@@ -102,6 +102,11 @@ def test_the_examples_that_submit_a_function(cluster):
     assert (first, second) == ("1024", "[0, 10, 20, 30]")
 
 
+def test_the_example_of_a_detached_map(cluster):
+    ((_, code),) = blocks(page("detached.md"), "py")
+    assert cluster.run(f"python {cluster.write('count.py', code)}", nodes=1).out == "[2, 1, 3]\n"
+
+
 def test_the_reference_lists_every_name_and_command(shell):
     listed = set(re.findall(r"(?m)^\| \[?`((?:nodewise )?\w+)", page("reference.md")))
     commands = re.findall(

@@ -29,7 +29,7 @@ FUNCTIONS = {
     "log": "step",
     "map": MAP,
     "once": "fn * per timeout",
-    "prepare": "objects * even split",
+    "prepare": "objects * even split mesh",
     "reduce": "values op",
     "requeue": "* progress",
     "results": "folder",

@@ -44,6 +44,11 @@ class _OwnSums:
 _sums = per_process(_OwnSums())
 
 
+def note_as(writer: str) -> None:
+    """For a process that counts again what an earlier one of this name has counted."""
+    _sums.token = writer
+
+
 class MapCounter:
     """One map's part in the sums. A run that has had no task, such as an idle executor's own, is no map."""
 

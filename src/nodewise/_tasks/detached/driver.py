@@ -13,6 +13,7 @@ from ..._base.exit_hooks import UNFINISHED
 from ..._base.processes import STOP_SIGNALS, signal_name
 from ..._base.sockets import host_name
 from ..._base.text import error_line, printable, warn
+from ..._jobs import task_counts
 from ..._schedulers import current
 from ..._stopping import signals
 from .. import api
@@ -99,6 +100,7 @@ def _drive(folder: Path, name: str) -> int:
     """On a stop signal, the map asks for a requeue and exits."""
     if files.exists(folder / OUTCOME):  # The last child was killed as it left.
         return 0
+    task_counts.note_as("driver")
     try:
         options, items, tidy = request.adopt((folder / name).read_bytes())
         for _ in api.stream(options, items):

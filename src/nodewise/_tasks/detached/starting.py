@@ -1,6 +1,7 @@
 """`nw.start`: checks a map here, and submits the small job that drives it."""
 
 import contextlib
+import math
 import os
 import secrets
 from collections.abc import Callable, Iterable
@@ -40,6 +41,7 @@ from .run import Run
 _SHARED = (
     "account A partition p qos q reservation time exclude export dependency d begin b nice wckey comment"
 )
+_SHORTEST_SHARE = 4  # It accepts one part in so many of their time limit.
 _LEAST_MEMORY = 2048  # MiB
 _BYTES_PER_ITEM = 1000
 _COPIES = 8  # The driver may hold its request so many times over.
@@ -183,6 +185,11 @@ def _shared_words(engine: Slurm) -> list[str]:
     for option in sbatch_options.parse(engine.words):
         if any(sbatch_options.given([option], name) is not None for name in _SHARED.split()):
             words += option.words
+    limit = sbatch_options.time_limit(sbatch_options.parse(words), os.environ)
+    if (
+        limit
+    ):  # Once requeued, it stands behind its own worker jobs. With this, it can start in a gap before them.
+        words.append(f"--time-min={math.ceil(limit / 60 / _SHORTEST_SHARE)}")
     return words
 
 

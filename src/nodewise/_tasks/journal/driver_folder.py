@@ -21,6 +21,8 @@ from ..._base.text import printable
 from ..._jobs import receipts, reuse
 from ..._schedulers import current
 from ..._schedulers.jobs import QueuedJob
+from ..._stopping import signals
+from . import records
 
 T = TypeVar("T")
 
@@ -79,6 +81,10 @@ class Succession(NamedTuple):
     job: str
     run: int  # This is the number of its journal.
     sound: list[int]  # It would reuse the results of these earlier runs.
+
+    def is_to_leave_jobs(self) -> bool:
+        """At this driver's end: whether another has taken over already, or may come after a stop signal."""
+        return signals.signalled() or files.exists(records.path_of(Path(self.folder).parent, self.run + 1))
 
 
 def place(resume: Path) -> Path:

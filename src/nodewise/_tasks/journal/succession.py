@@ -18,7 +18,6 @@ from ..._jobs.slurm import Slurm
 from ..._recovery import requeue
 from ..._schedulers.errors import SchedulerError
 from ..._schedulers.jobs import OwnJob
-from ..._stopping import signals
 from ..messages import Work
 from ..reads.places import describes_the_place
 from . import driver_folder
@@ -49,10 +48,11 @@ def succeeding(job: OwnJob, engine: Slurm, work: Work, journal: Journal) -> Iter
     is_new_job = driver.first_run == journal.run
     group = _group(folder, job, engine, work)
     sound = [] if is_new_job and journal.recorded.has_redo else journal.recorded.sound_runs()
+    ours = Succession(str(folder), group, job.id, journal.run, sound)
     try:
-        yield Succession(str(folder), group, job.id, journal.run, sound)
+        yield ours
     finally:
-        if not signals.signalled():
+        if not ours.is_to_leave_jobs():
             with swallow(
                 SchedulerError
             ):  # If every result was recorded, no link has seen to the worker jobs.

@@ -180,5 +180,5 @@ def summary(statistics: Statistics) -> str:
         return f"{line}."
     cores = counted(statistics.most_cores(), "core")
     nodes = counted(len(statistics.hosts()), "node")
-    start_up = duration(statistics.first or 0)
+    start_up = duration(max(0, statistics.first or 0))  # An earlier driver may have started a task.
     return f"{line}; {cores} on {nodes}, {share:.0%} busy after a start-up of {start_up}."

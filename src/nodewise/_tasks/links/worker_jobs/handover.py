@@ -71,7 +71,7 @@ class Handover:
 
     def end(self) -> None:
         """Call this before the workers lose their connection, since they then look whether another driver will come."""
-        self.jobs_stay = signals.signalled()
+        self.jobs_stay = self._succession.is_to_leave_jobs()
         if not self.jobs_stay:
             with swallow(OSError):
                 (self._folder / ADDRESS).unlink()

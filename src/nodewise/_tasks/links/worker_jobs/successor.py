@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Iterator
 
-from ...._stopping import signals
 from ...journal.driver_folder import Succession
 from ...messages import DONE, SECONDS, STATUS, Offer, Order, Report, Task, Work
 from ...scheduling import inheritance
@@ -20,6 +19,7 @@ class Successor(Fleet):
         super().__init__(link, work)
         assert link.handover
         self._jobs = link
+        self._succession = succession
         self._kept = link.handover.kept
         self._inheritance = Inheritance(succession, work.batched)
         self._inherited: list[Report] = []
@@ -33,7 +33,7 @@ class Successor(Fleet):
 
     def finish(self, grace: float) -> Iterator[Report]:
         """After a stop signal the tasks go on, and the next driver gets their results."""
-        if signals.signalled():
+        if self._succession.is_to_leave_jobs():
             self._jobs.close()
         else:
             yield from super().finish(grace)
