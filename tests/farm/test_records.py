@@ -115,7 +115,7 @@ def test_cancel_ends_a_map_that_is_in_no_job():
 
 
 def test_what_cannot_be_detached_is_refused():
-    with pytest.raises(nw.NodewiseError, match="an nw.Slurm"):
+    with pytest.raises(nw.NodewiseError, match="options of the worker jobs"):
         nw.start(abs, [1], resume="r", engine=None)
     with pytest.raises(TypeError, match="retry"):
         nw.start(abs, [1], resume="r", engine=nw.Slurm(), retry=1)
