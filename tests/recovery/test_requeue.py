@@ -341,6 +341,21 @@ def test_a_new_or_rewritten_file_is_a_save_and_a_removal_a_log_or_a_record_is_no
     assert saves.stamp().has_more_than(second)
 
 
+@pytest.mark.parametrize("named", ["runs", "scratch/last.pt"])
+def test_a_save_behind_a_link_or_in_the_named_place_itself_is_seen(site, monkeypatch, tmp_path, named):
+    site.enter()
+    for name in "runs", "scratch":
+        (tmp_path / name).mkdir()
+    for name, target in {"one": "../scratch", "up": ".", "circle": "circle", "latest": "one/last.pt"}.items():
+        (tmp_path / "runs" / name).symlink_to(target)
+    monkeypatch.setenv(saves.FOLDER, str(tmp_path / named))
+    first = saves.stamp()
+    (tmp_path / "scratch/last.pt").write_text("1")
+    assert saves.stamp().has_more_than(first) and saves.stamp().files == 1
+    (tmp_path / "scratch/last.pt").unlink()
+    assert saves.stamp() == first
+
+
 def test_a_save_before_the_last_requeue_does_not_count(site):
     job = site.enter()
     notes.leave(notes.SAVED.format(0))

@@ -93,12 +93,20 @@ def _files_in(top: str) -> Iterator[tuple[str, os.stat_result]]:
     own = record.own_folder()
     home = os.path.realpath(own.parent.parent) if own else None
     logs = os.environ.get("NODEWISE_RUN_LOGS", "").splitlines()
-    for folder, folders, names in os.walk(os.path.realpath(top)):
-        folders[:] = [name for name in folders if os.path.join(folder, name) not in (home, f"{home}/jobs")]
-        folders[:] = [name for name in folders if name != "__pycache__"]
-        for name in names:
-            path = os.path.join(folder, name)
-            with swallow(OSError):
-                facts = os.stat(path)
-                if stat.S_ISREG(facts.st_mode) and path not in logs:
-                    yield path, facts
+    top = os.path.realpath(top)
+    seen = {home, f"{home}/jobs"} - {top}
+    paths = [top]  # It may turn out to be the script's one file.
+    while paths:
+        path = paths.pop()
+        with swallow(OSError):
+            facts = os.lstat(path)
+            if stat.S_ISLNK(facts.st_mode):  # On clusters, a run's folder is often a link to scratch space.
+                paths.append(os.path.realpath(path, strict=True))
+            elif path in seen or path in logs:
+                continue
+            elif stat.S_ISDIR(facts.st_mode):
+                seen.add(path)
+                paths += [os.path.join(path, name) for name in os.listdir(path) if name != "__pycache__"]
+            elif stat.S_ISREG(facts.st_mode):
+                seen.add(path)
+                yield path, facts
