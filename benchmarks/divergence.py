@@ -8,6 +8,7 @@ import math
 import random
 import sys
 import tempfile
+import time
 import timeit
 from pathlib import Path
 
@@ -84,7 +85,8 @@ def cost_of_a_step(tensors=300):
     for parameter in parameters:
         parameter.grad = torch.ones(1)
     optimizer = torch.optim.SGD(parameters)
-    return min(timeit.repeat(lambda: gradients._after_step(optimizer), number=200, repeat=5)) / 200
+    timer = timeit.Timer(lambda: gradients._after_step(optimizer), timer=time.thread_time)
+    return min(timer.repeat(number=200, repeat=5)) / 200
 
 
 def main(count=100):
