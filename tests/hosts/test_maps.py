@@ -82,13 +82,14 @@ def test_commands_run_on_hosts_and_a_host_with_its_own_disk_is_named(cluster):
     result = cluster.run(
         """
         cd $LOCAL_DIR; touch only-here.txt
+        echo new | tee tool.sh same.sh > $DISKS_DIR/node1/same.sh; echo old > $DISKS_DIR/node1/tool.sh
         nodewise map --hosts node1 'echo {} $(hostname)' a b
         """,
         nodes=1,
         ssh=True,
     )
     assert result.out == "a node1\nb node1\n"
-    assert "node1 cannot see only-here.txt" in result.err
+    assert "node1 cannot see this version of tool.sh, only-here.txt in" in result.err
 
 
 def test_an_unfit_host_is_an_error_of_the_map_and_no_task_runs(cluster):

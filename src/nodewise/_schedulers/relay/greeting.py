@@ -5,6 +5,8 @@ import json
 import os
 import re
 import shlex
+import zlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._base.debug import swallow
@@ -19,11 +21,15 @@ SHELL = "shell"  # The login is over.
 NO_FOLDER = "no-folder"
 HELLO = "hello"
 ENDED = "ended"  # with the status
-UNSEEN = "unseen"  # with the names in our working folder that the host's does not have
+UNSEEN = (
+    "unseen"  # with the names in our working folder that the host's does not have, or has another version of
+)
 
 # A container's prefix decides which of the user's variables get in. These must, whatever it does.
 _OURS = re.compile(r"NODEWISE_.*|SLURM.*|PYTHONUNBUFFERED")
 _MOST_NAMES = 200
+_COMPARED = ".py", ".sh", ".R", ".pl", ".yaml", ".yml", ".toml"  # Other files may be growing as we look.
+_LARGEST_COMPARED = 1 << 20
 
 # Any Python can run this, so that even a very old one can say which it is. It reads its orders byte by byte, or in
 # pieces of a known size, because the rest of the input is for the program that it becomes.
@@ -33,6 +39,8 @@ sys.path[:] = [entry for entry in sys.path if entry]
 import json, os, signal, zlib
 def say(what, detail):
     os.write(1, ("\x1enodewise-start %s %s %s\n" % (sys.argv[1], what, json.dumps(detail))).encode())
+def differs(name, checksum):
+    return os.path.isfile(name) and os.access(name, os.R_OK) and zlib.crc32(open(name, "rb").read()) != checksum
 def read(count):
     data = b""
     while len(data) < count:
@@ -45,7 +53,7 @@ except OSError:
     sys.exit(1)
 hello = {"python": "%d.%d" % sys.version_info[:2], "sees_snapshot": os.path.isdir(sys.argv[3])}
 for name, checksum in json.loads(sys.argv[4]).items():
-    if os.access(name, os.R_OK) and zlib.crc32(open(name, "rb").read()) != checksum:
+    if differs(name, checksum):
         hello.setdefault("differs", name)
 try:
     import nodewise
@@ -59,7 +67,8 @@ for name, value in [word.split("=", 1) for word in sys.argv[5:]] + list(orders["
 path = os.environ.get("PYTHONPATH", "")
 if hello["sees_snapshot"] and sys.argv[3] not in path.split(":"):
     os.environ["PYTHONPATH"] = sys.argv[3] + (":" + path if path else "")
-unseen = [name for name in orders["names"] if not os.path.lexists(name)]
+unseen = ["this version of " + name for name, checksum in orders["checksums"].items() if differs(name, checksum)]
+unseen += [name for name in orders["names"] if not os.path.lexists(name)]
 if unseen:
     say("unseen", [name[:60] for name in unseen[:5]])
 for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2:
@@ -119,7 +128,13 @@ def orders(plan: RelayPlan, carrier: Carrier) -> bytes:
     if plan.container.is_given:
         variables[CALLERS_INSTALLATION] = installation()
     names = _names_here() if plan.is_pool and carrier.is_login else []
-    data = json.dumps({"variables": variables, "arguments": plan.command[1:], "names": names}).encode()
+    message = {
+        "variables": variables,
+        "arguments": plan.command[1:],
+        "names": names,
+        "checksums": _checksums(names),
+    }
+    data = json.dumps(message).encode()
     return b"%12d%s" % (len(data), data)
 
 
@@ -130,6 +145,16 @@ def _exported(plan: RelayPlan, carrier: Carrier) -> list[tuple[str, str]]:
             if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and not re.fullmatch(plan.staying, name):
                 variables.setdefault(name, value)
     return list(variables.items())
+
+
+def _checksums(names: list[str]) -> dict[str, int]:
+    """Of the scripts and settings among them."""
+    found = {}
+    for path in map(Path, names):
+        with swallow(OSError):
+            if path.suffix in _COMPARED and path.is_file() and path.stat().st_size <= _LARGEST_COMPARED:
+                found[path.name] = zlib.crc32(path.read_bytes())
+    return found
 
 
 def _names_here() -> list[str]:

@@ -72,7 +72,7 @@ class DaskLink:
 
     def receive(self, timeout: float) -> list[Event]:
         events = []
-        with swallow(queue.Empty):
+        try:
             event = self._events.get(timeout=timeout)
             while True:
                 if isinstance(event, Exception):
@@ -83,7 +83,10 @@ class DaskLink:
                     if isinstance(news, Offer):
                         self._offers += 1
                 event = self._events.get_nowait()
-        if not events and self._client.status in ("closing", "closed"):
+        except queue.Empty:  # Every call ends here, so it is nothing for the debug log.
+            if events:
+                return events
+        if self._client.status in ("closing", "closed"):
             raise NodewiseError(
                 "The Dask client was closed, or has lost its scheduler, so the run cannot go on."
             )

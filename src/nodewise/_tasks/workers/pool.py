@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._base.debug import debug, swallow
-from ..._base.errors import NodewiseError, TimedOut
+from ..._base.errors import NodewiseError, TimedOut, shortage
 from ..._base.own_folders import ForeignFolder, make_own_folder
 from ..._base.processes import Reaper
 from ..._base.text import byte_size
@@ -288,7 +288,7 @@ class Pool:
             packed = dump_task_error(error.with_traceback(None))
             self._unprepared.append(_FailedSetup(self._base.number, number, packed))
         except OSError as error:
-            advice = "Check log_dir" if error.filename else _TOO_MANY
+            advice = "Check log_dir" if error.filename and not shortage(error) else _TOO_MANY
             problem = NodewiseError(f"cannot start worker {number}: {error}. {advice}.")
             self._unprepared.append(_FailedSetup(self._base.number, number, dump_task_error(problem)))
         else:
