@@ -6,15 +6,30 @@ import pytest
 
 import nodewise as nw
 from nodewise._schedulers import current
+from nodewise._schedulers.errors import SchedulerError
 from nodewise._tasks.links.worker_jobs.job_queue import JobQueue
+from nodewise._tasks.links.worker_jobs.sizing import Sizing
+from nodewise._tasks.messages import Needs, Size
+
+GIB = 1 << 30
 
 
 class Source:
     limit = math.inf
     own_name = "ours"
 
-    def submit(self, count, avoid):
+    def __init__(self):
+        self.sizing = Sizing(Size(0, 1, GIB, math.inf), Needs(), names_memory=True)
+        self.submitted = []
+
+    def submit(self, count, avoid, larger=None):
+        if larger and larger.memory > 4 * GIB:
+            raise SchedulerError("the policy forbids it")
+        self.submitted += [larger] * count
         return [current.queue().submit("", ["--job-name=ours"], {}).id for _ in range(count)]
+
+    def is_final(self, refusal, *, is_queued):
+        return not is_queued
 
     def last_words(self, job):
         return "It left no log."
@@ -31,9 +46,14 @@ def janitor():
 
 
 @pytest.fixture
-def jobs(scheduler, janitor, monkeypatch):
+def source():
+    return Source()
+
+
+@pytest.fixture
+def jobs(scheduler, source, janitor, monkeypatch):
     scheduler.drive_time(monkeypatch)
-    return JobQueue(current.queue(), Source(), 2, janitor)
+    return JobQueue(current.queue(), source, 2, janitor)
 
 
 @pytest.fixture
@@ -58,6 +78,26 @@ def test_queued_jobs_outlast_a_short_lull_but_not_a_long_one(scheduler, jobs, ja
     assert states(scheduler) == ["PENDING"] * 2 and janitor.told == (["1", "2"], None)
     run_for(10)
     assert states(scheduler) == ["CANCELLED"] * 2 and janitor.told == ([], None)
+
+
+def test_a_larger_job_takes_the_place_of_a_queued_one_and_gives_it_back(scheduler, source, jobs, run_for):
+    jobs.want(100, 1, [])
+    run_for(1)
+    source.sizing.want(0, [Size(memory=2 * GIB)] * 5)
+    run_for(60)
+    assert states(scheduler) == ["PENDING", "CANCELLED", "PENDING"]
+    source.sizing.want(0, [])
+    run_for(5)
+    assert states(scheduler) == ["PENDING", "CANCELLED", "CANCELLED", "PENDING"]
+    assert source.submitted == [None, None, Size(cpus=1, memory=2 * GIB), None]
+
+
+def test_a_refused_size_fails_only_the_tasks_that_need_it(source, jobs, run_for):
+    source.sizing.want(0, [Size(memory=8 * GIB), Size(memory=2 * GIB)])
+    run_for(2)
+    assert source.submitted == [Size(cpus=1, memory=2 * GIB)]
+    assert "the policy forbids it" in source.sizing.why_not(Size(memory=9 * GIB))
+    assert source.sizing.why_not(Size(memory=3 * GIB)) is None
 
 
 def test_the_queue_is_asked_ever_more_rarely(scheduler, jobs, run_for):

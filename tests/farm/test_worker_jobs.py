@@ -223,7 +223,7 @@ def test_a_run_that_no_worker_can_join_ends_with_the_reason(cluster, login):
     assert "/own-" in said["reach"]
 
 
-def test_a_task_that_outlasts_two_jobs_fails_and_a_long_wait_is_explained(cluster, login):
+def test_a_task_that_outlasts_two_of_the_longest_jobs_fails_and_a_long_wait_is_explained(cluster, login):
     program = """
     try:
         nw.map(task, [7], engine=nw.Slurm(time=2, hold=True, signal="B:USR1@110"), grace=5)
@@ -232,6 +232,7 @@ def test_a_task_that_outlasts_two_jobs_fails_and_a_long_wait_is_explained(cluste
     """
     # Slurm's own warning would come within half a minute.
     script = """
+        scontrol update PartitionName=$(sinfo -h -o %R) MaxTime=2
         start
         wait_for grep -q 'still waiting' err
         for job in 1 2; do

@@ -46,6 +46,9 @@ class Receipt(msgspec.Struct):
     map: str | None = None  # the `resume` folder of the map that it drives or works for
     group: str | None = None  # the name that a map has for all its worker jobs
     driver: str | None = None  # the job that submitted this worker job, if that one is to outlive it
+    size: tuple[int, int, int, float] | None = (
+        None  # the GPUs, CPUs, memory and seconds of a larger worker job
+    )
 
 
 class ScriptEnding(NamedTuple):

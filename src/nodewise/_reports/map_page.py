@@ -16,6 +16,7 @@ def render(history: History, facts: Facts) -> str:
         title=facts["folder"],
         facts=facts,
         headline=map_text.headline(facts),
+        cost=f"{map_text.cost_line(facts)} {map_text.advice_line(facts)}".strip(),
         running_title=map_text.running_title(facts),
         runs=_runs(history, facts),
         groups=groups,

@@ -16,6 +16,7 @@ def render(facts: Facts) -> str:
     if facts["largest"]:
         largest = facts["largest"][0]
         lines.append(f"The highest peak memory was {byte_size(largest['peak_memory'])}, of {_task(largest)}.")
+    lines += filter(None, [cost_line(facts), advice_line(facts)])
     if facts["running_tasks"]:
         lines += ["", f"{running_title(facts)}, longest first:"]
         for task in facts["running_tasks"][:_RUNNING_SHOWN]:
@@ -62,6 +63,40 @@ def run_line(run: Facts) -> str:
     if run["damaged_at"]:
         line += f"; its journal is damaged at byte {run['damaged_at'][0]}, so some items will run again"
     return line
+
+
+def cost_line(facts: Facts) -> str:
+    cost = facts["cost"]
+    if not cost["core_hours_used"]:
+        return ""
+    line = f"Core-hours: {_hours(cost['core_hours_used'])} used, {_hours(cost['core_hours_idle'])} idle."
+    if cost["gib_hours_used"] is not None:
+        used, idle = _hours(cost["gib_hours_used"]), _hours(cost["gib_hours_idle"])
+        line += f" Memory-hours, in GiB: {used} used, {idle} idle."
+    return line
+
+
+def advice_line(facts: Facts) -> str:
+    advice = facts["next_time"]
+    parts = []
+    if advice["mem_per_task"]:
+        parts.append(f"mem_per_task={_as_option(advice['mem_per_task'])}")
+    if advice["mem_for_the_largest"]:
+        parts.append(f"{_as_option(advice['mem_for_the_largest'])} for the few largest tasks")
+    if advice["minutes"]:
+        parts.append(f"jobs of at least {advice['minutes']:,} minutes")
+    if advice["cores"]:
+        parts.append(f"about {counted(advice['cores'], 'core')} in all")
+    return f"Next time, ask for {', and '.join(parts)}." if parts else ""
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.001 else f"{hours:.5f}"
+
+
+def _as_option(size: int) -> str:
+    """As `mem_per_task` and sbatch take it."""
+    return f"{size >> 30}G" if size % (1 << 30) == 0 else f"{size >> 20}M"
 
 
 def watched_line(facts: Facts) -> str:

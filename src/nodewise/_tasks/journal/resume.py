@@ -288,6 +288,7 @@ class Journal:
             "seconds": seconds,
         }
         self._notes.append(note(FAILURE, facts))
+        self._largest.offer([peak], [seconds], [failure.index], [failure.item], failure.host)
 
     def add_growth(self, key: bytes, growth: Size) -> None:
         """This item has outgrown a job. Later runs start it with the memory or the time that it now gets."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..journal import live_run, records
 from ..journal.records import DAMAGE, FAILURE, HEADER, NODE, PROGRESS, RESULT, SLOW, TASK, WORKING
 from ..statistics import PoolStatistics, Statistics
+from .cost import Peaks, advice, cost_of
 from .old_secrets import HYDRA_FUNCTION, OldSecrets
 
 _FAILURE_FIELDS = "index", "item", "error", "host", "trace", "output", "peak_memory", "run"
@@ -63,6 +64,7 @@ class RunHistory:
         self.running: dict[object, list[Any]] = {}
         self.damage: list[int] = []
         self.peak_memory = 0
+        self.peaks = Peaks()
         self._old_secrets: OldSecrets | None = None
         # For each pool whose notes do not say when it came and went, the time of its first note.
         self._undated: dict[int, float] = {}
@@ -110,6 +112,7 @@ class RunHistory:
             statistics.first = progress["first"]
             statistics.last = progress["last"]
             statistics.core_seconds = progress["core_seconds"]
+            statistics.memory_seconds = progress["memory_seconds"] or statistics.memory_seconds
         self._date_pools()
 
     def tasks(self) -> Iterator[tuple[EndedTask, Facts | None]]:
@@ -143,8 +146,10 @@ class RunHistory:
     def _add_task(self, fields: _TaskFields) -> None:
         start, seconds, node, _, index, peak_memory = fields
         self.statistics.add_tasks(self._pool(node), 1, start, start + seconds, seconds)
-        if peak_memory > self.peak_memory:
-            self.peak_memory = peak_memory
+        if peak_memory:
+            self.peak_memory = max(self.peak_memory, peak_memory)
+            self.statistics.memory_seconds += seconds * peak_memory
+            self.peaks.add(peak_memory)
         self.running.pop(index, None)
 
     def _add_pool(self, facts: Facts) -> None:
@@ -152,6 +157,9 @@ class RunHistory:
         pool.host = facts["host"]
         pool.workers = facts["workers"]
         pool.threads = facts["threads"]
+        pool.cpus = facts["cpus"] or 0
+        pool.memory = facts["memory"] or 0
+        pool.packs = bool(facts["packs"])
         pool.set_aside = bool(facts["set_aside"])
         if facts["joined"] is None:
             self._undated.setdefault(pool.number, self.seconds)
@@ -253,6 +261,8 @@ def describe(history: History) -> Facts:
         running = latest.progress.get("running") or 0
         longest = max((task["seconds"] for task in running_tasks), default=0.0)
         seconds_left = statistics.seconds_left(latest.seconds, longest)
+    slowest = _notable(history, "tasks", "seconds", "peak_memory")
+    longest_task = slowest[0]["seconds"] if slowest else 0.0
     return {
         "kind": "map",
         "folder": str(history.folder),
@@ -270,7 +280,9 @@ def describe(history: History) -> Facts:
         "running_tasks": running_tasks,
         "errors": _groups(failures, history.unlisted),
         "failures": failures,
-        "slowest": _notable(history, "tasks", "seconds", "peak_memory"),
+        "cost": cost_of([run.statistics for run in history.runs]),
+        "next_time": advice([(run.statistics, run.peaks) for run in history.runs], longest_task),
+        "slowest": slowest,
         "largest": _notable(history, "largest", "peak_memory", "seconds"),
         "runs": [_describe_run(run) for run in history.runs],
     }
@@ -290,6 +302,8 @@ def describe_unstarted(folder: Path, function: Facts | None, total: int) -> Fact
         "watched": {"fully": 0, "partly": 0, "not": 0, "unwatched": []},
         "per_second": None,
         "seconds_left": None,
+        "cost": cost_of([]),
+        "next_time": advice([(Statistics(), Peaks())], 0.0),
         **{name: [] for name in lists},
     }
 

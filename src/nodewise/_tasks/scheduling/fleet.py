@@ -122,12 +122,11 @@ class Fleet:
             self._report_too_small()
         reports += self._judge(queue)
         members = self._members.values()
-        self._sized.sort(queue, self.demand, self._link.complete)
         if self._want:
             usual = [member for member in members if not member.offer.larger]
             held = sum(len(member.held) + len(member.health.withheld) for member in usual)
-            long = len(self._long) - self._sized.ask_for_jobs(self._long)
-            self._coming = self._want(len(queue) + self._sized.waiting + long + held)
+            larger = self._sized.ask_for_jobs(self._long)
+            self._coming = self._want(len(queue) + self._sized.waiting + len(self._long) - larger + held)
         self.demand = 3 * (self._coming + sum(member.slots.size + member.reserve for member in members))
         self._serve(queue)  # Nodes get their next tasks before the caller spends time on the results.
         queue += self._cancelled
@@ -168,6 +167,7 @@ class Fleet:
 
     def _serve(self, queue: deque[Task]) -> float:
         """Send the orders that are due. Returns how long until the next one is."""
+        self._sized.sort(queue, self.demand, self._link.complete)
         now = time.monotonic()
         members = self._members.values()
         rooms = [member.room(now) for member in members]
@@ -218,7 +218,7 @@ class Fleet:
         """It lasts only for the first seconds, since tasks that take longer need none."""
         if member.health.failures or time.monotonic() > member.joined + _NEW_SECONDS:
             return member.reserve
-        return policy.first_reserve(member.slots.size, len(self._members))
+        return max(member.reserve, policy.first_reserve(member.slots.size, len(self._members)))
 
     def _send_packed(self, member: Member, second_tries: list[Task], room: int, workers: int) -> None:
         member.held.update((task[ID], task) for task in second_tries)

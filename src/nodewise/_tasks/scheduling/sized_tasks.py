@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import Protocol
 
@@ -131,10 +131,15 @@ class SizedTasks:
             for other in self._members.values()
         )
 
-    def ask_for_jobs(self, also_waiting: Collection[Task]) -> int:
+    def ask_for_jobs(self, also_waiting: deque[Task]) -> int:
         """Returns how many of `also_waiting` need a larger job."""
         if not self._jobs:
             return 0
+        for task in list(filter(self._is_larger, also_waiting)):
+            problem = self._jobs.why_not(self._size(task))
+            if problem:
+                also_waiting.remove(task)
+                self._refused.append((task[ID], problem))
         others = list(filter(self._is_larger, also_waiting))
         larger = itertools.islice(itertools.chain(others, self._larger), _MOST_PLANNED)
         total, usual = self._usual.total, self._jobs.usual

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from ..._base.debug import swallow
-from .. import sizes
+from .. import policy, sizes
 from ..messages import ID, ITEM, STOPPED, UNPREPARED, WORK, Alone, Report, Size, Slots, Task, TaskId, Work
 from .pool import Pool
 from .process import WorkerProcess
@@ -57,7 +57,7 @@ class PackingPool(Pool):
         self._outcomes += [(id, STOPPED, 0, time.monotonic(), 0.0, b"", 0) for id, _ in cancelled]
 
     def give_back(self, queue: deque[Task], report: Report) -> list[Task]:
-        return self._backlog.take_all()
+        return self._backlog.take_all() + policy.pop_left(queue, len(queue))
 
     def _report(self, now: float) -> Report:
         refused = tuple(self._refused)

@@ -13,6 +13,8 @@ _LONGEST_LEAD = 120.0  # as for the warning that Slurm is asked for
 _EARLY = 65.0  # Slurm may give that warning a minute early
 _SHORT_GRACE = 2.0
 _GRACE_AFTER_LOSS = 20.0
+_BRIEFLY_IDLE = 2.0
+_LONGEST_OVERTAKEN = 600.0
 
 
 class Standing(NamedTuple):
@@ -26,6 +28,9 @@ class Standing(NamedTuple):
     is_spared: bool = False  # since the signal, Slurm has said that it is neither cancelled nor preempted
     lead: float = 0.0  # how long before the limit Slurm was asked to warn
     has_lost_a_node: bool = False
+    is_larger: bool = False
+    is_in_the_way: bool = False  # A job of another size is wanted, and the run has as many as it may have.
+    makes_way: bool = False  # It is the one that is to leave for that, although it has tasks.
 
 
 def drain(job: Standing, typical: float, grace: float | None) -> Drain | None:
@@ -44,7 +49,10 @@ def drain(job: Standing, typical: float, grace: float | None) -> Drain | None:
     # However long tasks take, a new job gets some: no other would have more time.
     if usable < typical and job.used > job.limit / 10:
         return Drain("reached its time limit", usable, expires=True)
-    if job.idle > min(max(job.queued, IDLE_LEAST), IDLE_MOST):
+    if job.makes_way:
+        return Drain("makes way for a larger job", usable)
+    patience = min(max(job.queued, _BRIEFLY_IDLE if job.is_larger else IDLE_LEAST), IDLE_MOST)
+    if job.idle > (_BRIEFLY_IDLE if job.is_in_the_way else patience):
         return Drain("was idle", 0.0)
     return None
 
@@ -57,6 +65,15 @@ def typical_seconds(recent: Collection[float]) -> float:
 def jobs_wanted(waiting: int, joined: int, slots_each: int, most: int) -> int:
     """`waiting` tasks have no place in the jobs that have `joined`."""
     return min(most, joined + math.ceil(max(0, waiting) / slots_each))
+
+
+def larger_places(most: int, usual: int, larger: int, *, has_usual: bool, waited: float) -> int:
+    """How many of a run's `most` jobs may be larger ones, when that many of each kind are wanted.
+
+    They get half, and what the usual ones leave. A run's only job is not ended for one until it has `waited` long.
+    """
+    least = 0 if has_usual and waited < _LONGEST_OVERTAKEN else 1
+    return min(larger, max(most - usual, most // 2, least))
 
 
 def likely_slots(cpus: int, needs: Needs) -> int:

@@ -20,7 +20,9 @@ from ...._base.waiting import BackOff, Notices, polling
 from ...._schedulers.errors import SchedulerError, SchedulerSilent
 from ...._schedulers.jobs import JobPhase, QueuedJob, phase_of
 from ...._schedulers.protocols import Queue
+from ...messages import Size
 from . import job_policy
+from .sizing import Sizing
 
 _LONGEST_PAUSE = 30.0  # between two questions
 _FIRST_BACK_OFF = 2.0
@@ -33,9 +35,19 @@ class JobSource(Protocol):
 
     limit: float  # each job's time limit, in seconds
     own_name: str | None  # a name that only this run's jobs have, unless the user has chosen another
+    sizing: Sizing
 
-    def submit(self, count: int, avoid: Collection[str]) -> list[str]:
+    def prepare(self) -> None:
+        """Ask the scheduler what must be known before the first job. Raises if no job could hold a task."""
+
+    def submit(self, count: int, avoid: Collection[str], larger: Size | None = None) -> list[str]:
         """Queue that many jobs, which are to keep off those nodes, and return their ids."""
+
+    def size_of(self, job: QueuedJob) -> Size | None:
+        """What an earlier driver's job was submitted with, if it is a larger one."""
+
+    def is_final(self, refusal: str, *, is_queued: bool) -> bool:
+        """Whether no wait will help a job that is refused with these words, or is queued with this reason."""
 
     def last_words(self, job: str) -> str:
         """The end of a job's log, as the end of a message."""
@@ -64,6 +76,8 @@ class WorkerJob:
     is_inherited: bool = False  # from an earlier driver, so it may be leaving for lack of one
     is_leaving: bool = False  # by itself, in good order
     cancel_at: float = math.inf
+    larger: Size | None = None  # if it is for tasks that the usual jobs cannot hold
+    needed_at: float = field(default_factory=time.monotonic)  # when such a task last waited for it
 
     @property
     def phase(self) -> JobPhase:
@@ -149,6 +163,9 @@ class JobQueue:
         # The link reads these.
         self.jobs: dict[str, WorkerJob] = {}  # until they have ended
         self.error: BaseException | None = None
+        self.lacks_usual = False  # A usual job is wanted, and the run has as many jobs as it may have.
+        self.lacks_larger = False
+        self.must_make_way = False  # A usual job has the place of the only larger one.
 
         # The link sets these.
         self.avoid: set[str] = set()  # nodes
@@ -159,6 +176,8 @@ class JobQueue:
         self._pace = _Pace()
         self._back_off = BackOff(_FIRST_BACK_OFF, _LONGEST_BACK_OFF)
         self._largest_array = most
+        self._larger_places = 0
+        self._larger_served_at = time.monotonic()  # when no task last waited in vain for a larger job
         self._all_needed_at = time.monotonic()  # when there were last no more jobs than were wanted
         self._may_have_strays = False  # jobs that the scheduler took without giving us their ids
         self._first_death: _FirstDeath | None = None
@@ -168,6 +187,7 @@ class JobQueue:
         for seen in jobs:
             job = self._add(seen.id)
             job.is_inherited = True
+            job.larger = self._source.size_of(seen)
             job.update(seen, time.monotonic())
 
     def start(self) -> None:
@@ -181,6 +201,11 @@ class JobQueue:
 
     @property
     def _wanted(self) -> int:
+        """How many usual jobs the run is to have."""
+        return min(self._usual_demand, self._most - self._larger_places)
+
+    @property
+    def _usual_demand(self) -> int:
         demand = self._demand
         # A job that the scheduler has ended may still be handing back its tasks. It must not be replaced twice.
         working = sum(job.is_live for job in demand.working)
@@ -227,6 +252,7 @@ class JobQueue:
 
     def _main(self) -> None:
         try:
+            self._source.prepare()
             while not self._has_closed():
                 self.tend()
                 self._woken.wait(0.25)
@@ -275,7 +301,7 @@ class JobQueue:
         """Returns what became of the job, if it has come to nothing."""
         job.update(seen, now)
         if job.state == "PENDING" and job.started:  # It was requeued, so it will join anew.
-            self.jobs[job.id] = WorkerJob(job.id, job.limit)
+            self.jobs[job.id] = WorkerJob(job.id, job.limit, larger=job.larger)
         elif job.phase is JobPhase.ENDED:
             del self.jobs[job.id]
             if not job.joined and not job.is_inherited and job.state != "PREEMPTED":
@@ -300,16 +326,58 @@ class JobQueue:
     def _adjust(self, now: float) -> None:
         live = self.live_jobs()
         self._judge_first_death(now, others_are_starting=any(job.started for job in live))
-        unwanted = self._unwanted(live, now)
+        usual = [job for job in live if not job.larger]
+        larger = [job for job in live if job.larger]
+        new = self._plan_larger(usual, larger, now)
+        unwanted = self._unwanted(usual, now) + self._unwanted_larger(larger, now)
+        may_submit = len(live) < self._most and self._back_off.is_due() and not self._first_death
         if unwanted:
             debug(f"cancelling worker jobs that are not wanted: {', '.join(unwanted)}")
             self._queue.cancel(*unwanted)
             for name in unwanted:
                 self.jobs.pop(name, None)
-        elif len(live) >= self._wanted:
+        elif new and may_submit:
+            self._send(1, len(live), new[0])
+        elif len(usual) >= self._wanted:
             self._largest_array = self._most
-        elif self._back_off.is_due() and not self._first_death:
-            self._submit(len(live))
+        elif may_submit:
+            self._submit(len(usual), len(live))
+
+    def _plan_larger(self, usual: list[WorkerJob], larger: list[WorkerJob], now: float) -> list[Size]:
+        """Share the run's places between the two kinds. Returns the larger jobs that are to be submitted."""
+        coming = [job for job in larger if not job.joined]
+        needed, new = self._source.sizing.plan([job.larger for job in coming if job.larger], self._most)
+        for place in needed:
+            coming[place].needed_at = now
+        if larger or not new:
+            self._larger_served_at = now
+        kept = len(larger) - len(coming) + len(needed)
+        self._larger_places = job_policy.larger_places(
+            self._most,
+            self._usual_demand,
+            kept + len(new),
+            has_usual=bool(usual),
+            waited=now - self._larger_served_at,
+        )
+        is_full = len(usual) + len(larger) >= self._most
+        self.lacks_usual = is_full and len(usual) < self._usual_demand
+        self.lacks_larger = is_full and bool(new)
+        is_first = self.lacks_larger and self._larger_places > 0 and not larger
+        self.must_make_way = is_first and all(job.started for job in usual)
+        return new[: max(0, self._larger_places - len(larger))]
+
+    def _unwanted_larger(self, larger: list[WorkerJob], now: float) -> list[str]:
+        unwanted = [job.id for job in larger if now >= job.cancel_at]
+        lull = 0.0 if self.lacks_usual or self.lacks_larger else job_policy.IDLE_LEAST
+        for job in larger:
+            if job.started or not job.larger:
+                continue
+            if self._source.is_final(job.reason, is_queued=True):
+                self._source.sizing.note_refusal(job.larger, f"it would wait for ever ({job.reason}).")
+                unwanted.append(job.id)
+            elif now > job.needed_at + lull:
+                unwanted.append(job.id)
+        return unwanted
 
     def _judge_first_death(self, now: float, others_are_starting: bool) -> None:
         death = self._first_death
@@ -327,21 +395,25 @@ class JobQueue:
             self._all_needed_at = now
         # A queued job has a place in the queue to lose, so it outlasts a short lull.
         is_long_lull = now > self._all_needed_at + job_policy.IDLE_LEAST
-        keep = self._wanted if is_long_lull else self._most
+        keep = self._wanted if is_long_lull else self._most - self._larger_places
         started_first = sorted(live, key=lambda job: not job.started)
         overdue = [job.id for job in live if now >= job.cancel_at]
         return overdue + [job.id for job in started_first[keep:] if not job.started]
 
-    def _submit(self, live: int) -> None:
+    def _submit(self, usual: int, live: int) -> None:
         self._let_demand_settle()
-        count = min(self._wanted - live, self._largest_array)
+        has_news = self._source.sizing.larger and not self._larger_places and not usual
+        if not has_news:  # Otherwise the places must first be shared anew.
+            self._send(min(self._wanted - usual, self._most - live, self._largest_array), live)
+
+    def _send(self, count: int, live: int, larger: Size | None = None) -> None:
         if count < 1 or self._has_closed():
             return
         had_strays = self._may_have_strays
         self._may_have_strays = True  # The caller may be killed before the ids are known.
         self._brief_janitor()
         try:
-            names = self._source.submit(count, sorted(self.avoid))
+            names = self._source.submit(count, sorted(self.avoid), larger)
         except SchedulerError as error:
             # A limit on the queue or on arrays refuses the whole array, and may allow a smaller one.
             self._largest_array = max(1, count // 2)
@@ -349,12 +421,14 @@ class JobQueue:
                 raise
             self._may_have_strays = had_strays
             if count == 1:
-                self._note_refusal(printable(str(error), keep="\n"), live)
+                self._note_refusal(printable(str(error), keep="\n"), live, larger)
         else:
             if self._has_closed():  # Then the janitor may have finished already.
                 self._queue.cancel(*names)
             for name in names:
-                self._add(name)
+                self._add(name).larger = larger
+                if larger and larger.seconds:
+                    self.jobs[name].limit = larger.seconds
             self._may_have_strays = had_strays
             self._pace.asked_at = time.monotonic()
             self.look_soon()
@@ -371,7 +445,10 @@ class JobQueue:
                 return
             before = self._wanted
 
-    def _note_refusal(self, said: str, live: int) -> None:
+    def _note_refusal(self, said: str, live: int, larger: Size | None) -> None:
+        if larger and not self.avoid and self._source.is_final(said, is_queued=False):
+            self._source.sizing.note_refusal(larger, " ".join(said.split()))
+            return
         if not live and self._phase is _RunPhase.STARTING:
             raise NodewiseError(f"{self._queue.name} refused the worker jobs:\n{said}")
         self.avoid = set()  # Those nodes may have been all that fit.

@@ -18,13 +18,17 @@ from ...._base.home import home
 from ...._base.own_folders import ForeignFolder, make_own_folder
 from ...._base.processes import entry_command
 from ...._base.text import printable
-from ...._jobs import logs, record, sending
+from ...._jobs import logs, receipts, record, sending
 from ...._jobs.slurm import Slurm
-from ...._schedulers.errors import SchedulerMissing
-from ...._schedulers.slurm import sbatch_options
+from ...._schedulers.errors import SchedulerError, SchedulerMissing
+from ...._schedulers.jobs import QueuedJob
+from ...._schedulers.slurm import job_size, sbatch_options
 from ...._schedulers.slurm.sbatch_options import Option, given, is_chosen
 from ...._watch import stack_requests
 from ...journal.driver_folder import Succession
+from ...messages import Needs, Size
+from ...sizes import UNLIMITED
+from .sizing import Sizing
 
 _LOGS = "nodewise-logs"
 _UNFIT = {
@@ -59,12 +63,17 @@ def check(slurm: Slurm) -> None:
         )
 
 
+def _known(size: job_size.NodeSize) -> Size:
+    return Size(*(most if value is None else value for value, most in zip(size, UNLIMITED, strict=False)))  # type: ignore[arg-type]
+
+
 class JobScript:
     """A `JobSource`. `folder` is where the caller was, and `log_dir` and `resume` are the map's own options."""
 
     def __init__(
         self,
         slurm: Slurm,
+        needs: Needs,
         folder: str,
         log_dir: str | None,
         resume: str | None = None,
@@ -77,6 +86,8 @@ class JobScript:
         self.limit: float = sbatch_options.time_limit(options, {}) or math.inf
         self.lead = _lead(options)
         self._container = slurm.container
+        asked = _known(job_size.asked(options)._replace(seconds=self.limit))
+        self.sizing = Sizing(asked, needs, names_memory=job_size.names_memory(options, os.environ))
 
         tag = self._group = succession.group if succession else f"nodewise-map-{secrets.token_hex(4)}"
         self.own_name = None if is_chosen(options, "job-name", os.environ) else tag
@@ -97,9 +108,32 @@ class JobScript:
         self._first_job = ""
         self._answering = contextlib.ExitStack()
 
-    def submit(self, count: int, avoid: Collection[str]) -> list[str]:
+    def prepare(self) -> None:
+        nodes = []
+        with swallow(SchedulerError):  # Then a job that is too large is known by its refusal.
+            nodes = job_size.limits(self._options, os.environ)
+        self.sizing.prepare(list(map(_known, nodes)))
+
+    def size_of(self, job: QueuedJob) -> Size | None:
+        receipt = receipts.read(job.whole_id)
+        return Size(*receipt.size) if receipt and receipt.size else None
+
+    def is_final(self, refusal: str, *, is_queued: bool) -> bool:
+        return job_size.will_never_start(refusal) if is_queued else not job_size.is_refused_for_now(refusal)
+
+    def _sized_words(self, larger: Size | None) -> list[str]:
+        raised = self.sizing.raised
+        size = larger._replace(memory=larger.memory or raised.memory) if larger else raised
+        if larger and any(map(_is_for_gpus, self._options)):  # Their partition may take no job without one.
+            size = size._replace(gpus=max(1, size.gpus))
+        if not any(size):
+            return list(self._words)
+        wanted = job_size.NodeSize(size.gpus, size.cpus, size.memory, size.seconds)
+        return job_size.resized(sbatch_options.parse(self._words), wanted, one_node=bool(larger))
+
+    def submit(self, count: int, avoid: Collection[str], larger: Size | None = None) -> list[str]:
         """Several jobs go as one array."""
-        words = list(self._words)
+        words = self._sized_words(larger)
         if count > 1:
             words.append(f"--array=0-{count - 1}")
         if avoid:
@@ -113,6 +147,7 @@ class JobScript:
         receipt.map = self._resume
         receipt.group = self._group
         receipt.driver = self._driver
+        receipt.size = (larger.gpus, larger.cpus, larger.memory, larger.seconds) if larger else None
         settings = {**self.credentials, "container": self._container}
         # Slurm keeps a script from other users, and brings it to nodes that share no disk with us.
         keys = f"exec <<'CREDENTIALS'\n{json.dumps(settings)}\nCREDENTIALS\n"

@@ -21,7 +21,7 @@ from ...._stopping.requeue import note_progress
 from ...journal.driver_folder import Succession
 from ...messages import DONE, SECONDS, STATUS, Drain, Needs, Offer, Order, Report, Work
 from ...scheduling.fleet import Event
-from ...scheduling.member import Member
+from ...scheduling.member import KilledForMemory, Member
 from .. import own_cluster
 from ..dask_link import DaskLink
 from . import job_policy
@@ -63,6 +63,7 @@ class _JoinedJob:
     signalled: float | None = None
     is_set_aside: bool = False
     has_lost_a_node: bool = False
+    makes_way: bool = False
     is_clean: bool = True  # all its pools that have ended did so in good order, so it will end by itself
     withheld: list[Event] = field(default_factory=list)
     asked: float = 0.0  # since when those have waited for Slurm's word
@@ -95,9 +96,10 @@ class SlurmJobs:
         self._reviewed = 0.0
         self._biggest = 0  # the most slots that a job has had
         self._waiting: tuple[float, Notices] | None = None
-        script = JobScript(slurm, work.folder, work.log_dir, resume, succession)
+        script = JobScript(slurm, needs, work.folder, work.log_dir, resume, succession)
         self._guess = job_policy.likely_slots(job_cpus(slurm).least, needs)
         self._lead = script.lead
+        self.job_sizes = script.sizing
 
         def submit(credentials: dict[str, Any]) -> None:
             script.credentials = handover.publish(credentials) if handover else credentials
@@ -142,15 +144,17 @@ class SlurmJobs:
         self._members = members
 
     def want(self, tasks: int) -> int:
-        self._tasks = tasks
+        """`tasks` are those that the usual jobs can hold."""
+        usual = {name: pool for name, pool in self._pools.items() if not pool.joined.job.larger}
+        in_larger = sum(map(self._held, self._pools.keys() - usual.keys()))
+        self._tasks = tasks + in_larger + len(self.job_sizes.larger)
         slots_each = self._biggest or self._guess
         # A pool that was told to leave takes no more tasks than it holds.
-        placed = sum(
-            self._held(name) if pool.told else self._slots(name) for name, pool in self._pools.items()
-        )
+        placed = sum(self._held(name) if pool.told else self._slots(name) for name, pool in usual.items())
         # A job that has had no order yet is still to take its share of the tasks, as a queued one is.
         working = [joined.job for joined in self._joined.values() if any(map(self._slots, joined.pools))]
-        self._queue.want(tasks - placed, slots_each, working)
+        waiting = max(tasks - placed, math.ceil(self.job_sizes.usual_jobs * slots_each))
+        self._queue.want(waiting, slots_each, [job for job in working if not job.larger])
         return max(0, self._most - len(self._joined)) * slots_each
 
     def _held(self, name: str) -> int:
@@ -166,7 +170,7 @@ class SlurmJobs:
         pool = self._pools.get(name)
         if pool and order.grace is not None and not pool.told:  # The run is ending.
             self._queue.wind_down()
-        if pool and order.start:
+        if pool and order.start and not pool.joined.job.larger:
             _, slots = order.start
             others = sum(self._slots(other) for other in pool.joined.pools if other != name)
             self._biggest = max(self._biggest, slots.size + others)
@@ -198,6 +202,7 @@ class SlurmJobs:
         if now > self._reviewed + _TICK:
             self._reviewed = now
             typical = job_policy.typical_seconds(self._recent)
+            self._make_way()
             for joined in list(self._joined.values()):
                 if not joined.withheld or joined.has_verdict(now):
                     events += self._review(joined, now, typical) + self._release(joined, now)
@@ -220,7 +225,15 @@ class SlurmJobs:
         joined = self._joined.setdefault(job.id, _JoinedJob(job))
         joined.pools[name] = self._pools[name] = _JobNode(joined, origin.node)
         joined.busy = time.monotonic()
-        return offer._replace(job=job.id)
+        return self.job_sizes.admit(offer._replace(job=job.id), job.larger)
+
+    def _make_way(self) -> None:
+        """Let the job with the fewest tasks finish them and leave, unless one is leaving anyway."""
+        if not self._queue.must_make_way or any(pool.told for pool in self._pools.values()):
+            return
+        if self._joined and all(job.id in self._joined for job in self._queue.live_jobs()):
+            chosen = min(self._joined.values(), key=lambda joined: sum(map(self._held, joined.pools)))
+            chosen.makes_way = True
 
     def _hear(self, joined: _JoinedJob, name: str, event: Report | Drain | str) -> list[Event]:
         """What a signal or a loss costs the tasks depends on its cause, so the news waits for Slurm's word."""
@@ -250,7 +263,8 @@ class SlurmJobs:
                 drain = Drain(f"is {job.state}", 0.0, warn=True, expires=job.state == "TIMEOUT")
                 pool.told = _Told(drain, now)
                 events.append((name, drain))
-            events.append((name, f"{event}, in job {job.id}"))
+            reason = f"{event}, in job {job.id}"
+            events.append((name, KilledForMemory(reason) if job.state == "OUT_OF_MEMORY" else reason))
             joined.has_lost_a_node |= not pool.told
             self._remove(name, is_clean=False)
         return events
@@ -273,6 +287,7 @@ class SlurmJobs:
         if (self._tasks and any(map(self._held, pools))) or self.is_gathering:
             joined.busy = now
         started = job.started or now
+        self.job_sizes.note_limit(job.id, job.limit, is_usual=not job.larger)
         is_spared = job.phase is JobPhase.RUNNING or job.reason == "TimeLimit"
         standing = job_policy.Standing(
             used=now - started,
@@ -283,6 +298,9 @@ class SlurmJobs:
             is_spared=is_spared and job.seen > (joined.signalled or now),
             lead=self._lead,
             has_lost_a_node=joined.has_lost_a_node,
+            is_larger=bool(job.larger),
+            is_in_the_way=self._queue.lacks_larger or (bool(job.larger) and self._queue.lacks_usual),
+            makes_way=joined.makes_way,
         )
         drain = job_policy.drain(standing, typical, self._grace)
         if not drain:
