@@ -142,8 +142,9 @@ def test_a_program_sees_no_snapshot_and_reads_what_it_has_written(shell):
 def test_where_no_copy_can_be_used_a_job_runs_unless_a_file_has_changed(shell, command, setup, before, cause):
     shell.write("project/main.py", "print('ran')")
     shell.write("project/config.yaml", "ran\n")
+    shell.write("project/config.json", "{}")
     name = command.split()[-1]
-    edit = f"{before}; bash ../script; echo >> {name}"
+    edit = f"{before}; echo >> config.json; bash ../script; echo >> {name}"
     result = submit_edit_and_run(shell, command, edit, status=1, setup=setup)
     assert result.out == "ran\n" and f"{name} has changed" in result.err and cause in result.err
 

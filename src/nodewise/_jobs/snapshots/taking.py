@@ -74,6 +74,8 @@ def take(command: Sequence[str], folder: Path, *, is_dependent: bool, exports_al
     own_script = folder / named.script.name if named.script else None
     files = []
     for path, (content, (kind, has_stand_in)) in copies.items():
+        if path.suffix == ".json" and path not in named.named:
+            continue  # Another run may well write its settings there, which must not stop a job that has no copy.
         has_copy = has_stand_in or path == own_script
         files.append(
             start.SubmittedFile(str(path), start.digest(content), kind, has_copy, marks.get(path, ""))
