@@ -106,6 +106,7 @@ def test_a_driver_is_killed_and_requeued_and_no_task_runs_twice(cluster):
     assert "other items" in refusal and "nodewise cancel" in refusal
     rows = list(csv.DictReader(read("table").splitlines()))
     assert [row["item"] for row in rows] == [f"Number(value={n})" for n in range(8)]
+    assert rows[3]["result"] == "Number(value=-3)"
     assert {row["host"] for row in rows} == {"node1"}
     assert {path.name for path in (cluster.folder / "r/nodewise-driver").iterdir()} == {
         "driver.json",

@@ -34,13 +34,36 @@ class _Named:
         raise AssertionError("a driver has called its map's function")
 
 
+class _SentItemCode:
+    """The digests of the code that items bring along. A script's class has no source in the driver, so they are sent."""
+
+    def __init__(self, pairs: list[tuple[Any, dict[str, str]]]) -> None:
+        self._pairs = pairs
+        self._by_id = {id(item): digests for item, digests in pairs}
+
+    @classmethod
+    def of(cls, items: list[Any], tracker: Tracker) -> "_SentItemCode":
+        distinct: dict[frozenset[tuple[str, str]], dict[str, str]] = {}
+        pairs = []
+        for item in items:
+            digests = {} if type(item) in (int, float, str) else tracker.item_code(item)
+            if digests:
+                pairs.append((item, distinct.setdefault(frozenset(digests.items()), digests)))
+        return cls(pairs)
+
+    def __call__(self, item: Any) -> dict[str, str]:
+        return self._by_id.get(id(item), {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SentItemCode, (self._pairs,)
+
+
 class _SentTracker(Tracker):
     def __init__(self, tracker: Tracker) -> None:
         self._description = tracker.describe()
         self._named_files = tracker.named_files()
         super().__init__(_Named(self._description["name"]), None, tracker.fingerprint)
         self.hidden = tracker.secrets
-        self.item_code = tracker.item_code
 
     def describe(self) -> dict[str, Any]:
         return self._description
@@ -66,7 +89,9 @@ class _SentOptions(Options):
 def dumps(request: Request, tracker: Tracker, first_run: int, *, needs_function: bool) -> bytes:
     """The driver `needs_function` to judge a journal of format 1."""
     work = request.options.work(request.items)
+    item_code = _SentItemCode.of(request.items, tracker)
     tracker = _SentTracker(tracker) if type(tracker) is Tracker and not needs_function else copy.copy(tracker)
+    tracker.item_code = item_code
     classes = {}
     for name in work.main_classes:  # Results name these.
         with swallow(Exception):

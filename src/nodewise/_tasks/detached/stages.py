@@ -22,7 +22,7 @@ def maps_in(top: Path) -> list[Path]:
     """The folder itself if it is a map's. Otherwise those below it."""
     if _is_a_map(top):
         return [top]
-    found = []
+    found: list[Path] = []
     level = [top]
     for _ in range(_DEEPEST):
         below = list(islice((each for folder in level for each in _folders_in(folder)), _MOST_NAMES))

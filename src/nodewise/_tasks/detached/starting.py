@@ -1,30 +1,22 @@
-"""`nw.start`: checks a map here, and submits the small job that drives it."""
+"""`nw.start`: checks a map here, and attaches to it or has its driver submitted."""
 
 import contextlib
-import math
-import os
 import secrets
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from ..._base.arguments import unusable
 from ..._base.errors import BadValue, NodewiseError
-from ..._base.processes import entry_command
 from ..._base.text import listed, printable
-from ..._jobs import sending, states
 from ..._jobs.slurm import Slurm
-from ..._schedulers.slurm import sbatch_options
-from ..._schedulers.slurm.sbatch import Refused, Unconfirmed
 from .. import api
 from ..asking import ItemSizes
 from ..failures import check_not_importing
 from ..fingerprint.reach import track
 from ..journal import driver_folder, records
 from ..journal import items as item_lists
-from ..journal.driver_folder import CANCELLED, DRIVER, LOG, OUTCOME, REQUEST, DriverNote
+from ..journal.driver_folder import CANCELLED, DRIVER, OUTCOME, REQUEST, DriverNote
 from ..journal.resume import Journal
 from ..journal.staleness import Fingerprint, differences
 from ..journal.tracking import Tracker
@@ -33,18 +25,10 @@ from ..options import Folder, Options
 from ..scheduling.item_keys import ItemKeys
 from ..scheduling.sources import iterate
 from ..statistics import Statistics
-from . import request, state
+from . import driver_job, request, state
 from .request import Request
 from .run import Run
 
-# The driver's job takes these of the worker jobs' options. The rest ask for resources, or name files.
-_SHARED = (
-    "account A partition p qos q reservation time exclude export dependency d begin b nice wckey comment"
-)
-_SHORTEST_SHARE = 4  # It accepts one part in so many of their time limit.
-_LEAST_MEMORY = 2048  # MiB
-_BYTES_PER_ITEM = 1000
-_COPIES = 8  # The driver may hold its request so many times over.
 _NOT_OPTIONS = "halt", "tracker", "one_task_each", "variables"
 
 
@@ -111,7 +95,7 @@ def detach(wanted: Request) -> Run:
         function=tracker.describe(),
         fingerprint=tracker.fingerprint,
     )
-    _submit(run.folder, options.engine, note, data)
+    driver_job.submit(run.folder, options.engine, note, data)
     return run
 
 
@@ -150,53 +134,3 @@ def _finish_here(wanted: Request, tracker: Tracker, journal: Journal) -> None:
             pass
     elif journal.begin():
         journal.close("finished")
-
-
-def _submit(resume: Path, engine: Slurm, note: DriverNote, data: bytes) -> None:
-    folder = driver_folder.make(resume)
-    try:
-        driver_folder.write(folder / note.request, data)
-        driver_folder.write_note(folder / DRIVER, note)
-        earlier = [name for name in os.listdir(folder) if name.startswith(REQUEST) and name != note.request]
-        driver_folder.remove(folder, OUTCOME, CANCELLED, *earlier)
-    except OSError as error:
-        driver_folder.remove(folder, note.request)
-        raise BadValue(
-            printable(f"Cannot store the map in {folder}: {error.strerror}. Make room there.")
-        ) from None
-    memory = _LEAST_MEMORY + ((_COPIES * len(data) + _BYTES_PER_ITEM * note.total) >> 20)
-    try:
-        try:
-            job, cluster = _send(resume, engine, note, [*_shared_words(engine), f"--mem={memory}M"])
-        except Unconfirmed:
-            raise
-        except Refused:  # A site may take only jobs of some shape, and the user has given us one of those.
-            job, cluster = _send(resume, engine, note, engine.words)
-    except NodewiseError as error:
-        if not isinstance(error, Unconfirmed):
-            driver_folder.remove(folder, note.request, DRIVER)
-        raise
-    driver_folder.write_note(folder / DRIVER, msgspec.structs.replace(note, job=job, cluster=cluster))
-    states.watch(job, cluster, changed=True)
-
-
-def _shared_words(engine: Slurm) -> list[str]:
-    words = []
-    for option in sbatch_options.parse(engine.words):
-        if any(sbatch_options.given([option], name) is not None for name in _SHARED.split()):
-            words += option.words
-    limit = sbatch_options.time_limit(sbatch_options.parse(words), os.environ)
-    if (
-        limit
-    ):  # Once requeued, it stands behind its own worker jobs. With this, it can start in a gap before them.
-        words.append(f"--time-min={math.ceil(limit / 60 / _SHORTEST_SHARE)}")
-    return words
-
-
-def _send(resume: Path, engine: Slurm, note: DriverNote, words: list[str]) -> tuple[str, str]:
-    log = str(driver_folder.place(resume) / LOG).replace("%", "%%")
-    words = [*words, f"--job-name={note.name}", f"--output={log}", f"--error={log}", "--requeue"]
-    command = [*entry_command("map-driver"), str(resume), note.request]
-    job, receipt = sending.prepare(words, command, snapshot=engine.snapshot)
-    receipt.map = str(resume)
-    return sending.send(job, receipt), receipt.cluster

@@ -48,7 +48,7 @@ def look(resume: Path, freshness: float = 1.0) -> Standing:
         return Standing("queued", driver, reason="" if job.reason == "None" else job.reason)
     if job:
         return Standing("running" if job.phase is not JobPhase.WAITING else "queued", driver)
-    if files.exists(folder / OUTCOME) and driver_folder.read_note(folder / OUTCOME, Outcome):
+    if driver_folder.read_note(folder / OUTCOME, Outcome) is not None:
         return look(resume, freshness)  # It has ended just now.
     return Standing(said or "interrupted", driver)
 

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import functools
+import io
 import os
 import pickle
 from collections.abc import Callable, Iterator
@@ -103,9 +104,29 @@ def write_csv(folder: Path, file: IO[str]) -> None:
         writer.writerow(map(cell, row.values()))
 
 
+class _StandIn:
+    """Shows what an object of a script's own class holds."""
+
+    _given: tuple[Any, ...]
+
+    def __new__(cls, *given: Any) -> "_StandIn":
+        self = super().__new__(cls)
+        self._given = given
+        return self
+
+    def __repr__(self) -> str:
+        named = [f"{name}={value!r}" for name, value in vars(self).items() if name != "_given"]
+        return f"{type(self).__name__}({', '.join([*map(repr, self._given), *named])})"
+
+
+class _WithoutScript(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return type(name, (_StandIn,), {}) if module == "__main__" else super().find_class(module, name)
+
+
 def _load_or_say_why(data: bytes) -> Any:
     try:
-        return pickle.loads(data)
+        return _WithoutScript(io.BytesIO(data)).load() if b"__main__" in data else pickle.loads(data)
     except Exception as error:
         return f"<cannot be loaded here: {error_line(error)}>"
 
