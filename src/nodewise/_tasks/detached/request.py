@@ -35,7 +35,7 @@ class _Named:
 
 
 class _SentItemCode:
-    """The digests of the code that items bring along. A script's class has no source in the driver, so they are sent."""
+    """The digests of the code that items bring along. The driver lacks the source of a script's classes."""
 
     def __init__(self, pairs: list[tuple[Any, dict[str, str]]]) -> None:
         self._pairs = pairs
