@@ -34,7 +34,8 @@ def measure(kills, seed):
     pauses = [draw.uniform(0, LONGEST_PAUSE) for _ in range(kills)]
     tasks = JOBS * CPUS * (int(sum(pauses) / SECONDS) + 3)
     run = nw.start(task, range(tasks), resume="r", engine=nw.Slurm(time=60, cpus_per_task=CPUS, jobs=JOBS))
-    while not os.path.exists("starts.log"):
+    Path("starts.log").touch()
+    while len(Path("starts.log").read_text().splitlines()) < JOBS * CPUS:
         time.sleep(0.1)
 
     # The driver is the only child of its job's first process.

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from pathlib import Path
 
+import cloudpickle
 import pytest
 from click.testing import CliRunner
 from harness import wait_for
@@ -124,6 +125,17 @@ def test_what_cannot_be_detached_is_refused():
     assert "--detach needs" in nodewise("map", "--detach", "echo", "a").stderr
 
 
+def results(pool, count):
+    found = []
+    wait_for(lambda: found.extend(pool.report().outcomes) or len(found) >= count)
+    return {outcome[ID][1]: pickle.loads(outcome[PAYLOAD]) for outcome in found}
+
+
+def end(keeper):
+    keeper.stop(0)
+    wait_for(lambda: not any(thread.name == "nodewise-pool" for thread in threading.enumerate()))
+
+
 def test_a_new_driver_gets_each_result_once_though_its_items_have_moved(tmp_path):
     def task(name):
         with open("ran", "a") as file:
@@ -134,11 +146,6 @@ def test_a_new_driver_gets_each_result_once_though_its_items_have_moved(tmp_path
 
     def tasks(names):
         return [((0, index), pickle.dumps(name) + name.encode() * 16) for index, name in enumerate(names)]
-
-    def results(pool, count):
-        found = []
-        wait_for(lambda: found.extend(pool.report().outcomes) or len(found) >= count)
-        return {outcome[ID][1]: pickle.loads(outcome[PAYLOAD]) for outcome in found}
 
     work = Options(task).work()
     slots = policy.divide(Offer("here", 2, []), work.needs)
@@ -164,5 +171,24 @@ def test_a_new_driver_gets_each_result_once_though_its_items_have_moved(tmp_path
         assert results(second, 2) == {0: "b", 1: "c"}
         assert sorted(Path("ran").read_text()) == ["a", "b", "c"]
     finally:
-        keeper.stop(0)
-        wait_for(lambda: not any(thread.name == "nodewise-pool" for thread in threading.enumerate()))
+        end(keeper)
+
+
+def test_a_new_drivers_items_are_of_the_classes_that_its_function_knows(tmp_path):
+    def program():
+        class Point:
+            pass
+
+        return Options(lambda item: isinstance(item, Point)).work(), cloudpickle.dumps(Point())
+
+    keeper = Keeper(1, Succession(str(tmp_path), "group", "7", 1, []))
+    try:
+        for run in 1, 2, 3:
+            work, item = program()
+            keeper.driver = keeper.driver._replace(run=run, sound=[1])
+            pool = keeper.attach(work, policy.divide(Offer("here", 1, []), work.needs))
+            pool.take(Order([((0, 0), item + bytes([run]) * 16)]))
+            assert results(pool, 1) == {0: True}
+            keeper.detach()
+    finally:
+        end(keeper)

@@ -121,6 +121,8 @@ class _StandIn:
 
 class _WithoutScript(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("pkgutil", "resolve_name"):  # A worker names the script's classes so.
+            return lambda whole: self.find_class(*whole.split(":"))
         return type(name, (_StandIn,), {}) if module == "__main__" else super().find_class(module, name)
 
 

@@ -3,7 +3,7 @@
 import pickle
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,18 +13,19 @@ from .. import policy
 from ..journal import driver_folder, leftovers
 from ..journal.driver_folder import Succession
 from ..journal.leftovers import Kept, Leftovers, StandingUses
-from ..messages import ID, INDEX, Outcome, Report, Task
+from ..messages import ID, INDEX, SECONDS, Outcome, Report, Task
 from ..reads.present import Present
 from .member import Member
 
 _LASTS = 600.0  # What no item has asked for in this many seconds is in the journal already.
 _ABSENCE = 150.0  # Slurm holds a requeued driver back for two minutes.
 _MOST_EACH = 100
+_FIRST_EACH = 4
 
 
-def reserve(workers: int, succeeded: int, seconds: float, nodes: int) -> int:
-    """How many tasks a node should have waiting, to stay busy without a driver. `succeeded` tasks took `seconds`."""
-    each = min(_MOST_EACH, _ABSENCE * succeeded / max(seconds, 1e-9))
+def reserve(workers: int, seconds: Sequence[float], nodes: int) -> int:
+    """How many tasks a node should have waiting, to stay busy without a driver. Recent ones took `seconds`."""
+    each = min(_MOST_EACH, _ABSENCE * len(seconds) / max(sum(seconds), 1e-9)) if seconds else _FIRST_EACH
     return max(workers, min(int(workers * each), policy.RESERVE_MOST // max(nodes, 10)))
 
 
@@ -42,6 +43,7 @@ class Inheritance:
         self._finished: dict[bytes, _Stored] = {}
         self._standing = StandingUses(is_batch)
         self._present = Present()
+        self.seconds: deque[float] = deque(maxlen=200)  # Stored results took so long.
         self._files: set[str] = set()
         self.claims: dict[str, list[Task]] = {}  # These go with each pool's next order.
         self._grown_at = time.monotonic()
@@ -72,6 +74,7 @@ class Inheritance:
                     left: Leftovers = pickle.loads((self._folder / name).read_bytes())
                     if left.run in self._succession.sound:
                         self._standing.known |= left.standing
+                        self.seconds.extend(outcome[SECONDS] for outcome in left.outcomes.values())
                         self._finished |= dict.fromkeys(left.outcomes, _Stored(name, left))
 
     def sort_out(self, queue: deque[Task], members: Mapping[str, Member]) -> list[Report]:

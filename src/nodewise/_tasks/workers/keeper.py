@@ -15,12 +15,30 @@ from ..._base.debug import swallow
 from ..journal import leftovers
 from ..journal.driver_folder import Succession
 from ..journal.leftovers import Kept, Leftovers, StandingUses
-from ..messages import DONE, ID, INDEX, SETUP, STATUS, Order, Outcome, Report, Slots, Task, TaskId, Work
+from ..messages import (
+    DONE,
+    ID,
+    INDEX,
+    ITEM,
+    SETUP,
+    STATUS,
+    WORK,
+    Order,
+    Outcome,
+    Report,
+    Slots,
+    Task,
+    TaskId,
+    Work,
+)
 from .remote_pool import RemotePool
 
 # A driver has written down a report before it sends the second order after it, and has synced that a moment later.
 _ORDERS_TO_RECORD = 2
 _SECONDS_TO_SYNC = 1.0
+_CLASS_BY_VALUE = (
+    b"_make_skeleton_"  # cloudpickle names such a function for each class or enum that it copies.
+)
 _FAR = 1 << 40  # No item has such an index.
 
 
@@ -41,6 +59,7 @@ class _KeptPool:
         self.slots = slots
         self.pool = RemotePool(work, slots)
         self.has_ended = False
+        self.added: set[int] = set()  # These are the numbers of later drivers' works.
         self.names: dict[TaskId, bytes] = {}  # of the unfinished tasks, by the ids that the pool knows
         self.ids: dict[bytes, TaskId] = {}
         self.unclaimed: dict[bytes, Outcome] = {}
@@ -54,9 +73,9 @@ class _KeptPool:
         self.thread = threading.Thread(target=serve, name="nodewise-pool", daemon=True)
         self.thread.start()
 
-    def admit(self, task: Task, name: bytes) -> Task:
+    def admit(self, task: Task, name: bytes, work: int) -> Task:
         """An earlier driver, whose items were in another order, may have given its id to another task."""
-        id = task[ID]
+        id = work, task[ID][INDEX]
         while id in self.names:
             id = id[0], id[INDEX] + _FAR
         self.names[id] = name
@@ -88,7 +107,9 @@ class _KeptPool:
 class Attachment:
     """What one driver has of the pool. It can be used as a `RemotePool`."""
 
-    def __init__(self, kept: _KeptPool) -> None:
+    def __init__(self, kept: _KeptPool, work: Work) -> None:
+        self._work = work
+        self._is_same_work = work.functions.content == kept.work.functions.content
         self.news = kept.pool.news
         self._kept = kept
         self._claims: dict[
@@ -124,9 +145,28 @@ class Attachment:
                 self.news.set()
                 continue
             if name not in kept.ids:
-                new.append(kept.admit(task, name))
+                new.append(kept.admit(task, name, self._work_for(task)))
             self._claims[kept.ids[name]] = task[ID], name
-        kept.pool.take(order._replace(tasks=new))
+        kept.pool.take(self._with_works(order._replace(tasks=new)))
+
+    def _work_for(self, task: Task) -> int:
+        """Each process sends copies of its own of a script's classes. An item must meet a function that has the same."""
+        if self._is_same_work or _CLASS_BY_VALUE not in task[ITEM]:
+            return self._kept.work.number
+        return self._work.number
+
+    def _with_works(self, order: Order) -> Order:
+        """Give the pool this driver's work once a task needs it, and take those of other drivers that are done with."""
+        kept = self._kept
+        own = self._work.number
+        if own not in kept.added and any(task[ID][WORK] == own for task in order.tasks):
+            kept.added.add(own)
+            order = order._replace(works=(self._work,))
+        if kept.added - {own}:
+            spent = kept.added - {own, *(id[WORK] for id in kept.names)}
+            kept.added -= spent
+            order = order._replace(cancelled=tuple((number, 0.0) for number in spent))
+        return order
 
     def report(self) -> Report:
         kept = self._kept
@@ -192,7 +232,7 @@ class Keeper:
         if not kept or kept.has_ended or kept.origin.run not in self.driver.sound:
             self.stop(0.0)
             kept = self._kept = _KeptPool(work, slots, self.driver, kept)
-        self._attachment = Attachment(kept)
+        self._attachment = Attachment(kept, work._replace(number=self.driver.run))
         return self._attachment
 
     def detach(self) -> None:

@@ -40,9 +40,7 @@ class Successor(Fleet):
 
     def _serve(self, queue: deque[Task]) -> float:
         if not self._has_gathered:
-            if (
-                self._jobs.is_gathering
-            ):  # Any task that waits may be running in a job that has not come back yet.
+            if self._jobs.is_gathering:  # Any task that waits may be running in one of those jobs.
                 return _TICK
             self._has_gathered = True
             self._inheritance.look_for_results()
@@ -55,10 +53,12 @@ class Successor(Fleet):
         super()._admit(name, offer)
         kept = self._kept.pop(name, None)
         member = self._members.get(name)
-        if member:
-            member.reserve = member.slots.size
         if member and kept:
             self._inheritance.add(name, kept)
+        if member:
+            member.reserve = inheritance.reserve(
+                member.slots.size, self._inheritance.seconds, len(self._members)
+            )
 
     def _send(self, member: Member, order: Order) -> None:
         claims = self._inheritance.claims.pop(member.name, [])
@@ -68,6 +68,6 @@ class Successor(Fleet):
         settled = super()._settle(member, report, queue)
         seconds = [outcome[SECONDS] for outcome in report.outcomes if outcome[STATUS] == DONE]
         if seconds and not report.returned:
-            ahead = inheritance.reserve(member.slots.size, len(seconds), sum(seconds), len(self._members))
+            ahead = inheritance.reserve(member.slots.size, seconds, len(self._members))
             member.reserve = max(member.reserve, ahead)
         return settled
