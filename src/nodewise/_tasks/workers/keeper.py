@@ -150,7 +150,7 @@ class Attachment:
         kept.pool.take(self._with_works(order._replace(tasks=new)))
 
     def _work_for(self, task: Task) -> int:
-        """Each process sends copies of its own of a script's classes. An item must meet a function that has the same."""
+        """Each driver sends its own copies of a script's classes. An item must meet a function that has the same."""
         if self._is_same_work or _CLASS_BY_VALUE not in task[ITEM]:
             return self._kept.work.number
         return self._work.number
