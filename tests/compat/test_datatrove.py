@@ -72,7 +72,7 @@ def test_one_job_uses_every_core_of_three_nodes_and_gives_the_local_executors_fi
         make(LocalPipelineExecutor, "theirs", workers=1).run()
         os.mkdir("begun")
         meet = lambda task: (os.mkdir(f"begun/{{task}}"), wait_for(lambda: len(os.listdir("begun")) == {TASKS}))
-        make(NodewisePipelineExecutor, "ours", meet, mem_per_task={5: "100M"}.__getitem__).run()
+        make(NodewisePipelineExecutor, "ours", meet, mem_per_task=lambda task: (task + 1) << 20).run()
     """
     submit = """
         sbatch -N3 --exclusive -o log --wrap 'python main.py; echo $? >status'
