@@ -23,18 +23,11 @@ _NUMBER = click.IntRange(min=0)
 _NEGATIVE = re.compile(r"-(\.?[0-9][-+.,:0-9eE]*|inf)\Z")
 
 
-class _OrTemplate(click.ParamType):
-    """A value for all items, or a text with braces that gives each item its own."""
-
-    name = "value"
-
-    def __init__(self, plain: click.ParamType) -> None:
-        self._plain = plain
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if isinstance(value, str) and "{" in value and param and param.name:
-            return SizeTemplate(param.name, value)
-        return self._plain.convert(value, param, ctx)
+def _size(plain: Any, ctx: click.Context, param: click.Parameter, value: str | None) -> Any:
+    """A value of click's type `plain` for all items, or a text with braces that gives each item its own."""
+    if value is None:
+        return None
+    return SizeTemplate(str(param.name), value) if "{" in value else plain.convert(value, param, ctx)
 
 
 class _Map(click.Command):
@@ -103,21 +96,25 @@ class _Map(click.Command):
 @click.option("--retries", type=_NUMBER, default=0, metavar="N", help="Try a failed command again.")
 @click.option(
     "--task-timeout",
-    type=_OrTemplate(click.FLOAT),
+    callback=partial(_size, click.FLOAT),
     metavar="SECONDS",
     help="Kill a command that takes longer.",
 )
 @click.option("--grace", type=float, metavar="SECONDS", help="Time for running commands after a stop signal.")
 @click.option("-j", "--workers-per-node", type=_COUNT, metavar="N", help="Commands at once on each node.")
 @click.option(
-    "--cpus-per-task", type=_OrTemplate(_COUNT), metavar="N", help="CPUs for each command, as {cpus}."
+    "--cpus-per-task", callback=partial(_size, _COUNT), metavar="N", help="CPUs for each command, as {cpus}."
 )
 @click.option(
-    "--gpus-per-task", type=_OrTemplate(_NUMBER), default=0, metavar="N", help="GPUs for each command."
+    "--gpus-per-task",
+    callback=partial(_size, _NUMBER),
+    default="0",
+    metavar="N",
+    help="GPUs for each command.",
 )
 @click.option(
     "--mem-per-task",
-    type=_OrTemplate(click.STRING),
+    callback=partial(_size, click.STRING),
     metavar="SIZE",
     help="Memory for each command, such as 8G. This, the CPUs, the GPUs and the timeout may be like '{memory}'.",
 )
