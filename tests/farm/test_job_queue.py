@@ -92,6 +92,19 @@ def test_a_larger_job_takes_the_place_of_a_queued_one_and_gives_it_back(schedule
     assert source.submitted == [None, None, Size(cpus=1, memory=2 * GIB), None]
 
 
+def test_a_running_job_makes_way_for_a_larger_one_only_after_a_while(scheduler, source, jobs, run_for):
+    jobs.want(100, 1, [])
+    run_for(1)
+    for name in "12":
+        scheduler.start(scheduler.jobs[name])
+    jobs.want(100, 1, [jobs.join(name) for name in "12"])
+    source.sizing.want(0, [Size(memory=2 * GIB)])
+    run_for(20)
+    assert jobs.lacks_larger and not jobs.must_make_way
+    run_for(20)
+    assert jobs.must_make_way and len(source.submitted) == 2
+
+
 def test_a_refused_size_fails_only_the_tasks_that_need_it(source, jobs, run_for):
     source.sizing.want(0, [Size(memory=8 * GIB), Size(memory=2 * GIB)])
     run_for(2)

@@ -13,6 +13,8 @@ _LONGEST_LEAD = 120.0  # as for the warning that Slurm is asked for
 _EARLY = 65.0  # Slurm may give that warning a minute early
 _SHORT_GRACE = 2.0
 _GRACE_AFTER_LOSS = 20.0
+# A running job has a place in the queue to lose. While it stays, more tasks may come that could share the larger job.
+MAKE_WAY_AFTER = 30.0
 _BRIEFLY_IDLE = 2.0
 _LONGEST_OVERTAKEN = 600.0
 

@@ -363,7 +363,8 @@ class JobQueue:
         self.lacks_usual = is_full and len(usual) < self._usual_demand
         self.lacks_larger = is_full and bool(new)
         is_first = self.lacks_larger and self._larger_places > 0 and not larger
-        self.must_make_way = is_first and all(job.started for job in usual)
+        is_overdue = is_first and now > self._larger_served_at + job_policy.MAKE_WAY_AFTER
+        self.must_make_way = is_overdue and all(job.started for job in usual)
         return new[: max(0, self._larger_places - len(larger))]
 
     def _unwanted_larger(self, larger: list[WorkerJob], now: float) -> list[str]:
