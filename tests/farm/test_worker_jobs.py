@@ -194,7 +194,7 @@ def test_a_run_that_no_worker_can_join_ends_with_the_reason(cluster, login):
     fails("option", no_such_option=1)
     fails("partition", partition="nowhere")
     fails("import", gone.task)
-    fails("size", options={"cpus_per_task": 3})
+    fails("size", options={"cpus_per_task": 5})
     Path("hide").touch()
     fails("reach", output="own-%A-%a.txt")
     """
@@ -218,7 +218,7 @@ def test_a_run_that_no_worker_can_join_ends_with_the_reason(cluster, login):
     assert "unrecognized option '--no-such-option=1'" in said["option"]
     assert "nvalid partition" in said["partition"]
     assert "On node1, a worker cannot load the function" in said["import"] and "'gone'" in said["import"]
-    assert "cpus_per_task=3" in said["size"]
+    assert "5 CPUs, and the most that a job can have is 4 CPUs" in said["size"]
     assert "node1 cannot join the run: it cannot reach the caller on login at 10.77.0.254" in said["reach"]
     assert "/own-" in said["reach"]
 
