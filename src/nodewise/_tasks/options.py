@@ -54,6 +54,7 @@ class Options:
     tracker: Tracker | None = None  # likewise, for what its commands' results depend on
     one_task_each: bool = False  # whether every task gets a new worker; only the Hydra launcher sets it
     variables: tuple[tuple[bytes, bytes | None], ...] = ()  # what an executor's workers may have missed
+    executors_setup: Callable[[], Any] | None = None
 
     def __post_init__(self) -> None:
         for name in "fn", "key", "setup", "redo":

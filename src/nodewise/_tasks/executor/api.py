@@ -109,6 +109,7 @@ def scheduler_for(executor: Executor, options: Options) -> Scheduler:
     if options.grace is None:
         options.grace = own.grace
     options.variables = executor._futures.packer.variables()
+    options.executors_setup = own.setup
     return executor._scheduler
 
 

@@ -54,10 +54,20 @@ def track(fn: Callable[..., Any], setup: Callable[..., Any] | None, version: Any
         )
     tracker = Tracker(fn, setup, walk.fingerprint)
     tracker.item_code = ItemCode()
+    tracker.literals = walk.literals()
     if current.own_job():
         tracker.renewed = renewed(walk.origins, functools.cache(source.read))
     tracker.settings += walk.settings
     return tracker
+
+
+def add_executors_setup(tracker: Tracker, setup: Callable[..., Any]) -> None:
+    """What it puts into modules reaches a map's tasks. It is optional, since the map may be resumed without it."""
+    walk = _Walk(setup, None, skim=False)
+    parts = _single_digests(walk.fingerprint.parts) | walk.fingerprint.files
+    tracker.fingerprint.files.update({f"{name} (the executor's setup)": each for name, each in parts.items()})
+    tracker.settings += walk.settings
+    tracker.literals += walk.literals()
 
 
 def item_digest(item: object) -> bytes:
@@ -124,6 +134,20 @@ class _Walk:
             self._value("a docstring", self._docs)
         if not skim:
             self._add_indirect_parts()
+
+    def literals(self) -> list[str]:
+        """The text in all the functions that were met, without their docstrings."""
+        codes = [code for fn in self._functions for code in source.nested(fn.__code__)]
+        texts = {each for code in codes for each in code.co_consts if isinstance(each, str)}
+        texts.update(
+            each
+            for code in codes
+            for row in code.co_consts
+            if type(row) is tuple
+            for each in row
+            if type(each) is str
+        )
+        return sorted(texts - {fn.__doc__ for fn in self._functions})
 
     def _look_into_waiting(self) -> None:
         while self._waiting:

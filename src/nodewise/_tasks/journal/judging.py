@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..reads import uses
+from ..reads import nesting, uses
 from ..reads.present import Present
 from ..reads.uses import Use
 from .staleness import Change, Doubt, Objection
@@ -45,6 +45,7 @@ class Judge:
         ]
         self._has_version = rules.has_version
         self._all_outputs = all_outputs
+        self._tell_outer_task = nesting.outer_task()
         self._holds_once = functools.lru_cache(1 << 17)(self._holds)
 
     def of_set(self, found: list[Use], old_folder: str) -> list[Objection]:
@@ -61,7 +62,8 @@ class Judge:
         objections = []
         for kind, name, state in found:
             if not self._holds(kind, name, state, old_folder):
-                is_gone = kind != uses.OUTPUT and not os.path.exists(_where(kind, name, old_folder))
+                was_read = kind != uses.OUTPUT and state != uses.PRESENT
+                is_gone = was_read and not os.path.exists(_where(kind, name, old_folder))
                 objections.append(Objection(Doubt.NO_INPUT if is_gone else _CHANGES[kind], [name]))
         return objections
 
@@ -88,6 +90,8 @@ class Judge:
         return fresh
 
     def _holds(self, kind: str, name: str, state: bytes, old_folder: str) -> bool:
+        if self._tell_outer_task:
+            self._tell_outer_task(kind, name, state)
         if kind not in _CHANGES:
             return True
         path = _where(kind, name, old_folder)
@@ -107,6 +111,10 @@ class Judge:
                     self.is_ignored, [name, *installed_as, *(each.replace("_", "-") for each in installed_as)]
                 )
             )
+        if kind == uses.FILE and state == uses.ABSENT:  # Another of this map's tasks may have made it since.
+            folder, last = os.path.split(os.path.abspath(path))
+            if uses.name_digest(last) in self._own_names.get(folder, ()):
+                return True
         is_scratch = kind == uses.FILE and self._present.places.is_scratch(os.path.abspath(path))
         return self.is_ignored(name) or (is_scratch and not os.path.exists(path))
 

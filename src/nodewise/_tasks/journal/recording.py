@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._base import files
-from ..reads import trailer, uses
+from ..reads import nesting, programs, trailer, uses
 from ..reads.naming import PATHLESS
 from ..reads.present import Present
 from ..reads.uses import Use
@@ -44,6 +44,7 @@ class Recorder:
         self._tracker = tracker
         self._present = present
         self._made = made
+        self._tell_outer_task = nesting.outer_task()
         self._shared: set[str] = set()
         self._guessed: dict[str, bytes] = {}
         self._count = 0
@@ -107,11 +108,15 @@ class Recorder:
     def _likely_inputs(self) -> list[Use]:
         places = self._present.places
         paths = [os.path.abspath(path) for path in self._tracker.named_files()]
-        return [
-            (uses.GUESSED, places.short(path), self._present.state(uses.FILE, path))
-            for path in paths
-            if places.can_count(path)
-        ]
+        found: list[Use] = []
+        for path in dict.fromkeys(paths):
+            about = uses.stat_of(path)
+            if about and places.can_count(path) and not path.endswith((".log", ".lock")):
+                kind = uses.SCRIPT if path.endswith(".py") else uses.GUESSED
+                found.append((kind, places.short(path), self._present.state(kind, path)))
+                named = programs.variables_of(path, about.st_size, about.st_mtime_ns)
+                found += [(uses.VARIABLE, name, b"") for name in named]
+        return found
 
     def _store(self, found: list[Use]) -> list[int]:
         if not found:
@@ -145,6 +150,8 @@ class Recorder:
                 self._note_writer(self._made, name, state)
             elif kind == uses.GUESSED:
                 self._note_writer(self._guessed, name, state)
+            if self._tell_outer_task:
+                self._tell_outer_task(kind, name, state)
             kept.append(({uses.GUESSED: uses.FILE, uses.IMPORTED: uses.SCRIPT}.get(kind, kind), name, state))
         return kept
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..._base.debug import swallow
 from ..._base.redaction import secret_variables, secrets_in, values_in, without_secrets
 from ..failures import Failure
-from ..reads.naming import paths_in
+from ..reads.naming import likely_files
 from .keys import argument_names, function_name, unwrap
 from .staleness import Fingerprint, Renewed
 
@@ -27,6 +27,7 @@ class Tracker:
         _, args, keywords = unwrap(fn)
         # Each setting has a name and a value. The values are never stored, and serve to be taken out of what is.
         self.settings: list[tuple[str, Any]] = [("", (args, keywords))]
+        self.literals: list[str] = []  # These are the pieces of text in the code.
         self.hidden: set[str] = set()  # This text is taken out whatever it looks like.
         self.renewed: Renewed | None = None  # Only a job needs it.
         # It gives a name and a digest for each class and function that an item brings along.
@@ -63,11 +64,11 @@ class Tracker:
         return failure.output
 
     def named_files(self) -> list[str]:
-        """The files that the settings name. They count where a task could not be watched."""
+        """The files that the settings and the code name. They count where a task could not be watched."""
         found: list[str] = []
-        for _, value in self.settings:
+        for value in [*(value for _, value in self.settings), *self.literals]:
             with swallow(Exception):
-                found += filter(os.path.isfile, paths_in(value))
+                found += likely_files(value)
         return found
 
     def must_make(self, item: Any) -> str | None:

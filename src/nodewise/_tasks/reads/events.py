@@ -1,8 +1,11 @@
 """What a worker and its children have opened, as the preloaded library or else Python's audit hook has seen it."""
 
+import functools
 import mmap
 import os
 import sys
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..._base.debug import swallow
@@ -14,6 +17,8 @@ APPEND = "a"
 TOUCH = "h"  # Its time was set.
 MODULE = "m"  # Python has loaded it as code.
 LIST = "d"
+FOUND = "y"  # It was only asked whether the file exists.
+MISSED = "n"
 RENAMED_FROM = "f"  # The next event is RENAMED_TO.
 RENAMED_TO = "t"
 PROGRAM = "x"
@@ -21,10 +26,21 @@ PROGRAM_ON_PATH = "p"  # It has a name in place of a path, and so has the next.
 ELSEWHERE = "e"  # This program runs others where we cannot follow.
 SHARED_LIBRARY = "l"
 INLINE_CODE = "c"  # It has the text that follows `-c` in place of a path.
+PACKAGE = "k"  # It has a name in place of a path.
+PASSED_ON = "nodewise.use"  # The audit event of a map inside a task. It has a kind and a path.
 
 _IMPORTERS = "_frozen_importlib", "importlib", "pkg_resources", "pkgutil", "runpy", "tokenize", "zipimport"
 _STARTS = {"subprocess.Popen", "os.posix_spawn", "os.system", "os.spawn", "os.exec"}
-_AUDITED = {"open", "os.listdir", "os.scandir", "os.rename", "os.utime", "sqlite3.connect", *_STARTS}
+_AUDITED = {
+    "open",
+    "os.listdir",
+    "os.scandir",
+    "os.rename",
+    "os.utime",
+    "sqlite3.connect",
+    PASSED_ON,
+    *_STARTS,
+}
 
 
 class Event(NamedTuple):
@@ -44,7 +60,10 @@ def event_now(kind: str, path: str) -> Event:
 
 
 class NativeEvents:
-    """The log is a file in memory, which begins with one spare byte."""
+    """The log is a file in memory, which begins with one spare byte.
+
+    `notes_checks.value` says whether asking if a file exists is an event. `before_open` hears of Python's own opens.
+    """
 
     sees_all = True
 
@@ -53,6 +72,8 @@ class NativeEvents:
 
         self._preload = preload
         self._library = ctypes.CDLL(None)
+        self.notes_checks: Any = ctypes.c_int.in_dll(self._library, "nodewise_notes_checks")
+        self.before_open: Callable[..., None] | None = None
         self._log = os.memfd_create("nodewise-reads")
         self._path = f"/proc/{os.getpid()}/fd/{self._log}"
         # The first page of a file can be read past its end. So `pending[1]` tells of an event, with no system call.
@@ -60,6 +81,13 @@ class NativeEvents:
         self.pending: Any = mmap.mmap(self._log, 2, prot=mmap.PROT_READ)
         self.clear()
         os.stat(self._path)
+        listener = ctypes.py_object(self._hear)
+        ctypes.pythonapi.Py_IncRef(listener)
+        ctypes.pythonapi.nodewise_hear_opens(listener)
+
+    def _hear(self, *arguments: Any) -> None:
+        if self.before_open:
+            self.before_open(*arguments)
 
     def switch(self, on: bool) -> None:
         self._library.nodewise_watch(self._path.encode() if on else b"")
@@ -93,7 +121,39 @@ class AuditedEvents:
         self.pending: Any = bytearray(2)
         self._events: list[Event] = []
         self._is_on = False
+        self.notes_checks: Any = SimpleNamespace(value=0)
+        self.before_open: Callable[..., None] | None = None
         sys.addaudithook(self._hear)
+        self._wrap_stat()
+
+    def _wrap_stat(self) -> None:
+        """It has no audit event, and `os.path` and `pathlib` ask it whether a file exists."""
+        real = os.stat
+
+        @functools.wraps(real)
+        def stat(path: Any, **options: Any) -> os.stat_result:
+            if (
+                not (self._is_on and self.notes_checks.value)
+                or isinstance(path, int)
+                or options.get("dir_fd")
+            ):
+                return real(path, **options)
+            try:
+                about = real(path, **options)
+            except FileNotFoundError:
+                self._add([Event(MISSED, True, -1, 0, os.path.abspath(os.fsdecode(path)))])
+                raise
+            self._add([Event(FOUND, True, -1, 0, os.path.abspath(os.fsdecode(path)))])
+            return about
+
+        stat.__module__ = "os"  # Pickle looks for it there.
+        for able in os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks:
+            able.add(stat)
+        os.stat = stat
+
+    def _add(self, found: list[Event]) -> None:
+        self._events += found
+        self.pending[1] = 1
 
     def switch(self, on: bool) -> None:
         self._is_on = on
@@ -111,13 +171,16 @@ class AuditedEvents:
         with swallow(Exception):  # It may be a descriptor, or an argument that the call itself will refuse.
             caller = str(sys._getframe(1).f_globals.get("__name__"))
             if not caller.startswith(_IMPORTERS) and not isinstance(arguments[0], int):
-                self._events += _audited(name, arguments)
-                self.pending[1] = 1
+                self._add(_audited(name, arguments))
+        if name == "open" and self.before_open:
+            self.before_open(*arguments)
 
 
 def _audited(name: str, arguments: tuple[Any, ...]) -> list[Event]:
     if name in _STARTS:
         return [Event(ELSEWHERE, True, 0, 0, "")]
+    if name == PASSED_ON:
+        return [event_now(*arguments)._replace(is_own=False)]
     path = os.path.abspath(os.fsdecode(arguments[0] or "."))
     if name == "os.rename":
         return [

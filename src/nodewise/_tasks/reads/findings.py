@@ -12,7 +12,7 @@ from ..._base.debug import swallow
 from . import events, programs, uses, variables
 from .events import Event
 from .packages import package_of
-from .places import Places
+from .places import Places, is_bystander
 from .uses import ABSENT, PRESENT, UNSTEADY, Use
 
 _INTERPRETER = re.compile(r"python[0-9.]*t?")
@@ -35,6 +35,7 @@ class Findings:
         self._places = places
         self._listings = listings
         self._read: dict[str, Event] = {}
+        self._checked: dict[str, Event] = {}
         self._appended: set[str] = set()
         self._renamed = ""
         for event in found:
@@ -46,6 +47,10 @@ class Findings:
             self._add_variables(_named_in(event.path))
         elif kind == events.ELSEWHERE:
             self.unwatched.add(event.path)
+        elif kind == events.PACKAGE:
+            self.of_children.append((uses.PACKAGE, event.path, b""))
+        elif kind in (events.FOUND, events.MISSED):
+            self._checked.setdefault(_normal(event.path), event)
         elif kind == events.PROGRAM_ON_PATH:
             path = _which(event.path)
             if path:
@@ -117,6 +122,26 @@ class Findings:
             is_made_here = path in self.written or path in self._appended or path.startswith(folders)
             if not is_made_here and (path in named_paths or self._places.can_count(path)):
                 self._settle_read(event)
+        for path in self._checked.keys() - self._read.keys() - self.written - self._appended:
+            if not path.startswith(folders) and self._places.may_be_optional(path):
+                self._settle_check(path, self._checked[path])
+
+    def _settle_check(self, path: str, event: Event) -> None:
+        """The task has asked whether this exists, and has not opened it."""
+        if event.kind == events.MISSED:
+            if os.path.isdir(path):
+                return  # The task has made it.
+            state = ABSENT
+        else:
+            folder = self._read.get(os.path.dirname(path))
+            if (
+                folder and folder.kind == events.LIST and not is_bystander(os.path.basename(path))
+            ) or not os.path.isfile(path):
+                return  # The folder's listing has it, or the task has removed it.
+            state = PRESENT
+        (self.of_worker if event.is_own else self.of_children).append(
+            (uses.FILE, self._places.short(path), state)
+        )
 
     def _settle_read(self, event: Event) -> None:
         path = event.path

@@ -15,6 +15,12 @@ _LONGEST_PATH = 4096
 # A value may hold millions of parts. After this many that name no file, the rest is taken for data.
 _MOST_MISSES = 64
 _MOST_PARTS = 2000
+_MOST_IN_FOLDER = 1000
+_SEPARATORS = re.compile(r"""[\s=,;|&<>()`'"@]+""")
+# Native code reads these, so Python does not see it.
+_NATIVE = re.compile(
+    r".*\.(?:safetensors|parquet|arrow|feather|h5|hdf5|nc|onnx|gguf|model|bin|pth?)|tokenizer\.json"
+)
 _WORD = re.compile(r"[^\W_]+")
 
 
@@ -69,6 +75,21 @@ def paths_in(value: Any) -> Iterator[str]:
         else:
             other_parts += 1
             waiting += _members(part)
+
+
+def likely_files(value: Any) -> Iterator[str]:
+    """The files that a setting names: by their paths, as words of a command, or as data in a folder that it names."""
+    paths = list(paths_in(value))
+    if isinstance(value, str) and len(value) < _LONGEST_PATH:
+        paths += [word for word in (value, *_SEPARATORS.split(value)) if word.strip("./") and _exists(word)]
+    for path in dict.fromkeys(paths):
+        if os.path.isfile(path):
+            yield path
+        elif not os.path.samefile(path, "."):
+            with swallow(OSError), os.scandir(path) as entries:
+                for entry in itertools.islice(entries, _MOST_IN_FOLDER):
+                    if _NATIVE.fullmatch(entry.name) and entry.is_file():
+                        yield entry.path
 
 
 def _members(value: Any) -> list[Any]:

@@ -7,7 +7,7 @@ import sys
 _SYSTEM = re.compile(
     r"/(?:proc|sys|dev(?!/shm/)|etc|bin|sbin|lib(?:32|64)?|run(?!/media/)|var/(?:cache|lib|log|run|spool)"
     r"|usr/(?:local/)?(?:include|lib\w*|share)|usr/s?bin|usr/local/cuda[^/]*|opt/rocm[^/]*)(?:/|$)"
-    r"|.*/lib/python3\.\d+t?/|.*/pyvenv\.cfg$"
+    r"|.*/lib/python3\.\d+t?/|.*(?:/pyvenv\.cfg|/pybuilddir\.txt|\._pth)$"
 )
 _CACHE = re.compile(
     r"/(?:\.cache|\.\w+_cache|__pycache__|\.nv|\.triton|\.conda|\.lmod\.d|\.git/objects)(?:/|$)"
@@ -22,9 +22,12 @@ _CACHE_VARIABLES = (
 )
 # This file in Hugging Face's cache says which revision a model's name stands for.
 _REVISION = re.compile(r"/(?:models|datasets)--[^/]+/refs/")
+_NODEWISE = os.path.abspath(f"{__file__}/../../..")
 _OURS = re.compile(r"/run-[0-9]+\.journal$|/\.nodewise-|/snapshots/[0-9a-f]{24}(?:/|$)")
 _BYPRODUCT = re.compile(r"(?:\.(?:log|lock|lck|pid|tmp|cache)|-(?:shm|wal|journal))$|/(?:logs?|\w*cache)/")
 _BYSTANDER = re.compile(r"\.|__pycache__$|nohup\.out$|run-[0-9]+\.journal$|(?:slurm|nodewise)-.*\.out$")
+# Libraries probe these to learn what the node has, or what the user has set up.
+_PROBED = re.compile(r"/(?:opt|usr|var)/|.*/\.|.*/s?bin/[^/]*$")
 _SCRATCH_VARIABLES = "TMPDIR", "TMP", "TEMP", "SLURM_TMPDIR", "LOCAL_SCRATCH"
 _PLACE_VARIABLE = re.compile(
     r"(?:SLURMD?|SBATCH|SRUN|PBS|LSB|LSF|SGE|OMPI|PMIX?|NCCL|NODEWISE|XDG|SSH|DASK|TORCHELASTIC|BASH|LMOD|_?CONDA)_.*"
@@ -54,7 +57,7 @@ class Places:
         installed = [os.path.join(prefix, part) for prefix in prefixes for part in parts]
         caches = [os.environ.get(name, "") for name in _CACHE_VARIABLES]
         scratch = ["/tmp", "/var/tmp", "/dev/shm", *(os.environ.get(name, "") for name in _SCRATCH_VARIABLES)]
-        self._installed = tuple(_as_folders(installed))
+        self._installed = tuple(_as_folders([*installed, _NODEWISE]))
         self._caches = tuple(each for each in _as_folders(caches) if not self._folder.startswith(each))
         self._scratch = tuple(_as_folders(scratch))
 
@@ -74,6 +77,12 @@ class Places:
             return False
         is_cache = path.startswith(self._caches) or _CACHE.search(f"/{self.short(path)}")
         return not is_cache or bool(_REVISION.search(path))
+
+    def may_be_optional(self, path: str) -> bool:
+        """Whether it counts that a file exists, if a task has only asked that."""
+        if "-packages/" in path or not self.can_count(path) or self.is_byproduct(path):
+            return False
+        return path.startswith(self._folder) or not _PROBED.match(path)
 
     def is_scratch(self, path: str) -> bool:
         """A project may itself lie among the temporary files. Its own folder there is then no scratch."""

@@ -54,6 +54,20 @@ def outline_of_modules() -> list[Any]:
     return [mark for module in modules for mark in outline(module)]
 
 
+def cached_functions() -> list[Any]:
+    """Those with `functools.cache` in the user's modules, and in their classes."""
+    values = [
+        value for module in list(sys.modules.values()) if _is_users(module) for value in _values(vars(module))
+    ]
+    values += [member for value in values if issubclass(type(value), type) for member in _parts(value)]
+    values = [value.__func__ if type(value) in (staticmethod, classmethod) else value for value in values]
+    return [
+        value
+        for value in values
+        if type(value) is _CACHED_FUNCTION and _is_users(sys.modules.get(value.__module__))
+    ]
+
+
 def _parts(value: Any) -> list[Any]:
     """Only the user's own code and objects are looked into."""
     kind = type(value)

@@ -68,7 +68,7 @@ def is_unchanged(path: str, state: bytes, is_script: bool = False) -> bool:
     """The contents are read only if the stamp differs."""
     about = stat_of(path)
     if _in_snapshot(path) is not None:
-        return contents(state_of(path, about, is_script)) == contents(state)
+        return state == PRESENT or contents(state_of(path, about, is_script)) == contents(state)
     if about is None:
         return state == ABSENT
     if len(state) < _DIGEST:

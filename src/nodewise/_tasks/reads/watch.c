@@ -6,6 +6,7 @@
  */
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
+#define __NO_INLINE__ 1 /* Older headers would define stat() themselves. */
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -35,6 +36,13 @@
 static char log_path[64]; /* It is empty while nothing is watched. */
 static pid_t worker;
 static const char *own_path;
+static const char *search_path = ""; /* PATH, as this process got it */
+int nodewise_notes_checks = 1;       /* The worker turns this off while it looks for files itself. */
+
+/* Unlike stat(), this passes none of our hooks. */
+static int look_up(int folder, const char *path, void *about, int flags) {
+    return syscall(SYS_newfstatat, folder, path, about, flags);
+}
 
 static int begins(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
 
@@ -92,7 +100,8 @@ static int is_noise(const char *path) {
 static int is_importing(void *caller) {
     static const char *const importers[] = {
         "_frozen_importlib_external", "importlib._bootstrap_external", "importlib.metadata", "importlib_metadata",
-        "nodewise_snapshot", "pkg_resources", "pkgutil", "runpy", "site", "tokenize", "zipimport", NULL};
+        "nodewise_snapshot", "pkg_resources", "pkgutil", "runpy", "site", "tokenize", "zipimport",
+        "nodewise._tasks.fingerprint.source", NULL};
     int (*is_initialized)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
     Dl_info python, calling;
     if (!is_initialized) {
@@ -127,7 +136,7 @@ static int opened(int file, int folder, const char *path, int flags, void *calle
     int writes = (flags & O_ACCMODE) != O_RDONLY;
     struct stat about;
     if (file < 0) {
-        if (!writes && !is_python_file(path)) note('r', folder, path, NULL);
+        if (!writes && !(is_python_file(path) && is_importing(caller))) note('r', folder, path, NULL);
     } else if (!fstat(file, &about) && S_ISREG(about.st_mode)) {
         char kind = 'r';
         if (writes && flags & O_APPEND) kind = 'a';
@@ -209,6 +218,68 @@ DIR *fdopendir(int folder) {
     return listed(real(folder), folder, ".", CALLER);
 }
 
+static int is_on_search_path(const char *path) {
+    const char *name = strrchr(path, '/');
+    for (const char *entry = search_path; path[0] == '/' && *entry; entry += *entry == ':') {
+        size_t length = strcspn(entry, ":");
+        if (length == name - path && !strncmp(entry, path, length)) return 1;
+        entry += length;
+    }
+    return 0;
+}
+
+/* For calls that tell whether a file exists. A folder that does is known by what is read in it. */
+static int checked(int status, int folder, const char *volatile path, const void *about, void *caller) {
+    int error = errno;
+    if (!log_path[0] || !nodewise_notes_checks || (status && error != ENOENT) || !path || !path[0]) return status;
+    int is_dull = !status && (is_python_file(path) || (about && !S_ISREG(((const struct stat *)about)->st_mode)));
+    if (!is_dull && !is_noise(path) && !is_on_search_path(path) && !is_importing(caller))
+        note(status ? 'n' : 'y', folder, path, NULL);
+    errno = error;
+    return status;
+}
+
+/* Which of these glibc gives out by name depends on its age, so each has a system call to fall back on. */
+#define HOOK_CHECK(name, parameters, arguments, otherwise, folder, about)                 \
+    int name parameters {                                                                 \
+        static int (*real) parameters, is_missing;                                        \
+        if (!real && !is_missing && !(real = dlsym(RTLD_NEXT, #name))) {                  \
+            is_missing = 1;                                                               \
+            dlerror();                                                                    \
+        }                                                                                 \
+        return checked(real ? real arguments : (otherwise), folder, path, about, CALLER); \
+    }
+
+#define HOOK_STATS(suffix)                                                                                     \
+    HOOK_CHECK(stat##suffix, (const char *path, struct stat##suffix *about), (path, about),                    \
+               look_up(AT_FDCWD, path, about, 0), AT_FDCWD, about)                                             \
+    HOOK_CHECK(lstat##suffix, (const char *path, struct stat##suffix *about), (path, about),                   \
+               look_up(AT_FDCWD, path, about, AT_SYMLINK_NOFOLLOW), AT_FDCWD, about)                           \
+    HOOK_CHECK(fstatat##suffix, (int at, const char *path, struct stat##suffix *about, int flags),             \
+               (at, path, about, flags), look_up(at, path, about, flags), at, about)                           \
+    HOOK_CHECK(__xstat##suffix, (int v, const char *path, struct stat##suffix *about), (v, path, about),       \
+               look_up(AT_FDCWD, path, about, 0), AT_FDCWD, about)                                             \
+    HOOK_CHECK(__lxstat##suffix, (int v, const char *path, struct stat##suffix *about), (v, path, about),      \
+               look_up(AT_FDCWD, path, about, AT_SYMLINK_NOFOLLOW), AT_FDCWD, about)                           \
+    HOOK_CHECK(__fxstatat##suffix, (int v, int at, const char *path, struct stat##suffix *about, int flags),   \
+               (v, at, path, about, flags), look_up(at, path, about, flags), at, about)
+
+#define HOOK_ACCESS(name, parameters, arguments, folder)                \
+    int name parameters {                                               \
+        NEXT(name);                                                     \
+        return checked(real arguments, folder, path, NULL, CALLER);     \
+    }
+
+HOOK_STATS()
+HOOK_STATS(64)
+HOOK_ACCESS(access, (const char *path, int mode), (path, mode), AT_FDCWD)
+HOOK_ACCESS(eaccess, (const char *path, int mode), (path, mode), AT_FDCWD)
+HOOK_ACCESS(euidaccess, (const char *path, int mode), (path, mode), AT_FDCWD)
+HOOK_ACCESS(faccessat, (int at, const char *path, int mode, int flags), (at, path, mode, flags), at)
+#if __GLIBC_PREREQ(2, 28)
+HOOK_ACCESS(statx, (int at, const char *path, int flags, unsigned mask, struct statx *about), (at, path, flags, mask, about), at)
+#endif
+
 /* For calls that make or alter a file without opening it. `from` is its earlier name, if it was renamed. */
 static int made(int status, char kind, int from_folder, const char *from, int folder, const char *path) {
     if (status || !log_path[0] || !path) return status;
@@ -239,7 +310,7 @@ HOOK_MAKING(utimensat, 'h', (int b, const char *path, const struct timespec t[2]
 static void note_program(const char *path) {
     struct stat about;
     if (!strchr(path, '/')) note('p', -1, path, NULL);
-    else if (!stat(path, &about)) note('x', AT_FDCWD, path, &about);
+    else if (!look_up(AT_FDCWD, path, &about, 0)) note('x', AT_FDCWD, path, &about);
 }
 
 /* These carry the environment to a place where this library may be missing, or may not load. */
@@ -318,7 +389,7 @@ const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
 static int note_library(struct dl_phdr_info *library, size_t size, void *unused) {
     const char *path = library->dlpi_name;
     struct stat about;
-    if (strchr(path, '/') && !is_noise(path) && strcmp(path, own_path) && !stat(path, &about))
+    if (strchr(path, '/') && !is_noise(path) && strcmp(path, own_path) && !look_up(AT_FDCWD, path, &about, 0))
         note('l', AT_FDCWD, path, &about);
     return 0;
 }
@@ -332,14 +403,47 @@ void nodewise_watch(const char *path) {
     snprintf(log_path, sizeof log_path, "%s", path);
 }
 
+/* A map inside a task calls this for what its own tasks have used. */
+void nodewise_note(char kind, const char *path) {
+    struct stat about;
+    char event[LONGEST_EVENT];
+    if (!log_path[0]) return;
+    size_t size = spell(event, kind, -1, path, path[0] == '/' && !look_up(AT_FDCWD, path, &about, 0) ? &about : NULL);
+    event[1] = '-';
+    append(event, size);
+}
+
+/* An audit hook in Python would slow every call of id(). This one passes on only the event "open". */
+static int hear(const char *event, void *arguments, void *listener) {
+    if (!log_path[0] || strcmp(event, "open")) return 0;
+    static void *(*call)(void *, void *);
+    static void (*release)(void *);
+    if (!call) {
+        release = dlsym(RTLD_DEFAULT, "Py_DecRef");
+        call = dlsym(RTLD_DEFAULT, "PyObject_CallObject");
+    }
+    void *result = call(listener, arguments);
+    release(result);
+    return result ? 0 : -1;
+}
+
+/* Call this with the GIL, and keep `listener` for good. */
+void nodewise_hear_opens(void *listener) {
+    int (*add_hook)(void *, void *) = dlsym(RTLD_DEFAULT, "PySys_AddAuditHook");
+    if (add_hook) add_hook(hear, listener);
+}
+
 /* glibc gives a constructor the arguments of main. */
 __attribute__((constructor)) static void start(int count, char **words, char **variables) {
     int error = errno;
     Dl_info self;
     dladdr(start, &self);
     own_path = self.dli_fname;
-    for (; variables && *variables; variables++)
+    static char copy[PATH_MAX]; /* A program that sets its title writes over its variables. */
+    for (; variables && *variables; variables++) {
         if (begins(*variables, LOG_VARIABLE)) snprintf(log_path, sizeof log_path, "%s", *variables + strlen(LOG_VARIABLE));
+        if (begins(*variables, "PATH=")) search_path = strncpy(copy, *variables + strlen("PATH="), sizeof copy - 1);
+    }
     if (log_path[0]) {
         /* system() and popen() start their programs without the hooks above. */
         const char *program = (const char *)getauxval(AT_EXECFN);

@@ -13,6 +13,7 @@ from . import events, packages, programs, retention, trailer, uses, variables
 from .events import AuditedEvents, Event, NativeEvents
 from .findings import Findings
 from .naming import PATHLESS, Owner, paths_in
+from .openers import Openers
 from .places import Places, describes_the_place
 from .uses import Use
 
@@ -34,6 +35,29 @@ def source(preload: str | None) -> NativeEvents | AuditedEvents:
             native.switch(False)
             return native
     return AuditedEvents()
+
+
+class Switch:
+    """An executor's works take turns in a worker, and only some are watched.
+
+    What the others leave behind `functools.cache` is dropped, since nobody has seen what they read for it.
+    """
+
+    def __init__(self, source: NativeEvents | AuditedEvents) -> None:
+        self.source = source
+        self._is_on = False
+        self._misses: dict[Any, int] = {}
+
+    def turn(self, on: bool) -> None:
+        if on == self._is_on:
+            return
+        self._is_on = on
+        self.source.switch(on)
+        misses = {cached: cached.cache_info().misses for cached in retention.cached_functions()}
+        for cached, count in misses.items():
+            if on and count != self._misses.get(cached, 0):
+                cached.cache_clear()
+        self._misses = misses
 
 
 class Watcher:
@@ -64,14 +88,20 @@ class Watcher:
         self._fn: Any = None
         self._outline: list[Any] = []
         self._modules_outline: list[Any] = []
-        source.switch(True)
+        self._openers = Openers(self._places)
+        self._checks = source.notes_checks
+        self._checks.value = 0
+        self._counts_checks = 1
+        source.before_open = None
         source.clear()
 
     def note_import(self) -> None:
         """What modules have read from variables is in their values by now, where the fingerprint sees it."""
         variables.read.clear()
+        self._checks.value = 1
 
     def note_setup(self, fn: Callable[..., Any]) -> None:
+        self._checks.value = 0
         findings = self._findings(with_libraries=True)
         findings.settle([], True)
         unwatched = findings.unwatched if self._source.sees_all else {_NO_COMPILER}
@@ -82,13 +112,27 @@ class Watcher:
         if hasattr(fn, "named_inputs"):
             self._named_inputs = fn.named_inputs
             self._pathless = set()
+        if hasattr(
+            fn, "likely_inputs"
+        ):  # In a command's worker, only nodewise itself opens and looks for files.
+            self._counts_checks = 0
         self._outline = retention.outline(fn)
+        self._openers.lasting = set(self._outline)
         self._modules_outline = retention.outline_of_modules()
-        self._stand(list(_kept_in_modules))
+        self._stand(sorted(_kept_in_modules))
         self._source.clear()
+
+    def pass_on(self) -> None:
+        """After an executor's own `setup`, which serves all its maps."""
+        _kept_in_modules.update((*what, state) for what, state in self._standing.items())
 
     def begin_parcel(self) -> None:
         self._must_spell = True
+        self._source.before_open = self._before_open if self._counts_checks else None
+
+    def _before_open(self, path: Any, mode: Any, flags: int) -> None:
+        if self._checks.value:  # A task is running.
+            self._openers.before_open(path, mode, flags)
 
     def note_failure(self) -> None:
         """After a task has raised. The worker has then read its own log, which is no use of the next task's."""
@@ -97,8 +141,10 @@ class Watcher:
     def run(self, item: Any) -> tuple[Any, bytes]:
         """The result, and its trailer. Every task comes through here, so one that has used nothing leaves quickly."""
         named = () if type(item) in self._pathless else _stamped(self._named_inputs(item))
+        self._checks.value = self._counts_checks
         try:
             result = self._fn(item)
+            self._checks.value = 0
             if self._unfinished_saves:
                 _finish_saves()
         except BaseException:
@@ -119,8 +165,10 @@ class Watcher:
     def run_batch(self, items: list[Any], call: Callable[[], list[Any]]) -> tuple[list[Any], list[bytes]]:
         items = items[:]  # The function may change its list.
         named = [[] if type(item) in self._pathless else _stamped(self._named_inputs(item)) for item in items]
+        self._checks.value = self._counts_checks
         try:
             results = call()
+            self._checks.value = 0
             if self._unfinished_saves:
                 _finish_saves()
         except BaseException:
@@ -130,6 +178,7 @@ class Watcher:
 
     def _look(self, items: list[Any], named: list[list[Event]], results: list[Any]) -> list[bytes]:
         """The trailers. `named` has the files that each item names, as they were before the task."""
+        self._checks.value = 0
         if os.getpid() != self._process:  # The task has forked, and its child has come back here.
             return [b""] * len(items)
         findings = self._findings(with_libraries=self._is_first_task)
@@ -141,6 +190,7 @@ class Watcher:
         inputs = [{short(event.path) for event in each} for each in named]
         all_inputs = set().union(*inputs)
         self._note_kept([use for use in in_process if use[1] not in all_inputs])
+        self._note_kept_by_openers(findings.of_worker, all_inputs)
         self._stand(findings.lasting)
 
         returned = [
@@ -204,21 +254,37 @@ class Watcher:
         self._outline = retention.outline(self._fn)
         if self._outline == before:
             return
-        self._kept += sum(use[:2] not in self._standing for use in kept)
-        if self._kept > _MOST_KEPT:
-            self._stand([(uses.UNWATCHED, _TOO_MUCH_KEPT, b"")])
+        self._openers.lasting = set(self._outline)
+        if not self._keep(kept):
             return
-        self._stand(kept)
         before = self._modules_outline
         self._modules_outline = retention.outline_of_modules()
         if self._modules_outline != before:
             _kept_in_modules.update(kept)
 
+    def _note_kept_by_openers(self, read: list[Use], inputs: set[str]) -> None:
+        """What native code has read counts along, as a model's weights do with its settings."""
+        opened, paths = self._openers.take()
+        if paths:
+            passed_over = inputs.union(map(self._places.short, opened - paths))
+            kept = [use for use in read if use[1] not in passed_over]
+            if self._keep(kept):
+                _kept_in_modules.update(kept)
+
+    def _keep(self, kept: list[Use]) -> bool:
+        self._kept += sum(use[:2] not in self._standing for use in kept)
+        fits = self._kept <= _MOST_KEPT
+        self._stand(kept if fits else [(uses.UNWATCHED, _TOO_MUCH_KEPT, b"")])
+        return fits
+
     def _stand(self, more: list[Use]) -> None:
-        count = len(self._standing)
+        is_new = not self._packed
         for kind, name, state in more:
-            self._standing.setdefault((kind, name), state)
-        if len(self._standing) > count or not self._packed:
+            known = self._standing.get((kind, name))
+            if known is None or (known == uses.PRESENT != state and kind == uses.FILE):
+                self._standing[kind, name] = state
+                is_new = True
+        if is_new:
             self._packed = trailer.pack_set([(*what, state) for what, state in self._standing.items()])
             self._short = trailer.short(self._packed)
             self._must_spell = True

@@ -13,7 +13,7 @@ from ..._base.text import counted
 from ..._stopping import signals
 from ..._watch.progress import paused
 from ..failures import Failure, Stopped, TasksFailed, tasks_failed
-from ..fingerprint.reach import track
+from ..fingerprint.reach import add_executors_setup, track
 from ..journal import succession
 from ..journal.resume import Journal
 from ..options import Options
@@ -111,6 +111,8 @@ class _Feeder:
         self._tracker = options.tracker or track(
             options.fn, options.setup, options.version, bool(options.resume)
         )
+        if options.executors_setup and options.resume and options.version is None:
+            add_executors_setup(self._tracker, options.executors_setup)
         self._items_per_task = options.batch_size or 1
         self._statistics = Statistics(total)
         self._buffer = _ResultBuffer()

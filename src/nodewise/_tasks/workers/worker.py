@@ -33,7 +33,7 @@ from .output import TaskOutput
 from .own_gpu import OwnGpu
 
 if TYPE_CHECKING:
-    from ..reads.watcher import Watcher
+    from ..reads.watcher import Switch, Watcher
 
 # True while a worker imports the user's modules. One that calls `map` then would start workers without end.
 importing = False
@@ -80,19 +80,20 @@ class _Worker:
         self._meter = PeakMeter()
         self._gpu = OwnGpu(self.notify)
         self._preload = library.hide()
-        self._switch_watching: Callable[[bool], None] | None = None
+        self._switch: Switch | None = None
         self._forked = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
     def load(self, work: Work, log: str | None) -> None:
         sys.path[:] = dict.fromkeys(adopted_path(work.path) + sys.path)
         sys.argv[:] = work.argv
+        if self._switch and not work.is_watched:
+            self._switch.turn(False)
         try:
             if not self._loaded:
                 self._output = TaskOutput(self._scratch, log)
             self._enter(work)
-            watcher = self._watcher_for(work)
-            fn = _load(work, watcher)
+            fn, watcher = _load(work, self._watcher)
             folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))  # where setup has left us
         except NodewiseError as error:
             self._send_at_once(UNPREPARED, dump_task_error(error.with_traceback(None)))
@@ -106,19 +107,17 @@ class _Worker:
         self._meter.read()
         self.notify(messages.READY)
 
-    def _watcher_for(self, work: Work) -> "Watcher | None":
-        if not work.is_watched:
-            return None
+    def _watcher(self) -> "Watcher":
         from ..reads import watcher
 
-        source = watcher.source(self._preload)
-        self._switch_watching = source.switch
-        return watcher.Watcher(source)
+        self._switch = self._switch or watcher.Switch(watcher.source(self._preload))
+        self._switch.turn(True)
+        return watcher.Watcher(self._switch.source)
 
     def _loaded_for_parcel(self, number: int) -> _LoadedWork:
         loaded = self._loaded[number]
-        if self._switch_watching and len(self._loaded) > 1:  # An executor's works take turns.
-            self._switch_watching(bool(loaded.watcher))
+        if self._switch:
+            self._switch.turn(bool(loaded.watcher))
         if loaded.watcher:
             loaded.watcher.begin_parcel()
         return loaded
@@ -126,8 +125,6 @@ class _Worker:
     def forget(self, number: int) -> None:
         os.close(self._loaded.pop(number).folder)
         unpacking.forget(number)
-        if self._switch_watching:
-            self._switch_watching(any(loaded.watcher for loaded in self._loaded.values()))
         gc.collect()  # its setup may hold a GPU's memory
 
     def run(self, number: int, deadline: float, indexes: Sequence[int], items: Sequence[bytes]) -> None:
@@ -241,7 +238,8 @@ def importing_user_code() -> Iterator[None]:
         importing = False
 
 
-def _load(work: Work, watcher: "Watcher | None") -> Callable[[Any], Any]:
+def _load(work: Work, new_watcher: "Callable[[], Watcher]") -> "tuple[Callable[[Any], Any], Watcher | None]":
+    watcher = new_watcher() if work.is_watched else None
     try:
         with importing_user_code():
             program = unpacking.begin(work.number, work.functions, bool(work.needs.gpus_per_task))
@@ -250,6 +248,8 @@ def _load(work: Work, watcher: "Watcher | None") -> Callable[[Any], Any]:
         raise
     except BaseException as error:
         raise cannot_load("function", error) from error
+    if setup and work.may_watch and not watcher:  # It is an executor's, whose later maps may be watched.
+        watcher = new_watcher()
     if watcher:
         watcher.note_import()
     try:
@@ -260,7 +260,9 @@ def _load(work: Work, watcher: "Watcher | None") -> Callable[[Any], Any]:
         raise NodewiseError(f"setup failed: {error_line(error)}") from error
     if watcher:
         watcher.note_setup(fn)
-    return fn
+        if not work.is_watched:
+            watcher.pass_on()
+    return fn, watcher if work.is_watched else None
 
 
 def _run_item(

@@ -1,0 +1,209 @@
+"""What a task depends on without opening it: a file's existence, and what others have read for it."""
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import nodewise as nw
+from nodewise._tasks.reads import library
+from nodewise._tasks.reporting import history
+
+LIBRARY = """
+import functools
+SETTING = open("imported").read()
+_models, _default = {}, None
+
+@functools.cache
+def cached(name): return open(name).read()
+
+def by_name(name):
+    if name not in _models:
+        _models[name] = open(name).read()
+    return _models[name]
+
+def default():
+    global _default
+    _default = _default or open("global").read()
+    return _default
+
+def afresh(name): return open(name).read()
+
+class Loader:
+    def __init__(self): self._loaded = {}
+    def get(self, name):
+        if name not in self._loaded:
+            self._loaded[name] = afresh(name)
+        return self._loaded[name]
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def executor():
+    with nw.Executor(workers_per_node=1) as executor:
+        yield executor
+
+
+def run(fn, items, engine=None, resume="run"):
+    """The results, and how many tasks ran."""
+    results = nw.map(fn, items, resume=resume, engine=engine, workers_per_node=1, progress=False)
+    return results, history.describe(history.read(Path(resume)))["runs"][-1]["done"]
+
+
+def write(name, value=""):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(str(value))
+
+
+def succeeds(*words):
+    return lambda name: subprocess.run([*words, name], capture_output=True).returncode == 0
+
+
+CHECKS = {
+    "os.path": lambda name: os.path.exists(name),
+    "pathlib": lambda name: Path(name).absolute().is_file(),
+    "access": lambda name: os.access(name, os.R_OK),
+    "bash": succeeds("bash", "-c", '[ -f "$0" ]'),
+    "ls": succeeds("ls"),
+}
+
+
+@pytest.mark.parametrize("way", CHECKS)
+def test_whether_a_file_exists_counts_and_its_contents_do_not(way, executor):
+    check = CHECKS[way]
+
+    def outcome():
+        return run(lambda n: check(f"flags/{n}.skip"), [1, 2], executor)
+
+    assert outcome() == ([False, False], 2)
+    write("flags/1.skip")
+    assert outcome() == ([True, False], 1)
+    write("flags/1.skip", "edited")
+    assert outcome() == ([True, False], 0)
+    os.rename("flags/1.skip", "flags/2.skip")
+    assert outcome() == ([False, True], 1)  # The first item's earlier result holds again.
+
+
+def test_looking_for_what_the_map_itself_makes_is_no_change(executor):
+    def task(word):
+        os.makedirs("out/deep", exist_ok=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            os.path.exists(f"{scratch}/a")
+        for name in "out/deep/a", "out/deep/b", "busy.lock":
+            os.path.exists(name)
+        Path(f"out/deep/{word}").touch()
+        return f"{word}.label"
+
+    run(task, "ab", executor)
+    for name in "busy.lock", "a", "a.label":
+        write(name)
+    assert run(task, "ab", executor)[1] == 0
+
+
+@pytest.mark.slow
+def test_what_an_installed_library_keeps_counts_for_later_tasks_and_what_it_does_not_keep_does_not(
+    monkeypatch,
+):
+    write("site-packages/keeper.py", LIBRARY)
+    monkeypatch.syspath_prepend(os.path.abspath("site-packages"))
+    kept = "imported", "cached", "named", "global", "object"
+    for name in *kept, "first", "second":
+        write(name, 1)
+
+    def task(loader, n):
+        import keeper
+
+        own = keeper.afresh(["first", "second"][n])
+        return own + keeper.SETTING + keeper.cached("cached") + keeper.by_name("named") + keeper.default()
+
+    def outcome():
+        results = nw.map(
+            lambda loader, n: task(loader, n) + loader.get("object"),
+            [0, 1],
+            setup=lambda: __import__("keeper").Loader(),
+            resume="run",
+            workers_per_node=1,
+        )
+        return results, history.describe(history.read(Path("run")))["runs"][-1]["done"]
+
+    outcome()
+    write("first", 2)
+    assert outcome() == (["211111", "111111"], 1)
+    for count, name in enumerate(kept, 1):
+        write(name, 2)
+        tail = ("2" * count).ljust(5, "1")
+        assert outcome() == ([f"2{tail}", f"1{tail}"], 2), name
+
+
+def test_an_executors_setup_and_what_its_futures_have_cached_count(shell):
+    shell.write(
+        "lib.py",
+        """
+        import functools
+        base = None
+        extra = functools.cache(lambda: open("extra").read())
+        def task(_):
+            print(file=open("ran", "a"), flush=True)
+            return base + extra()
+        """,
+    )
+    shell.write(
+        "job.py",
+        """
+        import lib, nodewise as nw
+        def setup(): lib.base = open("base").read() + "a"
+        with nw.Executor(workers_per_node=1, setup=setup) as executor:
+            executor.submit(lambda _: lib.extra()).result()
+            print(*nw.map(lib.task, [1], resume="run", engine=executor), len(open("ran").read()))
+        """,
+    )
+    edits = (
+        "printf 1 | tee base > extra",
+        "touch base",
+        "printf 2 > base",
+        "printf 2 > extra",
+        """sed -i 's/"a"/"b"/' job.py""",
+    )
+    out = shell.run("".join(f"{edit}; python job.py\n" for edit in edits)).out
+    assert out.splitlines() == ["1a1 1", "1a1 1", "2a1 2", "2a2 3", "2b2 4"]
+
+
+@pytest.mark.slow
+def test_what_a_map_inside_a_task_has_used_counts_whether_it_ran_or_was_reused(executor):
+    def outer(_):
+        return nw.map(lambda n: Path(f"in/{n}").read_text(), [1, 2], resume="inner", workers_per_node=1)
+
+    write("in/1", "a")
+    write("in/2", "a")
+    assert run(outer, [0], executor) == ([["a", "a"]], 1)
+    assert run(outer, [0], executor)[1] == 0
+    write("in/1", "b")
+    assert run(outer, [0], executor) == ([["b", "a"]], 1)
+    write("in/2", "b")
+    assert run(outer, [0], executor) == ([["b", "b"]], 1)
+    assert run(outer, [0], executor)[1] == 0
+
+
+def test_without_a_compiler_the_paths_in_the_code_count_and_so_does_a_check(monkeypatch):
+    monkeypatch.setattr(library, "find", lambda: None)
+
+    def task(_):
+        folder = "model"
+        text = subprocess.check_output(f"cat words {folder}/*.safetensors", shell=True, text=True)
+        return text + "!" * os.path.exists(os.path.join("flags", "loud"))
+
+    write("words", 1)
+    write("model/model.safetensors", 1)
+    assert run(task, [1]) == (["11"], 1)
+    write("model/notes.txt")
+    assert run(task, [1])[1] == 0
+    for name, expected in {"words": "21", "model/model.safetensors": "22", "flags/loud": "22!"}.items():
+        write(name, 2)
+        assert run(task, [1]) == ([expected], 1)
