@@ -89,7 +89,7 @@ def _always_keeps(frame: FrameType) -> bool:
     if frame.f_code.co_name == "<module>":
         return frame.f_back is not None and frame.f_back.f_code.co_filename.startswith("<frozen importlib")
     first, *others = frame.f_code.co_qualname.split(".")
-    found = frame.f_globals.get(first)
+    found: Any = frame.f_globals.get(first)
     for name in others:
         found = vars(found).get(name) if issubclass(type(found), type) else None
     if type(found) in (staticmethod, classmethod, property):

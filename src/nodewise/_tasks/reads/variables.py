@@ -46,7 +46,7 @@ class _Environ(type(os.environ)):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[str]:
         self._copying = deque(super().__iter__())
-        return super().__iter__()
+        return iter(super().__iter__())
 
     def __getitem__(self, name: str) -> Any:
         if self._copying and self._copying[0] == name:

@@ -294,8 +294,8 @@ class Watcher:
         claimed = set().union(*claims)
         owner = Owner(items[0]) if len(items) == 1 and found else None
         own: dict[str, list[Use]] = {}
-        familiar = []
-        new = []
+        familiar: list[Use] = []
+        new: list[Use] = []
         for use in found:
             kind, name, _ = use
             is_path = kind in (uses.FILE, uses.FOLDER, uses.GUESSED, uses.OUTPUT, uses.BYPRODUCT)
