@@ -175,6 +175,25 @@ def test_an_executors_setup_and_what_its_futures_have_cached_count(shell):
     assert out.splitlines() == ["1a1 1", "1a1 1", "2a1 2", "2a2 3", "2b2 4"]
 
 
+def test_a_live_executor_does_not_go_on_with_a_file_that_has_changed(shell):
+    shell.write("lib.py", "import functools\nload = functools.cache(lambda: open('n').read())")
+    shell.write(
+        "job.py",
+        """
+        import os, pathlib, lib, nodewise as nw
+        with nw.Executor(workers_per_node=1) as executor:
+            pids = set()
+            for number, text in enumerate("112"):
+                pathlib.Path("n").write_text(text)
+                print(*nw.map(lambda _: lib.load(), [number], resume="run", engine=executor))
+                pids.add(executor.submit(os.getpid).result())
+            print(len(pids))
+        """,
+    )
+    result = shell.run("python job.py")
+    assert result.out.split() == ["1", "1", "2", "2"] and "worker" not in result.err
+
+
 @pytest.mark.slow
 def test_what_a_map_inside_a_task_has_used_counts_whether_it_ran_or_was_reused(executor):
     def outer(_):

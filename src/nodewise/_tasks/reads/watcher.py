@@ -37,6 +37,13 @@ def source(preload: str | None) -> NativeEvents | AuditedEvents:
     return AuditedEvents()
 
 
+def keeps_an_old_file() -> bool:
+    """Whether a file has changed since this worker read it, for something that outlasts a map."""
+    return not all(
+        uses.is_unchanged(name, state) for kind, name, state in _kept_in_modules if kind == uses.FILE
+    )
+
+
 class Switch:
     """An executor's works take turns in a worker, and only some are watched.
 

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 importing = False
 
 _MEASURED = 0.003  # seconds. Reading the peak memory of a quicker task would cost over 1% of its time.
+_NEW_FOR = 2.0  # seconds
 _SIGKILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # as Python and as a shell report it
 
 
@@ -81,6 +82,8 @@ class _Worker:
         self._gpu = OwnGpu(self.notify)
         self._preload = library.hide()
         self._switch: Switch | None = None
+        self._has_run = False
+        self._last_load = 0.0
         self._forked = False
         os.register_at_fork(after_in_child=lambda: setattr(self, "_forked", True))
 
@@ -104,17 +107,23 @@ class _Worker:
         if work.needs.gpus_per_task:
             self._gpu.give()
         self._output.mark("setup")
+        self._last_load = time.monotonic()
         self._meter.read()
         self.notify(messages.READY)
 
     def _watcher(self) -> "Watcher":
         from ..reads import watcher
 
+        # The pool starts another worker. A new one stays, or a file that never rests would stop the map.
+        is_new = not self._has_run and time.monotonic() < self._last_load + _NEW_FOR
+        if not is_new and watcher.keeps_an_old_file():
+            sys.exit()
         self._switch = self._switch or watcher.Switch(watcher.source(self._preload))
         self._switch.turn(True)
         return watcher.Watcher(self._switch.source)
 
     def _loaded_for_parcel(self, number: int) -> _LoadedWork:
+        self._has_run = True
         loaded = self._loaded[number]
         if self._switch:
             self._switch.turn(bool(loaded.watcher))
