@@ -214,6 +214,8 @@ def test_without_a_compiler_the_paths_in_the_code_count_and_so_does_a_check(monk
     monkeypatch.setattr(library, "find", lambda: None)
 
     def task(_):
+        if not os.path.exists("index.idx".upper()):
+            subprocess.run("x=IDX; touch INDEX.$x", shell=True, check=True)
         folder = "model"
         text = subprocess.check_output(f"cat words {folder}/*.safetensors", shell=True, text=True)
         return text + "!" * os.path.exists(os.path.join("flags", "loud"))

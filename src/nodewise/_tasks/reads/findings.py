@@ -50,7 +50,7 @@ class Findings:
         elif kind == events.PACKAGE:
             self.of_children.append((uses.PACKAGE, event.path, b""))
         elif kind in (events.FOUND, events.MISSED):
-            self._checked.setdefault(_normal(event.path), event)
+            self._checked[_normal(event.path)] = event  # The last counts, as after waiting for a file.
         elif kind == events.PROGRAM_ON_PATH:
             path = _which(event.path)
             if path:
@@ -124,13 +124,13 @@ class Findings:
                 self._settle_read(event)
         for path in self._checked.keys() - self._read.keys() - self.written - self._appended:
             if not path.startswith(folders) and self._places.may_be_optional(path):
-                self._settle_check(path, self._checked[path])
+                self._settle_check(path, self._checked[path], is_fully_watched)
 
-    def _settle_check(self, path: str, event: Event) -> None:
+    def _settle_check(self, path: str, event: Event, is_fully_watched: bool) -> None:
         """The task has asked whether this exists, and has not opened it."""
         if event.kind == events.MISSED:
-            if os.path.isdir(path):
-                return  # The task has made it.
+            if os.path.exists(path) and not (is_fully_watched and os.path.isfile(path)):
+                return  # The task has made it unseen.
             state = ABSENT
         else:
             folder = self._read.get(os.path.dirname(path))
