@@ -7,7 +7,7 @@ a minute, is submitted again on the nodes that are left, and that time counts ag
 
 The three that restart run at once, and then the two settings of torchft. Their faults are staggered, so that their
 recoveries do not compete for the cores. The whole takes about 22 minutes. goodput_scripts/ has the training script and
-each one's set-up, and docs/goodput.md explains them.
+each one's set-up, and docs/developers/goodput.md explains them.
 """
 
 import argparse

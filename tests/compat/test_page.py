@@ -4,7 +4,9 @@ import pytest
 from harness import ROOT, examples
 
 
-@pytest.mark.parametrize("code", examples(ROOT / "docs/migration.md"), ids=lambda code: f"{len(code)} bytes")
+@pytest.mark.parametrize(
+    "code", examples(ROOT / "docs/other-libraries.md"), ids=lambda code: f"{len(code)} bytes"
+)
 def test_example_runs(shell, code):
     shell.write("input/a.jsonl", '{"text": "long enough", "id": "1"}\n')
     stubs = "import originals; originals.speechbrain()\n" if "speechbrain" in code else ""

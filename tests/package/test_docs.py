@@ -9,12 +9,12 @@ from harness import ROOT, examples
 
 from nodewise._cli import main
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 # The format's example opens what the other page's example saves. The drop-ins' examples run in tests/compat.
 FOLLOWS = {"checkpoints.md": "checkpoint-format.md"}
-ELSEWHERE = [*FOLLOWS.values(), "migration.md", "slurm-engine.md"]
+ELSEWHERE = [*FOLLOWS.values(), "other-libraries.md", "slurm-engine.md"]
 
 
 def scripts(page):
@@ -36,7 +36,7 @@ def test_examples_run(shell, page):
         shell.write(f"example{number}.py", code.replace('"/dev/shm/', '"memory/'))  # other tests share that
         launcher = "python" if "nw.imap" in code else "nodewise run -n 2"
         shell.run(f"{launcher} {'--preload torch' * ('import torch' in code)} example{number}.py")
-    for code in examples(page.with_name(FOLLOWS[page.name])) if page.name in FOLLOWS else []:
+    for code in examples(page.parent / "developers" / FOLLOWS[page.name]) if page.name in FOLLOWS else []:
         assert "weight" in shell.run(f"python {shell.write('follower.py', code)}").out
 
 

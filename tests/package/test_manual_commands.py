@@ -86,7 +86,7 @@ def test_the_executors_examples_in_one_process(shell):
 
 
 def test_a_journal_is_read_as_its_page_says(shell):
-    ((_, code),) = blocks(page("journal-format.md"), "py")
+    ((_, code),) = blocks(page("developers/journal-format.md"), "py")
     assert shell.run(f"python {shell.write('example.py', code)}").out == "A B\n"
 
 

@@ -1,4 +1,4 @@
-"""Breaks running jobs on the test cluster, and checks that nodewise keeps its promises. See docs/testing.md."""
+"""Breaks running jobs on the test cluster, and checks that nodewise keeps its promises."""
 
 import argparse
 import gc

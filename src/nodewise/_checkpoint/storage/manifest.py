@@ -1,6 +1,6 @@
 """The names in a checkpoint folder, and the manifest whose presence commits a checkpoint.
 
-docs/checkpoint-format.md describes both. Every later release must open what this one writes.
+docs/developers/checkpoint-format.md describes both. Every later release must open what this one writes.
 """
 
 import itertools

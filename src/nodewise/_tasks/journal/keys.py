@@ -1,4 +1,4 @@
-"""How a later run recognises an item and a function. docs/journal-format.md fixes the encoding for good."""
+"""How a later run recognises an item and a function. docs/developers/journal-format.md fixes the encoding for good."""
 
 import dataclasses
 import datetime

@@ -1,4 +1,4 @@
-"""The journal's bytes: one append-only file of checksummed records. See docs/journal-format.md."""
+"""The journal's bytes: one append-only file of checksummed records. See docs/developers/journal-format.md."""
 
 import contextlib
 import io

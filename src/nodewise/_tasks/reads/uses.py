@@ -1,4 +1,4 @@
-"""One thing that a task has used, with the state in which it found it. docs/journal-format.md fixes both."""
+"""One thing that a task has used, with the state in which it found it. docs/developers/journal-format.md fixes both."""
 
 import functools
 import os
