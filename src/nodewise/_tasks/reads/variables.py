@@ -46,7 +46,8 @@ class _Environ(type(os.environ)):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[str]:
         self._copying = deque(super().__iter__())
-        return iter(super().__iter__())
+        names: Iterator[str] = super().__iter__()
+        return names
 
     def __getitem__(self, name: str) -> Any:
         if self._copying and self._copying[0] == name:
