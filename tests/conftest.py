@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 # A shell starts its background jobs with Ctrl-C ignored, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup does the same for this one.
 
 _CLUSTER_PROGRAMS = ["slurmctld", "slurmd", "srun", "ip", "mpirun.openmpi", "mpiexec.hydra"]
 

@@ -19,8 +19,8 @@ managed=("${each_node[@]}" bash -c 'when_needed "$@"' -)
 
 case $1 in
   nodewise)
-    NODEWISE_LOST_AFTER=$LIMIT nodewise run --restarts 1000 --spares $((SLURM_JOB_NUM_NODES - 2)) --min-nodes 2 \
-      --stall-after "$LIMIT" --preload torch train.py "$@"
+    NODEWISE_LOST_AFTER=$LIMIT nodewise run --restarts 1000 --spares $((SLURM_JOB_NUM_NODES - 2)) \
+      --stall-after "$LIMIT" train.py "$@"
     ;;
   torchrun)
     # With the shared store, restarted ranks can read the addresses of an earlier attempt.

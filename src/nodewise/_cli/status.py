@@ -42,7 +42,7 @@ def command(what: str, as_json: bool, as_csv: bool, html: Path | None) -> None:
     Examples:
       nodewise status 4711 --html run.html
       nodewise status runs/clean --html clean.html
-      nodewise status runs/clean --csv > clean.csv
+      nodewise status runs/clean --csv
       nodewise status checkpoints --json
     """
     if as_csv:

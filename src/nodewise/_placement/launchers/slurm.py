@@ -5,6 +5,8 @@ from ..._base.variables import Env, number, shown, text
 from ..hostlist import expand_counts, expand_hosts
 from .family import Family
 
+SCRATCH_VARIABLE = "SLURM_TMPDIR"  # Some sites name a job's folder on its node's own disk by it.
+
 # From here up, and below zero, are the ids of the batch, extern and interactive steps: one process each.
 _SPECIAL_IDS = 0xFFFFFFF0
 

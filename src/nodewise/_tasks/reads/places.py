@@ -4,6 +4,8 @@ import os
 import re
 import sys
 
+from ..._placement.launchers import slurm
+
 _SYSTEM = re.compile(
     r"/(?:proc|sys|dev(?!/shm/)|etc|bin|sbin|lib(?:32|64)?|run(?!/media/)|var/(?:cache|lib|log|run|spool)"
     r"|usr/(?:local/)?(?:include|lib\w*|share)|usr/s?bin|usr/local/cuda[^/]*|opt/rocm[^/]*)(?:/|$)"
@@ -28,7 +30,7 @@ _BYPRODUCT = re.compile(r"(?:\.(?:log|lock|lck|pid|tmp|cache)|-(?:shm|wal|journa
 _BYSTANDER = re.compile(r"\.|__pycache__$|nohup\.out$|run-[0-9]+\.journal$|(?:slurm|nodewise)-.*\.out$")
 # Libraries probe these to learn what the node has, or what the user has set up.
 _PROBED = re.compile(r"/(?:opt|usr|var)/|.*/\.|.*/s?bin/[^/]*$")
-_SCRATCH_VARIABLES = "TMPDIR", "TMP", "TEMP", "SLURM_TMPDIR", "LOCAL_SCRATCH"
+_SCRATCH_VARIABLES = "TMPDIR", "TMP", "TEMP", slurm.SCRATCH_VARIABLE, "LOCAL_SCRATCH"
 _PLACE_VARIABLE = re.compile(
     r"(?:SLURMD?|SBATCH|SRUN|PBS|LSB|LSF|SGE|OMPI|PMIX?|NCCL|NODEWISE|XDG|SSH|DASK|TORCHELASTIC|BASH|LMOD|_?CONDA)_.*"
     r"|.*_(?:NUM|MAX|MAXIMUM)_THREADS|.*_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
