@@ -108,7 +108,7 @@ def test_the_example_of_a_detached_map(cluster):
 
 
 def test_the_reference_lists_every_name_and_command(shell):
-    listed = set(re.findall(r"(?m)^\| \[?`((?:nodewise )?\w+)", page("reference.md")))
+    listed = set(re.findall(r"`((?:nodewise )?\w+)`", page("reference.md").split("## Variables")[0]))
     commands = re.findall(
         r"(?m)^  (\w+) ", shell.run("nodewise --help").out.split("Commands:")[1].split("\n\n")[0]
     )
