@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test test-sites test-gpu lint lock bench chaos
+.PHONY: demo quick test test-sites test-gpu lint docs lock bench chaos
 
 INSTALL := pip install --quiet --constraint constraints.txt
 
@@ -52,6 +52,11 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link or anchor is an error. Each build is whole, since a page's links can break while it is unchanged.
+docs: .venv/ready
+	rm -rf build/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
 
 .venv-bench/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-bench
