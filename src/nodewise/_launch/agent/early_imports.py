@@ -7,7 +7,6 @@ import io
 import os
 import re
 import sys
-import sysconfig
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from ..._base.debug import swallow
+from ..._base.libraries import is_library_file
 from ..._devices import accelerators, torch_private
 
 WARM_MODULES = "torch", *torch_private.SLOW_IMPORTS
@@ -24,8 +24,6 @@ _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD
 # `nw.init` and torch itself set these, between the import of torch and that of its slow parts. None changes those.
 _SET_ON_THE_WAY = "GLOO_SOCKET_IFNAME", "MASTER_", "TORCH_NCCL_", "CUDA_MODULE_LOADING"
 _TORCHS_PACKAGES = {"torch", "torchgen", "functorch"}
-# These may lie in the script's folder too.
-_LIBRARIES = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), __file__.rpartition("_launch")[0]
 # A line of code that changes something which torch would see at its import.
 _SETTING = re.compile(
     rb"""^[^#\n]*(
@@ -84,7 +82,7 @@ def _has_passed_a_setting(folder: str) -> bool:
         file = frame.f_code.co_filename
         reached[file] = max(line or 0, reached.get(file, 0))
     for file in filter(None, own):
-        if not file.startswith(_LIBRARIES):
+        if not is_library_file(file):  # One may lie in the script's folder too.
             with swallow(OSError), io.open_code(file) as source:
                 if _SETTING.search(b"".join(source.readlines()[: reached.get(file)])):
                     return True

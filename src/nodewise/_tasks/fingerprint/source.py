@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import inspect
 import io
+import itertools
 import linecache
 import os
 import sys
@@ -20,6 +21,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from ..._base.debug import swallow
+from ..._base.libraries import is_library_file
 from ..journal.keys import encode
 
 IMPORTS_BY_NAME = {"import_module", "__import__"}
@@ -37,16 +39,6 @@ _KIND_FLAGS = (
     | inspect.CO_ITERABLE_COROUTINE
     | inspect.CO_ASYNC_GENERATOR
 )
-_PYTHON_FOLDER = os.path.dirname(os.__file__) + os.sep
-_NODEWISE_FOLDER = os.path.abspath(f"{__file__}/../../..") + os.sep
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-
-
-def is_library_file(path: str) -> bool:
-    """Whether it belongs to Python, to an installed package or to nodewise. An editable install is the user's."""
-    if path.startswith((_PYTHON_FOLDER, _NODEWISE_FOLDER)):
-        return True
-    return not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -175,10 +167,13 @@ class Source:
 
     def words_behind(self, name: str) -> set[str]:
         """The names, attributes and texts in the top-level statements that give this name its value."""
-        return _words([node for node, names in self._bindings if name in names])
+        return words_in([node for node, names in self._bindings if name in names])
 
     def words(self) -> set[str]:
-        return _words(self._all)
+        return words_in(self._all)
+
+    def nodes(self) -> Iterator[ast.AST]:
+        return ast.walk(ast.Module(self._all, []))
 
     @functools.cached_property
     def _bindings(self) -> list[tuple[ast.stmt, set[str]]]:
@@ -198,7 +193,7 @@ class Source:
 
     def imports(self) -> Iterator[tuple[str, int, Sequence[str]]]:
         """The name, level and imported names of each import statement."""
-        for node in ast.walk(ast.Module(self._all, [])):
+        for node in self.nodes():
             if isinstance(node, ast.Import):
                 yield from ((alias.name, 0, ()) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -208,13 +203,13 @@ class Source:
     def uses_sets(self) -> bool:
         return any(
             isinstance(node, ast.Set | ast.SetComp) or getattr(node, "id", None) in ("set", "frozenset")
-            for node in ast.walk(ast.Module(self._all, []))
+            for node in self.nodes()
         )
 
 
-def _words(statements: list[ast.stmt]) -> set[str]:
+def words_in(trees: Sequence[ast.AST]) -> set[str]:
     words = set()
-    for node in ast.walk(ast.Module(statements, [])):
+    for node in itertools.chain.from_iterable(map(ast.walk, trees)):
         word = getattr(node, "id", None) or getattr(node, "attr", None) or getattr(node, "value", None)
         if isinstance(word, str):
             words.add(word)

@@ -17,7 +17,7 @@ from typing import Any
 from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_intdigest
 
 from ..._base.debug import note_swallowed, swallow
-from .source import is_library_file
+from ..._base.libraries import is_library_file
 
 _ATOMS = {type(None), bool, int, float, complex, str}
 _PLAIN = _ATOMS | {list, tuple, dict}

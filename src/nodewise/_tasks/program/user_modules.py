@@ -13,6 +13,7 @@ from types import CodeType
 from typing import Any
 
 from ..._base.debug import swallow
+from ..._base.libraries import is_library_file
 from ..fingerprint import source
 from ..parcel import ModuleCode
 
@@ -75,11 +76,7 @@ def _spec_of(name: str) -> ModuleSpec | None:
 
 
 def _is_users_source(spec: ModuleSpec) -> bool:
-    if (
-        not isinstance(spec.loader, SourceFileLoader)
-        or not spec.origin
-        or source.is_library_file(spec.origin)
-    ):
+    if not isinstance(spec.loader, SourceFileLoader) or not spec.origin or is_library_file(spec.origin):
         return False
     depth = spec.name.count(".") + (spec.submodule_search_locations is not None)
     return not _holds_installed_packages(os.path.normpath(os.path.join(spec.origin, *[".."] * (depth + 1))))

@@ -9,18 +9,8 @@ from ..._base.debug import swallow
 
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/([A-Za-z]\w*)(?:/|\.(?:py|.*so)$)")
 _METADATA = re.compile(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info")
-_NOT_THE_USERS = (
-    os.path.dirname(os.__file__) + os.sep,
-    os.path.abspath(f"{__file__}/../../..") + os.sep,
-    "<frozen ",
-)
 # nodewise itself imports these, so whether a worker has loaded one says nothing of its task.
 _OWN_NEEDS = {"nodewise", "chardet", "click", "cloudpickle", "msgspec", "psutil", "rich", "tblib", "xxhash"}
-
-
-@functools.cache
-def is_library_file(path: str) -> bool:
-    return path.startswith(_NOT_THE_USERS) or "/site-packages/" in path or "/dist-packages/" in path
 
 
 def package_of(path: str) -> str | None:

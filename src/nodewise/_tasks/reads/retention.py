@@ -10,7 +10,7 @@ from collections import deque
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .packages import is_library_file
+from ..._base.libraries import is_library_file
 
 _CACHED_FUNCTION = type(functools.cache(len))
 _NUMBERS = {int, float, bool}

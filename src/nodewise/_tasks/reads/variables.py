@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from .packages import is_library_file
+from ..._base.libraries import is_library_file
 from .places import describes_the_place
 from .uses import ARGV
 
