@@ -105,6 +105,40 @@ def test_attempts_of_one_job_keep_each_others_results(said, monkeypatch):
     assert as_attempt(8, 1, 3, [1, 2]) == [3, 6]
 
 
+def test_attempts_excuse_a_new_time_but_not_a_value_from_an_edited_settings_file(shell):
+    shell.write("settings.json", '{"factor": 2, "log": "log.txt"}')
+    shell.write(
+        "job.py",
+        """
+        import functools, json, pathlib, time
+        import nodewise as nw
+
+        def work(x, factor, started):
+            open("ran", "a").write("+")
+            return x * factor
+
+        if __name__ == "__main__":
+            settings = json.load(open("settings.json"))
+            path = pathlib.Path("started.json")
+            path.write_text(json.dumps([settings, time.time()]))
+            open(settings["log"], "a").write("started")
+            task = functools.partial(work, factor=settings["factor"], started=time.time())
+            with nw.alone():
+                print(nw.map(task, [1], resume="done", workers_per_node=1), len(open("ran").read()))
+        """,
+    )
+    result = shell.run(
+        """
+        attempt() { SLURM_JOB_ID=7 SLURM_RESTART_COUNT=$1 python job.py; }
+        attempt 0
+        attempt 1
+        sed -i s/2/3/ settings.json
+        attempt 2
+        """
+    )
+    assert result.out.splitlines() == ["[2] 1", "[2] 1", "[3] 2"]
+
+
 def test_a_value_without_a_fingerprint_is_named_once(said, monkeypatch):
     Path("guarded.py").write_text(
         "import threading\nLOCK = threading.Lock()\ndef f(x): return LOCK.locked(), LOCK and x"

@@ -213,7 +213,7 @@ class Recorded:
         renewed = None if self._on_change else self._tracker.renewed
         for attempt in attempts:
             has_held = attempt.fingerprint and not differences(theirs, attempt.fingerprint)
-            if has_held and renewed and renewed.explains(changed, attempt.header["function"].get("program")):
+            if has_held and renewed and renewed.explains(changed, attempt.header["function"]):
                 return Objection(Doubt.ATTEMPT, changed)
         return Objection(Change.CODE, changed)
 

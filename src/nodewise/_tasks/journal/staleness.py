@@ -4,7 +4,7 @@ import enum
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..._base.errors import NodewiseError
 from ..._base.text import counted, duration, listed, printable, warn
@@ -26,10 +26,14 @@ class Renewed(NamedTuple):
 
     names: list[str]
     program: str
+    settings_files: dict[str, str]  # Their digests. One counts only if both runs have it.
 
-    def explains(self, changed: list[str], their_program: str | None) -> bool:
+    def explains(self, changed: list[str], theirs: dict[str, Any]) -> bool:
         """Whether these parts differ only because the same program has started again. Format 2 knows no program."""
-        return set(changed) <= set(self.names) and their_program in (None, self.program)
+        their_files = theirs.get("settings_files", {})
+        if any(their_files.get(path, digest) != digest for path, digest in self.settings_files.items()):
+            return False
+        return set(changed) <= set(self.names) and theirs.get("program") in (None, self.program)
 
 
 def differences(old: Fingerprint, new: Fingerprint) -> list[str]:

@@ -37,6 +37,7 @@ class Tracker:
         facts: dict[str, Any] = {"name": function_name(self.fn), "given": argument_names(self.fn)}
         if self.renewed:
             facts["program"] = self.renewed.program
+            facts["settings_files"] = self.renewed.settings_files
         return facts
 
     def redacted(self, text: str) -> str:
