@@ -1,5 +1,6 @@
 """Which differences between two datasets are seen without loading a sample, and which are innocent."""
 
+import functools
 import random
 from pathlib import Path
 
@@ -33,7 +34,32 @@ def order(seed):
     return mixed(range(300), seed)
 
 
+def with_global(files):
+    code = """
+def path_of(index): return FILES[index]
+class Images:
+    def __len__(self): return len(FILES)
+    def __getitem__(self, index): return self.load(index)
+    def load(self, index): return open(path_of(index))
+"""
+    scope = {"FILES": files}
+    exec(code, scope)
+    return scope["Images"]()
+
+
+def with_closure(files):
+    class Images(Holder):
+        def __getitem__(self, index):
+            return files[index]
+
+    return Images()
+
+
 DIFFERENT = {
+    "a global": lambda rank: with_global(mixed(NAMES, rank)),
+    "a closure": lambda rank: with_closure(mixed(NAMES, rank)),
+    "a default": lambda rank: Holder(load=lambda index, files=mixed(NAMES, rank): files[index]),  # noqa: B008
+    "a partial": lambda rank: Holder(load=functools.partial(list.__getitem__, mixed(NAMES, rank))),
     "names": lambda rank: mixed(NAMES, rank),
     "a long list": lambda rank: mixed([str(number) for number in range(70_000)], rank),
     "one other name": lambda rank: Holder(files=[*NAMES[1:], f"class0/{rank}.png"]),
@@ -49,6 +75,8 @@ DIFFERENT = {
     "other numbers": lambda rank: torch.arange(300) + 300 * rank,
 }
 INNOCENT = {
+    "a global on each node": lambda rank: with_global([f"/scratch/node{rank}/{name}" for name in NAMES]),
+    "counts in a closure": lambda rank: with_closure([rank] * 300),
     "a copy on each node": lambda rank: Holder(files=[f"/scratch/node{rank}/{name}" for name in NAMES]),
     "a cache": lambda rank: Holder(files=NAMES, cache=[None] * (300 - rank) + ["text"] * rank),
     "counts and seeds": lambda rank: Holder(hits=np.full(300, rank), seeds=torch.randint(10**9, (300,))),
@@ -67,6 +95,18 @@ def test_only_datasets_whose_indices_mean_other_samples_differ(name):
     first, again, second = (columns_of(make(rank)) for rank in (0, 0, 1))
     assert difference(first, again, Certainty.RECORDS) is None
     assert bool(difference(first, second, Certainty.RECORDS)) == (name in DIFFERENT)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "mode", "counts"), [("tokens", "r", True), ("tokens", "r+", True), ("cache", "r+", False)]
+)
+def test_a_mapped_file_is_compared_by_what_it_holds(tmp_path, attribute, mode, counts):
+    def columns(file, seed):
+        np.random.default_rng(seed).integers(50_000, size=9600, dtype=np.uint16).tofile(tmp_path / file)
+        return columns_of(Holder(**{attribute: np.memmap(tmp_path / file, np.uint16, mode)}))
+
+    assert difference(columns("a", 0), columns("copy", 0), Certainty.RECORDS) is None
+    assert bool(difference(columns("b", 0), columns("other", 1), Certainty.RECORDS)) == counts
 
 
 def test_records_that_loading_adds_to_are_still_the_same_at_a_resume():

@@ -4,10 +4,12 @@ No sample is loaded. That could be slow, draw random numbers, or open a file tha
 """
 
 import enum
+import functools
 import itertools
 import os
 import re
 import sys
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,10 +22,13 @@ from ..._base.debug import swallow
 from .sampling import length_of
 
 MOST_ROWS = 65536  # of a column. A longer one is probed at even steps.
+_MOST_MAPPED = 32  # rows of a memmap, each of which is a read from its file
+_DEEPEST = 3  # calls that are followed from `__getitem__`
 _SKETCH = 16  # rows that are kept with their index
 _MANY = 4  # So many rows of a sketch do not match by chance.
 _NAMES_INDICES = re.compile(r"indices|indexes|idxs")
-_NAMES_FILES = re.compile(r"file|path|shard|url")
+_NAMES_FILES = re.compile(r"file|path|shard|url", re.IGNORECASE)
+_NAMES_CACHE = re.compile(r"cache", re.IGNORECASE)
 
 
 class Certainty(enum.IntEnum):
@@ -32,7 +37,7 @@ class Certainty(enum.IntEnum):
     UNKNOWN = 0  # Any attribute may be a cache or a count.
     RECORDS = 1  # They are the samples, but loading one may add to it.
     VALUES = 2  # They are the samples, but training may update them.
-    NAMES = 3  # texts and indices
+    NAMES = 3  # texts, indices and files that are only read
 
 
 class Column(NamedTuple):
@@ -104,19 +109,57 @@ def _sequences(dataset: Any, name: str, seen: set[int]) -> Iterator[tuple[str, A
 
 def _attributes(dataset: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any, bool]]:
     length = length_of(dataset)
-    for attribute, value in list(getattr(dataset, "__dict__", {}).items()):
+    for attribute, value in _within_reach(dataset).items():
         is_inner = isinstance(dataset, data.Subset) and attribute == "dataset"
         if is_inner or isinstance(value, data.Dataset) or _is_from_datasets(value):
             yield from _sequences(value, f"{name}.{attribute}", seen)
-        elif _is_table(value) and length_of(value) == length:
+        elif isinstance(value, np.memmap) or (_is_table(value) and length_of(value) == length):
             yield f"{name}.{attribute}", value, False
         elif isinstance(value, list | tuple) and _NAMES_FILES.search(attribute):
             yield f"{name}.{attribute}[:]", value, False  # Each file may hold many samples.
 
 
+def _within_reach(dataset: Any) -> dict[str, Any]:
+    """Its attributes, and by their names the variables that the code which loads a sample refers to."""
+    found = dict(getattr(dataset, "__dict__", {}))
+    pending = [getattr(type(dataset), method, None) for method in ("__getitem__", "__getitems__")]
+    pending += found.values()
+    for _ in range(_DEEPEST):
+        reached = [pair for each in pending for pair in _used_by(each, type(dataset))]
+        pending = []
+        for name, value in reached:
+            while name in found and found[name] is not value:
+                name += "'"
+            if name not in found:
+                found[name] = value
+                pending.append(value)
+    return found
+
+
+def _used_by(function: Any, owner: type) -> Iterator[tuple[str, Any]]:
+    """The globals, closure variables and defaults of a function, and what it names of the class `owner`."""
+    if type(function) is functools.partial:
+        yield "func", function.func
+        yield from ((f"args[{number}]", value) for number, value in enumerate(function.args))
+        yield from function.keywords.items()
+    if type(function) is not types.FunctionType:
+        return
+    codes = [function.__code__]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        for name in code.co_names:
+            scopes = [function.__globals__, *map(vars, owner.__mro__)]
+            yield from ((name, scope[name]) for scope in scopes if name in scope)
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with swallow(ValueError):  # It has no value yet.
+            yield name, cell.cell_contents
+    yield from zip(
+        code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
+    )
+
+
 def _is_table(value: object) -> bool:
-    if isinstance(value, np.memmap):  # Probing it would read all over its file.
-        return False
     return isinstance(value, list | tuple | range | np.ndarray | torch.Tensor) or _is_frame(value)
 
 
@@ -130,6 +173,9 @@ def _is_from_datasets(value: object) -> bool:
 
 
 def _column(name: str, table: Any, is_the_data: bool, most: int) -> Column:
+    if isinstance(table, np.memmap):
+        column = _column(name, np.asarray(table), False, min(most, _MOST_MAPPED))
+        return column._replace(certainty=int(_certainty_of_file(name, table)))
     rows = _probe(table, most)
     if isinstance(rows, np.ndarray):
         keys = _keys_of_numbers(rows)
@@ -156,6 +202,12 @@ def _column(name: str, table: Any, is_the_data: bool, most: int) -> Column:
         is_distinct=is_distinct,
         may_be_noise=may_be_noise and is_distinct and is_the_data,
     )
+
+
+def _certainty_of_file(name: str, table: Any) -> Certainty:
+    if table.mode == "w+" or _NAMES_CACHE.search(name):
+        return Certainty.UNKNOWN
+    return Certainty.NAMES if table.mode == "r" else Certainty.RECORDS
 
 
 def _probe(table: Any, most: int) -> Any:
