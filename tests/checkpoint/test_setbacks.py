@@ -15,7 +15,18 @@ from nodewise._checkpoint.storage.setback import BadStep, Setback
 from nodewise._watch import progress
 
 
-def train(folder, *, poisoned=(), glitch=None, dropped=(), window=1, scaled=False, crash=None, **options):
+def fetching_ahead(loader, depth):
+    waiting = []
+    for batch in loader:
+        waiting.append(batch.clone())
+        if len(waiting) > depth:
+            yield waiting.pop(0)
+    yield from waiting
+
+
+def train(
+    folder, *, poisoned=(), glitch=None, dropped=(), window=1, scaled=False, crash=None, ahead=0, **options
+):
     ranks = nw.init(device="cpu").world_size if "RANK" in os.environ else 1
     torch.manual_seed(0)
     data = torch.randn(48 * ranks, 4)
@@ -26,7 +37,7 @@ def train(folder, *, poisoned=(), glitch=None, dropped=(), window=1, scaled=Fals
     state = {"model": model, "optimizer": optimizer, "loader": loader, "scaler": scaler}
     checkpoints = nw.Checkpoints(folder, state, **options)
     step = checkpoints.resume()
-    for number, batch in enumerate(loader, 1):
+    for number, batch in enumerate(fetching_ahead(loader, ahead), 1):
         if number in dropped:
             continue
         scaler.scale(model(batch).square().mean()).backward()
@@ -97,6 +108,20 @@ def test_all_the_batches_of_an_accumulated_step_are_left_out(tmp_path):
     diverged(tmp_path / "run", **options)
     assert "at step 7," in diverged(tmp_path / "run", **options)[0]
     assert train(tmp_path / "run", **options) == train(tmp_path / "whole", window=2, dropped=[13, 14])
+
+
+@pytest.mark.parametrize(
+    ("ahead", "window", "poisoned", "named"),
+    [(1, 1, 0, "0, 1"), (1, 1, 5, "4, 5"), (3, 1, 5, "4, 5"), (1, 1, 47, "46, 47"), (1, 2, 7, "6, 7")],
+)
+def test_a_loop_that_fetches_ahead_has_the_batch_that_it_trained_on_left_out(
+    tmp_path, ahead, window, poisoned, named
+):
+    options = {"poisoned": [poisoned], "ahead": ahead, "window": window, "skip_bad": 1}
+    diverged(tmp_path, **options)
+    text, _ = diverged(tmp_path, **options)
+    assert f"samples {named} of the dataset. That" in text and text.count("of the dataset") == window
+    assert all(map(math.isfinite, train(tmp_path, **options)[1][1]))
 
 
 def test_a_step_that_a_scaler_skips_is_no_divergence_and_takes_no_blame(tmp_path):

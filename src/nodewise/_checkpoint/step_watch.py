@@ -5,9 +5,11 @@ It makes no collective call, since the ranks need not step in time with each oth
 
 import functools
 import math
+import statistics
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +37,33 @@ class Finding(NamedTuple):
 class _Seen(NamedTuple):
     optimizer: int  # its `id`
     updates: int
-    finding: Finding
+    round: int
+    is_source: bool
+
+
+@dataclass
+class Round:
+    """What the loop did from the end of one step to the end of the next."""
+
+    fetched: list[tuple[tuple[int, int], object]] = field(default_factory=list)  # each batch's place and name
+    forwards: int = 0
+
+
+def batches_of(rounds: Sequence[Round], number: int) -> list[tuple[tuple[int, int], object]]:
+    """Those that the step of that round trained on. The rounds are one loader's, since the resume. Pure.
+
+    A loop that fetches ahead shows it in its first round, which takes more batches than the rest for no more work.
+    """
+    busy = [each for each in rounds if each.fetched]
+    if len(busy) > 1:
+        usual = statistics.median_high(len(each.fetched) for each in busy[1:])
+        forwards = statistics.median_high(each.forwards for each in busy[1:])
+        if len(busy[0].fetched) > usual and busy[0].forwards <= forwards:
+            waiting: list[tuple[tuple[int, int], object]] = []
+            for each in rounds[: number + 1]:
+                waiting = waiting[usual:] + each.fetched
+            return waiting[:usual]
+    return next((each.fetched for each in rounds[number::-1] if each.fetched), [])
 
 
 class StepWatch:
@@ -45,8 +73,8 @@ class StepWatch:
         self._scale = scaler.get_scale() if scaler else 0.0
         self._updates: Counter[int] = Counter()  # by optimizer, since the last save
         self._skipped = 0  # steps that the scaler has kept from the optimizers, since the last save
-        self._held: list[tuple[str, tuple[int, int], object]] = []  # the batches of the present step
-        self._has_stepped = False
+        self._rounds = [{name: Round() for name in self._loaders}]
+        self._stepped: set[int] = set()  # the optimizers that have stepped in this round
         self._is_source = False
         self._seen: _Seen | None = None
         _hook_optimizers()
@@ -71,42 +99,58 @@ class StepWatch:
         finding = None
         if seen:
             share = seen.updates / (self._updates[seen.optimizer] + self._skipped)
-            finding = seen.finding._replace(step=since + math.ceil(round(share * (step - since), 6)))
+            used = {
+                name: batches_of([each[name] for each in self._rounds], seen.round) for name in self._loaders
+            }
+            finding = Finding(
+                since + math.ceil(round(share * (step - since), 6)),
+                {name: [where for where, _ in batches] for name, batches in used.items() if batches},
+                "; ".join(str(held) for batches in used.values() for _, held in batches),
+                seen.is_source,
+            )
         self._seen = None
         self._updates.clear()
         self._skipped = 0
         return finding
 
     def _end_step(self) -> None:
-        """Forget the batches so far, if the optimizer or the scaler is done with them."""
+        """Begin a new round, if the optimizer or the scaler is done with this one."""
         scale = self._scaler.get_scale() if self._scaler else 0.0
-        was_skipped = scale < self._scale and not self._has_stepped
+        was_skipped = scale < self._scale and not self._stepped
         self._scale = scale
         self._skipped += was_skipped
-        if self._has_stepped or was_skipped:
-            self._held = []
-            self._has_stepped = False
+        if self._stepped or was_skipped:
+            self._rounds.append({name: Round() for name in self._loaders})
+            self._stepped.clear()
             self._is_source = False
 
     def _take(self, name: str, held: object) -> None:
         self._end_step()
         if torch.is_grad_enabled():  # An evaluation has no part in a step.
-            self._held.append((name, self._loaders[name]._where(), held))
+            where = self._loaders[name]._where()
+            own = self._rounds[-1][name]
+            # A batch that the script has only looked at comes again.
+            own.fetched = [*(each for each in own.fetched if each[0] != where), (where, held)]
+
+    def count_forward(self) -> None:
+        for each in self._rounds[-1].values():
+            each.forwards += 1
 
     def after_step(self, optimizer: Optimizer) -> None:
-        self._has_stepped = True
+        # A loop that fetches ahead takes the last steps of a pass with no batch in between.
+        if id(optimizer) in self._stepped and not any(loader._where() for loader in self._loaders.values()):
+            is_source = self._is_source
+            self._end_step()
+            self._is_source = is_source
+        self._stepped.add(id(optimizer))
         self._updates[id(optimizer)] += 1
         if self._seen:
             return
         trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         if are_finite(ties.parts([trained, list(optimizer.state.values())])):
             return
-        batches: Batches = {}
-        for name, where, _ in self._held:
-            batches.setdefault(name, []).append(where)
-        samples = "; ".join(str(held) for _, _, held in self._held)
-        finding = Finding(0, batches, samples, self._is_source)
-        self._seen = _Seen(id(optimizer), self._updates[id(optimizer)] + self._skipped, finding)
+        updates = self._updates[id(optimizer)] + self._skipped
+        self._seen = _Seen(id(optimizer), updates, len(self._rounds) - 1, self._is_source)
 
     def blame_own_rank(self) -> None:
         self._is_source = True
@@ -151,6 +195,8 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
 
 
 def _after_forward(_module: object, _inputs: object, output: object) -> None:
+    for watch in _watches if torch.is_grad_enabled() else ():
+        watch.count_forward()
     for tensor in filter(is_dense, ties.parts(output)):
         if tensor.requires_grad and not tensor.is_leaf:
             tensor.register_hook(_see_gradient)
