@@ -94,6 +94,21 @@ def test_an_optimizer_that_no_checkpoints_lists_is_refused_at_the_first_save(tmp
     assert weights.steps() == [1] and both.steps() == []
 
 
+def test_a_second_optimizer_that_starts_late_is_refused_in_a_run_that_never_called_resume(tmp_path):
+    state = build(torch.optim.Adam) | {"critic": nn.Linear(1, 1)}
+    late = torch.optim.Adam(state["critic"].parameters())
+    checkpoints = nw.Checkpoints(tmp_path, state)
+    state["critic"](state["model"](torch.ones(4))).sum().backward()
+    state["optimizer"].step()
+    checkpoints.save(1)
+    late.step()
+    with pytest.raises(nw.NodewiseError, match=r"optimizer \(Adam\) trains .* is not listed"):
+        checkpoints.save(2)
+    state["late"] = late
+    checkpoints.save(2)
+    assert checkpoints.steps() == [1, 2]
+
+
 def accumulate(model, optimizer, folder, stop):
     checkpoints = nw.Checkpoints(folder, {"model": model, "optimizer": optimizer})
     for number in range(checkpoints.resume(), stop):

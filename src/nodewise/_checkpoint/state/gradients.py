@@ -23,11 +23,18 @@ _used = weakref.WeakKeyDictionary()
 
 class _Steps:
     count = 0
+    optimizers = 0
+    known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def steps_seen() -> int:
     """Of all optimizers, since `watch` was first called."""
     return _Steps.count
+
+
+def optimizers_seen() -> int:
+    """How many have taken those steps."""
+    return _Steps.optimizers
 
 
 def watch(items: Iterable[Any]) -> None:
@@ -48,6 +55,9 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
         not torch.compiler.is_compiling()
     ):  # The gradients of a compiled step seem unused, and are merely saved.
         _Steps.count += 1
+        if optimizer not in _Steps.known:
+            _Steps.known.add(optimizer)
+            _Steps.optimizers += 1
         _note_used(optimizer)
 
 

@@ -40,7 +40,7 @@ class Unlisted:
         self._has_resumed = False
         self._steps_at_start = gradients.steps_seen()
         self._is_settled = False  # It has looked since training began.
-        self._has_looked = False
+        self._optimizers_seen: int | None = None  # when a save last looked
         self._awaited: dict[str, Any] = {}  # what was loaded, and has yet to be given to its object
         self._options: dict[str, list[dict[str, Any]]] = {}  # of each optimizer's groups, as they were loaded
         _everyone.add(self)
@@ -82,12 +82,19 @@ class Unlisted:
         self._scalers = weakref.WeakSet(scalers)
 
     def is_look_due(self) -> bool:
-        """At the first save, and once more if training had not begun by then."""
+        """At the first save, once more if training had not begun by then, and after any optimizer's first step."""
         has_begun = gradients.steps_seen() > self._steps_at_start
-        return not self._has_looked or (has_begun and not self._is_settled)
+        return self._optimizers_seen != gradients.optimizers_seen() or (has_begun and not self._is_settled)
+
+    def _is_for_resuming(self) -> bool:
+        """Otherwise it may be meant to keep only the weights. Some scripts call `resume` only when told to."""
+        return self._has_resumed or any(
+            isinstance(item, Optimizer | LRScheduler | GradScaler) or items.is_merged(item)
+            for _, item in self._items()
+        )
 
     def before_save(self) -> None:
-        if self._has_resumed and self._lost_optimizer():
+        if self._is_for_resuming() and self._lost_optimizer():
             gc.collect()
             kind = self._lost_optimizer()
             if kind:
@@ -98,7 +105,7 @@ class Unlisted:
         self._look()
         if self._has_resumed and len(self._scalers) > 1:
             raise BadValue("Several GradScalers are in use, and none is listed. Add them to state.")
-        self._has_looked = True
+        self._optimizers_seen = gradients.optimizers_seen()
         self._is_settled = gradients.steps_seen() > self._steps_at_start
 
     def _lost_optimizer(self) -> str | None:
