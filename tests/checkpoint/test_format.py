@@ -75,6 +75,28 @@ def test_the_stored_checkpoint_can_be_resumed(jobs, tmp_path):
     assert jobs.values(job, 2) == [(12, {"rank": 0}, 45), (12, {"rank": 1}, 45)]
 
 
+def test_the_stored_checkpoint_of_version_2_gives_each_rank_its_own_and_a_reader_all_stages(jobs, tmp_path):
+    # Written once by two ranks, each with one stage, a loss of its own and gradients that no step had used.
+    folder = shutil.copytree(STORED.with_name("version-2"), tmp_path / "run")
+    assert json.loads((home(folder, 7) / "manifest.json").read_bytes())["version"] == 2
+    weights = nw.Checkpoints.read(folder, only=["model"])["model"]
+    assert {key: weight.tolist() for key, weight in weights.items()} == {
+        "0.weight": [[1, 1]],
+        "1.weight": [[2, 2]],
+    }
+
+    def job(rank):
+        model = torch.nn.ModuleDict({str(rank): torch.nn.Linear(2, 1, bias=False)})
+        weight = model[str(rank)].weight
+        optimizer = torch.optim.SGD([weight], lr=1.0, momentum=0.5)
+        state = {"model": model, "optimizer": optimizer, "notes": {}}
+        step = nw.Checkpoints(folder, state).resume()
+        tensors = weight, optimizer.state[weight]["momentum_buffer"], weight.grad
+        return step, state["notes"], [tensor.sum().item() for tensor in tensors]
+
+    assert jobs.values(job, 2) == [(7, {"loss": 0.5}, [2, 20, 200]), (7, {"loss": 1.5}, [4, 40, 400])]
+
+
 def test_every_flipped_bit_and_every_cut_of_a_manifest_is_damage():
     assert manifest.encode(manifest.decode(MANIFEST)) == MANIFEST
     for position in range(len(MANIFEST)):
