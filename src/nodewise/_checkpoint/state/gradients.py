@@ -19,12 +19,12 @@ _WATCHED = 8  # parameters of each optimizer, since this is looked at after ever
 # For each optimizer, some of its gradients by the `id` of their parameters, as its last step left them.
 _used: weakref.WeakKeyDictionary[Optimizer, dict[int, tuple[weakref.ref[torch.Tensor], int | None]]]
 _used = weakref.WeakKeyDictionary()
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 class _Steps:
     count = 0
     optimizers = 0
-    known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def steps_seen() -> int:
@@ -55,8 +55,8 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
         not torch.compiler.is_compiling()
     ):  # The gradients of a compiled step seem unused, and are merely saved.
         _Steps.count += 1
-        if optimizer not in _Steps.known:
-            _Steps.known.add(optimizer)
+        if optimizer not in _stepped:
+            _stepped.add(optimizer)
             _Steps.optimizers += 1
         _note_used(optimizer)
 
