@@ -195,8 +195,11 @@ def test_ranks_with_data_of_their_own_end_together_and_each_resumes_its_own(jobs
         loader, checkpoints = make()
         checkpoints.resume()
         assert [(batch.tolist(), loader.gather(batch).tolist()) for batch in loader] == steps[4:]
+        with pytest.raises(nw.NodewiseError, match="padding for 3 of its 6 steps"):
+            list(make()[0])
+        assert len(list(nw.prepare(DataLoader(range(20 - 2 * rank)), split=False))) == 20
 
-    assert "Rank 1 has run out of data" in jobs.run(run, 2)[1].warnings[0]
+    jobs.run(run, 2)
 
 
 def test_training_a_parameter_that_was_frozen_in_prepare_is_an_error_until_it_is_prepared_again(jobs):

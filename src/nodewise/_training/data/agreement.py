@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..._base.errors import BadValue
 from ..._base.exit_hooks import per_process
-from ..._base.text import counted, warn
+from ..._base.text import warn
 from ..._collective import session
 from ..._collective.protocol.rounds import to_all
 from ..._devices import accelerators
@@ -142,6 +142,7 @@ class LoaderRank:
     shares: list[int]  # of each of the job's ranks
     name: str = ""
     lengths: list[int] | None = None  # in batches, for each of the job's ranks, as `prepare` found them
+    imbalance: str | None = None  # how much of this pass is padding, if that would skew training
     _draws: Counter[int] = field(default_factory=Counter)  # of each epoch's order
     _said: set[str] = field(default_factory=set)  # the warnings that are given only once
     _generators: dict[str, int] = field(default_factory=dict)  # digests, from the last report
@@ -188,15 +189,6 @@ class LoaderRank:
         if self.rank == 0 and message not in self._said:
             self._said.add(message)
             warn(message)
-
-    def warn_of_padding(self, padded: int, steps: int) -> None:
-        if padded > max(1, steps // 10) and "padding" not in self._said:
-            self._said.add("padding")
-            warn(
-                f"Rank {self.rank} has run out of data before the others, and repeats samples as padding: "
-                f"{padded:,} of this pass's {counted(steps, 'step')} so far. Give the ranks equal amounts, or give "
-                "prepare() all of the data and leave out split=False."
-            )
 
     def order_reporter(self, epoch: int) -> Callable[[int, list[Any]], None]:
         """What to call with each chunk of this epoch's order."""

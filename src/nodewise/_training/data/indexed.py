@@ -272,6 +272,9 @@ class IndexedSource:
             counts, ends = zip(*self._member.exchange((len(block), has_ended)), strict=True)
             is_over = all(ends)
             self.has_padded = self.has_padded or min(counts) < max(counts)
+            padded, total = max(counts) - min(counts), at.position + max(counts)
+            if padded > max(1, total // 10) and not self._is_exact:
+                self._member.imbalance = f"{padded:,} of its {total:,} steps"
             samples = block[-1].samples if block else at.parts[self._part].samples
             missing = range(at.position + len(block), at.position + max(counts))
             if missing:
@@ -279,8 +282,6 @@ class IndexedSource:
                 for number in missing:
                     step = first_steps[number % len(first_steps)]
                     block.append(step._replace(share=step.share._replace(real=0), samples=samples))
-                if not self._is_exact:
-                    self._member.warn_of_padding(len(missing), missing.stop)
             # Only the last step of the last block ends the pass, wherever this rank's own data ended.
             block = [step._replace(is_last=False) for step in block]
             if is_over and block:

@@ -110,7 +110,6 @@ class PreparedLoader(DataLoader[T]):
         self._check_peers: Callable[[], None] | None = None  # It is called until the first pass has begun.
         self._share: Share | None = None  # of the batch that the script holds
         # `Checkpoints` uses these, and the methods from `_where` to `_ignore_skips`, to get past bad numbers.
-        self._data_rank = rank if split or self._member.has_peers else None
         self._watch: Callable[[HeldBatch], object] | None = None  # It is called with each batch.
         self._left_out: set[tuple[int, int]] = set()
         self._ignores_skips = False
@@ -292,6 +291,7 @@ class PreparedLoader(DataLoader[T]):
             self._look = None
             raise cannot_carry_on(self._at.epoch, self._obstacle[1])
         self._has_gathered = False
+        self._member.imbalance = None
         self._phase = _EpochPhase.BEGUN
         self._source.set_epoch(self._at)
         self._own_epoch = self._source.own_epoch()
@@ -304,6 +304,7 @@ class PreparedLoader(DataLoader[T]):
         self._at = at.start_of(at.epoch + 1)
         if self._phase is _EpochPhase.BEGUN:
             self._phase = _EpochPhase.READY
+        self._refuse_imbalance()
         if is_exact and self._source.has_padded and not self._has_gathered:
             raise BadValue(
                 "This pass ran with gradients off, as an evaluation does, and counted some samples twice: its last "
@@ -311,11 +312,21 @@ class PreparedLoader(DataLoader[T]):
                 "results with loader.gather(), which leaves the padding out, or prepare the loader with even=False."
             )
 
+    def _refuse_imbalance(self) -> None:
+        """It waits for the second batch, by which a script that knows of the padding has called `gather`."""
+        if self._member.imbalance and not self._has_gathered:
+            raise BadValue(
+                "The ranks have shares of such different lengths that in this pass one would repeat its samples as "
+                f"padding for {self._member.imbalance}. Give the ranks equal amounts, or give prepare() all of the "
+                "data and leave out split=False. With even=False each rank ends at its own last batch."
+            )
+
     def _note_early_batch(self, batch: Any) -> None:
         member = self._member
         if member.size > 1:
             member.report_generators()
         if self._handed > 1:
+            self._refuse_imbalance()
             self._count_as_used()
         elif member.has_peers:
             member.report_batch(self._at.epoch, self._at.position, batch)
