@@ -16,6 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import nodewise as nw
+from nodewise._checkpoint.storage import freeing
 
 
 def build(mebibytes):
@@ -76,6 +77,7 @@ def measure(mebibytes, folder):
             zip(("one memory copy", "save: stall", "save: committed"), copy_and_stall(ours, 1), strict=True)
         )
         times["save: committed and pruned"] = copy_and_stall(ours, 2)[2]
+        freeing.wait()  # It would slow torch.save down.
         os.sync()
         times["torch.save and fsync"], _ = timed(torch_save)
         if mebibytes <= 256:

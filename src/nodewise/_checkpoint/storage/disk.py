@@ -10,6 +10,7 @@ from ..._base.debug import swallow
 from ..._base.files import exists, flush, sync
 from ..._base.own_folders import make_own_folder
 from ..._base.waiting import polling
+from . import freeing
 from .catalog import Catalog
 from .manifest import DATA_FILE, MANIFEST, UNFINISHED_FILE, FileEntry, Manifest, Name, encode, parse_name
 from .runs import MARK, Run, mark_of, series_of
@@ -121,6 +122,7 @@ class Disk(Store):
 
     def begin(self, name: Name) -> None:
         home = self.folder / str(name)
+        freeing.wait()
         make_own_folder(home)
         if not (home / MANIFEST).exists():
             os.close(os.open(home / UNFINISHED_FILE, os.O_WRONLY | os.O_CREAT, 0o666))
@@ -144,8 +146,9 @@ class Disk(Store):
             with swallow(FileNotFoundError):
                 os.replace(home / MANIFEST, home / UNFINISHED_FILE)
         ours = [file for file in files if DATA_FILE.fullmatch(file.removesuffix(_PARTIAL))]
-        for file in [*ours, UNFINISHED_FILE]:
-            self.delete(f"{name}/{file}")
+        with freeing.behind(home / file for file in ours):
+            for file in [*ours, UNFINISHED_FILE]:
+                self.delete(f"{name}/{file}")
         with swallow(OSError):  # someone may have put a file of their own there
             os.rmdir(home)
 

@@ -7,11 +7,16 @@ from ..._base.files import filesystem_type, nearest_folder
 from ..._placement.memory import free_memory
 
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
+_LOCAL_DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "overlay"}
 _NETWORKED = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "dvs", "fuse.")
 
 
 def is_in_memory(folder: Path) -> bool:
     return filesystem_type(folder) in _IN_MEMORY
+
+
+def is_local_disk(folder: Path) -> bool:
+    return filesystem_type(folder) in _LOCAL_DISKS
 
 
 def is_networked(folder: Path) -> bool:
