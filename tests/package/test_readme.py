@@ -14,9 +14,7 @@ def test_it_gets_through_a_time_limit_in_mid_epoch(cluster):
         nodes=2,
         quick_requeue=True,
     )
-    steps = sorted(
-        int(path.name.rpartition("-")[2]) for path in (cluster.folder / "runs/points").glob("step-*")
-    )
+    steps = sorted(int(path.name.split("-")[2]) for path in (cluster.folder / "runs/points").glob("*-step-*"))
     assert len(steps) >= 2
     assert 0 < steps[0] < 16
     assert steps[-1] == 200
