@@ -19,6 +19,7 @@ exclude_patterns = [".*", "build", "runs"]
 myst_heading_anchors = 4
 smartquotes = False  # it would turn the two hyphens of an option into a dash
 default_role = "code"
+add_module_names = False
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented"
@@ -30,8 +31,9 @@ html_show_copyright = False
 html_copy_source = False
 
 
-def show_examples_as_code(app, context, lines):
-    """sphinx-click sets the paragraphs that click keeps unwrapped as lines of prose."""
+def show_help_as_written(app, context, lines):
+    """sphinx-click reads a help text as markup: it sets examples as lines of prose, and drops backslashes."""
+    lines[:] = [line if line.startswith("| ") else line.replace("\\", "\\\\") for line in lines]
 
     def as_code(match):
         body = textwrap.dedent(re.sub(r"(?m)^\| ", "", match[2]))
@@ -42,4 +44,4 @@ def show_examples_as_code(app, context, lines):
 
 
 def setup(app):
-    app.connect("sphinx-click-process-description", show_examples_as_code)
+    app.connect("sphinx-click-process-description", show_help_as_written)

@@ -14,7 +14,7 @@ from .place import place_options, take_place
 _COUNT = click.IntRange(min=1)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("-n", "--per-node", type=_COUNT, help="Ranks on each node. Default: one per GPU, else one.")
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module, as for python -m.")
 @click.option(

@@ -66,6 +66,8 @@ def command(
     All other options before `--` go to sbatch. Unless you say otherwise, the job gets --requeue, --no-kill,
     --open-mode=append, and SIGUSR1 two minutes before its time limit (less in a very short job).
 
+    It runs your code and settings as they are now, also after a requeue.
+
     \b
     Examples:
       nodewise submit -N4 --gpus-per-node=4 --time=4:00:00 -- nodewise run train.py

@@ -30,6 +30,9 @@ def once(fn: Any = None, *, per: Per = "job", timeout: float | None = None) -> A
     Every rank must make the call. When all have arrived, each group's lowest rank runs the function, and
     every rank returns its leader's result. If a leader raises, every rank raises that. If a rank is gone,
     the others raise `RankLost`.
+
+    `per` is "job", "node" or `nw.filesystem(path)`. The ranks wait for as long as the function takes, unless
+    `timeout` gives a number of seconds.
     """
     optional_seconds(timeout, "timeout")
     _check(per)
@@ -75,7 +78,7 @@ def first(*, per: Per = "job", timeout: float | None = None) -> Iterator[None]:
     """Run the block on each group's leader, and then on everyone else: for code that has its own cache.
 
     Every rank must enter it. If a leader's turn raises, every rank raises that, and no other rank takes its
-    turn. If a rank is gone, the others raise `RankLost`.
+    turn. If a rank is gone, the others raise `RankLost`. `per` and `timeout` are as for `once`.
     """
     timeout = optional_seconds(timeout, "timeout")
     _check(per)

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Placement:
-    """What the launcher says about this process. A field that it does not give is `None`."""
+    """What the launcher says about this process. A field that it does not give is `None`.
+
+    `rank` is its number among the job's `world_size` processes, and `local_rank` among the `local_world_size` on its
+    node. `node_rank` is that node's number among `num_nodes`. `restart_count` counts restarts and requeues.
+    """
 
     launcher: str
     rank: int

@@ -56,8 +56,9 @@ def map(
     Args:
         resume: A folder in which results are recorded. A later run skips what is there.
         key: Gives the value by which a later run knows an item. The default is the item itself.
-        on_change: What to do with recorded results whose code or files have changed. The default is
-            `NODEWISE_ON_CHANGE`, or else to run up to 10 minutes of them again, and to stop if there are more.
+        on_change: What to do with recorded results whose code or files have changed: "rerun" them, "keep" them as
+            stale, "accept" them as current, or stop with an "error". The default is `NODEWISE_ON_CHANGE`, or else to
+            run up to 10 minutes of them again, and to stop if there are more.
         version: A value that stands for the function's code, and for all that it reads besides its item's files.
         ignore: Patterns of files, variables or packages whose changes do not count.
         redo: Is asked about each recorded item. Those for which it returns true run again.
@@ -72,7 +73,7 @@ def map(
         mem_per_task: Such as "8G". A node gets no more workers than its memory holds. This, the two before it and
             `task_timeout` may be functions of the item. Tasks are then packed by what they ask for.
         log_dir: A folder for what tasks print.
-        engine: A `Slurm`, an `Executor` or a `distributed.Client`, to run on its workers.
+        engine: A `Slurm`, a `Hosts`, an `Executor` or a `distributed.Client`, to run on its workers.
         progress: Whether to report on standard error. The default is yes, except inside a task.
     """
     return collect(_options(locals()), items)

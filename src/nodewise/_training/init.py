@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Job(Placement):
-    """Where this rank stands, with every rank and node field known."""
+    """Where this rank stands, with every rank and node field known. `nw.init()` returns it.
+
+    Besides the fields of a `Placement`, it has its `host`, its share of the node's `cpus`, its `device`, and the
+    process group's `backend`.
+    """
 
     world_size: int
     local_rank: int
@@ -45,10 +49,12 @@ class Job(Placement):
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0."""
         return self.rank == 0
 
     @property
     def is_node_leader(self) -> bool:
+        """Whether this is its node's first rank."""
         return self.local_rank == 0
 
 
@@ -80,8 +86,14 @@ def init(
     Every rank must call it. A second call returns the same job. It exports RANK, MASTER_ADDR and their kin
     for other libraries, and sets torch's threads to `job.cpus` unless OMP_NUM_THREADS says otherwise.
 
-    If another rank is gone without a clean finish, and `watchdog` seconds later this one has neither raised
-    `RankLost` nor ended, it prints the cause and exits with status 1.
+    Args:
+        device: "auto", "cpu" or "cuda", or "mps" in a job of one rank.
+        backend: "auto", "gloo" or "nccl".
+        group_timeout: The seconds that torch's own collectives may take. It does not limit nodewise's waits.
+        rendezvous: Where the ranks meet, `tcp://HOST:PORT` or `file://FOLDER`. The default is
+            `NODEWISE_RENDEZVOUS`, or else what the launcher says.
+        watchdog: If another rank is gone without a clean finish, and this many seconds later this one has neither
+            raised `RankLost` nor ended, it prints the cause and exits with status 1. `None` turns that off.
     """
     _check_choice(device, "device", DEVICES)
     _check_choice(backend, "backend", BACKENDS)

@@ -18,6 +18,8 @@ _UNPICKLABLE = ("torch.uint16", "torch.uint32", "torch.uint64", "torch.float8")
 def reduce(values: Any, op: Literal["mean", "sum", "min", "max"]) -> Any:
     """Combine a number, a tensor or a dict of them over the ranks. Every rank must call it.
 
+    `op` is "mean", "sum", "min" or "max".
+
     All get the same result, in a new object; a tensor comes back detached, on its own device. Integer sums
     are exact. If the ranks' values do not fit together, all raise. Raises `RankLost` if a rank is gone.
     """

@@ -35,7 +35,7 @@ class Executor(concurrent.futures.Executor):
     the task fails with the same exception. `nw.map(..., engine=executor)` uses the same workers.
 
     Args:
-        engine: An `nw.Slurm` or a `distributed.Client`. The default is this machine, or this allocation.
+        engine: An `nw.Slurm`, an `nw.Hosts` or a `distributed.Client`. The default is this machine or allocation.
         options: As for `nw.map`: `setup`, `retries`, `task_timeout`, `grace`, `workers_per_node`, `cpus_per_task`,
             `gpus_per_task`, `mem_per_task`, `log_dir` and `progress`.
     """
