@@ -110,12 +110,16 @@ def test_attempts_excuse_a_new_time_but_not_a_value_from_an_edited_settings_file
     shell.write(
         "job.py",
         """
-        import functools, json, pathlib, time
+        import functools, json, os, pathlib, time
         import nodewise as nw
 
         def work(x, factor, started):
             open("ran", "a").write("+")
             return x * factor
+
+        def by_variables(x):
+            open("ran", "a").write(os.environ["STARTED"][0])
+            return x * int(os.environ["FACTOR"])
 
         if __name__ == "__main__":
             settings = json.load(open("settings.json"))
@@ -123,8 +127,11 @@ def test_attempts_excuse_a_new_time_but_not_a_value_from_an_edited_settings_file
             path.write_text(json.dumps([settings, time.time()]))
             open(settings["log"], "a").write("started")
             task = functools.partial(work, factor=settings["factor"], started=time.time())
+            os.environ.update(FACTOR=str(settings["factor"]), STARTED=str(time.time()))
             with nw.alone():
-                print(nw.map(task, [1], resume="done", workers_per_node=1), len(open("ran").read()))
+                results = nw.map(task, [1], resume="first", workers_per_node=1)
+                results += nw.map(by_variables, [1], resume="second", workers_per_node=1)
+            print(results, len(open("ran").read()))
         """,
     )
     result = shell.run(
@@ -136,7 +143,7 @@ def test_attempts_excuse_a_new_time_but_not_a_value_from_an_edited_settings_file
         attempt 2
         """
     )
-    assert result.out.splitlines() == ["[2] 1", "[2] 1", "[3] 2"]
+    assert result.out.splitlines() == ["[2, 2] 2", "[2, 2] 2", "[3, 3] 4"]
 
 
 def test_a_value_without_a_fingerprint_is_named_once(said, monkeypatch):

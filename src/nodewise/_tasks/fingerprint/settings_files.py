@@ -25,6 +25,8 @@ def digests(texts: dict[str, Source]) -> dict[str, str]:
     words = {word for text in texts.values() for word in text.words()}
     names = {word for word in words if word.endswith((*_FORMATS, ".txt"))}
     names |= {word.rpartition("=")[2] for word in sys.argv[1:] if word.endswith(_FORMATS)}
+    if "load_dotenv" in words:
+        names.add(".env")
     names -= {word for text in texts.values() for word in _written(text)}
     paths = set()
     for base in {os.getcwd(), *map(os.path.dirname, texts)}:

@@ -351,9 +351,10 @@ class Recorded:
             return [Objection(Change.DAMAGED, ["the list of what the task used"])]
         if number not in run.verdicts:
             found = self._judge.of_set(run.sets[number], run.old_folder)
-            if (
-                run.is_own and not self._on_change
-            ):  # A batch script may give a variable a new value at each start.
+            # A batch script may give a variable a new value at each start. After an edit, that may be the cause.
+            renewed = self._tracker.renewed
+            is_edited = renewed and not renewed.explains([], run.header["function"])
+            if run.is_own and not self._on_change and not is_edited:
                 found = [
                     each._replace(kind=Doubt.ATTEMPT) if each.kind is Change.VARIABLE else each
                     for each in found
