@@ -66,6 +66,13 @@ def test_commands_are_accepted(tmp_path, monkeypatch):
             assert "does not exist" in str(error) or "No such file" in str(error), f"{page}: {name} {error}"
 
 
+def test_the_users_pages_are_short():
+    words = {
+        page.name: len(page.read_text().split()) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    }
+    assert sum(words.values()) <= 30_000, words
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, _, anchor in (
