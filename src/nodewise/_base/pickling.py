@@ -12,7 +12,7 @@ from .debug import note_swallowed, swallow
 
 PROTOCOL = 5
 
-_CACHED = type(functools.cache(abs))
+CACHED_FUNCTION = type(functools.cache(abs))
 
 
 class TooLarge(Exception):
@@ -83,7 +83,7 @@ def by_value(value: object, reduce: Callable[[Any], Any] = lambda _: None, most:
     def reduce_code(part: Any) -> Any:
         if isinstance(part, CodeType):  # cloudpickle drops its file's name, which tracebacks need
             return _in_file, (cloudpickle.dumps(part), part.co_filename)
-        if type(part) is _CACHED and not _is_importable(part):  # cloudpickle would send only its name
+        if type(part) is CACHED_FUNCTION and not _is_importable(part):  # cloudpickle would send only its name
             return _with_cache, (part.__wrapped__, part.cache_parameters())
         return reduce(part)
 

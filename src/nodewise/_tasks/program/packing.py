@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 
 from ..._base import pickling
 from ..._base.debug import note_swallowed, swallow
-from ..._base.pickling import PROTOCOL, TooLarge
+from ..._base.pickling import CACHED_FUNCTION, PROTOCOL, TooLarge
 from ..._collective.identity import locate
 from .. import script_classes
 from ..fingerprint.item_code import code_in
@@ -204,7 +204,7 @@ class ItemPacker:
 
     def _reduce(self, part: Any) -> Any:
         kind = type(part)
-        if kind in (FunctionType, reached.CACHED) or issubclass(kind, type):
+        if kind in (FunctionType, CACHED_FUNCTION) or issubclass(kind, type):
             return self._reduce_code(part)
         if kind not in self._is_generator:
             self._is_generator[kind] = generators.is_generator(part, generators.kinds())

@@ -20,7 +20,7 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from ..._base.debug import note_swallowed, swallow
-from ..._base.pickling import PROTOCOL, TooLarge, by_value
+from ..._base.pickling import CACHED_FUNCTION, PROTOCOL, TooLarge, by_value
 from ..fingerprint.source import IMPORTS_BY_NAME, imports_in, names_in
 from ..fingerprint.values import cell_values, is_users, is_users_code
 from ..parcel import Address, ModuleCode, Value
@@ -29,8 +29,7 @@ from .digests import digest_of, home_of
 
 Reduce = Callable[[Any], Any]
 
-CACHED = type(functools.cache(abs))
-_METHODS = FunctionType, staticmethod, classmethod, property, functools.cached_property, CACHED
+_METHODS = FunctionType, staticmethod, classmethod, property, functools.cached_property, CACHED_FUNCTION
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _CARRIED = "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"
 _BY_ANY_NAME = {"getattr", "vars", "__dict__", "getmembers"}
@@ -105,7 +104,7 @@ class Reach:
         kind = type(part)
         if issubclass(kind, ModuleType):
             self._note_module(part.__name__)
-        elif kind is FunctionType or kind is CACHED or issubclass(kind, type):
+        elif kind is FunctionType or kind is CACHED_FUNCTION or issubclass(kind, type):
             self._note_code(part)
         elif generators.is_generator(part, self._kinds):
             library = generators.library_of(part)
@@ -300,7 +299,7 @@ class Reach:
 
     def _reduce_in_module(self, subject: Any, part: Any) -> Any:
         kind: type = type(part)
-        if kind not in (FunctionType, CACHED):
+        if kind not in (FunctionType, CACHED_FUNCTION):
             return None
         home = home_of(part)
         if home and home[0] not in self.modules:
@@ -308,7 +307,7 @@ class Reach:
         if home and part is not subject:
             self._want(home, part)
             return unpacking.fetch, (home,)
-        if kind is CACHED:
+        if kind is CACHED_FUNCTION:
             return functools.lru_cache(**part.cache_parameters()), (part.__wrapped__,)
         if self._is_of_a_module(part):
             self._follow(part)

@@ -4,7 +4,6 @@ Libraries are too large for `retention` to go through. So this looks only at wha
 the file is opened and again when the task has ended.
 """
 
-import functools
 import os
 import sys
 from collections.abc import Container, Iterator
@@ -12,9 +11,9 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ..._base.debug import swallow
+from ..._base.pickling import CACHED_FUNCTION
 from .places import Places
 
-_CACHED_FUNCTION = type(functools.cache(len))
 _MOST_FILES = 200  # of one task
 _WIDEST = 100
 _OURS = os.path.abspath(f"{__file__}/../../..") + os.sep
@@ -94,7 +93,7 @@ def _always_keeps(frame: FrameType) -> bool:
         found = vars(found).get(name) if issubclass(type(found), type) else None
     if type(found) in (staticmethod, classmethod, property):
         found = found.fget if type(found) is property else found.__func__
-    return type(found) is _CACHED_FUNCTION
+    return type(found) is CACHED_FUNCTION
 
 
 def _mark_of(slot: Slot) -> Any:
@@ -107,7 +106,7 @@ def _mark(value: Any, depth: int) -> Any:
     kind = type(value)
     if kind in (int, float, bool) or issubclass(kind, ModuleType | type | FunctionType):
         return None
-    if kind is _CACHED_FUNCTION:
+    if kind is CACHED_FUNCTION:
         return value.cache_info().misses
     if issubclass(kind, dict):  # A full cache keeps its length.
         return id(value), dict.__len__(value), id(next(reversed(dict.keys(value)), None))

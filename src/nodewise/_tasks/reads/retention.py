@@ -11,8 +11,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ..._base.libraries import is_library_file
+from ..._base.pickling import CACHED_FUNCTION
 
-_CACHED_FUNCTION = type(functools.cache(len))
 _NUMBERS = {int, float, bool}
 _ATOMS = {*_NUMBERS, str, bytes, type(None)}
 _MOST_PARTS = 3000
@@ -34,7 +34,7 @@ def outline(fn: Any) -> list[Any]:
         if kind in _ATOMS or id(part) in seen:
             continue
         seen.add(id(part))
-        if kind is _CACHED_FUNCTION:
+        if kind is CACHED_FUNCTION:
             marks.append(part.cache_info().misses)
             waiting.append(part.__wrapped__)
         elif issubclass(kind, dict | list | set | tuple) and kind.__module__ in ("builtins", "collections"):
@@ -64,7 +64,7 @@ def cached_functions() -> list[Any]:
     return [
         value
         for value in values
-        if type(value) is _CACHED_FUNCTION and _is_users(sys.modules.get(value.__module__))
+        if type(value) is CACHED_FUNCTION and _is_users(sys.modules.get(value.__module__))
     ]
 
 
