@@ -20,8 +20,12 @@ def chaos(cluster, shell):
     plans = [re.findall(r"[\w-]+", line) for line in shell.run(f"{command} --list").out.splitlines()]
 
     def run(*cases, status=0):
-        """Each case is some words, and stands for the first seed whose plan has them."""
-        seeds = [next(words[1] for words in plans if {*case.split()} <= {*words}) for case in cases]
+        """Each case is some words, and stands for the first seed whose plan has them, and no twist unless asked."""
+
+        def fits(case, words):
+            return {*case} <= {*words} and ("with" in case) == ("with" in words)
+
+        seeds = [next(words[1] for words in plans if fits(case.split(), words)) for case in cases]
         return shell.run(f"{command} -j 4 {' '.join(seeds)}", status, limit=580).out
 
     return run
@@ -37,6 +41,7 @@ def test_each_workload_and_each_sort_of_fault(chaos):
         "save srun kill-any",
         "resume srun full-disk",
         "map srun pause",
+        "steps run with warning edit crash",
     ]
     out = chaos(*cases)
     assert len(re.findall(r"^ok +seed", out, re.MULTILINE)) == len(cases)
@@ -48,7 +53,7 @@ def test_500_seeds_meet_every_kind_with_each_of_its_faults(monkeypatch):
     plan = importlib.import_module("plan")
     assert sum(kind.share for kind in plan.KINDS) == 100
     met = {
-        (each.workload, each.launcher, each.is_left_alone, each.label)
+        (each.workload, each.launcher, each.is_left_alone, "+".join([*each.twists, each.label]))
         for each in map(plan.plan_of, range(500))
     }
     assert met == {(*kind[1:4], fault) for kind in plan.KINDS for fault in kind.faults.split()}

@@ -128,7 +128,7 @@ def report(plan: Plan, folder: Path, cost: str, keep: bool) -> bool:
 
 def summarise(plans: list[Plan], failed: list[Plan], seconds: float) -> None:
     def tags(plan: Plan) -> list[str]:
-        found = [plan.label]
+        found = [plan.label, *(f"({twist})" for twist in plan.twists)]
         if plan.spares:
             found.append("(with a spare)")
         if plan.place:
@@ -151,9 +151,9 @@ def summarise(plans: list[Plan], failed: list[Plan], seconds: float) -> None:
     runs = tally(plans)
     bad = tally(failed)
     columns = [*sorted({plan.workload for plan in plans}), "all"]
-    print(f"\n{'passed':14}", *(f"{column:>7}" for column in columns))
+    print(f"\n{'passed':17}", *(f"{column:>7}" for column in columns))
     for tag in sorted({tag for tag, _ in runs}, key=lambda tag: (tag.startswith("("), tag)):
-        print(f"{tag:14}", *(f"{cell(tag, column):>7}" for column in columns))
+        print(f"{tag:17}", *(f"{cell(tag, column):>7}" for column in columns))
     print(f"\n{len(plans) - len(failed)} of {len(plans)} runs passed, in {seconds:.0f} s.")
     if failed:
         print("Replay: python tools/chaos", *sorted(plan.seed for plan in failed))

@@ -7,16 +7,18 @@ from collections.abc import Iterator
 
 from faults import Harm
 from launch import Launch
-from plan import IN_A_RANK, LOSSES, NODES, PASSING, SAMPLES, Plan
+from plan import BUSY_FOR, IN_A_RANK, LOSSES, NODES, PASSING, SAMPLES, Plan
 
 from nodewise._jobs import record
 
 # What the record must call each fault.
 _KINDS = {
-    "error": ("kill-rank", "crash", "kill-agent", "bad-node"),
+    "error": ("kill-rank", "crash", "kill-agent", "bad-node", "out-of-memory"),
     "stall": ("hang", "hold-gil", "stop-rank"),
     "lost": (*LOSSES, "stop-agent"),
 }
+# What the log must say of some.
+_WORDS = {"mirror-down": "Cannot copy to the mirror", "bad-numbers": "Diverged", "out-of-memory": "memory"}
 _BLAME = re.compile(
     r"(?:first cause: |nodewise: (?=.* stalled)|Job \d+ has lost )(?:rank (\d+) on )?(node\d)"
 )
@@ -67,7 +69,7 @@ def tasks(launch: Launch, harms: list[Harm]) -> Iterator[str]:
     runs = defaultdict(list)
     for event in launch.events("tick"):
         runs[event["item"]].append(event)
-    hit = {harm.host for harm in harms if harm.name != "bad-node"}
+    hit = {harm.host for harm in harms if harm.name not in ("bad-node", "kill-driver")}
     needless = [
         item
         for item, events in runs.items()
@@ -90,6 +92,8 @@ def idleness(launch: Launch) -> Iterator[str]:
     allowed = plan.lost_after + _MARGIN
     if plan.nodes_with("stop-agent"):  # its node answers, so its messages might only be late
         allowed += plan.lost_after
+    if "busy-controller" in plan.twists:
+        allowed += BUSY_FOR
     if plan.is_requeued or NODES[0] in plan.lost:
         allowed += _SLURMS_PART
     if seconds > allowed + plan.gap * len(plan.faults[1:]):
@@ -101,8 +105,10 @@ def causes(launch: Launch, harms: list[Harm]) -> Iterator[str]:
     plan, log = launch.plan, launch.output()
     if plan.fault in ("kill-any", "full-disk") or (plan.label in PASSING and plan.label != "mirror-down"):
         return  # `checks` judges their errors
-    if plan.label == "mirror-down" and "Cannot copy to the mirror" not in log:
-        yield "no cause: the log does not say that the mirror is down"
+    if plan.label in _WORDS and "hung" not in plan.twists and _WORDS[plan.label] not in log:
+        yield f"no cause: the log does not say {_WORDS[plan.label]!r}"
+    if plan.fault in ("bad-numbers", "kill-driver"):
+        return  # No rank or node is to blame.
     truths = [harm for harm in harms if harm.name not in IN_A_RANK or harm.rank is not None]
     truths += [Harm(event["fault"], event["host"], event["rank"]) for event in launch.events("obeyed")]
 

@@ -68,6 +68,8 @@ def left_alone(launch: Launch, harms: list[Harm], recorded: dict[int, str], disk
     ranks = sorted(launch.events("began", attempt=last), key=lambda event: event["rank"])
     if (finished := len(launch.events("finished", attempt=last))) != len(ranks):
         yield f"not survived: {finished} of {len(ranks)} processes finished"
+    if edited := launch.events("imported", is_edited=True):
+        yield f"wrong code: attempt {edited[0]['attempt']} ran what was edited after the job was submitted"
     if last[0] != plan.is_requeued:
         yield f"the job was requeued {last[0]} times"
     if launch.has_ranks and not last[0]:

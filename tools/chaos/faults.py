@@ -5,13 +5,16 @@ import errno
 import os
 import signal
 import subprocess
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 from launch import Launch
-from plan import PER_NODE, Fault
+from plan import BUSY_FOR, PER_NODE, Fault
+
+from nodewise._tasks.journal import records
 
 _SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
 
@@ -26,6 +29,22 @@ class Harm:
     what: str = ""
     lasted: float = 0  # a loaded machine may be late to end a passing fault
     ends_all: bool = False  # the death of srun or of the launcher kills the ranks on every node
+
+
+def twist(launch: Launch) -> None:
+    """What comes just before the fault."""
+    twists = launch.plan.twists
+    if "edit" in twists:
+        (launch.folder / "edited.py").write_text("IS_EDITED = True\n")
+    if "warning" in twists:
+        subprocess.run(["scancel", "--batch", "--signal=USR1", launch.job], check=True)
+        launch.wait_for(lambda: launch.events("warned"), "the warning")
+    if "busy-controller" in twists:
+        controller = int(Path(os.environ["CLUSTER_DIR"], "pids", "slurmctld").read_text())
+        os.kill(controller, signal.SIGSTOP)
+        awakening = threading.Timer(BUSY_FOR, os.kill, [controller, signal.SIGCONT])
+        awakening.start()
+        launch.passing.callback(awakening.join)
 
 
 def strike(launch: Launch, fault: Fault, disks: Path) -> Harm:
@@ -43,12 +62,14 @@ def strike(launch: Launch, fault: Fault, disks: Path) -> Harm:
                     os.kill(here, _SIGNALS[verb])
         case "kill-any" | "pause":
             _hit_any_process(launch, harm)
-        case "crash" | "hang" | "hold-gil":
+        case "crash" | "hang" | "hold-gil" | "bad-numbers" | "out-of-memory":
             (launch.folder / f"order-{fault.node}-{plan.pick % PER_NODE}").symlink_to(fault.name)
         case "bad-node":
             (launch.folder / f"broken-{fault.node}").touch()
         case "expire" | "cancel":
             _end_worker_job(launch, harm)
+        case "kill-driver":
+            _kill_driver(launch, harm, disks / "shared/run")
         case "mirror-down":
             _break_mirror(launch)
         case "full-disk":
@@ -108,16 +129,27 @@ def _end_worker_job(launch: Launch, harm: Harm) -> None:
     launch.wait_for(lambda: name not in launch.queue(), f"the end of job {name}", pause=1)
 
 
+def _kill_driver(launch: Launch, harm: Harm, resume: Path) -> None:
+    owner = records.glance(records.paths(resume)[-1])[0]["owner"]
+    harm.host = owner["node"]
+    os.kill(launch.pid_here(harm.host, owner["pid"]), signal.SIGKILL)
+
+
 def _break_mirror(launch: Launch) -> None:
-    """Cover it with a mount whose server has gone, which fails every call as a dead file server does."""
-    script = 'mount -it fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 chaos "$0" 3<>/dev/fuse'
+    """Cover it with a mount that we never serve. It holds every call, and fails them all once we have let it go."""
     for node in launch.nodes:
-        _node("run", node, "sh", "-c", script, str(launch.folder.parent / "mirror"))
+        server = launch.passing.enter_context(open("/dev/fuse", "r+b", buffering=0)).fileno()  # noqa: SIM115
+        options = f"fd={server},rootmode=40000,user_id=0,group_id=0"
+        mount = ["mount", "-icnt", "fuse", "-o", options, "chaos", launch.folder.parent / "mirror"]
+        subprocess.run(["node", "run", node, *mount], check=True, pass_fds=[server])
+        if "hung" not in launch.plan.twists:
+            launch.passing.close()
 
 
 def mend(launch: Launch) -> None:
     """End the faults that last until the job has got over them."""
     plan = launch.plan
+    launch.passing.close()
     if plan.fault == "mirror-down":
         for node in set(launch.nodes) - set(plan.lost):
             _node("run", node, "umount", "--lazy", "--no-canonicalize", str(launch.folder.parent / "mirror"))

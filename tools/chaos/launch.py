@@ -19,7 +19,7 @@ from pathlib import Path
 import namespaces
 import psutil
 import workloads
-from plan import PER_NODE, STALL_AFTER, Plan
+from plan import MEMORY, PER_NODE, STALL_AFTER, Plan
 
 import nodewise as nw
 
@@ -54,12 +54,14 @@ class Launch:
         self.has_ranks = plan.launcher in ("srun", "run")
         self.size = PER_NODE * len(nodes) if self.has_ranks else 1  # the copies of the script
         self.job = ""
+        self.passing = contextlib.ExitStack()  # Closing it ends the faults that only last for a while.
         self.idlest = 0.0, ""  # the longest time in which nothing was done, and the processes that were there
         self._idle, self._seen, self._left = 0.0, set(), "no process"
         self._events: list[dict] = []
         self._forks: list[int] = []
         self._before = set(psutil.pids())
         (folder / "events").touch()
+        (folder / "edited.py").write_text("IS_EDITED = False\n")
         self._log = (folder / "events").open()
         own = {"CHAOS_SEED": plan.seed, "CHAOS_LAUNCH": folder, "CHAOS_REACHED": reached}
         own["PYTHONFAULTHANDLER"] = 1
@@ -80,7 +82,8 @@ class Launch:
 
     @property
     def _may_stall(self) -> bool:
-        return self.plan.is_left_alone and self.plan.workload != "map"
+        """On a loaded machine, filling the memory takes longer than the campaign's limit for a stall."""
+        return self.plan.is_left_alone and self.plan.workload != "map" and self.plan.fault != "out-of-memory"
 
     def _command(self) -> list[str]:
         plan = self.plan
@@ -109,9 +112,15 @@ class Launch:
         size = {"nodes": len(self.nodes), "ntasks_per_node": PER_NODE}
         if self.plan.has_gpus:
             size["gpus_per_node"] = PER_NODE
+        if self.plan.fault == "out-of-memory":
+            size["mem"] = f"{MEMORY}M"
         if not self.plan.has_job:
             with open("log", "a") as log:
                 subprocess.Popen(["bash", "-c", script], stdout=log, stderr=log)
+        elif "warning" in self.plan.twists:  # Only a job that has saved something is requeued.
+            options = [*nw.Slurm(**size, output="log", time=5).words, "--checkpoints=saves", "--parsable"]
+            argv = [sys.executable, "-m", "nodewise", "submit", *options, "--", *self._command()]
+            self.job = subprocess.check_output(argv, text=True).strip()
         elif self.plan.is_left_alone:  # Slurm gives it the first nodes, and others after a requeue
             self.job = nw.Slurm(**size, output="log").submit(self._command()).id
         else:

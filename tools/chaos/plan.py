@@ -10,16 +10,25 @@ PER_NODE = 2
 ITEMS = 240
 SAMPLES = 100  # in an epoch
 STALL_AFTER = 5
+BUSY_FOR = 14  # seconds of silence from Slurm's controller. Its commands give up after 10.
+MEMORY = 500  # MB on each node, in a job that is to run out of it
 TORCH = "torch.distributed.tensor", "torch._dynamo"  # all that a rank would import of it
 
 PASSING = "short-cut", "pause", "mirror-down"  # the job must not notice these
 LOSSES = "power-off", "long-cut", "first-off", "first-cut", "spare-off"
-IN_A_RANK = "kill-rank", "crash", "hang", "hold-gil", "stop-rank"
+IN_A_RANK = "kill-rank", "crash", "hang", "hold-gil", "stop-rank", "out-of-memory"
 PAIR = "two-at-once"
 
 _BASIC = "kill-rank kill-any power-off short-cut long-cut full-disk pause"
+_ANYWHERE = tuple(name for name in IN_A_RANK if name != "out-of-memory")  # That one needs a job's limit.
 _LEFT_ALONE = (
-    f"{' '.join(IN_A_RANK + LOSSES)} kill-agent stop-agent bad-node power-off {PAIR} {PAIR} {PAIR} {PAIR}"
+    f"{' '.join(_ANYWHERE + LOSSES)} kill-agent stop-agent bad-node power-off {PAIR} {PAIR} {PAIR} {PAIR}"
+)
+# What comes before a "+" is a twist, which makes the fault harder to get over.
+_IN_A_JOB = (
+    "warning+edit+crash warning+kill-rank warning+hang warning+kill-agent warning+power-off "
+    "warning+busy-controller+crash busy-controller+kill-rank busy-controller+power-off "
+    "edit+kill-rank edit+first-off out-of-memory"
 )
 
 
@@ -36,11 +45,14 @@ KINDS = [
     Kind(7, "once", "run", False, _BASIC),
     Kind(5, "save", "srun", False, _BASIC),
     Kind(4, "resume", "srun", False, _BASIC),
-    Kind(8, "train", "srun", False, "kill-rank power-off mirror-down long-cut mirror-down pause"),
+    Kind(8, "train", "srun", False, "kill-rank power-off mirror-down long-cut hung+mirror-down pause"),
     Kind(4, "map", "srun", False, _BASIC),
     Kind(2, "map", "run", False, _BASIC),
     Kind(1, "map", "batch", False, "kill-rank kill-any power-off short-cut long-cut"),
-    Kind(40, "steps", "run", True, _LEFT_ALONE),
+    Kind(31, "steps", "run", True, _LEFT_ALONE),
+    Kind(7, "steps", "run", True, _IN_A_JOB),
+    Kind(1, "train", "run", True, "bad-numbers"),
+    Kind(1, "map", "slurm", True, "kill-driver"),
     Kind(5, "steps", "srun", True, "hang hold-gil stop-rank power-off first-off long-cut"),
     Kind(1, "train", "run", True, f"hang power-off {PAIR} first-off bad-node"),
     Kind(1, "map", "batch", True, "bad-node first-off"),
@@ -75,6 +87,7 @@ class Plan:
     gap: float  # between two faults
     pick: int  # which of the victim's processes is hit, and the like
     place: str = ""  # of `nodewise run`'s agents: "ssh", "container", or empty for a plain step
+    twists: tuple[str, ...] = ()
 
     @property
     def fault(self) -> str:
@@ -98,7 +111,8 @@ class Plan:
     @property
     def is_requeued(self) -> bool:
         needs_all = self.launcher == "srun" and bool(self.lost)
-        return self.is_left_alone and self.has_job and (needs_all or NODES[0] in self.lost)
+        must_leave = needs_all or NODES[0] in self.lost or "warning" in self.twists
+        return self.is_left_alone and self.has_job and must_leave
 
     @property
     def has_job(self) -> bool:
@@ -146,6 +160,8 @@ class Plan:
             words.append("spare")
         if self.is_resized:
             words.append(f"resized to {self.second_size}")
+        if self.twists:
+            words.append(f"with {' and '.join(self.twists)}")
         return f"seed {self.seed}: {', '.join(words)}, {' + '.join(map(' '.join, self.faults))}"
 
 
@@ -154,7 +170,7 @@ def plan_of(seed: int) -> Plan:
     lap, place = divmod(seed, len(_TURNS))
     kind, turn = _TURNS[place]
     choices = kind.faults.split()
-    name = choices[(lap * kind.share + turn) % len(choices)]
+    *twists, name = choices[(lap * kind.share + turn) % len(choices)].split("+")
     may_have_spare = kind.is_left_alone and kind.launcher == "run"
     spares = int(may_have_spare and (name in ("bad-node", "spare-off") or rng.random() < 0.5))
     if name == PAIR:
@@ -196,9 +212,8 @@ def plan_of(seed: int) -> Plan:
         lasts=lasts,
         gap=rng.choice([0, rng.uniform(0, 1), rng.uniform(0, 8)]),
         pick=rng.randrange(840),
-        place=_PLACES[(lap + turn) % len(_PLACES)]
-        if (kind.workload, kind.launcher) == ("steps", "run")
-        else "",
+        place=_PLACES[(lap + turn) % len(_PLACES)] if kind.faults == _LEFT_ALONE else "",
+        twists=tuple(twists),
     )
 
 
@@ -211,7 +226,7 @@ def _targets(kind: Kind, name: str, spares: int) -> tuple[str, ...]:
 
 
 def _pair(kind: Kind, spares: int, rng: random.Random) -> tuple[Fault, Fault]:
-    names = [*IN_A_RANK, "kill-agent", "stop-agent", "first-off", "spare-off", *["power-off", "long-cut"] * 2]
+    names = [*_ANYWHERE, "kill-agent", "stop-agent", "first-off", "spare-off", *["power-off", "long-cut"] * 2]
     while True:
         one, other = (Fault(rng.choice(names), rng.choice(NODES)) for _ in range(2))
         if one.node != other.node and all(

@@ -37,8 +37,12 @@ def run(plan: Plan, folder: Path) -> int:
     env["NODEWISE_HOME"] = str(folder / "home")
     # Each node has room for two jobs, because Slurm keeps one that has lost a node for minutes.
     argv = [MINICLUSTER, f"-n{len(plan.cluster)}", f"-c{2 * PER_NODE}"]
-    if plan.is_requeued:
-        argv += ["-r", f"-t{_PATIENCE}"]
+    if plan.is_requeued or plan.fault == "kill-driver":
+        argv.append("-r")
+    if plan.is_requeued and plan.lost:
+        argv.append(f"-t{_PATIENCE}")
+    if plan.fault == "out-of-memory":
+        argv.append("-m")
     if plan.place == "ssh":
         argv.append("-s")
     if plan.has_gpus:
@@ -95,6 +99,7 @@ def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
         time.sleep(plan.delay)
     recorded = dict(checks.results_in(disks[NODES[0]]))
     harms = []
+    faults.twist(first)
     for fault in plan.faults:
         time.sleep(plan.gap if harms else 0)
         harms.append(faults.strike(first, fault, folder / "disks"))

@@ -4,8 +4,10 @@ Each goes on until the file `enough` exists, so that the fault always finds it a
 """
 
 import ctypes
+import importlib
 import itertools
 import json
+import math
 import os
 import secrets
 import shutil
@@ -15,7 +17,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from plan import ITEMS, NODES, PER_NODE, SAMPLES, plan_of
+from plan import ITEMS, MEMORY, NODES, PER_NODE, SAMPLES, plan_of
 
 import nodewise as nw
 
@@ -47,24 +49,33 @@ def is_enough():
 
 
 def misbehave(step):
-    """Commit the fault that `faults` has ordered for this rank or its node. `step` counts from the attempt's start."""
+    """Commit the fault that `faults` has ordered for this rank or its node. `step` counts from the attempt's start.
+
+    It returns True if this step's loss is to be NaN.
+    """
     place, host = nw.detect(), socket.gethostname()
     order = shared(f"order-{host}-{place.local_rank}")
     if step < 5:  # the first steps do not count towards a stall
-        return
+        return False
     if shared(f"broken-{host}").exists():
         raise OSError(BROKEN)
     if order.is_symlink():
         fault = os.readlink(order)
         order.unlink()
         note("obeyed", rank=place.rank, fault=fault)
+        if fault == "bad-numbers":
+            return True
+        if fault == "out-of-memory":
+            held = b"x" * (MEMORY << 20)
+            raise AssertionError(f"the job's limit has allowed {len(held)} bytes")
         if fault == "crash":
             raise ValueError("an ordered crash")
         if fault == "hang" and pretend_device.is_plugged_in():
             DEVICE.hang()  # Its host goes on, and stops on the same line as all others.
-            return
+            return False
         while True:  # the signal that asks for its stack ends each sleep
             (ctypes.PyDLL(None) if fault == "hold-gil" else time).sleep(500)
+    return False
 
 
 def steps(start=0, left=2):
@@ -220,8 +231,17 @@ def resume(plan, folder):
 
 
 def plain_steps(plan, folder):
+    if "edit" in plan.twists:
+        sys.path.append(str(shared("")))
+        note("imported", is_edited=importlib.import_module("edited").IS_EDITED)
     for step in steps():
         misbehave(step)
+        if "warning" in plan.twists:
+            if nw.should_stop():  # It goes on, so the fault comes between the warning and the last save.
+                note("warned")
+            elif step % 4 == 0:
+                shared("saves").mkdir(exist_ok=True)
+                shared(f"saves/{step}").write_text(content(step))
         time.sleep(0.15)
         if nw.detect().rank == 0:
             note("tick")
@@ -248,10 +268,10 @@ def train(plan, folder):
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     # A job that begins after `enough` still passes the end of an epoch.
     for step in steps(start + 1, SAMPLES // (2 * job.world_size) + 1 if is_enough() else 2):
-        misbehave(step - start)
+        factor = math.nan if misbehave(step - start) else 1
         batch = next(batches)
         note("used", rank=job.rank, step=step, samples=batch.tolist())
-        model(batch.double()[:, None]).sum().backward()
+        (factor * model(batch.double()[:, None])).sum().backward()
         if plan.has_gpus:
             DEVICE.synchronize()
         weight.data += weight.grad * job.world_size
@@ -289,7 +309,8 @@ def map_items(plan, folder):
         }
     # A job that is left alone may be slow to meet its fault, so all its workers wait for that in a task.
     held_from = plan.ticks if plan.is_left_alone else ITEMS - 3
-    results = nw.map(partial(task, held_from=held_from), range(ITEMS), **options)
+    work = partial(task, held_from=held_from), range(ITEMS)
+    results = nw.start(*work, **options).result() if plan.fault == "kill-driver" else nw.map(*work, **options)
     note("results", results=[result[:2] for result in results])
 
 
