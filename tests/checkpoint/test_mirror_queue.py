@@ -1,5 +1,6 @@
 """What a mirror costs, how long it is waited for, and the note of a commit in the job's comment."""
 
+import sys
 import threading
 import time
 import types
@@ -59,6 +60,24 @@ def test_an_old_milestone_that_is_cut_in_the_mirror_is_copied_again_while_the_ru
         return nw.Checkpoints.read(tmp_path / "mirror", 2)["notes"]
 
     assert jobs.values(job, 1) == [{"step": 2}]
+
+
+def test_a_save_does_not_touch_a_mirror_that_may_hang(jobs, tmp_path):
+    def job(rank):
+        toy, touched = Toy(tmp_path / "run", rank, mirror=tmp_path / "slow-mount"), []
+        toy.resume()
+
+        def watch(frame, event, callee):
+            if event == "c_call" and callee.__module__ == "posix" and "slow-mount" in str(frame.f_locals):
+                touched.append(callee.__name__)
+
+        sys.setprofile(watch)  # It sees only the script's own thread.
+        toy.start_saving(1)
+        toy.start_saving(2)
+        sys.setprofile(None)
+        return {*touched} & {"stat", "lstat", "listdir", "scandir", "open"}
+
+    assert jobs.values(job, 1) == [set()]
 
 
 @pytest.mark.parametrize("hangs_in", ["the copy", "the last look"])

@@ -75,12 +75,15 @@ class Saver:
         if self._save:
             self._save.wait()
 
-    def get_ready(self) -> None:
+    def get_ready(self, *, is_saving: bool = False) -> None:
         """Every collective call but `due` begins with this."""
         self.wait()
         items.check(self._state, self._per_rank)
         if not self._committer:
-            belonging.refuse_other_users(Disk(self._folder.path), self._folder.mirror_store)
+            # A resume has checked the mirror. Its mount may have hung since, which must hold no save up.
+            is_checked = is_saving and self._resumed_at is not None
+            mirror = None if is_checked else self._folder.mirror_store
+            belonging.refuse_other_users(Disk(self._folder.path), mirror)
 
     def after_resume(self, storage: StorageGroups, step: int, extras: Mapping[str, Any] | None) -> None:
         """Collective. `extras` is None if nothing was loaded."""
@@ -139,7 +142,7 @@ class Saver:
 
         def propose() -> tuple[agreement.Proposal, _Facts]:
             nonlocal state, ready_at
-            self.get_ready()
+            self.get_ready(is_saving=True)
             if self._folder.mirror:
                 self._folder.mirror.check()
             self.schedule.restart()

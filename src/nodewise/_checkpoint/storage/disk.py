@@ -28,12 +28,15 @@ class Disk(Store):
     def __init__(self, folder: Path, run: Run | None = None) -> None:
         self.folder = folder
         self._run = run
+        self._address = ""
 
     def __str__(self) -> str:
         return str(self.folder)
 
     def address(self) -> str:
-        return os.path.realpath(self.folder)
+        """It is looked up once, so that a mirror's mount that hangs later holds no save up."""
+        self._address = self._address or os.path.realpath(self.folder)
+        return self._address
 
     def survey(self, manifests: dict[Name, Manifest] | None = None, known: Catalog | None = None) -> Catalog:
         found = super().survey(manifests, known)

@@ -41,8 +41,7 @@ class InUse(NodewiseError):
 def lease_on(store: Store) -> "StoreLease":
     """This process's one lease on a store. It is released at exit, or when nothing refers to it any more."""
     _release_at_exit(os.getpid())
-    place = os.path.realpath(store.folder) if isinstance(store, Disk) else str(store)
-    return _leases.setdefault((os.getpid(), place), StoreLease(store))
+    return _leases.setdefault((os.getpid(), store.address()), StoreLease(store))
 
 
 @functools.cache
