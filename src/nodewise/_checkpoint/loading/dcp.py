@@ -6,6 +6,8 @@ torch would unpickle its index. Here the index can name nothing but empty record
 import io
 import os
 import pickle
+import pickletools
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,9 +62,17 @@ class _IndexReader(pickle.Unpickler):
         raise ValueError(f"its {METADATA} would call {module}.{name}")
 
 
+def _read_index(path: Path) -> Any:
+    """The unpickler allocates for any size or memo number that it meets, so a first pass checks them."""
+    data = path.read_bytes()
+    for opcode, argument, _ in pickletools.genops(data):
+        if opcode.name in ("PUT", "LONG_BINPUT") and int(argument or 0) > len(data):
+            raise ValueError(f"its {METADATA} is damaged")
+    return _IndexReader(io.BytesIO(data)).load().fields
+
+
 def entries(folder: Path) -> Iterator[Entry]:
-    with open(folder / METADATA, "rb") as file:
-        index = _IndexReader(file).load().fields
+    index = _read_index(folder / METADATA)
     spans = {}
     for place, stored in index["storage_data"].items():
         name = stored.fields["relative_path"]
@@ -87,10 +97,19 @@ def read(span: Span) -> Any:
             raise ValueError(f"{span.file.name} is cut short")
         file.seek(span.start)
         data = io.BytesIO(file.read(span.length))
+    if not _is_intact(data):
+        raise ValueError(f"{span.file.name} is damaged")
+    data.seek(0)
     try:
         return torch.load(data, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError(f"{span.file.name} holds a pickled object that is no plain data") from None
+
+
+def _is_intact(data: io.BytesIO) -> bool:
+    """torch.save stores checksums unless it is told not to, but torch.load does not look at them."""
+    with zipfile.ZipFile(data) as archive:
+        return not any(member.CRC for member in archive.infolist()) or archive.testzip() is None
 
 
 def read_part(span: Span, chunk: Box, part: Box) -> torch.Tensor:
