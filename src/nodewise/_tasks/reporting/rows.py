@@ -48,9 +48,13 @@ def rows(folder: Path, load: Callable[[bytes], Any] = _load) -> Iterator[Row]:
         return {note["node"]: note["host"] for note in notes}
 
     def of_result(item: Any, place: Place) -> Row:
+        try:  # An earlier run's journal may have been damaged or deleted since its result was reused.
+            pickled = reader.result(place)
+        except (NodewiseError, OSError) as error:
+            return _row(item, None, f"its result is lost: {error}", None, None, None)
         head = reader.head(place)
         host = hosts(records.run_of(place)).get(head.node)
-        return _row(item, load(reader.result(place)), None, head.seconds, head.peak_memory, host)
+        return _row(item, load(pickled), None, head.seconds, head.peak_memory, host)
 
     with contextlib.closing(records.JournalReader(folder)) as reader:
         header, _, _ = records.glance(paths[-1])
