@@ -96,7 +96,7 @@ def test_the_example_for_users_of_gnu_parallel(shell):
 
 def test_the_examples_that_submit_a_function(cluster):
     for name in "coming-from", "jobs":
-        ((_, code),) = blocks(page(f"{name}.md"), "py")
+        (code,) = (code for _, code in blocks(page(f"{name}.md"), "py") if ".submit(" in code)
         cluster.write(f"{name}.py", code)
     first, second = cluster.run("python coming-from.py; python jobs.py | tail -1", nodes=2).out.splitlines()
     assert (first, second) == ("1024", "[0, 10, 20, 30]")
