@@ -77,6 +77,41 @@ def test_an_item_is_stored_without_what_its_text_would_hide(monkeypatch):
     assert b"hunter22" not in stored and b"t0ps3cret" not in stored
 
 
+@dataclasses.dataclass
+class Call:
+    prompt: str
+    api_key: str
+
+
+def test_what_an_item_names_as_a_secret_stays_out_of_the_journal(monkeypatch):
+    def task(item):
+        if isinstance(item, dict) and "password" in item:
+            raise ValueError(f"{item['password']} is refused")
+
+    monkeypatch.setenv("API_TOKEN", "hush" * 100)
+    secret = [
+        Call("x" * 300, "sk-hush1234567890"),
+        {"user": "ada", "password": "hush, hush"},
+        {"headers": {"Authorization": "Bearer hush.123.456789"}},
+        "https://host/file?X-Amz-Signature=hush0123456789&page=2",
+        ["--hf-token", "hf_hushAbcDefGhi"],
+        ("hush" * 100, 1),
+    ]
+    innocent = [
+        {"key": "shard-00000001", "token": "internationalization", "max_tokens": 100_000_000_000},
+        {"password": "/run/login.txt", "signature": "def f(x1, y2): pass"},
+        "Reset your password whenever you like.",
+        "data/token=0a1b2c3d4e5f/part.parquet",
+    ]
+    with pytest.raises(nw.TasksFailed):
+        nw.map(task, secret + innocent, resume="r", workers_per_node=1)
+    rows = list(nw.Run("r").records())
+    assert [row["item"] for row in rows[len(secret) :]] == innocent
+    assert rows[1]["error"] == "ValueError: *** is refused"
+    assert rows[3]["item"] == "https://host/file?X-Amz-Signature=***&page=2"
+    assert b"hush" not in Path("r/run-0001.journal").read_bytes()
+
+
 def test_cells_stay_text_and_a_folder_of_maps_is_a_pipeline():
     items = ["=1+1", " @SUM(A1)", 'a,"b"\nc', "-x", -1.5, "é"]
     nw.map(str, items, resume="runs/b/logs", workers_per_node=1)

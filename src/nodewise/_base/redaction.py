@@ -24,6 +24,12 @@ _WORD = re.compile(r"""[^\s=,;:|&?<>()\[\]{}`'"@]+""")
 _NAMED_WORD = re.compile(
     r"""(?<![\w-])(?=(--?[\w-]+ +|[\w-]+['"]?[=:] *)['"]?(?:Bearer |Basic )?([^\s&;,'"]+))"""
 )
+# In data, a name such as `key` or `tokens` is innocent. A name must end in one of these to mark a secret there.
+_SURE_NAMES = "password", "passwd", "secret", "token", "signature", "authorization", "key"
+_SURELY_NAMED = re.compile(
+    r"""(password|passwd|secret|token|signature|authorization|(?:api|access|secret|private)[_-]?key)"""
+    r"""(?:['"]?[=:] *| +|', ')(?:b?['"](?:bearer |basic )?([^'"\n]+)|(?:bearer |basic )?([^\s&;,'"]+))"""
+)
 _MOST_PARTS, _MOST_MEMBERS = 1000, 200
 
 
@@ -47,6 +53,25 @@ def secrets_in(name: str, setting: object) -> set[str]:
         found.update(word for before, word in _NAMED_WORD.findall(text) if _is_named_secret(before, word))
         found.update(filter(_is_code, _WORD.findall(text)))
     return {text for text in found if not os.path.exists(text)}
+
+
+def secrets_in_data(text: str) -> set[str]:
+    """The values in such as `{'api_key': 'abc'}`, `Login(password='abc')` and `https://host/?token=abc`."""
+    lower = text.lower() if text.isascii() else text.encode("ascii", "replace").decode().lower()
+    if not any(name in lower for name in _SURE_NAMES):
+        return set()
+    found = set()
+    for match in _SURELY_NAMED.finditer(lower):
+        value = text[slice(*match.span(2 if match[2] else 3))]
+        is_password = match[1].startswith("passw") and text[match.end(1)] != " " and len(value) >= _SHORTEST
+        if (is_password or _looks_generated(value)) and not _PATH.search(value):
+            found.add(value)
+    return found
+
+
+def _looks_generated(value: str) -> bool:
+    is_mixed = re.search("[0-9]", value) or len(re.findall("[a-z][A-Z]", value)) > 2
+    return bool(is_mixed and len(value) >= _SHORTEST_CODE and " " not in value and not value.isdecimal())
 
 
 def values_in(setting: object) -> set[str]:

@@ -1,8 +1,10 @@
 """Warnings, and values as short text that is safe to show."""
 
+import copy
 import logging
 import os
 import reprlib
+from collections.abc import Callable
 from collections.abc import Iterable, Sequence
 
 from .debug import note_swallowed
@@ -27,6 +29,8 @@ _short = _Short()
 _short.maxstring = _short.maxother = _LONGEST // 2
 _short.maxdict = _short.maxlist = _short.maxtuple = _short.maxset = _short.maxfrozenset = 30
 _short.maxlevel = 3
+_uncut = copy.copy(_short)
+_uncut.maxstring = _uncut.maxother = 10_000
 
 
 def warn(message: str) -> None:
@@ -46,6 +50,22 @@ def label(item: object) -> str:
         note_swallowed(error)
         return f"a {type(item).__name__}"
     return clip(text, _LONGEST)
+
+
+def redacted_label(item: object, redacted: Callable[[str], str]) -> str:
+    """A label is cut only after its secrets are out, since half of one would not be recognised."""
+    text = label(item)
+    if "..." in text:
+        try:
+            is_text = isinstance(item, str | os.PathLike)
+            uncut = clip(os.fsdecode(item) if is_text else _uncut.repr(item), 20_000)  # type: ignore[arg-type]
+        except Exception as error:
+            note_swallowed(error)
+        else:
+            safe = redacted(uncut)
+            if safe != uncut:
+                return clip(safe, _LONGEST)
+    return redacted(text)
 
 
 def error_line(error: BaseException) -> str:

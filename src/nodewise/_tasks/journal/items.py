@@ -18,7 +18,7 @@ from xxhash import xxh3_128
 from ..._base import pickling
 from ..._base.debug import swallow
 from ..._base.pickling import PROTOCOL
-from ..._base.text import label
+from ..._base.text import redacted_label
 from .records import ITEMS
 from .tracking import Tracker
 
@@ -52,13 +52,19 @@ def stored(item: Any, tracker: Tracker) -> Stored:
     if type(item) in _NUMBERS:
         return item
     if type(item) is str:
-        return tracker.redacted_item(item if len(item) <= _LARGEST else label(item))
-    text = tracker.redacted_item(label(item))
+        return (
+            tracker.redacted_item(item)
+            if len(item) <= _LARGEST
+            else redacted_label(item, tracker.redacted_item)
+        )
+    text = redacted_label(item, tracker.redacted_item)
     with swallow(Exception):
         data = pickling.plain(item, _LARGEST)
-        readable = data.decode(errors="replace")
-        if _hides_nothing(item) and tracker.redacted_item(readable) == readable:
-            return text, data
+        if _hides_nothing(item):
+            # Only its pickle has every text as it is, and only its repr has each beside its name.
+            readable = f"{data.decode(errors='replace')}\n{'' if _is_array(item) else repr(item)}"
+            if tracker.redacted_item(readable) == readable:
+                return text, data
     return text, None
 
 
@@ -73,9 +79,13 @@ def _hides_nothing(value: Any) -> bool:
         shown = {field.name for field in dataclasses.fields(kind) if field.repr}
         is_usual = hasattr(kind.__repr__, "__wrapped__") and shown.issuperset(getattr(value, "__dict__", ()))
         return is_usual and all(_hides_nothing(getattr(value, name)) for name in shown)
-    if kind.__module__ == "numpy":
+    if _is_array(value):
         return not value.dtype.hasobject
     return isinstance(value, _SIMPLE)
+
+
+def _is_array(value: Any) -> bool:
+    return type(value).__module__ == "numpy"
 
 
 def packed(items: list[Any], tracker: Tracker) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import heapq
 import operator
 import os
@@ -18,7 +19,7 @@ from ..._base.debug import note_swallowed, swallow
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.own_folders import make_own_folder
 from ..._base.sockets import host_name, lost_after
-from ..._base.text import clip, error_line, label, printable, warn
+from ..._base.text import clip, error_line, label, printable, redacted_label, warn
 from ..._lease import owner
 from ..._stopping.requeue import note_progress
 from ..failures import Failure
@@ -171,7 +172,7 @@ class Journal:
         return self._run
 
     def _name(self, item: Any) -> str:
-        return self._tracker.redacted_item(label(item))
+        return redacted_label(item, self._tracker.redacted_item)
 
     def _unusable(self, error: OSError) -> BadValue:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
@@ -271,11 +272,12 @@ class Journal:
     ) -> None:
         """Written with the next results. `where` is the worker, the start and the seconds."""
         worker, start, seconds = where
-        redacted = self._tracker.redacted
+        item = _in_full(failure.item)
+        redacted = functools.partial(self._tracker.redacted, item=item)
         facts = {
             "key": key[:KEY_SIZE].hex(),
             "index": failure.index,
-            "item": self._tracker.redacted_item(_in_full(failure.item)),
+            "item": self._tracker.redacted_item(item),
             "host": failure.host,
             # Text is cut only after its secrets are out, since half of one would not be recognised.
             "error": clip(redacted(error_line(failure.error)), _LONGEST_ERROR),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..._base.debug import swallow
-from ..._base.redaction import secret_variables, secrets_in, values_in, without_secrets
+from ..._base.redaction import secret_variables, secrets_in, secrets_in_data, values_in, without_secrets
 from ..failures import Failure
 from ..reads.naming import likely_files
 from .keys import argument_names, function_name, unwrap
@@ -40,13 +40,13 @@ class Tracker:
             facts["settings_files"] = self.renewed.settings_files
         return facts
 
-    def redacted(self, text: str) -> str:
-        """A task's error or output, without the secrets that it may quote from the settings or the variables."""
-        return without_secrets(text, self._variables, self.secrets)
+    def redacted(self, text: str, item: str = "") -> str:
+        """A task's error or output, without the secrets that it may quote from the settings, the variables or the item."""
+        return without_secrets(text, self._variables, self.secrets | secrets_in_data(item))
 
     def redacted_item(self, text: str) -> str:
         """An item is shown as it is, so that the user can find it, but for what is certainly a secret."""
-        return without_secrets(text, self._variables)
+        return without_secrets(text, self._variables, secrets_in_data(text))
 
     @functools.cached_property
     def _variables(self) -> dict[str, str]:
