@@ -4,6 +4,13 @@ import csv
 import json
 from collections import Counter
 
+import pytest
+
+from nodewise._schedulers.slurm import sbatch_options
+from nodewise._schedulers.slurm.job_size import NodeSize
+from nodewise._tasks.detached.room import Room, choose
+from nodewise._tasks.messages import Size
+
 WAITS = """
     no_jobs() { [[ -z $(squeue -h) ]]; }
     count() { [[ $(ls | grep -c "^$1") -ge "$2" ]]; }
@@ -175,3 +182,87 @@ def test_a_worker_job_that_loses_one_of_its_nodes_is_replaced(cluster):
         wait $caller
     """
     assert "worker job 1 on node" in cluster.run(WAITS + script, nodes=3, cpus=1).err
+
+
+def test_a_map_whose_workers_need_the_only_node_whole_runs_in_one_job(cluster):
+    script = """
+        nodewise map --detach --resume r --slurm '-t 30' --cpus-per-task '{1}' 'echo {1} {cpus} $SLURM_JOB_ID' ::: 4 1
+        python -c 'import nodewise as nw; print(nw.Run("r").result(200))' > results
+        wait_for no_jobs
+    """
+    cluster.run(WAITS + script, nodes=1)
+    assert (cluster.folder / "results").read_text() == "[b'4 4 1\\n', b'1 1 1\\n']\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "cpus", "task", "expected"),
+    [
+        ("-c 3", [4], Size(), Room([])),
+        ("-c 4", [4, 4], Size(), Room([])),
+        ("-c 2", [4], Size(cpus=5), Room()),
+        ("-c 8", [4, 8], Size(), Room(["n1"])),
+        ("--exclusive -w n0", [4, 4], Size(), Room(["n0"])),
+        ("--exclusive", [4], Size(), Room(one_job=["--exclusive"])),
+        ("--nodes=2 --cpus-per-task=4", [4, 4], Size(), Room(one_job=["--nodes=2", "--cpus-per-task=4"])),
+        ("", [4], Size(memory=15 << 30), Room(one_job=["--mem=16384M"])),
+    ],
+)
+def test_a_driver_leaves_the_nodes_that_its_workers_need_whole(words, cpus, task, expected):
+    nodes = {f"n{number}": NodeSize(0, count, 16 << 30) for number, count in enumerate(cpus)}
+    assert choose(sbatch_options.parse(words.split()), nodes, [task], 2 << 30) == expected
+
+
+def test_tries_and_outlasted_jobs_are_counted_across_drivers(cluster):
+    program = """
+    import os, time
+    from pathlib import Path
+    import nodewise as nw
+    from probe import report, wait_for
+
+    def task(item):
+        report(ran=item)
+        if item == "bad":
+            raise ValueError("never")
+        if item == "slow to fail" and not os.path.exists("tried"):
+            Path("tried").touch()
+            raise ValueError("first")
+        Path(f"in-{item[0]}-{os.environ['SLURM_JOB_ID']}").touch()
+        wait_for(lambda: item != "endless" and os.path.exists("go"), 230)
+        raise ValueError("late")
+
+    jobs = nw.Slurm(time=5, signal="B:USR1@10", cpus_per_task=3, snapshot=False)
+    nw.start(task, ["endless", "bad", "slow to fail"], resume="r", engine=jobs, retries=1)
+    """
+    cluster.write("job.py", program)
+    # Each worker job gets its time limit's warning while the driver is in the queue.
+    script = """
+        scontrol update PartitionName=$(sinfo -h -o %R) MaxTime=5
+        failed() { [[ $(nodewise status r --csv | grep -c ValueError) == $1 ]]; }
+        expire() {
+          scontrol requeuehold 1
+          wait_for sh -c 'squeue -h -j 1 -o %T | grep -q PENDING'
+          scancel -b -s USR1 $1
+          wait_for sh -c "ls r/nodewise-driver | grep -q '^outlasted-.*-$1$'"
+          scancel $1
+          wait_for sh -c "! squeue -h -j $1 | grep -q ."
+          scontrol update JobId=1 TimeLimit=5 TimeMin=5
+          scontrol release 1
+          scontrol update JobId=1 StartTime=now+2
+        }
+        python job.py
+        wait_for count in- 2
+        wait_for failed 1
+        expire 2
+        wait_for count in- 4
+        touch go
+        wait_for failed 2
+        expire 3
+        wait_for no_jobs
+        nodewise status r --csv > table
+    """
+    cluster.run(WAITS + script, nodes=1, quick_requeue=True)
+    endless, bad, slow = csv.DictReader((cluster.folder / "table").read_text().splitlines())
+    assert "outlasted two whole jobs" in endless["error"]
+    assert (bad["error"], bad["host"], slow["error"]) == ("ValueError: never", "node1", "ValueError: late")
+    # The end of its first job has cut one try of the third, which does not count.
+    assert tries(cluster) == {"endless": 2, "bad": 2, "slow to fail": 3}

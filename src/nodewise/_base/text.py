@@ -4,8 +4,7 @@ import copy
 import logging
 import os
 import reprlib
-from collections.abc import Callable
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .debug import note_swallowed
 

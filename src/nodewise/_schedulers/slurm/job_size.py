@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._base.variables import Env
+from ..._placement.hostlist import expand_hosts
 from .controller import ask
 from .sbatch_options import Option, given, job_cpus, parse, parse_time
 
@@ -75,10 +76,38 @@ def resized(options: Sequence[Option], size: NodeSize, *, one_node: bool) -> lis
 
 def limits(options: Sequence[Option], env: Env) -> list[NodeSize]:
     """The most that a job with these options can have, for each kind of node."""
-    wanted = given(options, "partition") or given(options, "p") or env.get("SBATCH_PARTITION")
     partitions = ask("scontrol", "--all", "--oneliner", "show", "partition")
     nodes = ask("sinfo", "--all", "--noheader", "--exact", "--format=%R|%c|%m|%G")
-    return limits_in(partitions, nodes, wanted)
+    return limits_in(partitions, nodes, _partition(options, env))
+
+
+def limits_by_node(options: Sequence[Option], env: Env) -> dict[str, NodeSize]:
+    """The same for each node that such a job may have, by its name."""
+    partitions = ask("scontrol", "--all", "--oneliner", "show", "partition")
+    found: dict[str, NodeSize] = {}
+    for line in ask("sinfo", "--all", "--noheader", "--exact", "--format=%N|%R|%c|%m|%G").splitlines():
+        names, _, kind = line.partition("|")
+        for size in limits_in(partitions, kind, _partition(options, env)):
+            found |= dict.fromkeys(expand_hosts(names), size)
+    excluded = set(nodes_named(options, "exclude", "x"))
+    return {name: size for name, size in found.items() if name not in excluded}
+
+
+def nodes_named(options: Sequence[Option], name: str, letter: str) -> list[str]:
+    return expand_hosts(given(options, name) or given(options, letter) or "", f"--{name}")
+
+
+def node_count(options: Sequence[Option]) -> int:
+    """The least that such a job has."""
+    return max(1, _number(given(options, "nodes")) or 1, len(nodes_named(options, "nodelist", "w")))
+
+
+def takes_whole_nodes(options: Sequence[Option]) -> bool:
+    return given(options, "exclusive") == "" or _number(given(options, "mem")) == 0
+
+
+def _partition(options: Sequence[Option], env: Env) -> str | None:
+    return given(options, "partition") or given(options, "p") or env.get("SBATCH_PARTITION")
 
 
 def limits_in(partitions: str, nodes: str, wanted: str | None) -> list[NodeSize]:

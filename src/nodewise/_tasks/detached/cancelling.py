@@ -9,7 +9,7 @@ from ..._base.waiting import polling
 from ..._jobs import receipts, report, states
 from ..._schedulers import current
 from ..journal import driver_folder, live_run, records
-from ..journal.driver_folder import CANCELLED, LEFT, REQUEST, WORKERS
+from ..journal.driver_folder import CANCELLED, LEFT, OUTLASTED, REQUEST, WORKERS
 from ..journal.results import journals_in
 from . import state
 
@@ -36,7 +36,7 @@ def cancel_map(resume: Path) -> bool:
     _end_caller(resume)
     if has_workers or (folder / WORKERS).exists():
         driver_folder.dismiss_workers(folder)
-    driver_folder.remove(folder, LEFT, REQUEST)
+    driver_folder.remove(folder, LEFT, OUTLASTED, REQUEST)
     return is_going or has_workers
 
 

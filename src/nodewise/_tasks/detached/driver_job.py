@@ -11,10 +11,11 @@ from ..._base.processes import entry_command
 from ..._base.text import printable
 from ..._jobs import sending, states
 from ..._jobs.slurm import Slurm
-from ..._schedulers.slurm import sbatch_options
+from ..._schedulers.slurm import job_size, sbatch_options
 from ..._schedulers.slurm.sbatch import Refused, Unconfirmed
 from ..journal import driver_folder
 from ..journal.driver_folder import CANCELLED, DRIVER, LOG, OUTCOME, REQUEST, DriverNote
+from .room import Room
 
 # The driver's job takes these of the worker jobs' options. The rest ask for resources, or name files.
 _SHARED = (
@@ -26,7 +27,12 @@ _BYTES_PER_ITEM = 1000
 _COPIES = 8  # The driver may hold its request so many times over.
 
 
-def submit(resume: Path, engine: Slurm, note: DriverNote, data: bytes) -> None:
+def memory_for(items: int, request: int = 0) -> int:
+    """In bytes. `request` is the size of its pickle."""
+    return (_LEAST_MEMORY << 20) + _COPIES * request + _BYTES_PER_ITEM * items
+
+
+def submit(resume: Path, engine: Slurm, note: DriverNote, data: bytes, room: Room) -> None:
     folder = driver_folder.make(resume)
     try:
         driver_folder.write(folder / note.request, data)
@@ -38,14 +44,20 @@ def submit(resume: Path, engine: Slurm, note: DriverNote, data: bytes) -> None:
         raise BadValue(
             printable(f"Cannot store the map in {folder}: {error.strerror}. Make room there.")
         ) from None
-    memory = _LEAST_MEMORY + ((_COPIES * len(data) + _BYTES_PER_ITEM * note.total) >> 20)
+    words = [*_shared_words(engine), f"--mem={memory_for(note.total, len(data)) >> 20}M"]
+    off = []
+    if room.avoid:
+        excluded = job_size.nodes_named(sbatch_options.parse(engine.words), "exclude", "x")
+        off = [f"--exclude={','.join([*excluded, *room.avoid])}"]
     try:
         try:
-            job, cluster = _send(resume, engine, note, [*_shared_words(engine), f"--mem={memory}M"])
+            job, cluster = _send(resume, engine, note, words + off if room.one_job is None else room.one_job)
         except Unconfirmed:
             raise
         except Refused:  # A site may take only jobs of some shape, and the user has given us one of those.
-            job, cluster = _send(resume, engine, note, engine.words)
+            if room.one_job is not None:
+                raise
+            job, cluster = _send(resume, engine, note, engine.words + off)
     except NodewiseError as error:
         if not isinstance(error, Unconfirmed):
             driver_folder.remove(folder, note.request, DRIVER)

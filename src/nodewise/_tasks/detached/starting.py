@@ -25,7 +25,7 @@ from ..options import Folder, Options
 from ..scheduling.item_keys import ItemKeys
 from ..scheduling.sources import iterate
 from ..statistics import Statistics
-from . import driver_job, request, state
+from . import driver_job, request, room, state
 from .request import Request
 from .run import Run
 
@@ -71,11 +71,12 @@ def detach(wanted: Request) -> Run:
     with contextlib.closing(journal.recorded.reader):
         places = journal.recorded.find_all(items, keys)
     journal.recorded.changes.decide()
+    asked = {options.needs.size}
     if options.size_functions:
         size_of = ItemSizes(options.needs.size, options.size_functions)
         for index, item in enumerate(items):
             if not places[index]:
-                size_of(index, item)  # This refuses a bad size.
+                asked.add(size_of(index, item)._replace(timeout=0))  # This refuses a bad size.
     if all(places):
         driver_folder.remove(driver_folder.place(run.folder), DRIVER, OUTCOME, CANCELLED, REQUEST)
         _finish_here(wanted, tracker, journal)
@@ -84,6 +85,10 @@ def detach(wanted: Request) -> Run:
     needs_function = any(
         (records.glance(path)[0] or {}).get("version") == 1 for path in records.paths(run.folder)
     )
+    engine = options.engine
+    place = room.for_driver(engine, asked, driver_job.memory_for(len(items)))
+    if place.one_job is not None:
+        options.engine = None
     data = request.dumps(wanted, tracker, journal.run, needs_function=needs_function)
     note = DriverNote(
         job="",
@@ -95,7 +100,7 @@ def detach(wanted: Request) -> Run:
         function=tracker.describe(),
         fingerprint=tracker.fingerprint,
     )
-    driver_job.submit(run.folder, options.engine, note, data)
+    driver_job.submit(run.folder, engine, note, data, place)
     return run
 
 

@@ -33,6 +33,7 @@ ADDRESS = (
     "address.json"  # It has the credentials of the latest driver. Without it, no worker waits for another.
 )
 LEFT = "left-"  # Each of these has results that a worker has had no driver for.
+OUTLASTED = "outlasted-"
 REQUEST = "request-"
 OUTCOME = "outcome"
 CANCELLED = "cancelled"

@@ -1,5 +1,6 @@
 """The results that a worker keeps for a later driver, and how that driver knows a task for the same one."""
 
+import math
 import os
 import pickle
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class Kept(NamedTuple):
     run: int  # The driver of this journal gave the workers their function.
     names: frozenset[bytes]  # of its tasks
     nodes: int  # The job has this many.
+    first_start: float = math.inf  # of any task, by its own clock
 
 
 class Leftovers(NamedTuple):

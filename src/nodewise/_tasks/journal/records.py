@@ -23,7 +23,7 @@ from ..._base.text import printable
 
 VERSION = 3
 HEADER, TASK, REUSED, FAILURE, NODE, PROGRESS, SLOW, WORKING, CHANGED = b"HTUFNPSWC"
-USES, SHARED, ACCEPTED, ITEMS, LISTED, GROWN = b"IMAELG"  # These are new in format 3.
+USES, SHARED, ACCEPTED, ITEMS, LISTED, GROWN, TRIED = b"IMAELGY"  # These are new in format 3.
 RESULT = ord("R")  # Format 1 has this in place of TASK.
 DAMAGE = 0  # It is never stored. The reader gives this kind to bytes that hold no valid record.
 

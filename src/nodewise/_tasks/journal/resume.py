@@ -42,10 +42,12 @@ from .records import (
     SLOW,
     TASK,
     TASK_FIELDS,
+    TRIED,
     WORKING,
     Place,
     note,
 )
+from .setbacks import EarlierFailure, Setbacks
 from .tracking import Tracker
 
 _LISTED = 20  # This many of the slowest tasks are noted, and as many of the largest.
@@ -146,6 +148,7 @@ class Journal:
             )
         self.recorded = Recorded(folder, paths, tracker, on_change, rules or Rules())
         self._recorder = Recorder(tracker, self.recorded.present, self.recorded.made)
+        self.setbacks = Setbacks(folder)
         self.resumed = bool(self.recorded.places)
         self.read_only: BadValue | None = None  # It is raised if there is anything to run.
         self._run = records.number(paths[-1]) + 1 if paths else 1
@@ -272,6 +275,10 @@ class Journal:
     ) -> None:
         """Written with the next results. `where` is the worker, the start and the seconds."""
         worker, start, seconds = where
+        if isinstance(failure.error, EarlierFailure):
+            again = {"index": failure.index, "node": None, "start": start}
+            self._notes.append(note(FAILURE, failure.error.facts | again))
+            return
         item = _in_full(failure.item)
         redacted = functools.partial(self._tracker.redacted, item=item)
         facts = {
@@ -291,6 +298,19 @@ class Journal:
         }
         self._notes.append(note(FAILURE, facts))
         self._largest.offer([peak], [seconds], [failure.index], [failure.item], failure.host)
+
+    def earlier_failure(self, key: bytes) -> EarlierFailure | None:
+        place = self.setbacks.failures.get(key[:KEY_SIZE])
+        if not place:
+            return None
+        facts = self.recorded.reader.note(place)
+        return EarlierFailure(facts["error"], facts)
+
+    def earlier_tries(self, key: bytes) -> list[int]:
+        return list(self.setbacks.tries.get(key[:KEY_SIZE], ()))
+
+    def add_tries(self, key: bytes, tries: list[int]) -> None:
+        self._notes.append(note(TRIED, {"key": key[:KEY_SIZE].hex(), "tries": tries}))
 
     def add_growth(self, key: bytes, growth: Size) -> None:
         """This item has outgrown a job. Later runs start it with the memory or the time that it now gets."""

@@ -21,8 +21,19 @@ from ..._schedulers.jobs import OwnJob
 from ..messages import Work
 from ..reads.places import describes_the_place
 from . import driver_folder
-from .driver_folder import CANCELLED, DRIVER, LEFT, OUTCOME, WORKERS, DriverNote, Succession, WorkersNote
+from .driver_folder import (
+    CANCELLED,
+    DRIVER,
+    LEFT,
+    OUTCOME,
+    OUTLASTED,
+    WORKERS,
+    DriverNote,
+    Succession,
+    WorkersNote,
+)
 from .resume import Journal
+from .setbacks import Setbacks
 
 _SEARCH_PATHS = "PATH", "PYTHONPATH", "LD_LIBRARY_PATH"
 
@@ -48,6 +59,7 @@ def succeeding(job: OwnJob, engine: Slurm, work: Work, journal: Journal) -> Iter
     is_new_job = driver.first_run == journal.run
     group = _group(folder, job, engine, work)
     sound = [] if is_new_job and journal.recorded.has_redo else journal.recorded.sound_runs()
+    journal.setbacks = Setbacks(journal.folder, [run for run in sound if run >= driver.first_run])
     ours = Succession(str(folder), group, job.id, journal.run, sound)
     try:
         yield ours
@@ -57,7 +69,7 @@ def succeeding(job: OwnJob, engine: Slurm, work: Work, journal: Journal) -> Iter
                 SchedulerError
             ):  # If every result was recorded, no link has seen to the worker jobs.
                 driver_folder.dismiss_workers(folder)
-            driver_folder.remove(folder, LEFT, *([] if driver.request else [DRIVER]))
+            driver_folder.remove(folder, LEFT, OUTLASTED, *([] if driver.request else [DRIVER]))
 
 
 def _note_driver(folder: Path, job: OwnJob, run: int) -> DriverNote:
@@ -89,7 +101,7 @@ def _group(folder: Path, job: OwnJob, engine: Slurm, work: Work) -> str:
     else:
         with swallow(SchedulerError):  # They also leave by themselves, once they see another group's address.
             driver_folder.dismiss_workers(folder)
-        driver_folder.remove(folder, LEFT)
+        driver_folder.remove(folder, LEFT, OUTLASTED)
         group = f"nodewise-map-{secrets.token_hex(4)}"
     driver_folder.write_note(folder / WORKERS, WorkersNote(group, job.id, options, environment))
     return group

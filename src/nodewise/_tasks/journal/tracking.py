@@ -41,7 +41,7 @@ class Tracker:
         return facts
 
     def redacted(self, text: str, item: str = "") -> str:
-        """A task's error or output, without the secrets that it may quote from the settings, the variables or the item."""
+        """A task's error or output, without the secrets that it may quote from the settings, variables or item."""
         return without_secrets(text, self._variables, self.secrets | secrets_in_data(item))
 
     def redacted_item(self, text: str) -> str:

@@ -25,6 +25,8 @@ _EAGER = 30.0  # For so long, the next driver may be about to start.
 _STORE_EVERY = 30.0
 _ASK_EVERY = 60.0
 _LONGEST_GRACE = 110.0  # Slurm warns a job two minutes before its end.
+_NEAR_LIMIT = 300.0  # A signal with less time left is the time limit's warning.
+_LONGEST_LEAD = 3600.0  # So is an earlier one up to this, in the job's last quarter.
 _TIME_TO_START_AGAIN = 3  # For this many times `lost_after`, a job outlives a driver whose own job has ended.
 
 
@@ -65,6 +67,8 @@ async def await_driver(keeper: Keeper, last: Credentials, patience: float) -> Cr
         if signals.signalled() and not has_stopped:
             has_stopped = True
             keeper.stop(_LONGEST_GRACE)
+            keeper.store_results()  # Slurm may be slow to answer.
+            _note_time_limit(keeper)
         if is_new or has_stopped or not keeper.has_tasks or now > stored_at + _STORE_EVERY:
             keeper.store_results()
             stored_at = now
@@ -84,6 +88,17 @@ async def await_driver(keeper: Keeper, last: Credentials, patience: float) -> Cr
                 return None
         await asyncio.sleep(_TICK if now < began + _EAGER or has_stopped else _SLOW_TICK)
     return None
+
+
+def _note_time_limit(keeper: Keeper) -> None:
+    own = current.own_job()
+    if not own or not keeper.has_tasks:
+        return
+    with swallow(SchedulerError):
+        job = current.queue().jobs().get(own.id)
+        is_spared = job and (job.phase is JobPhase.RUNNING or job.has_timed_out)
+        if job and is_spared and job.limit - job.used < max(_NEAR_LIMIT, min(job.limit / 4, _LONGEST_LEAD)):
+            keeper.note_time_limit(own.id, job.limit)
 
 
 async def _end_if_abandoned(keeper: Keeper) -> bool:

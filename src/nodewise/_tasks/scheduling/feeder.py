@@ -357,12 +357,15 @@ class _Feeder:
         """Give each entry to the run, or straight to the caller if its result is recorded."""
         run = self._run
         read_only = self._journal.read_only if self._journal else None
+        failed_in = self._journal if self._journal and self._journal.setbacks.failures else None
         for index, item, key, content in entries:
             self._read = index + 1
             if isinstance(content, tuple):
                 self._buffer.put_recorded(index, content)
             elif read_only:
                 raise read_only
+            elif failed_in and (error := failed_in.earlier_failure(key)):
+                run.refuse((index, item, key, b""), error)
             elif isinstance(content, bytes):
                 if len(content) > _LARGE:
                     self._large[index] = len(content)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..._base import files
 from ..._base.debug import swallow
 from .. import policy
-from ..journal import driver_folder, leftovers
+from ..journal import driver_folder, leftovers, setbacks
 from ..journal.driver_folder import Succession
 from ..journal.leftovers import Kept, Leftovers, StandingUses
 from ..messages import ID, INDEX, SECONDS, Outcome, Report, Task
@@ -41,6 +41,8 @@ class Inheritance:
         self._is_batch = is_batch
         self._holders: dict[bytes, str] = {}  # For each unfinished task, this has the name of its pool.
         self._finished: dict[bytes, _Stored] = {}
+        self._outlasted: set[bytes] = set()
+        self.outlasting: list[Task] = []  # The fleet takes these, which have outlasted a job.
         self._standing = StandingUses(is_batch)
         self._present = Present()
         self.seconds: deque[float] = deque(maxlen=200)  # Stored results took so long.
@@ -51,7 +53,7 @@ class Inheritance:
         self.look_for_results()
 
     def __len__(self) -> int:
-        return len(self._holders) + len(self._finished)
+        return len(self._holders) + len(self._finished) + len(self._outlasted)
 
     @property
     def has_grown(self) -> bool:
@@ -77,9 +79,12 @@ class Inheritance:
                         self.seconds.extend(outcome[SECONDS] for outcome in left.outcomes.values())
                         self._finished |= dict.fromkeys(left.outcomes, _Stored(name, left))
 
+    def look_for_outlasted(self) -> None:
+        self._outlasted = set(setbacks.outlastings(self._folder, self._succession.sound))
+
     def sort_out(self, queue: deque[Task], members: Mapping[str, Member]) -> list[Report]:
         """Take those tasks out of the queue. An unfinished one goes to its pool, and the others are reported."""
-        if self._files or self._holders:
+        if self._files or len(self):
             self._expire()
         if not len(self):
             return []
@@ -93,6 +98,8 @@ class Inheritance:
             stored = self._finished.pop(name, None)
             member = members.get(self._holders.pop(name, ""))
             outcome = self._outcome(task, name, stored.leftovers) if stored else None
+            has_outlasted = name in self._outlasted
+            self._outlasted.discard(name)
             if stored and outcome:
                 left = stored.leftovers
                 empty = Report(left.slots, left.now, [], ended=True, name=stored.file)
@@ -100,6 +107,8 @@ class Inheritance:
             elif member:
                 member.held[task[ID]] = task
                 self.claims.setdefault(member.name, []).append(task)
+            elif has_outlasted:
+                self.outlasting.append(task)
             else:
                 queue.append(task)
         return list(reports.values())
@@ -115,6 +124,7 @@ class Inheritance:
         if time.monotonic() > self._grown_at + _LASTS:
             self._holders.clear()
             self._finished.clear()
+            self._outlasted.clear()
             while self._files:
                 with swallow(OSError):
                     (self._folder / self._files.pop()).unlink()

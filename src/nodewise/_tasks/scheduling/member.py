@@ -30,6 +30,15 @@ class KilledForMemory(str):
     """The reason for a pool's loss, if the scheduler says that its job ran out of memory."""
 
 
+def outlasted(id: TaskId, worker: int, start: float, seconds: float) -> Outcome:
+    error = NodewiseError(
+        f"it outlasted two whole jobs without saving (it ran for {duration(seconds)} in the last), and can have no "
+        "longer one. Give the jobs a longer time limit, or have it save with nw.Checkpoints when "
+        "nw.should_stop() is true."
+    )
+    return id, OUTLASTED, worker, start, seconds, dump_task_error(error), 0
+
+
 @dataclass
 class Member:
     name: str
@@ -83,12 +92,7 @@ class Member:
         began_with_the_job = start <= self.first_start + seconds / 10
         if id in self.saved or not self.was_long(2 * seconds) or not began_with_the_job:
             return None
-        error = NodewiseError(
-            f"it outlasted two whole jobs without saving (it ran for {duration(seconds)} in the last), and can have no "
-            "longer one. Give the jobs a longer time limit, or have it save with nw.Checkpoints when "
-            "nw.should_stop() is true."
-        )
-        return id, OUTLASTED, worker, start, seconds, dump_task_error(error), 0
+        return outlasted(id, worker, start, seconds)
 
     def lost(self, reason: str) -> list[Outcome]:
         """The failures of the tasks that it had started, which no longer count as held."""

@@ -22,6 +22,7 @@ from ..._watch.progress import note_effort
 from .. import policy, sizes
 from ..failures import Failure
 from ..journal.resume import Journal
+from ..journal.setbacks import EarlierFailure
 from ..messages import (
     DONE,
     ID,
@@ -390,17 +391,19 @@ class TaskRun:
             self.urgent.append(self._task([index]))
             return
 
-        tries = self._tries.setdefault(index, [])
+        _, _, key, _ = self._pending[index]
+        tries = self._tries.setdefault(index, self._journal.earlier_tries(key) if self._journal else [])
         # A task that shared its job's memory may not be the one at fault, so it first gets such a job to itself.
         had_all_memory = OUT_OF_MEMORY in tries or report.slots.size == 1
         has_outgrown = status == OUTLASTED or (status == OUT_OF_MEMORY and had_all_memory)
         if has_outgrown and self._grow(index, status, report):
             tries.clear()
+            self._note_tries(key, tries)
             self.urgent.append(self._task([index]))
             return
         tries.append(status)
         left = policy.tries_left(tries, self._options.retries)
-        if not left:
+        if left <= 0:
             del self._tries[index]
             error, output = load_task_error(outcome[PAYLOAD], pool.host)
             if status == OUT_OF_MEMORY and report.job:
@@ -409,11 +412,16 @@ class TaskRun:
                 )
             self._fail(self._pending.pop(index), error, pool, outcome, output)
             return
+        self._note_tries(key, tries)
         id, payload = self._task([index])
         is_last_after_kill = left == 1 and status in policy.KILLS and {NO_MEMORY, OUT_OF_MEMORY} & set(tries)
         if is_last_after_kill or (report.job and OUT_OF_MEMORY in tries):
             payload = sizes.alone(payload)
         self.urgent.append((id, payload))
+
+    def _note_tries(self, key: bytes, tries: list[int]) -> None:
+        if self._journal and self.tasks_go_on:
+            self._journal.add_tries(key, tries)
 
     def _grow(self, index: int, status: int, report: Report) -> bool:
         """Give an item that has outgrown its worker job twice as much, if it can have that."""
@@ -439,7 +447,8 @@ class TaskRun:
     ) -> None:
         """`pool` and `outcome` are those of its last try, if it had any."""
         index, item, key, _ = entry
-        failure = Failure(index, item, error, pool.host if pool else "", output)
+        host = error.facts["host"] if isinstance(error, EarlierFailure) else ""
+        failure = Failure(index, item, error, pool.host if pool else host, output)
         self.statistics.failed += 1
         self._progress.failed(failure)
         if self._journal and pool and outcome:

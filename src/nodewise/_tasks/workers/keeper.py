@@ -4,6 +4,7 @@ A driver sends its tasks as to any pool. One that the pool has from an earlier d
 driver has then *claimed* it, and gets its outcome. Only one thread may use a keeper.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._base.debug import swallow
-from ..journal import leftovers
+from ..journal import leftovers, setbacks
 from ..journal.driver_folder import Succession
 from ..journal.leftovers import Kept, Leftovers, StandingUses
 from ..messages import (
@@ -21,6 +22,7 @@ from ..messages import (
     INDEX,
     ITEM,
     SETUP,
+    START,
     STATUS,
     WORK,
     Order,
@@ -64,6 +66,9 @@ class _KeptPool:
         self.ids: dict[bytes, TaskId] = {}
         self.unclaimed: dict[bytes, Outcome] = {}
         self.standing = StandingUses(work.batched)
+        self.first_start: float = before.first_start if before else math.inf  # of any task
+        self.saved: set[TaskId] = set()
+        self.active: tuple[tuple[TaskId, float], ...] = ()
 
         def serve() -> None:
             if before:  # Its workers still hold their memory and their GPUs.
@@ -85,6 +90,13 @@ class _KeptPool:
     def collect(self) -> Report:
         """The pool's report. Its results are put with the unclaimed ones."""
         report = self.pool.report()
+        self.active = tuple((id, start) for id, start in report.active if id[INDEX] != SETUP)
+        if self.first_start == math.inf:
+            starts = [start for _, start in self.active] + [outcome[START] for outcome in report.outcomes]
+            self.first_start = min(starts, default=math.inf)
+        for id in self.names.keys() & set(report.saved) - self.saved:
+            self.saved.add(id)
+            setbacks.forget_outlastings(Path(self.origin.folder), self.names[id])
         for outcome in report.outcomes:
             name = self._forget(outcome[ID])
             if outcome[STATUS] == DONE:
@@ -100,6 +112,7 @@ class _KeptPool:
 
     def _forget(self, id: TaskId) -> bytes:
         name = self.names.pop(id)
+        self.saved.discard(id)
         self.ids.pop(name, None)
         return name
 
@@ -224,7 +237,8 @@ class Keeper:
         """For a new driver."""
         if not self._kept:
             return Kept(0, frozenset(), self._nodes)
-        return Kept(self._kept.origin.run, frozenset([*self._kept.ids, *self._kept.unclaimed]), self._nodes)
+        kept = self._kept
+        return Kept(kept.origin.run, frozenset([*kept.ids, *kept.unclaimed]), self._nodes, kept.first_start)
 
     def attach(self, work: Work, slots: Slots) -> Attachment:
         """A pool whose results this driver would not reuse is replaced, and the job goes on."""
@@ -249,6 +263,17 @@ class Keeper:
         """Call this often while there is no driver. A task that fails meanwhile is left for the next to try again."""
         if self._kept and not self._kept.has_ended:
             self._kept.collect()
+
+    def note_time_limit(self, job: str, limit: float) -> None:
+        """This job is about to reach it, with no driver to see which tasks have had all its time."""
+        kept = self._kept
+        if not kept:
+            return
+        for id, start in kept.active:
+            seconds = time.monotonic() - start
+            if id in kept.names and id not in kept.saved and start <= kept.first_start + limit / 10:
+                outlasting = setbacks.Outlasting(kept.origin.run, job, limit, kept.slots, start, seconds)
+                outlasting.store(Path(kept.origin.folder), kept.names[id])
 
     def store_results(self) -> None:
         """Put them where the next driver finds them, even if this job is gone by then."""

@@ -36,6 +36,7 @@ class Sizing:
         self._may_share = True
         self._has_seen_usual = False
         self._least_memory = ANY  # of any job so far
+        self.is_prepared = False
 
     @property
     def version(self) -> object:
@@ -62,6 +63,7 @@ class Sizing:
         self.raised = Size(gpus, size.cpus if size.cpus > asked.cpus else 0, min(memory, most.memory))
         if memory:
             self.usual = self.usual._replace(memory=self.raised.memory)
+        self.is_prepared = True
 
     def admit(self, offer: Offer, size: Size | None) -> Offer:
         """Take in what a job really has. `size` is that of a larger one."""
