@@ -62,7 +62,7 @@ def test_a_driver_is_killed_and_requeued_and_no_task_runs_twice(cluster):
         run = nw.Run("r")
         rows = run.result(200) == wanted and list(run.records())
         report(state=run.state(), joined=[(row["item"], row["result"]) for row in rows] == list(zip(items, wanted)))
-        report(reused=nw.map(task, items, resume="r") == wanted)
+        report(reused=nw.map(task, items, resume="r", ignore="go") == wanted)
     else:
         nw.start(task, items, resume="r", engine=jobs)
         report(attached=nw.start(task, items, resume="r", engine=jobs).state())
