@@ -247,7 +247,7 @@ def test_tries_and_outlasted_jobs_are_counted_across_drivers(cluster):
           wait_for sh -c "! squeue -h -j $1 | grep -q ."
           scontrol update JobId=1 TimeLimit=5 TimeMin=5
           scontrol release 1
-          scontrol update JobId=1 StartTime=now+2
+          scontrol update JobId=1 StartTime=now+2 || true  # It may have started already.
         }
         python job.py
         wait_for count in- 2
