@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import random
 import shutil
@@ -171,6 +172,7 @@ def test_fuzzed_headers_with_right_checksums_get_our_errors_and_run_no_code(jobs
 
     def job(rank):
         chance, right, outcomes, events = random.Random(0), manifest.decode(MANIFEST), set(), set()
+        gc.freeze()  # Each resume looks through the live objects, and would spend its time on torch's.
         sys.addaudithook(lambda event, _: events.add(event))
         for _ in range(400):
             path = home(folder, 12) / chance.choice(["main.safetensors"] * 4 + ["shard-00001.safetensors"])
