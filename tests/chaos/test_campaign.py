@@ -73,7 +73,10 @@ FORGETFUL = (
     "from nodewise._tasks.journal.recorded import Recorded; "
     "Recorded.find_all = lambda _, items, keys: [None] * len(items)"
 )
-UNJUST = "from nodewise._launch import diagnosis; diagnosis.first_cause = lambda deaths: deaths[-1]"
+UNJUST = (  # It must not need a second death, since the launcher may end the other ranks first.
+    "from dataclasses import replace; from nodewise._launch import diagnosis; "
+    "diagnosis.first_cause = lambda deaths: replace(deaths[0], rank=deaths[0].rank ^ 1)"
+)
 
 
 @pytest.mark.parametrize(
