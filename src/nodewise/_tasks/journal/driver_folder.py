@@ -6,17 +6,20 @@ goes. This folder then holds the run's keys and pickles, so only its owner may e
 
 import json
 import os
+import pickle
 import re
 import stat
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from xxhash import xxh3_128_digest
 
 from ..._base import files
 from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.own_folders import make_own_folder
+from ..._base.pickling import PROTOCOL
 from ..._base.text import printable
 from ..._jobs import receipts, reuse
 from ..._schedulers import current
@@ -40,6 +43,7 @@ CANCELLED = "cancelled"
 LOG = "driver.log"
 
 _LARGEST_NOTE = 16 << 20
+_CHECKSUM_SIZE = 16
 _DRAFT = r"(?:\.draft-)?"
 
 
@@ -137,6 +141,23 @@ def read_note(path: Path, kind: type[T]) -> T | None:
     with swallow(OSError, ValueError, RecursionError, msgspec.ValidationError):
         if files.exists(path) and is_private(path.parent):
             return msgspec.convert(json.loads(files.read_start(path, _LARGEST_NOTE)), kind)
+    return None
+
+
+def write_pickle(path: Path, value: object) -> None:
+    data = pickle.dumps(value, PROTOCOL)
+    write(path, xxh3_128_digest(data) + data)
+
+
+def read_pickle(path: Path) -> Any:
+    """None if the file is damaged or gone."""
+    with swallow(OSError, pickle.UnpicklingError):
+        files.exists(path)  # Another node may have just made it.
+        with path.open("rb") as file:
+            checksum = file.read(_CHECKSUM_SIZE)
+            data = file.read()
+        if xxh3_128_digest(data) == checksum:
+            return pickle.loads(data)
     return None
 
 

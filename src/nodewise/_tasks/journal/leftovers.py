@@ -45,9 +45,7 @@ def name_of(task: Task, is_batch: bool) -> bytes:
 
 
 def store(folder: Path, leftovers: Leftovers) -> None:
-    driver_folder.write(
-        folder / f"{driver_folder.LEFT}{os.urandom(8).hex()}", pickle.dumps(leftovers, PROTOCOL)
-    )
+    driver_folder.write_pickle(folder / f"{driver_folder.LEFT}{os.urandom(8).hex()}", leftovers)
 
 
 class StandingUses:

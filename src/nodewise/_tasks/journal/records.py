@@ -314,7 +314,8 @@ class JournalReader:
     def result(self, place: Place) -> bytes:
         """Its pickle."""
         file = self._at(place, _FRAME.size)
-        marker, checksum, size = _FRAME.unpack(file.read(_FRAME.size))
+        frame = file.read(_FRAME.size).ljust(_FRAME.size)  # The file may have been cut.
+        marker, checksum, size = _FRAME.unpack(frame)
         # A damaged size must not be believed, so a large body is checked in pieces before it is read whole.
         is_possible = size <= _CHUNK or size <= os.fstat(file.fileno()).st_size - offset_of(place)
         body = _body(file, size, checksum) if marker.startswith(_MAGIC) and is_possible else b""

@@ -1,6 +1,5 @@
 """What has gone wrong under a map's earlier drivers. Without it, a task might never run out of tries."""
 
-import pickle
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +7,6 @@ from typing import Any, NamedTuple
 from ..._base import files
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
-from ..._base.pickling import PROTOCOL
 from ..messages import Slots
 from . import driver_folder, records
 from .driver_folder import OUTLASTED
@@ -55,7 +53,7 @@ class Outlasting(NamedTuple):
 
     def store(self, folder: Path, task: bytes) -> None:
         with swallow(OSError):
-            driver_folder.write(folder / f"{OUTLASTED}{task.hex()}-{self.job}", pickle.dumps(self, PROTOCOL))
+            driver_folder.write_pickle(folder / f"{OUTLASTED}{task.hex()}-{self.job}", self)
 
 
 def outlastings(folder: Path, sound: list[int], task: bytes = b"") -> dict[bytes, list[Outlasting]]:
@@ -63,10 +61,9 @@ def outlastings(folder: Path, sound: list[int], task: bytes = b"") -> dict[bytes
     found: dict[bytes, list[Outlasting]] = {}
     for name in files.names_in(folder):
         if name.startswith(OUTLASTED + task.hex()):
-            with swallow(OSError, pickle.UnpicklingError, EOFError):
-                each = pickle.loads((folder / name).read_bytes())
-                if each.run in sound:
-                    found.setdefault(bytes.fromhex(name.split("-")[1]), []).append(each)
+            each = driver_folder.read_pickle(folder / name)
+            if each and each.run in sound:
+                found.setdefault(bytes.fromhex(name.split("-")[1]), []).append(each)
     return found
 
 

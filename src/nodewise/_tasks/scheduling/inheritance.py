@@ -1,6 +1,5 @@
 """The tasks that earlier drivers have left with the worker jobs, so that a fleet runs none of them a second time."""
 
-import pickle
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -71,13 +70,11 @@ class Inheritance:
         for name in files.names_in(self._folder):
             if name.startswith(driver_folder.LEFT) and name not in self._files:
                 self._files.add(name)
-                with swallow(OSError, pickle.UnpicklingError, EOFError):
-                    files.exists(self._folder / name)
-                    left: Leftovers = pickle.loads((self._folder / name).read_bytes())
-                    if left.run in self._succession.sound:
-                        self._standing.known |= left.standing
-                        self.seconds.extend(outcome[SECONDS] for outcome in left.outcomes.values())
-                        self._finished |= dict.fromkeys(left.outcomes, _Stored(name, left))
+                left: Leftovers | None = driver_folder.read_pickle(self._folder / name)
+                if left and left.run in self._succession.sound:
+                    self._standing.known |= left.standing
+                    self.seconds.extend(outcome[SECONDS] for outcome in left.outcomes.values())
+                    self._finished |= dict.fromkeys(left.outcomes, _Stored(name, left))
 
     def look_for_outlasted(self) -> None:
         self._outlasted = set(setbacks.outlastings(self._folder, self._succession.sound))
