@@ -164,7 +164,7 @@ def test_a_full_disk_under_the_output_is_named(shell):
 def test_map_fails_resumes_and_shows_its_status_as_text(shell):
     hostile = "<script>alert(1)</script>\x1b[2J[bold]"
     shell.write("list", f"a\n{hostile}\nb\n")
-    template = "echo {} >> ran; test -e ok || [[ {} == ? ]] || { echo {} >&2; exit 3; }; echo out"
+    template = "echo {} >> ran; [[ {} == ? ]] || test -e ok || { echo {} >&2; exit 3; }; echo out"
     command = f"nodewise map --resume run --log-dir logs --from list '{template}'"
     first = shell.run(command, status=1)
     shown = shell.run("nodewise status run --html page.html").out
