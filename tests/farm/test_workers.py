@@ -198,7 +198,8 @@ def test_tasks_are_told_to_stop_and_what_they_then_return_is_not_a_result(shell)
             open(f"told-{kind}", "w").close()
             return "a part" if kind == "returns" else nw.requeue()
 
-        report(results=nw.map(task, ["returns", "requeues", "finishes"], resume="run", workers_per_node=3, grace=600))
+        kinds = ["returns", "requeues", "finishes"]
+        report(results=nw.map(task, kinds, resume="run", ignore="again", workers_per_node=3, grace=600))
         """,
     )
     process = shell.start("exec python job.py")
