@@ -65,13 +65,19 @@ docs: .venv/ready
 	.venv-bench/bin/pip install --quiet --no-deps torchft nvidia-resiliency-ext==0.4.1
 	touch $@
 
+.venv-snakemake/ready:
+	$(PYTHON) -m venv .venv-snakemake
+	.venv-snakemake/bin/pip install --quiet snakemake
+	touch $@
+
 # Some of them: make bench ONLY='once start_up'
 ONLY ?= $(basename $(notdir $(wildcard benchmarks/*.py)))
 bench: .venv-bench/ready .venv-compat/ready
 	@set -e; for name in $(ONLY); do \
 	  echo "== $$name"; \
 	  case $$name in once_peers|loader) env=.venv-compat;; *) env=.venv-bench;; esac; \
-	  PATH=$(CURDIR)/$$env/bin:$$PATH python benchmarks/$$name.py; \
+	  peer=; [ $$name != pipeline ] || { $(MAKE) .venv-snakemake/ready; peer=.venv-snakemake/bin/snakemake; }; \
+	  PATH=$(CURDIR)/$$env/bin:$$PATH python benchmarks/$$name.py $${peer:+$(CURDIR)/$$peer}; \
 	done
 
 # Some of them: make chaos SEEDS='17 100-199'
