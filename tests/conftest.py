@@ -4,6 +4,7 @@ import itertools
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pretend_device
@@ -19,6 +20,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup does the same for this one.
 
+_REAL_CLOCK = time.sleep, time.monotonic
 _CLUSTER_PROGRAMS = ["slurmctld", "slurmd", "srun", "ip", "mpirun.openmpi", "mpiexec.hydra"]
 
 
@@ -74,6 +76,14 @@ def state_folder_of_shared_fixtures(tmp_path_factory):
 def state_folder(tmp_path: Path, monkeypatch):
     """No test touches the state folder of the user who runs it."""
     monkeypatch.setenv("NODEWISE_HOME", str(tmp_path / HOME))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    """A pretend clock that a test leaves behind would break others, far from the cause."""
+    result = yield
+    assert (time.sleep, time.monotonic) == _REAL_CLOCK
+    return result
 
 
 @pytest.fixture

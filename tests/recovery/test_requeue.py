@@ -28,31 +28,33 @@ from nodewise._stopping import batch
 pytestmark = pytest.mark.timeout(60)  # A wait that never ends would spin on the driven clock.
 
 
+def make_site(home, patch):
+    """A scheduler whose clock sleeping moves, and whose lost hosts do not answer. Its first job is number 1."""
+    fake = FakeScheduler()
+    fake.install(patch)
+    fake.drive_time(patch)
+    patch.setenv("NODEWISE_HOME", str(home))
+    patch.setenv("SLURM_JOB_ID", "1")
+    patch.setenv("NODEWISE_RUN_BATCH", "1")
+    patch.setenv("NODEWISE_MAX_REQUEUES", "3")
+    patch.setattr(hosts, "answer_of", lambda host: Answer.SILENT if fake.is_lost(host) else Answer.ACCEPTED)
+    patch.setattr(FakeAllocation, "probe", lambda _, host: hosts.answer_of(host))
+    patch.setattr(hosts, "_seen_lost", set())
+    patch.setattr(saves, "_seen", saves._Seen())
+    patch.setattr(signal, "signal", lambda *_: None)
+    return fake
+
+
 @contextlib.contextmanager
 def fake_site(home):
-    """A scheduler whose clock sleeping moves, and whose lost hosts do not answer. Its first job is number 1."""
     with pytest.MonkeyPatch.context() as patch:
-        fake = FakeScheduler()
-        fake.install(patch)
-        fake.drive_time(patch)
-        patch.setenv("NODEWISE_HOME", str(home))
-        patch.setenv("SLURM_JOB_ID", "1")
-        patch.setenv("NODEWISE_RUN_BATCH", "1")
-        patch.setenv("NODEWISE_MAX_REQUEUES", "3")
-        patch.setattr(
-            hosts, "answer_of", lambda host: Answer.SILENT if fake.is_lost(host) else Answer.ACCEPTED
-        )
-        patch.setattr(FakeAllocation, "probe", lambda _, host: hosts.answer_of(host))
-        patch.setattr(hosts, "_seen_lost", set())
-        patch.setattr(saves, "_seen", saves._Seen())
-        patch.setattr(signal, "signal", lambda *_: None)
-        yield fake
+        yield make_site(home, patch)
 
 
 @pytest.fixture
-def site(tmp_path):
-    with fake_site(tmp_path / "home") as fake:
-        yield fake
+def site(tmp_path, monkeypatch):
+    """It shares the test's patches. Two sets would be undone in the wrong order, and leave the fake clock in place."""
+    return make_site(tmp_path / "home", monkeypatch)
 
 
 def run_batch_script(monkeypatch, status):

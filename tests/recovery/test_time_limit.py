@@ -107,6 +107,7 @@ OWN_CHECKPOINTS = """
             torch.save((step, total), "next.pt")
             os.replace("next.pt", "saves/last.pt")
     print(f"total {total.item():g} in run {run}")
+    dist.destroy_process_group()  # Without it, gloo now and then aborts the process at exit.
 """
 
 
