@@ -67,6 +67,8 @@ def test_names_paths_and_arguments_stay_text_and_the_secret_is_on_no_command_lin
         nodewise run --hosts first,root@behind p.py {shlex.join(arguments)} &
         wait_for test -e ../up
         ps -eww -o args
+        # One agent is stopped, and must leave all the same. Its sentinel has the same name, and is the newer.
+        kill -STOP $(pgrep --oldest -f 'agent.mai[n]')
         kill -9 $!
         {NOTHING_LEFT}
         """,
