@@ -31,8 +31,6 @@ CONTENDERS = ["torchrun", "ft_launcher", "nodewise", "torchft", "torchft-eager"]
 KINDS = ["kill", "hang", "lost node"]
 SLEEP = 0.25  # in each step, in place of a GPU's work
 LONGEST_START = 240
-# What the estimate assumes: each node's days between faults, and a large model's seconds between saves and to load.
-DAYS, LARGE_SAVE_EVERY, LARGE_LOAD = 200, 60, 60
 
 
 def parse():
@@ -240,23 +238,6 @@ def print_costs(costs):
             print(f"{name:15}{kind:11}" + "".join(f"{part:10.2f}" for part in (*cost, sum(cost))))
 
 
-def print_estimate(costs, options):
-    print(
-        f"\nAn ESTIMATE of the time lost to faults, not a measurement. It assumes a fault every {DAYS} days on each"
-        "\nnode, the three kinds equally often, enough spares, and recoveries that take no longer on more nodes."
-        f"\nA large model is saved every {LARGE_SAVE_EVERY} s, and takes {LARGE_LOAD} s to load."
-        f"\n{'':15}{'With the costs above':>30}{'With a large model':>30}"
-        f"\n{'':15}" + f"{'16 nodes':>15}{'1,000 nodes':>15}" * 2
-    )
-    going_back = LARGE_LOAD + (LARGE_SAVE_EVERY - SLEEP * options.save_every) / 2
-    for name, means in costs.items():
-        if len(means) == len(KINDS):
-            measured = statistics.mean(map(sum, means.values()))
-            large = measured + (0 if name.startswith("torchft") else going_back)  # its survivors go on
-            lost = [each * nodes / (DAYS * 86400) for each in (measured, large) for nodes in (16, 1000)]
-            print(f"{name:15}" + "".join(f"{share:15.4%}" for share in lost))
-
-
 def main(root, options):
     names, logs, costs = list(dict.fromkeys(options.contenders)), {}, {}
     print(f"{len(plan(options))} faults from seed {options.seed}, on {node_count(options)} nodes", flush=True)
@@ -267,7 +248,6 @@ def main(root, options):
                 logs[name], costs[name] = result
     if logs:
         print_costs(costs)
-        print_estimate(costs, options)
         compare_weights(logs, root, options)
     return len(logs) < len(names)
 
