@@ -23,12 +23,13 @@ import nodewise as nw
 from nodewise._checkpoint.storage.lease import lease_on
 from nodewise._checkpoint.storage.disk import Disk
 from nodewise._tasks.journal import live_run, records
+from nodewise._tasks.journal.writer import JournalWriter
 from nodewise._lease import owner
 
 lease = lease_on(Disk(pathlib.Path("run").absolute()))
 lease.hold()
 header = {"function": "f", "fingerprint": {}, "owner": owner.me(), "began": 0}
-journal = records.JournalWriter(pathlib.Path("journal"), header)
+journal = JournalWriter(pathlib.Path("journal"), header)
 live_run.begin(journal.path)
 
 def build(tmp):

@@ -23,6 +23,7 @@ from nodewise._lease import owner
 from nodewise._reports import map_page, map_text
 from nodewise._tasks.journal import records
 from nodewise._tasks.journal.keys import encode
+from nodewise._tasks.journal.writer import JournalWriter
 from nodewise._tasks.reporting import history
 
 
@@ -169,7 +170,7 @@ def test_a_released_result_may_name_a_class_that_has_moved(path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    records.JournalWriter(tmp_path / "run-0001.journal", {"version": 4}).close()
+    JournalWriter(tmp_path / "run-0001.journal", {"version": 4}).close()
     with pytest.raises(nw.NodewiseError, match=r"format 4.*Upgrade"):
         nw.map(abs, [1], resume=tmp_path)
 

@@ -20,6 +20,7 @@ from nodewise._tasks.journal import records
 from nodewise._tasks.journal.judging import Rules
 from nodewise._tasks.journal.keys import Keys
 from nodewise._tasks.journal.recorded import Recorded
+from nodewise._tasks.journal.writer import JournalWriter
 from nodewise._tasks.reads import library, variables
 from nodewise._tasks.reads.places import Places
 from nodewise._tasks.reporting import history
@@ -449,7 +450,7 @@ def test_a_release_recorded_a_command_whose_script_is_then_edited():
     }
     os.mkdir("run")
     key = Keys()("a")
-    with closing(records.JournalWriter(Path("run/run-0001.journal"), header)) as writer:
+    with closing(JournalWriter(Path("run/run-0001.journal"), header)) as writer:
         writer.append([records.TASK_FIELDS.pack(records.TASK, key, 0, 1, 0, 0, 0, 0, 0, 0) + b"N."])
 
     def is_reused():

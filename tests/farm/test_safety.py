@@ -19,6 +19,7 @@ from nodewise._base.remote_errors import RemoteError
 from nodewise._launch.agent import bootstrap
 from nodewise._reports import map_page, map_text
 from nodewise._tasks.journal import records
+from nodewise._tasks.journal.writer import JournalWriter
 from nodewise._tasks.reporting import history
 from nodewise._tasks.shell.command import run_command
 
@@ -109,7 +110,7 @@ def test_status_hides_the_values_in_a_journal_that_holds_them(tmp_path, name):
         "trace": "",
     }
     failure |= {"output": "marker-abc", "node": 0, "worker": 0, "start": 0, "seconds": 1}
-    writer = records.JournalWriter(tmp_path / "run-0001.journal", {"function": function})
+    writer = JournalWriter(tmp_path / "run-0001.journal", {"function": function})
     slow = {"tasks": [[1, 0, item, "h", 5]], "largest": [[5, 0, item, "h", 1]]}
     writer.append([records.note(records.FAILURE, failure), records.note(records.SLOW, slow)])
     writer.close()
@@ -266,12 +267,12 @@ def test_lengths_and_indexes_in_a_journal_are_not_believed(tmp_path, peak):
     first = tmp_path / "run-0001.journal"
     offset = next(at for kind, at, _ in records.read(first) if kind == records.TASK)
 
-    writer = records.JournalWriter(tmp_path / "run-0003.journal", {})
+    writer = JournalWriter(tmp_path / "run-0003.journal", {})
     writer.append([b"U" + records.REUSED_FIELDS.pack(1 << 50, 1, offset)])
     writer.close()
     with pytest.raises(nw.NodewiseError, match="none of most before it"):
         nw.results(tmp_path)
-    writer = records.JournalWriter(tmp_path / "run-0004.journal", {})
+    writer = JournalWriter(tmp_path / "run-0004.journal", {})
     writer.append([b"U" + records.REUSED_FIELDS.pack(0, 1, offset), b"Ushort"])
     writer.close()
     assert list(nw.results(tmp_path)) == [1]

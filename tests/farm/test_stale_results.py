@@ -19,6 +19,7 @@ from harness import ROOT, wait_for
 import nodewise as nw
 from nodewise._reports import map_page, map_text
 from nodewise._tasks.journal import records
+from nodewise._tasks.journal.writer import JournalWriter
 from nodewise._tasks.reporting import history
 
 ONE = {"resume": "run", "workers_per_node": 1}
@@ -74,7 +75,7 @@ def test_more_than_ten_minutes_are_not_redone_unasked():
     path = Path("run/run-0001.journal")
     found = list(records.read(path))
     path.unlink()
-    writer, fields = records.JournalWriter(path, records.facts(found[0][2])), records.TASK_FIELDS
+    writer, fields = JournalWriter(path, records.facts(found[0][2])), records.TASK_FIELDS
     for kind, _, body in found[2:]:
         if kind == records.TASK:  # as if it had taken 301 s
             old = fields.unpack_from(body)
@@ -294,7 +295,7 @@ def test_status_names_what_runs_groups_failures_and_shows_peak_memory():
 
 def test_status_reads_a_journal_that_is_larger_than_its_memory():
     Path("run").mkdir()
-    writer = records.JournalWriter(Path("run/run-0001.journal"), {"function": {"name": "f"}})
+    writer = JournalWriter(Path("run/run-0001.journal"), {"function": {"name": "f"}})
     writer.append(
         [records.TASK_FIELDS.pack(records.TASK, bytes(16), 0, 1, 0, 0, 0, 0, 0, 0) + bytes(200 << 20)]
     )

@@ -10,6 +10,7 @@ import nodewise as nw
 from nodewise._tasks.fingerprint.reach import track
 from nodewise._tasks.journal import records
 from nodewise._tasks.journal.resume import Journal
+from nodewise._tasks.journal.writer import JournalWriter
 from nodewise._tasks.messages import DONE, Report, Slots
 from nodewise._tasks.reporting import history, progress
 from nodewise._tasks.statistics import Statistics
@@ -55,7 +56,7 @@ def without_times(folder):
             body = records.note(kind, facts)
         bodies.append(body)
     path.unlink()
-    writer = records.JournalWriter(path, {})
+    writer = JournalWriter(path, {})
     writer.append(bodies)
     writer.close()
 

@@ -1,45 +1,28 @@
-"""The results of earlier runs, and which of them still hold. Only where each lies is kept in memory."""
+"""Which results of earlier runs still hold."""
 
 import functools
 import os
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._base.errors import BadValue
-from ..._base.text import label, printable, warn
+from ..._base.text import label, printable
 from ..._lease import owner
-from .. import sizes
-from ..messages import Size
 from ..reads import uses
 from ..reads.present import Present
 from ..reads.uses import Use
 from . import details, format_1, format_2, records
+from .earlier_runs import EarlierRun, EarlierRuns, outputs_in
 from .judging import Judge, Rules
 from .keys import function_name
 from .records import (
-    ACCEPTED,
-    CHANGED,
-    DAMAGE,
-    EXTRA_SIZES,
-    GROWN,
-    HEADER,
-    KEY,
     KEY_SIZE,
-    LISTED,
-    RESULT,
-    SHARED,
-    TASK,
-    USES,
     Place,
 )
 from .staleness import Change, Changes, Doubt, Fingerprint, Objection, differences
 from .tracking import Tracker
-
-# A result with one of these has no alias, and its details name one set of uses at most.
-_PLAIN_SIZES = {b"\0" + size.to_bytes(4, "little") for size in range(details.ONE_SET + 1)}
 
 
 class Accepted(NamedTuple):
@@ -52,56 +35,16 @@ class Accepted(NamedTuple):
     place: Place
 
 
-@dataclass
-class _EarlierRun:
-    header: dict[str, Any] = field(default_factory=dict)
-    rewritten: list[str] = field(default_factory=list)
-    results: int = 0
-    is_plain: bool = True  # None of its results has an alias, or files of its own.
-    sets: dict[int, list[Use]] = field(default_factory=dict)
-    verdicts: dict[int, list[Objection]] = field(
-        default_factory=dict
-    )  # on those of its sets that were looked at
-    accepted: set[Place] = field(default_factory=set)  # These point to the result of an earlier run.
-    old_folder: str = ""  # This was its working folder, unless that is ours or has moved with the journal.
-    objection: Objection | None = None  # This is what stands against its code.
-    is_own: bool = False  # It is an earlier attempt of this job.
-    overtaken_by: int = (
-        0  # This is the number of the latest run after it that had other code, if there is one.
-    )
-
-    @property
-    def fingerprint(self) -> Fingerprint | None:
-        if not self.header.get("fingerprint"):
-            return None
-        parts, files = self.header["fingerprint"]
-        return Fingerprint(parts, {name: files[name] for name in files.keys() - self.rewritten})
-
-    @property
-    def was_watched(self) -> bool:
-        return self.header["version"] not in (1, 2)
-
-    @property
-    def is_stale(self) -> bool:
-        return bool(self.objection and self.objection.kind is Change.CODE)
-
-
 class Recorded:
     def __init__(
         self, folder: Path, paths: list[Path], tracker: Tracker, on_change: str | None, rules: Rules
     ) -> None:
-        self.places: dict[bytes, Place] = {}  # Each key's newest result lies there.
         self.changes = Changes(folder, on_change, tracker.spelling)
         self.reader = records.JournalReader(folder)
         self.present = Present()
-        self.made: dict[
-            str, bytes
-        ] = {}  # These are the contents of the outputs of the results that are reused.
+        # These are the contents of the outputs of the results that are reused.
+        self.made: dict[str, bytes] = {}
         self.accepted: deque[Accepted] = deque()  # The journal takes them from here.
-        self.listed: dict[
-            str, int
-        ] = {}  # For the digest of each list of items, this has the run that holds it.
-        self.grown: dict[bytes, Size] = {}  # These items have outgrown a job, and were given this much.
         self._redo = rules.redo
         self._own_since = rules.own_since
         self._has_version = rules.has_version
@@ -109,77 +52,15 @@ class Recorded:
         self._folder = folder
         self._tracker = tracker
         self._on_change = on_change
-        self._older: dict[bytes, list[Place]] = {}
-        self._aliases: dict[bytes, Place] = {}
-        self._runs = {records.number(path): self._scan(path) for path in paths}
+        earlier = EarlierRuns(folder, paths, self.present.folder)
+        self.places = earlier.places
+        self.listed = earlier.listed
+        self.grown = earlier.grown
+        self._older = earlier.older
+        self._aliases = earlier.aliases
+        self._runs = earlier.runs
+        self._judge.shared.update(earlier.shared)
         self._compare()
-
-    def _scan(self, path: Path) -> _EarlierRun:
-        run = _EarlierRun()
-        number = records.number(path)
-        damage = []
-        places: dict[bytes, Place] = {}
-        aliases: dict[bytes, Place] = {}
-        for kind, offset, body in records.read(path):
-            if kind == TASK and body[EXTRA_SIZES] in _PLAIN_SIZES:  # There may be millions of these.
-                places[body[KEY]] = records.place(number, offset)
-            elif kind in (TASK, RESULT, ACCEPTED):
-                place = records.place(number, offset)
-                places[body[KEY]] = place
-                if kind == ACCEPTED:
-                    run.accepted.add(place)
-                if kind != RESULT:
-                    run.is_plain = False
-                    aliases[records.alias(body)] = place
-            elif kind == DAMAGE:
-                damage.append(offset)
-                run.is_plain = False  # A set of uses may be lost.
-            else:
-                self._read_note(run, kind, body)
-        aliases.pop(b"", None)
-        if damage:
-            warn(
-                f"{printable(str(path))} is damaged in {len(damage)} place(s), first at byte {damage[0]}. "
-                "The items that were recorded there run again; all others are kept."
-            )
-        if places and not isinstance(run.header.get("function"), dict):
-            warn(
-                printable(
-                    f"{path} has lost its header, which says whose results it holds. Its items run again."
-                )
-            )
-            return run
-        run.results = len(places)
-        for key in places.keys() & self.places.keys():
-            self._older.setdefault(key, []).insert(0, self.places[key])
-        if self.places:
-            self.places |= places
-        else:
-            self.places = places  # A copy of millions of places would double the memory.
-        self._aliases |= aliases
-        return run
-
-    def _read_note(self, run: _EarlierRun, kind: int, body: bytes) -> None:
-        if kind == HEADER:
-            run.header = records.facts(body)
-            theirs = run.header["folder"] or self.present.folder
-            has_moved = run.header["resume"] == os.path.relpath(self._folder, self.present.folder)
-            run.old_folder = "" if theirs == self.present.folder or has_moved else theirs
-        elif kind == USES:
-            number, found = details.unpack_set(body[1:])
-            run.sets[number] = found
-        elif kind == SHARED:
-            self._judge.shared.update(records.facts(body)["files"])
-        elif kind == LISTED:
-            listed = records.facts(body)
-            self.listed[listed["items"]] = listed["run"]
-        elif kind == GROWN:
-            facts = records.facts(body)
-            key = bytes.fromhex(facts["key"])
-            growth = Size(memory=facts["memory"], seconds=facts["seconds"])
-            self.grown[key] = sizes.at_least(growth, self.grown.get(key, Size()))
-        elif kind == CHANGED:
-            run.rewritten += records.facts(body)["files"]
 
     def _compare(self) -> None:
         """Judge each run's code, newest first."""
@@ -204,7 +85,7 @@ class Recorded:
             if run.is_stale and not overtaken_by:
                 overtaken_by = number
 
-    def _compare_fingerprint(self, theirs: Fingerprint, attempts: list[_EarlierRun]) -> Objection | None:
+    def _compare_fingerprint(self, theirs: Fingerprint, attempts: list[EarlierRun]) -> Objection | None:
         """What held for one of this job's earlier `attempts` still does, if only values are new at each start."""
         parts, files = self._tracker.fingerprint
         changed = differences(theirs, Fingerprint(parts, files | self._tracker.released_files(theirs.files)))
@@ -254,7 +135,7 @@ class Recorded:
             return list(map(self.places.get, keys))
         return list(map(self.find, items, keys))
 
-    def _is_sound(self, run: _EarlierRun) -> bool:
+    def _is_sound(self, run: EarlierRun) -> bool:
         """Whether all its results hold, whatever their items."""
         if not run.is_plain or run.objection:
             return False
@@ -345,7 +226,7 @@ class Recorded:
             found.append(Objection(Doubt.ATTEMPT if run.is_own else Change.ITEM, [label(item)]))
         return found
 
-    def _verdict(self, run: _EarlierRun, number: int) -> list[Objection]:
+    def _verdict(self, run: EarlierRun, number: int) -> list[Objection]:
         """What stands against one of the run's sets of uses."""
         if number not in run.sets:
             return [Objection(Change.DAMAGED, ["the list of what the task used"])]
@@ -407,27 +288,6 @@ class Recorded:
                 count += 1
                 total_seconds += seconds
         return count, total_seconds
-
-
-def outputs_in(journal: Path, *kinds: str) -> Iterator[str]:
-    """The names of the files that the tasks of one run have written."""
-    version = None
-    for kind, _, body in records.read(journal):
-        found: list[Use] = []
-        if kind == HEADER:
-            version = records.facts(body)["version"]
-        elif kind == USES:
-            _, found = details.unpack_set(body[1:])
-        elif kind in (TASK, ACCEPTED) and version:
-            head = records.head_of(body)
-            if head.pickle_offset > len(body):  # Only the beginning of a very large record has been read.
-                continue
-            recorded = body[head.pickle_offset - head.details_size : head.pickle_offset]
-            if version == 2:
-                yield from format_2.files_in(recorded)[1]
-            else:
-                found = details.unpack(recorded).own
-        yield from (name for use, name, _ in found if use in kinds)
 
 
 def _has_moved(item: Any, own: list[Use]) -> bool:

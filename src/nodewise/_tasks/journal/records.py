@@ -6,10 +6,9 @@ import json
 import os
 import re
 import struct
-import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, repeat
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -18,7 +17,7 @@ from xxhash import xxh3_64, xxh3_64_digest
 from ..._base import files
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
-from ..._base.own_folders import file_mode, refuse_foreign
+from ..._base.own_folders import refuse_foreign
 from ..._base.text import printable
 
 VERSION = 3
@@ -30,9 +29,9 @@ DAMAGE = 0  # It is never stored. The reader gives this kind to bytes that hold 
 KEY_SIZE = 16
 KEY = slice(1, 1 + KEY_SIZE)  # A result's body has its key here.
 
-_MAGIC = b"\x89NWJ"
+MAGIC = b"\x89NWJ"
 # Each record begins with the marker, the checksum of its body and the size of its body.
-_FRAME = struct.Struct("<8s8sQ")
+FRAME = struct.Struct("<8s8sQ")
 # The body of a result begins with its kind, key, start, seconds, node and worker.
 RESULT_FIELDS = struct.Struct("<B16sdfII")
 # Format 2 adds the index, the peak memory, and the sizes of the alias and the details that precede the pickle.
@@ -43,7 +42,6 @@ _INDEX = slice(RESULT_FIELDS.size, RESULT_FIELDS.size + 8)
 EXTRA_SIZES = slice(TASK_FIELDS.size - 5, TASK_FIELDS.size)
 _NO_EXTRAS = bytes(5)
 _HEAD_SIZES = {RESULT: RESULT_FIELDS.size, TASK: TASK_FIELDS.size, ACCEPTED: TASK_FIELDS.size}
-_SYNC_SECONDS = 0.4
 _CHUNK = 1 << 20
 _LARGEST_NOTE = 64 << 20  # Any record but a result is read whole, so a larger one counts as damage.
 _TAIL = 4096  # A run's last record lies within this many bytes of the end.
@@ -156,7 +154,7 @@ def facts(body: bytes) -> dict[str, Any]:
     return defaultdict(lambda: None, said)
 
 
-def records(data: bytes | IO[bytes], at: int = 0, marker: bytes = _MAGIC) -> Iterator[Record]:
+def records(data: bytes | IO[bytes], at: int = 0, marker: bytes = MAGIC) -> Iterator[Record]:
     """Each record's kind, the offset of its body, and its body. DAMAGE comes with an offset alone.
 
     Of a very large result only the beginning is given, so that memory stays bounded.
@@ -167,12 +165,12 @@ def records(data: bytes | IO[bytes], at: int = 0, marker: bytes = _MAGIC) -> Ite
     end = file.seek(0, os.SEEK_END)
     damaged_at = None
     file.seek(at)
-    while 0 <= at <= end - _FRAME.size:
-        frame = file.read(_FRAME.size)
-        if len(frame) < _FRAME.size:
+    while 0 <= at <= end - FRAME.size:
+        frame = file.read(FRAME.size)
+        if len(frame) < FRAME.size:
             break
-        found, checksum, size = _FRAME.unpack(frame)
-        start = at + _FRAME.size
+        found, checksum, size = FRAME.unpack(frame)
+        start = at + FRAME.size
         is_marked = found.startswith(marker)
         fits = size <= end - start
         if is_marked and size <= _CHUNK:  # Nearly every record is, so this spares it a call.
@@ -275,8 +273,8 @@ def _glance(path: Path) -> tuple[dict[str, Any] | None, str | None, int]:
         size = file.seek(0, os.SEEK_END)
         for kind, offset, body in islice(records(file), 3):
             if kind == HEADER:
-                file.seek(offset - _FRAME.size)
-                marker, _, _ = _FRAME.unpack(file.read(_FRAME.size))
+                file.seek(offset - FRAME.size)
+                marker, _, _ = FRAME.unpack(file.read(FRAME.size))
                 return facts(body), _end(file, size, marker), size
         return None, None, size
 
@@ -307,18 +305,18 @@ class JournalReader:
 
     def note(self, place: Place) -> dict[str, Any]:
         """What a note says that `read` has found there."""
-        file = self._at(place, _FRAME.size)
-        _, _, size = _FRAME.unpack(file.read(_FRAME.size))
+        file = self._at(place, FRAME.size)
+        _, _, size = FRAME.unpack(file.read(FRAME.size))
         return facts(file.read(min(size, _LARGEST_NOTE)))
 
     def result(self, place: Place) -> bytes:
         """Its pickle."""
-        file = self._at(place, _FRAME.size)
-        frame = file.read(_FRAME.size).ljust(_FRAME.size)  # The file may have been cut.
-        marker, checksum, size = _FRAME.unpack(frame)
+        file = self._at(place, FRAME.size)
+        frame = file.read(FRAME.size).ljust(FRAME.size)  # The file may have been cut.
+        marker, checksum, size = FRAME.unpack(frame)
         # A damaged size must not be believed, so a large body is checked in pieces before it is read whole.
         is_possible = size <= _CHUNK or size <= os.fstat(file.fileno()).st_size - offset_of(place)
-        body = _body(file, size, checksum) if marker.startswith(_MAGIC) and is_possible else b""
+        body = _body(file, size, checksum) if marker.startswith(MAGIC) and is_possible else b""
         if not body or body[0] not in _HEAD_SIZES:
             raise NodewiseError(f"{file.name} is damaged at byte {offset_of(place)}")
         if len(body) < size:
@@ -362,68 +360,3 @@ class JournalReader:
         file = self._files[run]
         file.seek(offset_of(place) - before)
         return file
-
-
-class JournalWriter:
-    """Creates the file, or raises `FileExistsError`. One process writes it, which NFS needs."""
-
-    def __init__(self, path: Path, header: dict[str, Any]) -> None:
-        self.path = path
-        self.header = note(HEADER, {"version": VERSION, **header})
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, file_mode(path.parent))
-        self._marker = _MAGIC + os.urandom(4)
-        self._error: OSError | None = None
-        self._dirty = False
-        self._closed = threading.Event()
-        self._syncer = threading.Thread(target=self._sync_often, name="nodewise-journal", daemon=True)
-        self._syncer.start()
-        try:
-            # It is written twice, so that one damaged byte cannot hide whose results these are.
-            self.append([self.header] * 2)
-        except NodewiseError:
-            with swallow(NodewiseError):
-                self.close()
-            path.unlink(missing_ok=True)  # O_EXCL has proved that we made it.
-            raise
-
-    def append(self, bodies: list[bytes]) -> None:
-        # Every task comes through here, so the loops are left to C.
-        frames = map(_FRAME.pack, repeat(self._marker), map(xxh3_64_digest, bodies), map(len, bodies))
-        data = memoryview(b"".join(chain.from_iterable(zip(frames, bodies, strict=True))))
-        try:
-            while data and not self._error:
-                written = os.write(self._file, data)
-                data = data[written:]
-                self._dirty = True
-        except OSError as error:
-            self._error = error
-        self._check()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._syncer.join()
-        with swallow(OSError):  # The last sync has reported any error that this could.
-            os.close(self._file)
-        self._check()
-
-    def _sync_often(self) -> None:
-        """It has a thread of its own, because a sync can take longer than thousands of tasks."""
-        with swallow(OSError):
-            files.sync(self.path.parent)
-        last = False
-        while not last:
-            last = self._closed.wait(_SYNC_SECONDS)
-            if not self._dirty:
-                continue
-            self._dirty = False
-            try:
-                os.fsync(self._file)
-            except OSError as error:
-                self._error = self._error or error
-
-    def _check(self) -> None:
-        if self._error:
-            raise NodewiseError(
-                f"Cannot write the journal {self.path}: {self._error.strerror}. The run has stopped, and what "
-                "was recorded is intact. Make room on that disk, then run it again to go on."
-            )

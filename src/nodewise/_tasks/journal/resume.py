@@ -2,24 +2,21 @@
 
 import contextlib
 import errno
-import functools
-import heapq
 import operator
 import os
-import reprlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._base import files
-from ..._base.debug import note_swallowed, swallow
+from ..._base.debug import swallow
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.own_folders import make_own_folder
 from ..._base.sockets import host_name, lost_after
-from ..._base.text import clip, error_line, label, printable, redacted_label, warn
+from ..._base.text import printable, warn
 from ..._lease import owner
 from ..._stopping.requeue import note_progress
 from ..failures import Failure
@@ -36,85 +33,20 @@ from .records import (
     GROWN,
     KEY_SIZE,
     LISTED,
-    NODE,
-    PROGRESS,
     REUSED,
-    SLOW,
     TASK,
     TASK_FIELDS,
     TRIED,
-    WORKING,
     Place,
     note,
 )
+from .run_notes import RunNotes
 from .setbacks import EarlierFailure, Setbacks
 from .tracking import Tracker
+from .writer import JournalWriter
 
-_LISTED = 20  # This many of the slowest tasks are noted, and as many of the largest.
-_MOST_RUNNING = 50
-_LONGEST_ITEM = 100_000
-_LONGEST_ERROR = 2000
-_LONGEST_TRACE = 8000
-_LONGEST_OUTPUT = 8000
 _REUSED_AT_ONCE = 1000
 _READ_ONLY = errno.EROFS, errno.EACCES, errno.EPERM
-
-
-class _Whole(reprlib.Repr):
-    """Spells out one item, and stops looking into it once the text is long enough."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        for name in list(vars(self)):
-            if name.startswith("max"):
-                setattr(self, name, _LONGEST_ITEM)
-        self.maxlevel = 12
-        self._room = _LONGEST_ITEM
-
-    def repr1(self, x: Any, level: int) -> str:
-        if self._room <= 0:
-            return "..."
-        room = self._room
-        if type(x) in (bytes, bytearray):
-            x = x[:room]
-        text = super().repr1(x, level)
-        self._room = room - len(text)
-        return text
-
-
-class _Notable(NamedTuple):
-    """A task, with its values of two measures: seconds and peak memory."""
-
-    value: float
-    index: int  # type: ignore[assignment]
-    item: str
-    host: str
-    other_value: float
-
-
-class _Highest:
-    """The tasks with the highest values of one of the two measures."""
-
-    def __init__(self, name: Callable[[Any], str]) -> None:
-        self._name = name
-        self.tasks: list[_Notable] = []  # It is a heap, so the lowest comes first.
-        self.changed = False
-
-    def offer(
-        self, values: list[float], others: list[float], indexes: list[int], items: list[Any], host: str
-    ) -> None:
-        """The lists are parallel."""
-        least = self.tasks[0].value if len(self.tasks) == _LISTED else 0
-        if max(values) <= least:
-            return
-        higher = [at for at, value in enumerate(values) if value > least]
-        for at in heapq.nlargest(_LISTED, higher, key=values.__getitem__):
-            task = _Notable(values[at], indexes[at], self._name(items[at]), host, others[at])
-            if len(self.tasks) == _LISTED:
-                heapq.heappushpop(self.tasks, task)
-            else:
-                heapq.heappush(self.tasks, task)
-        self.changed = True
 
 
 class Journal:
@@ -131,7 +63,7 @@ class Journal:
         def waiting(who: str) -> None:
             warn(printable(f"waiting up to {lost_after():g} s to see whether {who} still uses {folder}."))
 
-        self._folder = folder
+        self.folder = folder
         self._tracker = tracker
         self._statistics = statistics
         try:
@@ -151,36 +83,21 @@ class Journal:
         self.setbacks = Setbacks(folder)
         self.resumed = bool(self.recorded.places)
         self.read_only: BadValue | None = None  # It is raised if there is anything to run.
-        self._run = records.number(paths[-1]) + 1 if paths else 1
-        self._successor = records.path_of(folder, self._run + 1)
-        self._cancel_mark = records.cancel_mark(records.path_of(folder, self._run))
+        self.run = records.number(paths[-1]) + 1 if paths else 1
+        self._successor = records.path_of(folder, self.run + 1)
+        self._cancel_mark = records.cancel_mark(records.path_of(folder, self.run))
         self._is_cancelled = False
         self._streamed: deque[tuple[int, Any]] = deque()
         self._notes: list[bytes] = []
         self._reused: deque[bytes] = deque()
-        self._noted_pools: dict[int, dict[str, Any]] = {}  # This is the latest note about each.
+        self._run_notes = RunNotes(statistics, tracker, self._recorder)
         self._last_beat = -live_run.BEAT_SECONDS
-        self._last_listing = -live_run.BEAT_SECONDS
-        self._running: set[tuple[int | None, str]] = set()
-        self._slowest = _Highest(self._name)
-        self._largest = _Highest(self._name)
         self._host = host_name()
-
-    @property
-    def folder(self) -> Path:
-        return self._folder
-
-    @property
-    def run(self) -> int:
-        return self._run
-
-    def _name(self, item: Any) -> str:
-        return redacted_label(item, self._tracker.redacted_item)
 
     def _unusable(self, error: OSError) -> BadValue:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         return BadValue(
-            printable(f"Cannot keep a journal in {self._folder}: {reason}. ")
+            printable(f"Cannot keep a journal in {self.folder}: {reason}. ")
             + "Give resume a folder that you can write to."
         )
 
@@ -193,12 +110,10 @@ class Journal:
             "owner": owner.me(),
         }
         working_folder = self.recorded.present.folder
-        header |= {"folder": working_folder, "resume": os.path.relpath(self._folder, working_folder)}
+        header |= {"folder": working_folder, "resume": os.path.relpath(self.folder, working_folder)}
         began = time.time() - self._statistics.now
         try:
-            self._writer = records.JournalWriter(
-                records.path_of(self._folder, self._run), {**header, "began": began}
-            )
+            self._writer = JournalWriter(records.path_of(self.folder, self.run), {**header, "began": began})
         except FileExistsError:
             time.sleep(0.05)
             return False
@@ -218,7 +133,7 @@ class Journal:
             for body in item_lists.packed(items, self._tracker):
                 self._writer.append([body])
         self._writer.append(
-            [note(LISTED, {"items": digest, "run": self.recorded.listed.get(digest, self._run)})]
+            [note(LISTED, {"items": digest, "run": self.recorded.listed.get(digest, self.run)})]
         )
 
     def note_item(self, index: int, item: Any) -> None:
@@ -262,8 +177,7 @@ class Journal:
         )
         self._write(list(map(operator.add, heads, tails)))
         note_progress()
-        self._slowest.offer(seconds, peaks, indexes, items, pool.host)
-        self._largest.offer(peaks, seconds, indexes, items, pool.host)
+        self._run_notes.offer(seconds, peaks, indexes, items, pool.host)
 
     def add_failure(
         self,
@@ -279,17 +193,9 @@ class Journal:
             again = {"index": failure.index, "node": None, "start": start}
             self._notes.append(note(FAILURE, failure.error.facts | again))
             return
-        item = _in_full(failure.item)
-        redacted = functools.partial(self._tracker.redacted, item=item)
         facts = {
             "key": key[:KEY_SIZE].hex(),
-            "index": failure.index,
-            "item": self._tracker.redacted_item(item),
-            "host": failure.host,
-            # Text is cut only after its secrets are out, since half of one would not be recognised.
-            "error": clip(redacted(error_line(failure.error)), _LONGEST_ERROR),
-            "trace": clip(redacted(failure.trace), _LONGEST_TRACE),
-            "output": redacted(self._tracker.output_of(failure))[-_LONGEST_OUTPUT:],
+            **self._run_notes.failure_facts(failure),
             "peak_memory": peak,
             "node": pool.number if pool else None,
             "worker": worker,
@@ -297,7 +203,7 @@ class Journal:
             "seconds": seconds,
         }
         self._notes.append(note(FAILURE, facts))
-        self._largest.offer([peak], [seconds], [failure.index], [failure.item], failure.host)
+        self._run_notes.offer_failure(failure, seconds, peak)
 
     def earlier_failure(self, key: bytes) -> EarlierFailure | None:
         place = self.setbacks.failures.get(key[:KEY_SIZE])
@@ -324,17 +230,17 @@ class Journal:
             self._write([])
             return
         self._last_beat = self._statistics.now
-        self._note_running()
-        self._write(self._progress(None))
-        names = files.names_in(self._folder)
+        self._notes += self._run_notes.running()
+        self._write(self._run_notes.progress(None))
+        names = files.names_in(self.folder)
         if self._cancel_mark.name in names:
             self._is_cancelled = True
             raise NodewiseError(
-                printable(f"The run in {self._folder} was cancelled. What it recorded is intact.")
+                printable(f"The run in {self.folder} was cancelled. What it recorded is intact.")
             )
         if self._successor.name in names:
             raise NodewiseError(
-                f"Another run has taken over {self._folder}, because this one seemed to have ended. "
+                f"Another run has taken over {self.folder}, because this one seemed to have ended. "
                 "This one has stopped, and what it recorded is intact."
             )
 
@@ -345,7 +251,7 @@ class Journal:
             with contextlib.closing(self._writer):
                 self._write([])
                 self._notes += self._recorder.last_notes()
-                self._write([self._writer.header, *self._progress(end)])
+                self._write([self._writer.header, *self._run_notes.progress(end)])
         finally:
             live_run.end(self._identity)
             with swallow(OSError):
@@ -353,9 +259,7 @@ class Journal:
 
     def _write(self, bodies: list[bytes]) -> None:
         """Write all that is waiting, and then these records."""
-        notes = []
-        if len(self._statistics.pools) > len(self._noted_pools):
-            notes += self._news_of_pools()  # A reader must know a pool before it meets that pool's tasks.
+        notes = self._run_notes.new_pools()  # A reader must know a pool before it meets that pool's tasks.
         accepted = self._accepted()  # This comes first, since it may add to the recorder's notes.
         notes += [*self._notes, *self._recorder.notes, *accepted]
         self._recorder.notes.clear()
@@ -368,27 +272,6 @@ class Journal:
         if notes or bodies:
             self._writer.append(notes + bodies)
 
-    def _news_of_pools(self) -> list[bytes]:
-        """A note for each pool that is new or has changed."""
-        notes = []
-        for pool in self._statistics.pools.values():
-            facts = {
-                "node": pool.number,
-                "host": pool.host,
-                "workers": pool.workers,
-                "threads": pool.threads,
-                "cpus": pool.cpus,
-                "memory": pool.memory,
-                "packs": pool.packs,
-                "set_aside": pool.set_aside,
-                "joined": pool.joined,
-                "left": pool.left,
-            }
-            if facts != self._noted_pools.get(pool.number):
-                self._noted_pools[pool.number] = facts
-                notes.append(note(NODE, facts))
-        return notes
-
     def _accepted(self) -> list[bytes]:
         bodies = []
         while self.recorded.accepted:
@@ -400,58 +283,7 @@ class Journal:
             bodies.append(head + alias + details + pointer)
         return bodies
 
-    def _note_running(self) -> None:
-        """Less often as the run goes on, or these notes would outweigh the results."""
-        now = self._statistics.now
-        if now < self._last_listing + min(30, now / 100):
-            return
-        tasks = heapq.nlargest(_MOST_RUNNING, self._statistics.running_tasks(), key=lambda task: task.seconds)
-        running = {(task.index, task.host) for task in tasks}
-        if running == self._running:
-            return
-        self._running = running
-        self._last_listing = now
-        rows = [
-            (round(now - task.seconds, 3), task.index, self._name(task.item), task.host) for task in tasks
-        ]
-        self._notes.append(note(WORKING, {"tasks": rows}))
-
-    def _progress(self, end: str | None) -> list[bytes]:
-        statistics = self._statistics
-        bodies = self._news_of_pools()
-        if self._slowest.changed or self._largest.changed:
-            self._slowest.changed = False
-            self._largest.changed = False
-            bodies.append(note(SLOW, {"tasks": self._slowest.tasks, "largest": self._largest.tasks}))
-        facts = {
-            "at": round(statistics.now, 3),
-            "total": statistics.total,
-            "skipped": statistics.skipped,
-            "running": statistics.running,
-            "partly_watched": self._recorder.partly_watched,
-            "unwatched": self._recorder.unwatched,
-            "end": end,
-        }
-        # A result does not say how many threads it had, which matters only where tasks differ.
-        if end or any(pool.packs for pool in statistics.pools.values()):
-            facts |= {
-                "first": statistics.first,
-                "last": statistics.last,
-                "core_seconds": statistics.core_seconds,
-                "memory_seconds": statistics.memory_seconds,
-            }
-        return [*bodies, note(PROGRESS, facts)]
-
 
 def _columns(rows: Sequence[Any], count: int) -> list[list[Any]]:
     """`zip(*rows)` would make an iterator for each task, and so keep the garbage collector busy."""
     return [list(map(operator.itemgetter(column), rows)) for column in range(count)]
-
-
-def _in_full(item: object) -> str:
-    try:
-        text = os.fsdecode(item) if isinstance(item, str | os.PathLike) else _Whole().repr(item)
-    except Exception as error:
-        note_swallowed(error)
-        return label(item)
-    return clip(text, _LONGEST_ITEM)

@@ -67,7 +67,7 @@ def objection(folder: Path, recorded_at: int | None) -> str:
 def recorded_outputs(resume: Path | None) -> dict[str, int]:
     """The outputs that these journals list, each with the time of its latest journal."""
     from ..journal import records
-    from ..journal.recorded import outputs_in
+    from ..journal.earlier_runs import outputs_in
     from ..reads.uses import OUTPUT
 
     found: dict[str, int] = {}
