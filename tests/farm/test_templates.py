@@ -154,6 +154,11 @@ def test_a_command_that_times_out_leaves_no_output(run):
         ("name,reads\npolya,a.fq\ntotal,b.fq\n", ["polya", "total"]),
         ("name,size\ntotal,1\na,1\n", ["total", "a"]),
         ("name,size\n", []),
+        ("name,size\na,-\nb,2\n", ["a", "b"]),
+        ("name,size\na,large\nb,2\n", ["a", "b"]),
+        ("name,size\nm,min\nb,2\n", ["m", "b"]),
+        ("name,size\nauto,none\n1,2\n", ["auto", "1"]),
+        ("name,unit\nkg,g\nb,mg\n", ["kg", "b"]),
     ],
 )
 def test_comments_and_later_sections_of_a_sheet_are_no_items(sheet, names):
@@ -165,6 +170,13 @@ def test_a_row_of_totals_is_refused_with_its_line(run, row):
     Path("sheet").write_text(f"name,size\na,1\nb,2\n{row}\n")
     said = run("--dry-run", "--csv", "sheet", "echo {name}", status=1)
     assert "Line 4 of sheet" in said and "row of totals" in said
+
+
+@pytest.mark.parametrize("row", [",kg,s", ",-,-", "units,reads,", "id,mg/L,[ms]", "-,(kg)", ",°C,%"])
+def test_a_row_of_units_is_refused_with_its_line(run, row):
+    Path("sheet").write_text(f"name,size,time\n{row}\na,1,0.5\nb,n/a,2\nc,3,2\n")
+    said = run("--dry-run", "--csv", "sheet", "echo {name}", status=1)
+    assert "Line 2 of sheet" in said and "row of units" in said
 
 
 def test_rows_that_are_left_out_are_counted(caplog):

@@ -20,6 +20,11 @@ _TOTAL = re.compile(r"(grand |sub-? ?)?totals?( \(.*\))?:?", re.IGNORECASE)
 _STATISTIC = re.compile(r"(sum|average|mean):?", re.IGNORECASE)  # These are ordinary values too.
 _WORD = re.compile(r"(?!n/?a\Z)[^\W\d]", re.IGNORECASE)
 _SECTION = re.compile(r"\[[^\W\d][\w .-]*\]")
+_UNIT = r"(?:[kKMGTmcnpuµμd]?(?:[gmslLVWABM]|Hz|Wh|Pa|mol|bp?|iB)|min|sec|hr?|days?|years?|ppm|°[CF]|[%$€£¥])[23²³]?"
+_UNITS = re.compile(rf"{_UNIT}(?:/{_UNIT})*|[(\[]\D+[)\]]")
+_NO_UNIT = re.compile(r"[-\u2013\u2014]*|units?:?", re.IGNORECASE)
+_IN_PLACE_OF_A_NUMBER = re.compile(r"n/?a|none|null|auto|default|all|min|max|\w", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' ]*(?:e[-+]?\d+)?", re.IGNORECASE)
 _MOST_TOTALS = 20  # Each is compared with all the rows above it.
 _LONGEST_ROW = 1 << 20  # It is counted in characters.
 # This is read after the last line. It becomes a row of its own, unless a double quote is still open.
@@ -59,6 +64,7 @@ class Sheet(NamedTuple):
     def items(self, keys: Collection[str]) -> list[dict[str, str]]:
         """Only these columns, so that an edit of any other costs no result."""
         places = self._places(keys)
+        self._refuse_units()
         self._refuse_totals()
         self._check_widths(last_place=max([1, *places.values()]))
         for key, place in places.items():
@@ -89,6 +95,15 @@ class Sheet(NamedTuple):
                     f"{width} ({listed(self.columns)}). Remove the line, or put a value that holds the separator in "
                     "double quotes.",
                 )
+
+    def _refuse_units(self) -> None:
+        if self.rows and _is_units(self.rows[0], self.rows[1:_SAMPLE]):
+            row = self.rows[0]
+            raise self._bad(
+                row,
+                f"({clip(', '.join(row.cells), 200)}) is a row of units. Remove it, or put a # in front of it. "
+                "If it is an item, move it down.",
+            )
 
     def _refuse_totals(self) -> None:
         last = len(self.rows) - 1
@@ -159,6 +174,30 @@ def _without_comments(body: list[SheetRow], source: str) -> list[SheetRow]:
         )
     )
     return [row for row in body if not row.is_comment]
+
+
+def _is_units(row: SheetRow, below: list[SheetRow]) -> bool:
+    """Whether it has no number, and over columns of numbers has words that can hardly be an item's values."""
+    if any(map(_NUMBER.fullmatch, row.cells)):
+        return False
+    over_numbers = []
+    over_text = []
+    for place, cell in enumerate(row.cells):
+        column = [value for other in below for value in other.cells[place : place + 1] if value]
+        numbers = sum(bool(_NUMBER.fullmatch(value)) for value in column)
+        if 2 * numbers > len(column):  # A few may be missing, as "n/a".
+            over_numbers.append(cell)
+        elif column:
+            over_text.append(cell)
+    if not any(over_numbers):
+        return False
+    words = [cell for cell in over_numbers if not _NO_UNIT.fullmatch(cell)]
+    unusual = [word for word in words if not _IN_PLACE_OF_A_NUMBER.fullmatch(word)]
+    are_known = all(map(_UNITS.fullmatch, words))
+    if not over_text:
+        return are_known and words != ["min"]
+    has_a_name = not all(map(_NO_UNIT.fullmatch, over_text))
+    return (are_known and bool(unusual)) if has_a_name else (are_known or bool(unusual))
 
 
 def _is_totals(rows: list[SheetRow], place: int) -> bool:
