@@ -2,13 +2,20 @@
 
 import csv
 import json
+import os
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
+import nodewise as nw
+from nodewise._cli import main
 from nodewise._schedulers.slurm import sbatch_options
 from nodewise._schedulers.slurm.job_size import NodeSize
+from nodewise._tasks.detached import driver_job, state
 from nodewise._tasks.detached.room import Room, choose
+from nodewise._tasks.journal import driver_folder
 from nodewise._tasks.messages import Size
 
 WAITS = """
@@ -120,6 +127,56 @@ def test_a_driver_is_killed_and_requeued_and_no_task_runs_twice(cluster):
         "driver.log",
         "outcome",
     }
+
+
+@pytest.fixture
+def stays_queued(tmp_path, monkeypatch):
+    """A start notes its driver and submits nothing."""
+
+    def submit(resume, engine, note, data, room):
+        driver_folder.write_note(driver_folder.make(resume) / driver_folder.DRIVER, note)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(driver_job, "submit", submit)
+    monkeypatch.setattr("nodewise._tasks.detached.room.for_driver", lambda *_: Room())
+    monkeypatch.setattr("nodewise._tasks.detached.starting.choose_engine", lambda _: None)
+    monkeypatch.setattr(state, "job_of", lambda *_: SimpleNamespace(is_queued=True, reason=""))
+
+
+def test_a_start_with_other_options_is_refused_and_one_with_the_same_attaches(stays_queued, monkeypatch):
+    def start(slurm=None, memory=1, **options):
+        engine = nw.Slurm(**(slurm or {"time": 5, "cpus_per_task": 2}))
+        options |= {"resume": "r", "engine": engine, "mem_per_task": lambda n: (n * memory) << 30}
+        return nw.start(lambda n: os.getenv("SCALE"), [1, 2], **options).state()
+
+    start(on_change="rerun")
+    monkeypatch.setenv("UNREAD", "1")
+    assert start({"cpus_per_task": 2, "time": 5, "job_name": "later"}, progress=False) == "queued"
+    changes = {
+        "mem_per_task": {"memory": 2},
+        "retries": {"retries": 1},
+        "on_change": {"on_change": "keep"},
+        "redo": {"redo": bool},
+        "option time": {"slurm": {"time": 6, "cpus_per_task": 2}},
+        "option cpus-per-task": {"slurm": {"time": 5}},
+        "number of jobs": {"slurm": {"time": 5, "cpus_per_task": 2, "jobs": 2}},
+    }
+    for name, options in changes.items():
+        with pytest.raises(nw.NodewiseError, match=f"{name} has changed. .*nodewise cancel"):
+            start(**options)
+    monkeypatch.setenv("SCALE", "2")
+    with pytest.raises(nw.NodewiseError, match="variable SCALE has changed"):
+        start()
+
+
+def test_a_detached_command_is_refused_after_an_edit_to_its_sheets_sizes(stays_queued, tmp_path):
+    def start(memory):
+        (tmp_path / "sheet").write_text(f"name,memory\na,{memory}\n")
+        words = "map --detach --resume r --slurm -t5 --csv sheet --mem-per-task {memory} --redo a"
+        return CliRunner().invoke(main, [*words.split(), "echo {name}"])
+
+    assert start("1G").exit_code == start("1G").exit_code == 0
+    assert "mem_per_task has changed" in start("2G").output
 
 
 def test_a_submitted_script_is_requeued_while_its_workers_wait_and_cancel_ends_all(cluster):

@@ -3,12 +3,10 @@
 import contextlib
 import secrets
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 from ..._base.arguments import unusable
-from ..._base.errors import BadValue, NodewiseError
-from ..._base.text import listed, printable
+from ..._base.errors import NodewiseError
 from ..._jobs.slurm import Slurm
 from .. import api
 from ..asking import ItemSizes
@@ -18,14 +16,13 @@ from ..journal import driver_folder, records
 from ..journal import items as item_lists
 from ..journal.driver_folder import CANCELLED, DRIVER, OUTCOME, REQUEST, DriverNote
 from ..journal.resume import Journal
-from ..journal.staleness import Fingerprint, differences
 from ..journal.tracking import Tracker
 from ..links.choose import choose_engine, is_collective
 from ..options import Folder, Options
 from ..scheduling.item_keys import ItemKeys
 from ..scheduling.sources import iterate
 from ..statistics import Statistics
-from . import driver_job, request, room, state
+from . import attaching, driver_job, request, room
 from .request import Request
 from .run import Run
 
@@ -38,7 +35,8 @@ def start(
     """Start a map on Slurm, and return at once. Nothing of it stays on this machine. `options` are as for `nw.map`.
 
     A small job of its own drives it, and may be killed or requeued while the worker jobs go on. The nodes must share
-    `resume`. While the map is going, the same call attaches to it. Afterwards it runs what is missing or stale.
+    `resume`. While the map is going, the same call attaches to it, and any other is refused. Afterwards it runs what
+    is missing or stale.
     """
     check_not_importing("nw.start")
     for name in options:
@@ -63,7 +61,8 @@ def detach(wanted: Request) -> Run:
     tracker = options.tracker or track(options.fn, options.setup, options.version, resumes=True)
     keys = ItemKeys(options.key).of_all(items)
     run = Run(options.folder)
-    if _attaches(run.folder, tracker, item_lists.digest(keys)):
+    settings = attaching.settings_of(options, tracker)
+    if attaching.attaches(run.folder, tracker, item_lists.digest(keys), settings):
         return run
 
     # Stale results are judged here, where the user can be asked what to do.
@@ -99,35 +98,10 @@ def detach(wanted: Request) -> Run:
         total=len(items),
         function=tracker.describe(),
         fingerprint=tracker.fingerprint,
+        settings=settings,
     )
     driver_job.submit(run.folder, engine, note, data, place)
     return run
-
-
-def _attaches(resume: Path, tracker: Tracker, items: str) -> bool:
-    standing = state.look(resume, freshness=0) if resume.is_dir() else None
-    if not standing or not standing.driver or standing.state not in state.GOING:
-        return False
-    driver = standing.driver
-    if not driver.request:
-        differing = [f"the script of job {driver.job} drives it"]
-    else:
-        differing = differences(Fingerprint(*driver.fingerprint), tracker.fingerprint)
-        differing = [f"{name} has changed" for name in differing]
-        if driver.function["name"] != tracker.describe()["name"]:
-            differing.append("it has another function")
-        if driver.items != items:
-            differing.append("it has other items")
-    if differing:
-        raise BadValue(
-            printable(
-                f"A map in {resume} is still going, and {listed(differing)}. Wait for it, or end it with "
-            )
-            + printable(
-                f"`nodewise cancel {resume}`, and then start this one. What it has finished will be kept."
-            )
-        )
-    return True
 
 
 def _finish_here(wanted: Request, tracker: Tracker, journal: Journal) -> None:

@@ -60,6 +60,7 @@ class DriverNote(msgspec.Struct):
     total: int = 0
     function: Any = None
     fingerprint: Any = None
+    settings: dict[str, Any] = {}  # Each of its options has a fingerprint too.
 
 
 class WorkersNote(msgspec.Struct):
