@@ -1,6 +1,7 @@
 """The page of a map, whose size does not grow with the tasks."""
 
-from .._tasks.reporting.history import Facts, History
+from .._tasks.reporting.history import History
+from .._tasks.reporting.run_history import Facts
 from . import map_text, pages
 from .map_timeline import Plot
 

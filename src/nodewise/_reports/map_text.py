@@ -1,7 +1,7 @@
 """A map's report in words: the text of `nodewise status FOLDER`, and the phrases that its page shares."""
 
 from .._base.text import byte_size, clip, counted, duration, listed, printable
-from .._tasks.reporting.history import Facts
+from .._tasks.reporting.run_history import Facts
 
 _GROUPS_SHOWN = 20
 _RUNNING_SHOWN = 10

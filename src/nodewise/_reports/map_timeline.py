@@ -5,7 +5,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from .._base.text import byte_size, clip, duration
-from .._tasks.reporting.history import EndedTask, RunHistory
+from .._tasks.reporting.run_history import EndedTask, RunHistory
 from .._tasks.statistics import PoolStatistics
 
 _WIDTH = 860

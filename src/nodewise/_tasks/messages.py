@@ -3,7 +3,9 @@
 Items and results travel as pickles that only the two ends open, so a node needs none of the user's modules.
 """
 
+import math
 import struct
+import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Final, NamedTuple, Protocol
@@ -41,6 +43,12 @@ START: Final = 3
 SECONDS: Final = 4
 PAYLOAD: Final = 5
 PEAK: Final = 6  # the most memory that it held, in bytes
+
+
+def unstarted(id: TaskId, status: int = STOPPED, worker: int = 0, error: bytes = b"") -> Outcome:
+    """The outcome of a task that a pool gives up before it has run."""
+    return id, status, worker, time.monotonic(), 0.0, error, 0
+
 
 # From a worker: status, start, seconds, peak memory and the size of the payload that follows.
 ANSWER = struct.Struct("<BddQQ")
@@ -198,6 +206,13 @@ class Report(NamedTuple):
     refused: tuple[tuple[TaskId, str], ...] = ()  # tasks that fit nowhere, each with the reason
     busy_cores: int = 0  # from a pool that packs its tasks
     job: JobSize | None = None  # with the failures of a worker job
+
+    @property
+    def first_start(self) -> float:
+        """Of the tasks that it tells of. It is infinite if there are none."""
+        starts = [start for id, start in self.active if id[INDEX] != SETUP]
+        starts += [outcome[START] for outcome in self.outcomes]
+        return min(starts, default=math.inf)
 
 
 class Engine(Protocol):

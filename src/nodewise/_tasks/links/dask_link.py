@@ -18,7 +18,7 @@ from ..._base.pickling import PROTOCOL
 from ..._base.text import error_line, printable, warn
 from ..._base.waiting import AwakeClock, Notices
 from ..messages import Offer, Order
-from ..scheduling.fleet import Event
+from ..scheduling.link import Event
 from . import daemons, dask_calls, dask_private
 
 # A Dask worker of ours runs no task itself, so one that answers nothing while its kernel does is stopped, or

@@ -21,7 +21,8 @@ from ..messages import Offer, Order, Report, Slots
 from ..options import Options, main_classes
 from ..payloads import result_pickler
 from ..scheduling import feeder
-from ..scheduling.fleet import Event, Fleet
+from ..scheduling.fleet import Fleet
+from ..scheduling.link import Event
 from ..workers import remote_pool
 from .idle_gpus import warn_of_idle_gpus
 

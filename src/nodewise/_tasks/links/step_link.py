@@ -18,7 +18,7 @@ from ..._recovery.step import NodeStep
 from ..._schedulers.protocols import Allocation
 from ..._stopping import signals
 from ..messages import Offer, Order
-from ..scheduling.fleet import Event
+from ..scheduling.link import Event
 from . import own_cluster
 from .dask_link import DaskLink
 

@@ -3,10 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
 
 from ..._base.debug import debug
-from ..._base.text import clip, counted, error_line, listed, printable, warn
+from ..._base.text import counted, listed, printable, warn
 from .. import policy, sizes
 from ..messages import (
     DONE,
@@ -14,7 +13,6 @@ from ..messages import (
     ITEM,
     OUT_OF_MEMORY,
     OUTLASTED,
-    PAYLOAD,
     SECONDS,
     STATUS,
     STOPPED,
@@ -30,12 +28,10 @@ from ..messages import (
     TaskId,
     Work,
 )
-from ..payloads import load_task_error
+from .link import Event, Link
 from .member import Member
 from .sized_tasks import JobSizes, SizedTasks
-
-# What a node, known by its name, did: it joined, it answered an order, it is leaving, or it was lost for this reason.
-Event = tuple[str, Offer | Report | Drain | str]
+from .trials import Trials
 
 _ORDER_BYTES = 32 << 20
 _TICK = 0.05
@@ -44,32 +40,7 @@ _FINISH_SECONDS = 12.0  # how long a node may take to end its workers, after the
 _UNTOLD_SECONDS = 3.0  # the same for one that does not even take that order, and may be off
 _LONG_WAIT = 0.25  # how long a node that needs no tasks may wait for news before it answers
 _SHORT_WAIT = 0.1
-_JOIN_SECONDS = 30.0  # how long failures are withheld for a pool that has yet to join
-_MOST_TRIALS = 3  # of one task, on pools that have finished nothing
 _NEW_SECONDS = 2.0  # a pool that has been here no longer than this has all its time before it
-
-
-class Link(Protocol):
-    """A link whose pools come and go may have three more methods.
-
-    `follow(members)` is given the fleet's own record of each pool by its name, to read and never to change. A pool
-    is in it from the fleet's hearing of its offer until its hearing of its end, unless no task fits that pool.
-    `want(tasks)` is told how many tasks are unfinished, and returns how many slots are on their way.
-    `set_aside(name)` is told of a broken pool. And one that can get jobs of any size has `JobSizes` as `job_sizes`.
-    """
-
-    @property
-    def complete(self) -> bool:
-        """Whether all the nodes that are expected have joined."""
-
-    def send(self, name: str, order: Order) -> None:
-        """A node has one order at a time."""
-
-    def receive(self, timeout: float) -> list[Event]: ...
-
-    def wake(self) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class Fleet:
@@ -78,13 +49,12 @@ class Fleet:
     def __init__(self, link: Link, work: Work) -> None:
         self._link = link
         self._want: Callable[[int], int] | None = getattr(link, "want", None)
-        self._tell_set_aside: Callable[[str], None] | None = getattr(link, "set_aside", None)
         self._work = work  # Every worker loads this one first, and nodes are divided by its needs.
         self._works: dict[int, Work] = {}  # those that were added
         self._members: dict[str, Member] = {}
         self._long: deque[Task] = deque()  # cut by a time limit, and waiting for a new pool
         self._outlasted: set[TaskId] = set()  # those that have had one whole job since they last saved
-        self._trials: dict[TaskId, list[Member]] = {}  # for a task, the suspects that have failed it
+        self._trials = Trials(self._members.values(), getattr(link, "set_aside", None))
         self._too_small: list[Offer] = []
         self._anyone_fitted = False
         self._finishing = False
@@ -120,7 +90,8 @@ class Fleet:
         reports = self._hear(self._link.receive(pause), queue)
         if self._too_small and self._link.complete:
             self._report_too_small()
-        reports += self._judge(queue)
+        more_are_waiting = bool(queue or self._sized.waiting)
+        reports += self._trials.judge(self._link, self._coming > 0, more_are_waiting)
         members = self._members.values()
         if self._want:
             usual = [member for member in members if not member.offer.larger]
@@ -243,10 +214,7 @@ class Fleet:
             for suspect in suspects:
                 withheld = suspect.health.withheld
                 while withheld and len(tasks) < free and self._sized.suits(member, withheld[0][0]):
-                    task, outcome = withheld.popleft()
-                    suspect.health.on_trial[task[ID]] = outcome[PAYLOAD]
-                    self._trials.setdefault(task[ID], []).append(suspect)
-                    tasks.append(task)
+                    tasks.append(self._trials.begin(suspect))
         return tasks
 
     def _send(self, member: Member, order: Order) -> None:
@@ -313,7 +281,7 @@ class Fleet:
         if len(outcomes) < len(report.outcomes):
             failures = [outcome for outcome in report.outcomes if outcome[STATUS] != DONE]
             outcomes += self._counted(member, failures, queue)
-        self._end_trials(outcomes, member)
+        self._trials.end(outcomes, member)
         if report.ended:
             self._remove(member, queue)
         return report._replace(
@@ -334,7 +302,7 @@ class Fleet:
             usual = [other for other in self._members.values() if not other.offer.larger]
             if not all(self._sized.suits(other, task) for other in usual):
                 return False
-        return len(self._trials.get(task[ID], ())) < _MOST_TRIALS
+        return self._trials.may_have_another(task)
 
     def _can_have_longer(self, member: Member, task: Task) -> bool:
         job = self._job_of(member)
@@ -360,59 +328,6 @@ class Fleet:
                     queue.appendleft(task)
             elif not is_in_doubt or not member.health.withholds(task, outcome, time.monotonic()):
                 yield outcome
-
-    def _end_trials(self, outcomes: list[Outcome], member: Member) -> None:
-        """These outcomes count, so they tell about the suspects that failed the same tasks."""
-        if not self._trials:
-            return
-        for outcome in outcomes:
-            for suspect in self._trials.pop(outcome[ID], ()):
-                error = suspect.health.on_trial.pop(outcome[ID], None)
-                if (
-                    error
-                    and outcome[STATUS] == DONE
-                    and suspect is not member
-                    and not suspect.health.is_set_aside
-                ):
-                    self._set_aside(suspect, error)
-
-    def _set_aside(self, member: Member, error: bytes) -> None:
-        member.health.is_set_aside = True
-        example, _ = load_task_error(error, "")
-        cause = clip(error_line(example), 500)
-        failed = counted(member.health.failures, "task")
-        debug(f"the pool on {member.slots.host} is set aside, after it failed {failed}")
-        warn(
-            printable(
-                f"{member.slots.host} is set aside, and gets no more tasks. It failed {failed} that other nodes can "
-                f"do, at no cost in retries. For example: {cause}"
-            )
-        )
-        if self._tell_set_aside:
-            self._tell_set_aside(member.name)
-
-    def _judge(self, queue: deque[Task]) -> list[Report]:
-        """Reports of the withheld failures that count after all."""
-        now = time.monotonic()
-        members = self._members.values()
-        doubtful = [member for member in members if member.health.withheld or member.health.is_suspect]
-        if not doubtful:
-            return []
-        usual = [member for member in members if not member.offer.larger]
-        trusted = [member for member in usual if not member.health.is_suspect and not member.drain]
-        reports = []
-        for member in doubtful:
-            health = member.health
-            has_company = (
-                any(other is not member for other in trusted)
-                or (health.is_set_aside and self._coming > 0)
-                or (not self._link.complete and now < health.first_failure + _JOIN_SECONDS)
-            )
-            released = health.verdict(now, has_company, bool(member.held), bool(queue or self._sized.waiting))
-            if released:
-                self._end_trials(released, member)
-                reports.append(member.latest._replace(outcomes=released))
-        return reports
 
     def _lose(self, member: Member, reason: str, queue: deque[Task]) -> Report:
         debug(f"the pool on {member.slots.host} is lost, with {counted(len(member.held), 'task')}")

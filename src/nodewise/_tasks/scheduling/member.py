@@ -12,7 +12,6 @@ from ..messages import (
     OUT_OF_MEMORY,
     OUTLASTED,
     SETUP,
-    START,
     Drain,
     Offer,
     Outcome,
@@ -79,9 +78,7 @@ class Member:
         if self.saved or report.saved:
             self.saved = self.saved.union(report.saved) & self.held.keys()
         if self.first_start == math.inf:
-            starts = [start for id, start in report.active if id[INDEX] != SETUP]
-            starts += [outcome[START] for outcome in report.outcomes]
-            self.first_start = min(starts, default=math.inf)
+            self.first_start = report.first_start
 
     def was_long(self, seconds: float) -> bool:
         """Whether a task that the time limit ended after this long needs a newly joined pool for its next try."""

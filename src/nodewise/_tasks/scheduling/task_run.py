@@ -15,7 +15,6 @@ from typing import Any, Protocol
 
 from ..._base.debug import note_swallowed
 from ..._base.errors import NodewiseError
-from ..._base.pickling import PROTOCOL
 from ..._base.text import byte_size, duration, error_line, printable, warn
 from ..._stopping import requeue, signals
 from ..._watch.progress import note_effort
@@ -27,9 +26,7 @@ from ..messages import (
     DONE,
     ID,
     INDEX,
-    NO_MEMORY,
     OUT_OF_MEMORY,
-    OUTLASTED,
     PAYLOAD,
     SECONDS,
     STATUS,
@@ -38,7 +35,6 @@ from ..messages import (
     Engine,
     Outcome,
     Report,
-    Sized,
     Task,
     TaskId,
     Work,
@@ -47,8 +43,8 @@ from ..options import Options
 from ..payloads import load_task_error
 from ..reporting.progress import Progress
 from ..statistics import PoolStatistics, Statistics
-
-Pending = tuple[int, Any, bytes, bytes]  # index, item, key, pickled item
+from .pending import Pending, PendingItems, outcomes_of_items
+from .retries import Retries
 
 GIVE_UP_AFTER = 100  # A run whose first items all fail stops after this many.
 _LONG_GRACE = 5.0  # A longer wait is announced.
@@ -125,18 +121,17 @@ class TaskRun:
         self._sink = sink
         self._open_ended = open_ended
         self._progress = Progress(statistics, options.progress)
-        self._pending: dict[int, Pending] = {}  # Each item that is not settled, by its index.
+        self._pending = PendingItems()
         self._refused: deque[tuple[Pending, BaseException]] = deque()
-        self._batches: dict[int, list[int]] = {}  # The items of each batch, by the index of the first.
         self._filling: list[int] = []
-        self._tries: dict[int, list[int]] = {}  # How each item's failed tries ended.
+        self._retries = Retries(options.retries, journal)
         self._early_failures = 0
 
         self.wake: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
         self._process = os.getpid()
         self._ended = threading.Event()
-        statistics.item_of = self._item_of
+        statistics.item_of = self._pending.item_of
 
     def submit(self, entry: Pending) -> None:
         index, _, _, payload = entry
@@ -290,27 +285,14 @@ class TaskRun:
         return self.stopped or self._is_closed or self.phase is RunPhase.ENDING
 
     def _task(self, indexes: list[int]) -> Task:
-        """The task for these items, which are one unless the work is batched."""
-        entries = [self._pending[index] for index in indexes]
-        payloads = [payload for _, _, _, payload in entries]
-        id = self.work.number, indexes[0]
-        if not self.work.batched:
-            return id, payloads[0]
-        self._batches[indexes[0]] = indexes
-        return id, self._with_size(pickle.dumps(payloads, PROTOCOL), payloads)
-
-    @staticmethod
-    def _with_size(batch: bytes, payloads: list[bytes]) -> bytes:
-        if Sized not in set(map(type, payloads)):
-            return batch
-        return sizes.sized(batch, sizes.of_batch(list(map(sizes.size_of, payloads))))
+        return self._pending.task(self.work, indexes)
 
     def _fail_unplaced(self, id: TaskId, reason: str) -> None:
         """A task that fits nowhere. A batch may have only one such item."""
         if id[WORK] != self.work.number:
             return
         self.in_flight -= 1
-        indexes = self._batches.pop(id[INDEX], [id[INDEX]])
+        indexes = self._pending.end_task(id[INDEX])
         if len(indexes) > 1:
             self.urgent.extend(self._task([index]) for index in indexes)
         elif not self._is_leaving():
@@ -319,8 +301,7 @@ class TaskRun:
     def _count_threads(self, report: Report) -> None:
         """The statistics have taken each of these tasks to have its pool's usual number."""
         for outcome in report.outcomes:
-            first = outcome[ID][INDEX]
-            payloads = [self._pending[index][3] for index in self._batches.get(first, [first])]
+            payloads = self._pending.payloads_of(outcome[ID][INDEX])
             threads = max(sizes.threads_for(sizes.size_of(payload), report.slots) for payload in payloads)
             self.statistics.core_seconds += outcome[SECONDS] * (threads - report.slots.threads)
 
@@ -346,9 +327,7 @@ class TaskRun:
         entries = list(map(self._pending.pop, indexes))
         if self._journal:
             self._journal.record(pool, entries, outcomes)
-        if self._tries:
-            for index in indexes:
-                self._tries.pop(index, None)
+        self._retries.forget(indexes)
         self.statistics.succeeded += len(indexes)
         # The sink comes last, so that whatever the caller sees is in the journal.
         if self._sink:
@@ -367,13 +346,10 @@ class TaskRun:
     def _per_item(self, outcomes: list[Outcome]) -> Iterator[Outcome]:
         """The outcomes of batches' items. Those of a batch that failed are first tried again singly."""
         for outcome in outcomes:
-            (work, first), status, worker, start, seconds, payload, peak = outcome
-            indexes = self._batches.pop(first)
-            if status == DONE:
-                each = seconds / len(indexes)
-                for place, (index, result) in enumerate(zip(indexes, pickle.loads(payload), strict=True)):
-                    yield (work, index), DONE, worker, start + place * each, each, result, peak
-            elif len(indexes) == 1 or status == UNPREPARED:
+            indexes = self._pending.end_task(outcome[ID][INDEX])
+            if outcome[STATUS] == DONE:
+                yield from outcomes_of_items(outcome, indexes)
+            elif len(indexes) == 1 or outcome[STATUS] == UNPREPARED:
                 yield outcome
             else:
                 self.urgent.extend(self._task([index]) for index in indexes)
@@ -391,20 +367,10 @@ class TaskRun:
             self.urgent.append(self._task([index]))
             return
 
-        _, _, key, _ = self._pending[index]
-        tries = self._tries.setdefault(index, self._journal.earlier_tries(key) if self._journal else [])
-        # A task that shared its job's memory may not be the one at fault, so it first gets such a job to itself.
-        had_all_memory = OUT_OF_MEMORY in tries or report.slots.size == 1
-        has_outgrown = status == OUTLASTED or (status == OUT_OF_MEMORY and had_all_memory)
-        if has_outgrown and self._grow(index, status, report):
-            tries.clear()
-            self._note_tries(key, tries)
-            self.urgent.append(self._task([index]))
-            return
-        tries.append(status)
-        left = policy.tries_left(tries, self._options.retries)
-        if left <= 0:
-            del self._tries[index]
+        _, item, key, payload = self._pending[index]
+        asked = sizes.at_least(sizes.asked_for(payload), self.work.needs.size)
+        retry = self._retries.after(outcome, report, key, asked, is_noted=self.tasks_go_on)
+        if retry is None:
             error, output = load_task_error(outcome[PAYLOAD], pool.host)
             if status == OUT_OF_MEMORY and report.job:
                 error.add_note(
@@ -412,30 +378,11 @@ class TaskRun:
                 )
             self._fail(self._pending.pop(index), error, pool, outcome, output)
             return
-        self._note_tries(key, tries)
+        if retry.growth:
+            self._pending[index] = index, item, key, sizes.with_growth(payload, retry.growth)
+            self._progress.grown(index, item, retry.growth)
         id, payload = self._task([index])
-        is_last_after_kill = left == 1 and status in policy.KILLS and {NO_MEMORY, OUT_OF_MEMORY} & set(tries)
-        if is_last_after_kill or (report.job and OUT_OF_MEMORY in tries):
-            payload = sizes.alone(payload)
-        self.urgent.append((id, payload))
-
-    def _note_tries(self, key: bytes, tries: list[int]) -> None:
-        if self._journal and self.tasks_go_on:
-            self._journal.add_tries(key, tries)
-
-    def _grow(self, index: int, status: int, report: Report) -> bool:
-        """Give an item that has outgrown its worker job twice as much, if it can have that."""
-        _, item, key, payload = self._pending[index]
-        asked = sizes.at_least(sizes.asked_for(payload), self.work.needs.size)
-        growth = sizes.grown(asked, status, report.job) if report.job else None
-        if not growth:
-            return False
-        payload = sizes.with_growth(payload, growth)
-        self._pending[index] = index, item, key, payload
-        if self._journal:
-            self._journal.add_growth(key, growth)
-        self._progress.grown(index, item, growth)
-        return True
+        self.urgent.append((id, sizes.alone(payload) if retry.is_alone else payload))
 
     def _fail(
         self,
@@ -469,10 +416,3 @@ class TaskRun:
         # A resumed run begins with the earlier failures, which say nothing about the rest.
         is_resumed = self._journal is not None and self._journal.resumed
         return self._early_failures == GIVE_UP_AFTER and not is_resumed and not self._open_ended
-
-    def _item_of(self, index: int) -> Any:
-        entry = self._pending.get(index)
-        if entry is None:
-            return None
-        _, item, _, _ = entry
-        return item

@@ -22,7 +22,6 @@ from ..messages import (
     INDEX,
     ITEM,
     SETUP,
-    START,
     STATUS,
     WORK,
     Order,
@@ -92,8 +91,7 @@ class _KeptPool:
         report = self.pool.report()
         self.active = tuple((id, start) for id, start in report.active if id[INDEX] != SETUP)
         if self.first_start == math.inf:
-            starts = [start for _, start in self.active] + [outcome[START] for outcome in report.outcomes]
-            self.first_start = min(starts, default=math.inf)
+            self.first_start = report.first_start
         for id in self.names.keys() & set(report.saved) - self.saved:
             self.saved.add(id)
             setbacks.forget_outlastings(Path(self.origin.folder), self.names[id])

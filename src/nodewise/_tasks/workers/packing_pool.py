@@ -4,13 +4,12 @@ Thread pools and CUDA read their variables only once, so a worker serves only ta
 started with. Idle workers are kept for the next task of their kind, until their place, GPUs or memory are needed.
 """
 
-import time
 from collections import deque
 from dataclasses import dataclass
 
 from ..._base.debug import swallow
 from .. import policy, sizes
-from ..messages import ID, ITEM, STOPPED, UNPREPARED, WORK, Alone, Report, Size, Slots, Task, TaskId, Work
+from ..messages import ID, ITEM, UNPREPARED, WORK, Alone, Report, Size, Slots, Task, TaskId, Work, unstarted
 from .pool import Pool
 from .process import WorkerProcess
 
@@ -54,7 +53,7 @@ class PackingPool(Pool):
             if claim.task and claim.task[ID][WORK] == number:
                 cancelled.append(claim.task)
                 claim.task = None
-        self._outcomes += [(id, STOPPED, 0, time.monotonic(), 0.0, b"", 0) for id, _ in cancelled]
+        self._outcomes.ready += [unstarted(id) for id, _ in cancelled]
 
     def give_back(self, queue: deque[Task], report: Report) -> list[Task]:
         return self._backlog.take_all() + policy.pop_left(queue, len(queue))
@@ -83,8 +82,9 @@ class PackingPool(Pool):
         for failed in self._unprepared:
             claim = self._claims.get(failed.worker)
             if claim and claim.task:
-                now = time.monotonic()
-                self._outcomes.append((claim.task[ID], UNPREPARED, failed.worker, now, 0.0, failed.error, 0))
+                self._outcomes.ready.append(
+                    unstarted(claim.task[ID], UNPREPARED, failed.worker, failed.error)
+                )
                 claim.task = None
         self._unprepared.clear()
 
@@ -92,7 +92,7 @@ class PackingPool(Pool):
         id, payload = task
         problem = sizes.why_too_large(sizes.size_of(payload), [self._room], f"{self._slots.host} offers")
         if id[WORK] not in self._works:
-            self._outcomes.append((id, STOPPED, 0, time.monotonic(), 0.0, b"", 0))
+            self._outcomes.ready.append(unstarted(id))
         elif problem:
             self._refused.append((id, problem))
         else:

@@ -2,12 +2,10 @@
 
 import math
 import selectors
-import signal
 import socket
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,33 +13,24 @@ from ..._base.debug import debug, swallow
 from ..._base.errors import NodewiseError, TimedOut, shortage
 from ..._base.own_folders import ForeignFolder, make_own_folder
 from ..._base.processes import Reaper
-from ..._base.text import byte_size
 from .. import messages, policy, sizes
 from ..messages import (
-    BROKE,
-    DONE,
     ID,
     ITEM,
-    KILLED,
-    NO_MEMORY,
-    OUT_OF_MEMORY,
-    RAISED,
-    STATUS,
-    STOPPED,
     UNPREPARED,
     WORK,
     Alone,
-    Outcome,
     Report,
     Slots,
     Task,
     TaskId,
     Work,
+    unstarted,
 )
 from ..payloads import dump_task_error
 from .gpu_health import GpuHealth
-from .memory import MemoryKills
-from .process import WorkerProcess
+from .outcomes import Ending, Outcomes
+from .process import WorkerProcess, stacks_of
 from .sessions import Sessions
 
 _LEASE = 2.5 * policy.BATCH_SECONDS  # after this, what a worker has not started is taken back
@@ -84,15 +73,12 @@ class Pool:
         self._pace = 1  # how many tasks make a batch
         self._checked = self._surveyed = time.monotonic()
         self._exclusive = False  # whether a task has the node to itself, or is waiting for that
-        self._returned: list[Task] = []
         self._unprepared: list[_FailedSetup] = []
-        self._outcomes: list[Outcome] = []
         self._saved: list[TaskId] = []
-        self._notices: list[str] = []
         self._active: tuple[tuple[TaskId, float], ...] = ()
         self._stacks: tuple[tuple[TaskId, str], ...] | None = None
         self._gpus = GpuHealth(slots)
-        self._kills = MemoryKills()
+        self._outcomes = Outcomes(slots, self._gpus, self._workers.values())
         self._sessions = Sessions()
         self._reaper = Reaper()
         self._selector = selectors.DefaultSelector()
@@ -137,7 +123,7 @@ class Pool:
 
     def step(self, queue: deque[Task]) -> list[Report]:
         self._hand_out(queue)
-        hurried = self._ending or self._surveying or not self._checked or self._outcomes
+        hurried = self._ending or self._surveying or not self._checked or self._outcomes.ready
         for key, events in self._selector.select(_QUICK_TICK if hurried else _TICK):
             if key.data is None:
                 self._woken.recv(4096)
@@ -154,9 +140,7 @@ class Pool:
             self._ending = {number: steps for number, steps in self._ending.items() if _advance(steps)}
         if self._surveying and not _advance(self._surveying):
             self._surveying = None
-        if self._returned:
-            queue.extendleft(sorted(self._returned, reverse=True))
-            self._returned.clear()
+        self._outcomes.put_back(queue)
         self._hand_out(queue)  # before the caller spends time on the results
         return [self._report(now)]
 
@@ -193,17 +177,16 @@ class Pool:
         report = Report(
             self._slots,
             time.monotonic(),
-            self._outcomes,
+            self._outcomes.take(),
             running,
             active=self._active,
             blocked=self.size - usable,
             saved=tuple(self._saved),
-            notices=(*self._notices, *self._gpus.notices),
+            notices=(*self._outcomes.notices, *self._gpus.notices),
             stacks=self._stacks,
         )
-        self._outcomes = []
         self._saved.clear()
-        self._notices.clear()
+        self._outcomes.notices.clear()
         self._gpus.notices.clear()
         self._stacks = None
         return report
@@ -259,15 +242,14 @@ class Pool:
 
     def _refuse(self, queue: deque[Task]) -> None:
         """Answer for tasks that cannot run here: one for each failed setup, and those of cancelled works."""
-        now = time.monotonic()
         for failed in self._unprepared:
             if queue and failed.work in (self._base.number, queue[0][ID][WORK]):
                 id, _ = queue.popleft()
-                self._outcomes.append((id, UNPREPARED, failed.worker, now, 0.0, failed.error, 0))
+                self._outcomes.ready.append(unstarted(id, UNPREPARED, failed.worker, failed.error))
         self._unprepared.clear()
         while queue and queue[0][ID][WORK] not in self._works:
             id, _ = queue.popleft()
-            self._outcomes.append((id, STOPPED, 0, now, 0.0, b"", 0))
+            self._outcomes.ready.append(unstarted(id))
 
     def _clear_the_node(self) -> bool:
         """End all workers but one as they fall idle, since they too hold memory. Says whether that is done."""
@@ -317,7 +299,7 @@ class Pool:
             self._gpus.note_use(worker.number)
         elif messages.GPU_IDLE in events:
             self._gpus.note_idle(worker.number, time.monotonic())
-        self._collect(worker)
+        self._outcomes.collect(worker)
         worker.started |= messages.STARTED in events
         if worker.loading and worker.problem:
             self._unprepared.append(_FailedSetup(worker.loading.number, worker.number, worker.problem))
@@ -330,7 +312,7 @@ class Pool:
         elif messages.FINISHED in events:
             worker.busy = False
             self._pace = policy.next_pace(self._pace, worker.succeeded, worker.spent)
-            self._take_back(worker, keep=0)
+            self._outcomes.take_back(worker, keep=0)
             if worker.told or not self._works or self._base.one_task_each:
                 self._end(worker)
 
@@ -340,10 +322,10 @@ class Pool:
             self._end(worker, died=True)
             return
         if worker.busy:
-            self._collect(worker)
+            self._outcomes.collect(worker)
             if now > worker.deadline and len(worker.batch) > 1:
                 self._pace = 1
-                self._take_back(worker, keep=1)
+                self._outcomes.take_back(worker, keep=1)
         doing = worker.doing
         if doing is None:
             self._check_idle(worker)
@@ -374,7 +356,7 @@ class Pool:
             worker.ask_to_stop()
 
     def _survey(self, now: float) -> None:
-        self._kills.look()
+        self._outcomes.kills.look()
         slow = [worker for worker in self._workers.values() if now > worker.since + _SURVEY_SECONDS]
         self._active = tuple((worker.doing, worker.since) for worker in slow if worker.doing)
         for worker in slow:
@@ -383,60 +365,12 @@ class Pool:
         self._surveyed = now + 50 * (time.monotonic() - now)  # on a crowded node, look less often
 
     def _gather_stacks(self) -> Iterator[None]:
-        asked = {worker: worker.stack() for worker in self._workers.values() if worker.doing is not None}
-        stacks = []
-        while asked:
-            for worker, steps in list(asked.items()):
-                doing = worker.doing
-                if doing is None or self._workers.get(worker.number) is not worker:
-                    del asked[worker]
-                    continue
-                try:
-                    next(steps)
-                except StopIteration as end:
-                    stacks.append((doing, end.value))
-                    del asked[worker]
-            yield
-        self._stacks = tuple(stacks)
-
-    def _collect(self, worker: WorkerProcess) -> None:
-        outcomes = worker.answers()
-        if self._slots.gpus[worker.number] and any(outcome[STATUS] == DONE for outcome in outcomes):
-            self._gpus.note_success(worker.number)
-        if outcomes and worker.broken_by and outcomes[-1][STATUS] == BROKE:
-            last = outcomes.pop()
-            if self._slots.gpus[worker.number] and self._gpus.excuses(worker.number, last[ID]):
-                self._returned.append(worker.broken_by)
-            else:
-                outcomes.append((last[ID], RAISED, *last[messages.WORKER :]))
-        if any(map(itemgetter(STATUS), outcomes)):
-            outcomes = [self._with_cause(outcome, worker) for outcome in outcomes]
-        self._outcomes += outcomes
-        if worker.notices:
-            self._notices += worker.notices
-            worker.notices.clear()
-
-    def _with_cause(self, outcome: Outcome, worker: WorkerProcess) -> Outcome:
-        """Only the kernel's count tells a kill for memory from any other SIGKILL."""
-        id, status, number, start, seconds, payload, peak = outcome
-        is_failure = status in (RAISED, NO_MEMORY)
-        if not is_failure or not self._kills.explains(start, was_killed=status == NO_MEMORY):
-            return outcome
-        return id, OUT_OF_MEMORY, number, start, seconds, payload, self._peak_at_kill(worker, peak)
-
-    def _peak_at_kill(self, worker: WorkerProcess, seen: int) -> int:
-        """It was last measured well before its end. With no task beside it, it has wanted more than the limit."""
-        has_company = any(other.busy for other in self._workers.values() if other is not worker)
-        return seen if has_company and not worker.alone else max(seen, self._slots.memory)
-
-    def _take_back(self, worker: WorkerProcess, keep: int) -> None:
-        while len(worker.batch) > keep:
-            self._returned.append(worker.batch.pop())
+        self._stacks = yield from stacks_of(self._workers)
 
     def _end(self, worker: WorkerProcess, died: bool = False, overdue: TimedOut | None = None) -> None:
         """Any answer that comes after this is ignored: SIGTERM may have cut its task short."""
         if died:
-            self._collect(worker)
+            self._outcomes.collect(worker)
         self._selector.unregister(worker.control)
         del self._workers[worker.number]
         steps = self._ending_steps(worker, died, overdue)
@@ -467,24 +401,8 @@ class Pool:
         if died or overdue:
             why = "its task timed out" if overdue else f"it {how}"
             debug(f"worker {worker.number} is retired, because {why}")
-
         if worker.batch:
-            status, error = STOPPED, b""
-            peak = worker.peak
-            if overdue:
-                status = RAISED
-                error = dump_task_error(overdue, stack=stack, output=output)
-            elif died:
-                status = NO_MEMORY if code == -signal.SIGKILL else KILLED
-                if status == NO_MEMORY and self._kills.explains(worker.since, was_killed=True):
-                    status = OUT_OF_MEMORY
-                    peak = self._peak_at_kill(worker, peak)
-                    limit = f" at the limit of {byte_size(self._slots.memory)}" if self._slots.memory else ""
-                    how = how.replace(", perhaps for lack of memory", f" for lack of memory{limit}")
-                error = dump_task_error(NodewiseError(f"its process {how}."), stack=stack, output=output)
-            id, _ = worker.batch.popleft()
-            self._outcomes.append((id, status, worker.number, worker.since, seconds, error, peak))
-            self._take_back(worker, keep=0)
+            self._outcomes.add_cut_short(worker, Ending(died, overdue, code, how, seconds, stack, output))
         elif worker.loading and died:
             self._note_false_start(worker.loading, worker.number, how, stack)
 

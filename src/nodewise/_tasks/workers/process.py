@@ -12,7 +12,7 @@ import socket
 import subprocess
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from operator import itemgetter
 from pathlib import Path
 from typing import IO
@@ -308,6 +308,25 @@ class WorkerProcess:
         with swallow(OSError):
             return bool(self.log and os.path.getsize(self.log))
         return False
+
+
+def stacks_of(workers: Mapping[int, WorkerProcess]) -> Generator[None, None, tuple[tuple[TaskId, str], ...]]:
+    """Where each task and each setup is. `workers` is the pool's own table, which changes meanwhile."""
+    asked = {worker: worker.stack() for worker in workers.values() if worker.doing is not None}
+    found = []
+    while asked:
+        for worker, steps in list(asked.items()):
+            doing = worker.doing
+            if doing is None or workers.get(worker.number) is not worker:
+                del asked[worker]
+                continue
+            try:
+                next(steps)
+            except StopIteration as end:
+                found.append((doing, end.value))
+                del asked[worker]
+        yield
+    return tuple(found)
 
 
 def _waiting(is_over: Callable[[], bool], limit: float) -> Iterator[None]:

@@ -18,7 +18,7 @@ from ...journal import driver_folder
 from ...journal.driver_folder import ADDRESS, WORKERS, Succession
 from ...journal.leftovers import Kept
 from .janitor import Janitor
-from .job_queue import WorkerJob
+from .worker_job import WorkerJob
 
 _TIME_TO_REJOIN = 10.0  # This comes on top of the time that a worker may take to miss the last driver.
 

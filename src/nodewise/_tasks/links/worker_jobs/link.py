@@ -20,15 +20,16 @@ from ...._stopping import signals
 from ...._stopping.requeue import note_progress
 from ...journal.driver_folder import Succession
 from ...messages import DONE, SECONDS, STATUS, Drain, Needs, Offer, Order, Report, Work
-from ...scheduling.fleet import Event
+from ...scheduling.link import Event
 from ...scheduling.member import KilledForMemory, Member
 from .. import own_cluster
 from ..dask_link import DaskLink
 from . import job_policy
 from .handover import Handover
 from .janitor import Janitor
-from .job_queue import JobQueue, WorkerJob
+from .job_queue import JobQueue
 from .job_script import JobScript
+from .worker_job import WorkerJob
 
 _TICK = 0.1
 _FIRST_NOTICE = 10.0
