@@ -248,15 +248,21 @@ def test_a_requeued_job_never_silently_starts_below_what_it_committed(cluster):
     assert re.search("never holds no checkpoint, so it starts from the beginning", result.err)
 
 
-def test_a_step_committed_after_the_time_limit_is_remembered_on_a_single_node(cluster):
-    """Slurm lets nobody change a job that is out of time, until it is requeued."""
+@pytest.mark.parametrize("first", ["script", "timekeeper"])
+def test_a_step_committed_after_the_time_limit_is_remembered_on_a_single_node(cluster, first):
+    """Slurm lets nobody change a job that is out of time, until it is requeued. Either may ask for that first."""
     program(
         cluster,
-        """
+        f"""
         import shutil
+        from nodewise._recovery import timekeeper
+        from nodewise._stopping.requeue import before_requeue
         from probe import wait_for
+        keep, timekeeper.keep = timekeeper.keep, lambda: None
         toy = Toy(LOCAL / "run")
         toy.resume()
+        if {first == "timekeeper"}:
+            before_requeue(keep)
         Path("running").touch()
         wait_for(nw.should_stop)
         toy.save(20)
@@ -264,9 +270,7 @@ def test_a_step_committed_after_the_time_limit_is_remembered_on_a_single_node(cl
         nw.requeue()
         """,
     )
-    result = cluster.run("""
-        sed -i 's/^KillWait=.*/KillWait=60/' "$SLURM_CONF"
-        scontrol reconfigure
+    script = """
         sbatch --requeue -t 5 --open-mode=append -o log --wrap 'exec python job.py go'
         wait_for test -e running
         scontrol update JobId=1 EndTime=now+1
@@ -274,7 +278,8 @@ def test_a_step_committed_after_the_time_limit_is_remembered_on_a_single_node(cl
         scontrol update JobId=1 StartTime=now+2
         wait_for eval 'scontrol show job 1 | grep -q JobState=FAILED'
         cat log
-    """)
+    """
+    result = cluster.run(script, nodes=1, conf=["KillWait=60"])
     assert "DUE TO TIME LIMIT" in result.out and "Cannot note" not in result.out
     assert "Job 1 committed step 20" in result.out
 

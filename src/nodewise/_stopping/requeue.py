@@ -73,7 +73,7 @@ def before_requeue(fn: Callable[[], object]) -> None:
 
 
 def after_requeue(fn: Callable[[], object]) -> None:
-    """Have `requeue` call `fn` on rank 0 once the scheduler has agreed. By then that is ending this attempt."""
+    """Have `requeue` call `fn` on rank 0 after its request. The scheduler may be ending this attempt by then."""
     _attempt.after[fn] = None
 
 
@@ -154,7 +154,8 @@ def _has_grown(number: float) -> bool:
 def _ask(progressed: bool) -> int:
     """Returns the status to exit with."""
     outcome = request(Cause.UNFINISHED, progressed=progressed)
-    if outcome is RequeueOutcome.REQUEUED:
+    # Our request is refused, or fails, if the timekeeper's has just come first.
+    if outcome is not RequeueOutcome.LEFT_TO_SCRIPT:
         with swallow(NodewiseError):  # The requeue stands, whatever becomes of these.
             for action in _attempt.after:
                 action()
