@@ -73,16 +73,27 @@ def state_folder_of_shared_fixtures(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def state_folder(tmp_path: Path, monkeypatch):
+def own_variables():
+    """`nw.init` exports variables such as NODE_RANK, which the programs of later tests would inherit."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def state_folder(own_variables, tmp_path: Path, monkeypatch):
     """No test touches the state folder of the user who runs it."""
     monkeypatch.setenv("NODEWISE_HOME", str(tmp_path / HOME))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown():
-    """A pretend clock that a test leaves behind would break others, far from the cause."""
+    """A pretend clock or an ignored signal that a test leaves behind would break others, far from the cause."""
     result = yield
     assert (time.sleep, time.monotonic) == _REAL_CLOCK
+    assert signal.SIG_IGN not in map(signal.getsignal, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
     return result
 
 
