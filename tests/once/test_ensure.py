@@ -250,3 +250,31 @@ def test_a_link_in_place_of_the_hidden_folder_is_not_followed(tmp_path):
     with pytest.raises(nw.NodewiseError, match="is a link"):
         nw.ensure(target, lambda tmp: tmp.touch(), overwrite=True)
     assert not os.listdir(tmp_path / "mine")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another user's files")
+def test_where_everyone_can_write_another_users_path_is_refused(tmp_path):
+    def theirs(path):
+        path.write_text("theirs")
+        os.chown(path, 12345, 12345)
+        return path
+
+    public, team = tmp_path / "public", tmp_path / "public/team"
+    team.mkdir(parents=True)
+    public.chmod(0o1777)
+    team.chmod(0o2770)
+    theirs(public / "before")
+    (public / "link").symlink_to(tmp_path / "elsewhere")
+    os.lchown(public / "link", 12345, 12345)
+
+    def build_too_late(tmp):
+        theirs(public / "meanwhile")
+        tmp.touch()
+
+    for name in "before", "link", "meanwhile":
+        with pytest.raises(nw.NodewiseError, match=r"another user.*without nw\.ensure"):
+            nw.ensure(public / name, build_too_late)
+    assert not (tmp_path / "elsewhere").exists()
+    assert nw.ensure(theirs(team / "corpus"), pytest.fail).read_text() == "theirs"
+    unpacked = nw.ensure(public / "unpacked", theirs)
+    assert nw.ensure(unpacked, pytest.fail).read_text() == "theirs"

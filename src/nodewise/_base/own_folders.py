@@ -41,9 +41,14 @@ def refuse_foreign(path: Path) -> None:
     _check(path.absolute())
 
 
+def lies_open(folder: Path) -> bool:
+    """Whether strangers can reach it from a place where everyone can write. It refuses as `refuse_foreign` does."""
+    return _check(folder.absolute())
+
+
 def file_mode(folder: Path) -> int:
-    """The mode to create a file with. It is private if the folder lies open in a place where everyone can write."""
-    return 0o600 if _check(folder.absolute()) else 0o666
+    """The mode to create a file with."""
+    return 0o600 if lies_open(folder) else 0o666
 
 
 def _check(path: Path) -> bool:

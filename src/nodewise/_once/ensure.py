@@ -14,6 +14,7 @@ from .._base.arguments import user_path
 from .._base.debug import debug, note_swallowed, swallow
 from .._base.errors import BadValue, NodewiseError
 from .._base.files import await_visible, exists, make_folder, sync, sync_tree
+from .._base.own_folders import ForeignFolder, lies_open, refuse_foreign
 from .._base.remote_errors import RemoteError
 from .._base.sockets import Endpoint
 from .._base.waiting import polling
@@ -30,14 +31,17 @@ def ensure(path: str | os.PathLike[str], build: Callable[[Path], object], *, ove
 
     One caller runs `build(tmp)`, which makes a file or folder at `tmp`, and that is renamed into place while
     the others wait. If the build raises, they raise too; if the builder dies, one of them takes over.
-    With `overwrite=True` every call builds, and replaces what is there.
+    With `overwrite=True` every call builds, and replaces what is there. Where everyone can write, as in /tmp,
+    a path that another user has made is refused.
     """
     target = wanted = user_path(path, "nw.ensure", was_literal=True)
     if not callable(build):
         raise BadValue(
             f"build={build!r} is not a function. Give one that makes a file or folder at its argument."
         )
-    if overwrite or not exists(target):
+    is_there = exists(target)
+    _refuse_foreign(target)
+    if overwrite or not is_there:
         target = Path(os.path.realpath(target))
         me = os.getpid(), threading.get_ident(), target
         if me in _building:
@@ -50,7 +54,15 @@ def ensure(path: str | os.PathLike[str], build: Callable[[Path], object], *, ove
                 _Ensuring(target, build, overwrite).run()
         finally:
             _building.discard(me)
+        _refuse_foreign(wanted)  # Another user's process may have been the builder.
     return wanted if os.fsdecode(path).startswith("~") else Path(path)
+
+
+def _refuse_foreign(path: Path) -> None:
+    try:
+        refuse_foreign(path)
+    except ForeignFolder as error:
+        raise ForeignFolder(f"{error} If you trust what is there, use the path without nw.ensure.") from None
 
 
 class _Ensuring:
@@ -181,6 +193,8 @@ def _build(target: Path, work: Path, build: Callable[[Path], object], overwrite:
             raise NodewiseError(
                 f"The build of {target} made nothing at {tmp}. It must write to its argument."
             )
+        if os.geteuid() == 0 and tmp.lstat().st_uid != 0 and lies_open(target.parent):
+            os.lchown(tmp, 0, -1)  # What root unpacks keeps the archive's owner, who would seem a stranger.
         sync_tree(tmp)  # or a power cut could leave the name in place and the contents empty
         if not marker.exists():
             return False
