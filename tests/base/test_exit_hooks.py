@@ -1,7 +1,5 @@
 """How a process learns that it is failing, with nothing changed in the interpreter."""
 
-import sys
-
 import pytest
 
 PROGRAM = """
@@ -30,9 +28,49 @@ def main(status): sys.exit(status)
         ("sys.excepthook = lambda *_: None; raise KeyError(1)", "KeyError(1)"),
         ("try: 1 / 0\nexcept Exception as error: sys.last_value = error", ""),
         ("def f():\n try: main(3)\n except SystemExit: pass\n raise SystemExit\nf()", ""),
-        *([("raise SystemExit(4)", "SystemExit(4)")] if sys.version_info >= (3, 12) else []),
+        ("raise SystemExit(4)", "SystemExit(4)"),
     ],
 )
 def test_only_what_ends_the_process_badly_is_a_failure(shell, ending, failure):
     shell.write("job.py", PROGRAM + ending)
     assert shell.run("python job.py", status=None).out.strip() == failure
+
+
+IN_MAIN = """
+import sys, weakref
+from nodewise._base import exit_hooks
+FAILED, ok = 5, True
+def start():
+    local = set()
+    exit_hooks.on_failure(lambda error: print(repr(error)))
+    return weakref.ref(local)
+def run(status):
+    assert start()() is None
+    return status
+def main():
+    {body}
+{ending}
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "ending", "failure"),
+    [
+        ("start(); return 3", "sys.exit(main())", "SystemExit(3)"),
+        ("start(); return FAILED", "raise SystemExit(main())", "SystemExit(5)"),
+        ("return run('bad')", "def cli(): sys.exit(main())\ncli()", "SystemExit('bad')"),
+        ("start(); raise SystemExit(2)", "sys.exit(main())", "SystemExit(2)"),
+        ("start(); return 3", "try: sys.exit(main())\nexcept KeyboardInterrupt: pass", "SystemExit(3)"),
+        ("start()", "sys.exit(main())", ""),
+        ("return run(0)", "sys.exit(main())", ""),
+        ("start(); return 0 if ok else 1", "sys.exit(main())", ""),
+        ("start(); sys.exit(0); return 1", "sys.exit(main())", ""),
+        ("start(); return 3", "str(main())", ""),
+        ("start(); return 3", "try: sys.exit(main())\nexcept SystemExit: pass", ""),
+    ],
+)
+def test_an_exit_that_was_under_way_before_the_first_call_is_seen(shell, body, ending, failure):
+    shell.write("job.py", IN_MAIN.format(body=body, ending=ending))
+    result = shell.run("python job.py 2> errors || echo failed", status=None)
+    assert result.out.split() == ([failure, "failed"] if failure else [])
+    assert "Traceback" not in (shell.folder / "errors").read_text()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from . import python_internals
 from .debug import note_swallowed, swallow
-from .python_internals import Position, was_left_by_exception
+from .python_internals import PendingExit, Position, was_left_by_exception
 
 T = TypeVar("T")
 
@@ -42,6 +42,7 @@ class _Hooks:
     on_failure: list[Callable[[BaseException], object]] = field(default_factory=list)
     failure: BaseException | None = None
     last_exit: _Exit | None = None
+    pending_exit: PendingExit | None = None
     clean_status: int | None = None
     lock: Any = field(default_factory=threading.RLock)
 
@@ -108,10 +109,12 @@ def look_for_failure() -> None:
         return
     error: Any = getattr(sys, "last_value", None)
     trace = getattr(error, "__traceback__", None)
-    if trace is None or trace.tb_frame.f_back is not None:  # It never reached the outermost frame.
-        return
-    if was_left_by_exception(trace.tb_frame, trace.tb_lasti):
+    if trace and trace.tb_frame.f_back is None and was_left_by_exception(trace.tb_frame, trace.tb_lasti):
         note_failure(error)
+    if _hooks.pending_exit and _hooks.clean_status is None:
+        status = _hooks.pending_exit.status()
+        if isinstance(status, int | str):
+            note_failure(SystemExit(status))
 
 
 def pending() -> Sized:
@@ -154,6 +157,7 @@ def _install() -> None:
 
     sys.excepthook = hook
     _watch_exits()
+    _hooks.pending_exit = PendingExit()
     atexit.register(_at_exit)
     multiprocessing = sys.modules.get("multiprocessing")
     if multiprocessing and multiprocessing.parent_process():

@@ -4,12 +4,13 @@ tests/base/test_python_internals.py fails when one of them changes.
 """
 
 import builtins
+import dis
 import functools
 import opcode
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,8 @@ from .features import Feature
 Position = tuple[FrameType, int]  # a frame, and the instruction that it was at
 
 _FREE_TOOL_IDS = 4, 3  # The other ids of `sys.monitoring` are reserved for debuggers, profilers and the like.
+
+_EXITS = {"exit", "quit", "SystemExit"}
 
 _threading: Any = threading
 
@@ -107,6 +110,91 @@ def _wrap_exit_functions(notice: Callable[[BaseException], None]) -> None:
     for owner, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
         if hasattr(owner, name):
             setattr(owner, name, functools.partial(call, getattr(owner, name)))
+
+
+class PendingExit:
+    """The exit of `sys.exit(main())` on Python 3.11, where that line has fetched `sys.exit` before we could wrap it.
+
+    So the status is read from the instructions at which the frames end. Only a constant or a variable shows there.
+    A frame keeps its variables alive, so none is held that the program would go on without.
+    """
+
+    def __init__(self) -> None:
+        self._outer: list[Position] = []
+        self._chain: list[
+            Position
+        ] = []  # Each of these calls the next, and exits with its result or returns it.
+        is_main = threading.current_thread() is threading.main_thread()
+        if sys.version_info >= (3, 12) or not is_main or not _SEEING_EXITS.is_on():
+            return
+        stack = [(each, each.f_lasti) for each, _ in traceback.walk_stack(sys._getframe(1))][::-1]
+        starts = [at for at, (each, _) in enumerate(stack) if _is_script(each) or _exits_next(each)]
+        if not starts:
+            return
+        start = end = starts[-1]
+        is_passed_on = _exits_next(stack[start][0])
+        while is_passed_on and end + 1 < len(stack):
+            end += 1
+            is_passed_on = _steps(stack[end][0])[1][0].opname == "RETURN_VALUE"
+        self._outer, self._chain = stack[:start], stack[start : end + 1]
+
+    def status(self) -> object:
+        """Once the script is over. None if it has ended in another way, or if the status does not show."""
+        if all(was_left_by_exception(*position) for position in self._outer):
+            return _status_from(self._chain)
+        return None
+
+
+def _is_script(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+
+
+def _steps(frame: FrameType) -> tuple[list[dis.Instruction], list[dis.Instruction]]:
+    """Its instructions up to the one that it is at, and those after that."""
+    steps = list(dis.get_instructions(frame.f_code))
+    count = sum(step.offset <= frame.f_lasti for step in steps)
+    return steps[:count], steps[count:]
+
+
+def _exits_next(frame: FrameType) -> bool:
+    """Whether the result of the call that it is in goes straight to an exit."""
+    if _EXITS.isdisjoint(frame.f_code.co_names):
+        return False
+    done, ahead = _steps(frame)
+    return _ends_in_exit([*done, *ahead[:2]]) and done[-1].opname == "CALL"
+
+
+def _ends_in_exit(steps: Sequence[dis.Instruction]) -> bool:
+    """Whether the last two are the call of an exit with one argument. Its name begins where that call does."""
+    if [(step.opname, step.arg) for step in steps[-2:]] != [("PRECALL", 1), ("CALL", 1)]:
+        return False
+    starts = [step.positions and (step.positions.lineno, step.positions.col_offset) for step in steps]
+    names = [step.argrepr for step, start in zip(steps, starts, strict=True) if start == starts[-1]]
+    return any(name.removeprefix("NULL + ") in _EXITS for name in names)
+
+
+def _status_from(chain: Sequence[Position]) -> object:
+    """What the first of these frames has returned or exited with, or None."""
+    if not chain:
+        return None
+    (frame, call), *inner = chain
+    done, _ = _steps(frame)
+    if was_left_by_exception(frame, call):
+        return _status_from(inner)
+    is_return = done[-1].opname == "RETURN_VALUE"
+    end = len(done) - (done[-1].opname in ("RETURN_VALUE", "RAISE_VARARGS"))
+    if not is_return:
+        if not _ends_in_exit(done[:end]):
+            return None
+        end -= 2
+    value, after = done[end - 1], done[end:]
+    if any(step.is_jump_target for step in after):  # The value may have come from another branch.
+        return None
+    if value.offset <= call < after[0].offset:
+        return _status_from(inner)
+    if value.opname in ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL"):
+        return {**frame.f_globals, **frame.f_locals}.get(value.argval)
+    return value.argval if value.opname == "LOAD_CONST" else None
 
 
 def was_left_by_exception(frame: FrameType, instruction: int) -> bool:
