@@ -11,7 +11,7 @@ from checkpoint.toys import Toy, cut, home, steps_in
 from harness import wait_for
 
 import nodewise as nw
-from nodewise._checkpoint.protocol import marker
+from nodewise._checkpoint.protocol import belonging, marker
 from nodewise._checkpoint.storage.disk import Disk
 from nodewise._checkpoint.storage.manifest import Name
 from nodewise._collective import session
@@ -78,6 +78,35 @@ def test_a_save_does_not_touch_a_mirror_that_may_hang(jobs, tmp_path):
         return {*touched} & {"stat", "lstat", "listdir", "scandir", "open"}
 
     assert jobs.values(job, 1) == [set()]
+
+
+def test_a_first_save_with_no_resume_goes_on_while_the_mirror_hangs(jobs, tmp_path):
+    def earlier(rank):
+        Toy(tmp_path / "run", rank, mirror=tmp_path / "mirror").save(1)
+
+    def job(rank):
+        toy, go = Toy(tmp_path / "run", rank, mirror=tmp_path / "mirror"), threading.Event()
+
+        def hanging(call):
+            def hang(first, *rest):
+                if str(first).endswith("/mirror"):
+                    go.wait()
+                return call(first, *rest)
+
+            return hang
+
+        Disk.names, belonging.refuse_foreign = hanging(Disk.names), hanging(belonging.refuse_foreign)
+        belonging._MIRROR_ANSWERS_WITHIN = 0.01
+        toy.start_saving(2)
+        toy.checkpoints._saver.wait()
+        committed = steps_in(tmp_path / "run")
+        nw.barrier()
+        go.set()
+        toy.checkpoints.wait()
+        return 2 in committed, nw.Checkpoints.read(tmp_path / "mirror")["notes"]
+
+    jobs.values(earlier, 2)
+    assert jobs.values(job, 2) == [(True, {"step": 2})] * 2
 
 
 @pytest.mark.parametrize("hangs_in", ["the copy", "the last look"])

@@ -31,6 +31,7 @@ from .state import generators, gradients, items
 from .state.unlisted import Unlisted
 from .storage.disk import Disk
 from .storage.manifest import PLAIN_VERSION, VERSION
+from .storage.remote import Unreachable
 
 
 class _Facts(NamedTuple):
@@ -79,11 +80,15 @@ class Saver:
         """Every collective call but `due` begins with this."""
         self.wait()
         items.check(self._state, self._per_rank)
-        if not self._committer:
-            # A resume has checked the mirror. Its mount may have hung since, which must hold no save up.
-            is_checked = is_saving and self._resumed_at is not None
-            mirror = None if is_checked else self._folder.mirror_store
-            belonging.refuse_other_users(Disk(self._folder.path), mirror)
+        if self._committer:
+            return
+        mirror = self._folder.mirror_store
+        belonging.refuse_other_users(Disk(self._folder.path), None if is_saving else mirror)
+        if is_saving and mirror and self._resumed_at is None:  # Otherwise the resume has checked it.
+            try:
+                belonging.before_save(mirror, partial(belonging.refuse_other_users, mirror))
+            except Unreachable as error:  # The copy checks again, before it writes.
+                warn(f"{error} The save goes on, and is copied there later.")
 
     def after_resume(self, storage: StorageGroups, step: int, extras: Mapping[str, Any] | None) -> None:
         """Collective. `extras` is None if nothing was loaded."""
@@ -185,7 +190,7 @@ class Saver:
         if not self._committer:
             lineage = folder.lineage_to_save(step)
             if belonging.needs_look(storage, folder.mirror_store):
-                with Search(storage, folder.mirror_store, restore.divergence) as search:
+                with Search(storage, folder.mirror_store, restore.divergence, for_save=True) as search:
                     belonging.pass_over(storage, search.others, folder.mirror_store, is_empty=False)
             behind = dataclasses.replace(storage, channel=background.CHANNEL)
             committer = Committer(behind, folder.rules, folder.copies, lineage)

@@ -2,19 +2,27 @@
 
 import os
 import stat
+from collections.abc import Callable
+from concurrent.futures import wait
+from typing import TypeVar
 
 from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.own_folders import refuse_foreign
 from ..._base.text import printable, warn
+from ..._recovery.background import in_background
 from ..storage.catalog import Catalog
 from ..storage.disk import Disk
 from ..storage.manifest import parse_name
+from ..storage.remote import Unreachable
 from ..storage.runs import series_of
 from ..storage.store import Store
 from .storage_groups import StorageGroups
 
+T = TypeVar("T")
+
 _DOING = "find this run's checkpoints"
+_MIRROR_ANSWERS_WITHIN = 20.0  # seconds
 
 
 class OtherRun(BadValue):
@@ -31,6 +39,17 @@ def refuse_other_users(*stores: Store | None) -> None:
             if os.stat(store.folder).st_mode & stat.S_IWOTH:
                 for name in filter(parse_name, store.names()):
                     refuse_foreign(store.folder / name)
+
+
+def before_save(mirror: Store, look: Callable[[], T]) -> T:
+    """A look at a mirror that may hang. That counts as an outage, through which a save goes on."""
+    try:
+        answer = in_background("nodewise-mirror", look)
+    except RuntimeError:  # Python may be exiting, and then starts no thread.
+        return look()
+    if not wait([answer], _MIRROR_ANSWERS_WITHIN).done:
+        raise Unreachable(f"The mirror {mirror} has not answered for {_MIRROR_ANSWERS_WITHIN:g} s.")
+    return answer.result()
 
 
 def needs_look(storage: StorageGroups, mirror: Store | None) -> bool:

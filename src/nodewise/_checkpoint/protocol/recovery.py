@@ -70,7 +70,8 @@ class Search(contextlib.ExitStack):
     """One look at the job's disks and its mirror. Every method is collective, and so is leaving its block.
 
     Without `own_files`, the ranks' per_rank files are of no interest. Without `has_disks`, only the mirror is.
-    `divergence` is collective, and says what is not finite in a checkpoint.
+    `divergence` is collective, and says what is not finite in a checkpoint. A search `for_save` does not wait for
+    a mirror that hangs.
     """
 
     def __init__(
@@ -81,6 +82,7 @@ class Search(contextlib.ExitStack):
         *,
         own_files: bool = True,
         has_disks: bool = True,
+        for_save: bool = False,
     ) -> None:
         super().__init__()
         self.storage = storage
@@ -99,8 +101,11 @@ class Search(contextlib.ExitStack):
         )
         self.mirrored: Catalog = {}
         self.outage: Unreachable | None = None
+        survey: Callable[[], Catalog] = self._survey_mirror
+        if mirror and for_save:
+            survey = partial(belonging.before_save, mirror, survey)
         try:
-            self.mirrored = storage.decide(_DOING, self._survey_mirror) if mirror else {}
+            self.mirrored = storage.decide(_DOING, survey) if mirror else {}
         except Unreachable as error:
             self.outage = error
         self.local = on_disks
