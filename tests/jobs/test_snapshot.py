@@ -134,7 +134,7 @@ def test_a_program_sees_no_snapshot_and_reads_what_it_has_written(shell):
     ("command", "setup", "before", "cause"),
     [
         ("python main.py", ":", 'rm -r "$NODEWISE_HOME/snapshots"', "Set NODEWISE_HOME"),
-        ("python main.py", "export NODEWISE_HOME=$PWD/../a:b", ":", "colon"),
+        ("python main.py", "export NODEWISE_HOME= XDG_STATE_HOME=$PWD/../a:b", ":", "colon"),
         ("python -I main.py", ":", ":", "python -I"),
         ("cat config.yaml", "rm main.py", ":", "only a Python"),
     ],
@@ -147,6 +147,13 @@ def test_where_no_copy_can_be_used_a_job_runs_unless_a_file_has_changed(shell, c
     edit = f"{before}; echo >> config.json; bash ../script; echo >> {name}"
     result = submit_edit_and_run(shell, command, edit, status=1, setup=setup)
     assert result.out == "ran\n" and f"{name} has changed" in result.err and cause in result.err
+
+
+def test_a_home_with_a_colon_holds_snapshots_too(shell):
+    shell.write("project/main.py", "print('old')")
+    setup = "export NODEWISE_HOME=$PWD/../a:b XDG_STATE_HOME=$PWD/../state"
+    result = submit_edit_and_run(shell, "python main.py", "sed -i s/old/new/ main.py", setup=setup)
+    assert result.out == "old\n" and list(shell.folder.glob("a:b/snapshots/*/index"))
 
 
 def test_a_map_records_the_script_that_ran_and_not_the_edited_one(shell):

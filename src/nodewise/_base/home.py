@@ -27,10 +27,13 @@ _SIGNS_OF_A_HOME = (
 _NOTICE = b"nodewise keeps its files in this folder. Leave this file here.\n"
 
 
-def home() -> Path | None:
-    """The folder for our files, made if it is missing. None if it cannot be written, or is not safely ours."""
+def home(*, default: bool = False) -> Path | None:
+    """The folder for our files, made if it is missing. None if it cannot be written, or is not safely ours.
+
+    The `default` one is what it would be without NODEWISE_HOME.
+    """
     with swallow(OSError, ForeignFolder):
-        folder = _settle(_named())
+        folder = _settle(_named(default=default))
         if os.access(folder, os.W_OK | os.X_OK):
             return folder
     return None
@@ -52,10 +55,11 @@ def default_secret() -> bytes | None:
     return None
 
 
-def _named() -> Path:
+def _named(*, default: bool = False) -> Path:
     state = text(os.environ, "XDG_STATE_HOME") or ""
-    default = os.path.join(state if os.path.isabs(state) else "~/.local/state", "nodewise")
-    name = os.path.expanduser(text(os.environ, "NODEWISE_HOME") or default)
+    usual = os.path.join(state if os.path.isabs(state) else "~/.local/state", "nodewise")
+    chosen = None if default else text(os.environ, "NODEWISE_HOME")
+    name = os.path.expanduser(chosen or usual)
     if name.startswith("~"):  # as in a container whose user has no account
         raise FileNotFoundError(name)
     return Path(name).absolute()

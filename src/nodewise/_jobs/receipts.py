@@ -189,7 +189,8 @@ def prune(live: Collection[str]) -> None:
             continue
         is_recent = _age(folder) < (KEEP_DAYS if place < KEEP_JOBS else 1)
         if folder.name in live or is_recent or (receipt and _is_still_needed(folder.name, receipt)):
-            snapshots_in_use.add(receipt and receipt.snapshot)
+            if receipt and receipt.snapshot:
+                snapshots_in_use.add(os.path.basename(receipt.snapshot))
             continue
         if receipt and receipt.call:
             call.remove(Path(receipt.call))
@@ -197,10 +198,10 @@ def prune(live: Collection[str]) -> None:
     _prune_snapshots(root / "snapshots", snapshots_in_use)
 
 
-def _prune_snapshots(store: Path, in_use: Collection[object]) -> None:
+def _prune_snapshots(store: Path, in_use: Collection[str]) -> None:
     for name in files.names_in(store):
         copy = store / name
-        if taking.is_ours(copy) and str(copy) not in in_use and _age(copy) > KEEP_DAYS:
+        if taking.is_ours(copy) and name not in in_use and _age(copy) > KEEP_DAYS:
             shutil.rmtree(copy, ignore_errors=True)
     for name in files.names_in(store / hook.WRITTEN):
         mark = store / hook.WRITTEN / name

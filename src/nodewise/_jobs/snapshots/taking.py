@@ -134,10 +134,20 @@ def _store() -> Path:
     root = home()
     if not root:
         raise OSError(0, "it cannot be written")
-    if os.pathsep in str(root):
+    store = root / "snapshots"
+    make_folder(store / hook.WRITTEN, 0o700, synced=False)
+    return _link_to(store) if os.pathsep in str(store) else store
+
+
+def _link_to(store: Path) -> Path:
+    """PYTHONPATH cannot hold a colon, so a job reaches such a folder through a link in the default home."""
+    usual = home(default=True)
+    if not usual or os.pathsep in str(usual):
         raise OSError(0, "its path has a colon, which PYTHONPATH cannot hold")
-    make_folder(root / "snapshots" / hook.WRITTEN, 0o700, synced=False)
-    return root / "snapshots"
+    link = usual / f"snapshots-{hook.key_of(str(store))}"
+    with swallow(FileExistsError):
+        link.symlink_to(store)
+    return link
 
 
 def _marks(store: Path, copies: Mapping[Path, _Copy], named: CommandFiles) -> dict[Path, str]:
