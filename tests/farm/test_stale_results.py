@@ -18,6 +18,8 @@ from harness import ROOT, wait_for
 
 import nodewise as nw
 from nodewise._reports import map_page, map_text
+from nodewise._tasks.fingerprint import settings_files
+from nodewise._tasks.fingerprint.source import Source
 from nodewise._tasks.journal import records
 from nodewise._tasks.journal.writer import JournalWriter
 from nodewise._tasks.reporting import history
@@ -145,6 +147,27 @@ def test_attempts_excuse_a_new_time_but_not_a_value_from_an_edited_settings_file
         """
     )
     assert result.out.splitlines() == ["[2, 2] 2", "[2, 2] 2", "[3, 3] 4"]
+
+
+@pytest.mark.parametrize(
+    ("code", "found"),
+    [
+        ('open(f"trials/{name}.yaml")', ["trials/small.yaml"]),
+        ('open("%s/%s.yaml" % (folder, name))', ["trials/small.yaml"]),
+        ('open(Path(folder, "model.json"))', ["trials/model.json"]),
+        ('open(os.environ["TRIAL"])', ["trials/small.yaml"]),
+        ('open(name + ".json"); open(folder + "/status.json", "w")', ["trials/model.json"]),
+        ('open(f"{name}.json", "w")', []),
+    ],
+)
+def test_settings_files_are_found_by_the_end_of_a_path_that_is_made_at_run_time(monkeypatch, code, found):
+    Path("trials").mkdir()
+    for name in "small.yaml", "model.json", "status.json":
+        Path("trials", name).touch()
+    monkeypatch.setenv("TRIAL", "trials/small.yaml")
+    monkeypatch.setattr(sys, "argv", ["job.py"])
+    digests = settings_files.digests({os.path.abspath("job.py"): Source(code)})
+    assert list(map(os.path.relpath, digests)) == found
 
 
 def test_a_value_without_a_fingerprint_is_named_once(said, monkeypatch):
