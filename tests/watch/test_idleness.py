@@ -2,12 +2,15 @@
 
 import math
 import re
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 
 from nodewise import NodewiseError
 from nodewise._jobs import record
-from nodewise._watch import limits, watcher
+from nodewise._recovery import saves
+from nodewise._watch import limits, progress, sampler, watcher
 from nodewise._watch.effort import Efforts, Usage
 from nodewise._watch.progress import OTHERS, Sample
 
@@ -85,6 +88,40 @@ def test_only_a_limit_that_the_user_has_set_ends_a_rank_that_works_in_a_step(mon
     assert ended_after(monkeypatch, None, [WAITS, STEPS], is_working=True) is None
     assert ended_after(monkeypatch, 60, [WAITS, STILL], is_working=True) is None
     assert ended_after(monkeypatch, 60, [WAITS, STEPS], is_working=True) == (60, [1])
+
+
+def test_a_rank_that_spins_while_it_starts_torchs_group_is_idle(monkeypatch):
+    monkeypatch.setattr(progress, "_own", progress._Own())
+    counts = []
+    for file in "train.py", "torch/distributed/distributed_c10d.py":
+        frame = eval(compile("__import__('sys')._getframe()", file, "eval"))
+        frames = {sampler.threading.main_thread().ident: frame}
+        monkeypatch.setattr(sampler, "sys", SimpleNamespace(_current_frames=frames.copy))
+        sampler._Sampler()._look(SimpleNamespace(is_initialized=lambda: False), 0.1)
+        efforts = Efforts(1800)
+        for now in 0, 30:
+            efforts.update(Usage(cpu=now), progress.own(), 30)
+        counts.append(efforts.count)
+    assert counts == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("folder", "words"), [("", "saved nothing new"), ("runs", "requeued at its time limit")]
+)
+def test_a_job_with_checkpoints_of_its_own_is_not_told_that_it_has_none(monkeypatch, folder, words):
+    now, time_left = [0.0], Future()
+    time_left.set_result(120)
+    monkeypatch.setenv(saves.FOLDER, folder)
+    monkeypatch.setattr(watcher, "AwakeClock", lambda _: lambda: now[0])
+    monkeypatch.setattr(watcher, "in_background", lambda *_: time_left)
+    judge = watcher.Watcher(None, record.Writer(None), 0, print)
+    judge.samples[0] = STEPS
+    stalls = []
+    for now[0] in range(10, 200, 10):
+        stalls.append(judge.look(lambda: 0))
+        judge.warn_of_the_end()
+    [stall] = filter(None, stalls)
+    assert words in stall.message and not stall.is_fatal
 
 
 def test_the_limit_may_be_off(monkeypatch):

@@ -54,8 +54,8 @@ class Efforts:
         last = self._last or usage
         self._last = usage
         is_waiting = stalls.is_waiting(sample)
-        # A host spins while its device waits for the other ranks.
-        cpu = 0 if is_waiting and sample.runs_ahead else usage.cpu - last.cpu
+        # A host spins while NCCL connects, and while its device waits for the other ranks.
+        cpu = 0 if is_waiting and (sample.runs_ahead or sample.is_joining) else usage.cpu - last.cpu
         self._cpu = max(0, self._cpu + cpu - _FREE_CPU * seconds)
         self._moved = max(0, self._moved + usage.moved - last.moved - _FREE_BYTES * seconds)
         # The script's own reads and writes count however small they are, as a line of output does.

@@ -48,6 +48,7 @@ class Sample(NamedTuple):
     begun: float = 0  # calls begun in the groups that run on the host. Sends and receives show only here.
     sampler_cpu: float = 0  # the seconds that this thread has used
     in_torch: float = 0  # whether it waits in one of them now
+    is_joining: float = 0  # whether it is starting torch's default group
     is_device_late: float = 0  # whether its device has yet to reach one that its host has begun
     torch_seconds: float = 0  # how much of `compute` was such waiting
     # Whoever reads the counters fills in these.

@@ -51,13 +51,17 @@ class _Sampler:
         while not over.wait(dice.uniform(0.5, 1.5) * _PERIOD):
             now = time.monotonic()
             with swallow(Exception):  # torch may be half imported, or its group half destroyed.
-                dist = sys.modules.get("torch.distributed")
-                if dist and dist.is_initialized():
-                    self._sample(dist.group.WORLD, min(now - before, 3 * _PERIOD))
-                else:
-                    progress.put(in_torch=False, is_device_late=False)
+                self._look(sys.modules.get("torch.distributed"), min(now - before, 3 * _PERIOD))
             progress.put(sampled=now, sampler_cpu=time.thread_time())
             before = now
+
+    def _look(self, dist: Any, seconds: float) -> None:
+        if dist and dist.is_initialized():
+            progress.put(is_joining=False)
+            self._sample(dist.group.WORLD, seconds)
+        else:  # With `device_id`, NCCL connects before the group counts as started.
+            is_joining = bool(dist) and _main_thread_waits(is_pending=False)
+            progress.put(is_joining=is_joining, in_torch=is_joining, is_device_late=False)
 
     def _sample(self, group: Any, seconds: float) -> None:
         accelerator = accelerators.of_group(group)

@@ -5,6 +5,7 @@ It runs inside its owner's loop, so it never waits, neither for the scheduler no
 
 import enum
 import math
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from .._base.debug import debug
 from .._base.text import duration, name_ranks
 from .._base.waiting import AwakeClock
 from .._jobs import record
-from .._recovery import timekeeper
+from .._recovery import saves, timekeeper
 from .._recovery.background import in_background
 from .._recovery.requeue import seconds_left
 from . import limits, stalls, stragglers
@@ -216,6 +217,10 @@ class Watcher:
             self._phase = _StopPhase.SETTLED
             if self._has_saved():
                 return self._stall("It was asked to stop, and cannot.", is_fatal=True, wants_requeue=True)
+            if os.environ.get(
+                saves.FOLDER
+            ):  # It may be writing its own checkpoint now, so it gets all its time.
+                return self._stall("It was asked to stop. If it has saved, it is requeued at its time limit.")
             return self._stall("It was asked to stop, and has saved nothing new.")
         if is_over_limit:
             return self._stall(self._outlook(), is_fatal=True)
