@@ -1,5 +1,9 @@
 """Workers run the code and the values that the caller had at the call, and each task has its own draws."""
 
+import pytest
+
+from nodewise._tasks import library_settings
+
 
 def run(shell, script, **modules):
     """What the script passed to `report`, as one dict."""
@@ -69,6 +73,103 @@ def test_tasks_see_what_the_script_did_to_its_modules(shell):
     seen = run(shell, script, lib=lib)
     assert seen["mapped"] == [seen["future"]] == [seen["here"]]
     assert seen["here"]["config"] == 10 and seen["imported"] == [10]
+
+
+def test_tasks_compute_with_the_precision_that_the_script_chose(shell):
+    script = """
+        import decimal, mpmath, nodewise as nw
+        from probe import report
+
+        def digits(_):
+            return [len(str(decimal.Decimal(1) / 3)) - 2, mpmath.mp.dps]
+
+        def choose():
+            mpmath.mp.dps = 70
+
+        with nw.Executor(workers_per_node=1, setup=choose) as executor:
+            by_call = []
+            for decimal.getcontext().prec in 40, 28:
+                by_call.append(executor.submit(digits).result())
+        report(by_call=by_call, before=nw.map(digits, [0], resume="run"))
+        decimal.getcontext().prec = mpmath.mp.dps = 50
+        report(after=nw.map(digits, [0], resume="run"))
+        report(streamed=list(nw.imap(lambda f: f(0), (lambda n: digits(n) for _ in range(1)))))
+    """
+    assert run(shell, script) == {
+        "by_call": [[40, 70], [28, 70]],
+        "before": [[28, 15]],
+        "after": [[50, 50]],
+        "streamed": [[50, 50]],
+    }
+
+
+@pytest.mark.slow
+def test_a_worker_gets_torchs_default_dtype():
+    torch = pytest.importorskip("torch")
+    torch.set_default_dtype(torch.float64)
+    try:
+        chosen = library_settings.chosen()
+        torch.set_default_dtype(torch.float32)
+        library_settings.use(chosen)
+        assert torch.ones(1).dtype == torch.float64
+        library_settings.use({})
+        assert torch.ones(1).dtype == torch.float32
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_connection_that_the_script_has_replaced_is_not_taken_from_the_import(shell):
+    lib = """
+        import os, sqlite3, threading
+        SET = sqlite3.connect("default")
+        SWITCHED = sqlite3.connect("default")
+        UNTOUCHED = sqlite3.connect("default")
+        OPTIONAL = None
+        LOCK = threading.Lock()
+
+        def switch(path="real"):
+            global SWITCHED
+            SWITCHED = sqlite3.connect(path)
+
+        def reconnect():
+            global UNTOUCHED
+            UNTOUCHED = sqlite3.connect("default")
+
+        def name(db): return os.path.basename(db.execute("pragma database_list").fetchone()[2])
+        def of_set(*_): return name(SET)
+        def of_switched(*_): return name(SWITCHED)
+        def of_others(_):
+            with LOCK:
+                return [name(UNTOUCHED), OPTIONAL]
+    """
+    script = """
+        import sqlite3, threading, lib, nodewise as nw
+        from probe import report
+        lib.SET = sqlite3.connect("real")
+        lib.OPTIONAL = sqlite3.connect("real")
+        lib.LOCK = threading.Lock()
+        lib.switch()  # and not lib.reconnect()
+
+        def connect():
+            lib.SET = sqlite3.connect("real")
+
+        def refusal(call):
+            try:
+                return call()
+            except nw.NodewiseError as error:
+                return str(error)
+
+        report(set=refusal(lambda: nw.map(lib.of_set, [0])), others=nw.map(lib.of_others, [0]))
+        report(in_setup=nw.map(lib.of_set, [0], setup=connect))
+        with nw.Executor(workers_per_node=1, setup=connect) as executor:
+            report(switched=refusal(executor.submit(lib.of_switched).result))
+            report(in_executors_setup=executor.submit(lib.of_set).result())
+    """
+    seen = run(shell, script, lib=lib)
+    assert "lib.SET is not what importing" in seen["set"] and "setup=" in seen["set"]
+    assert "lib.SWITCHED is not what importing" in seen["switched"]
+    assert seen["others"] == [["default", None]]
+    assert seen["in_setup"] == [seen["in_executors_setup"]] == ["real"]
 
 
 def test_an_edit_reaches_no_worker_until_the_caller_reloads(shell):

@@ -21,7 +21,9 @@ class Value(NamedTuple):
 
     addresses: list[Address]
     digest: bytes | None  # Without one, it always takes that place.
-    data: bytes | None  # This is its pickle, unless that is too large to send.
+    data: bytes | None  # This is its pickle, unless that is too large to send, or cannot be made.
+    # The type of one that cannot be pickled, and that the script has put in the place of the module's own.
+    replaced_kind: str = ""
 
 
 class Draws(NamedTuple):
@@ -40,6 +42,7 @@ class Parcel(NamedTuple):
     draws: Draws | None  # None if it can reach no random generator
     may_start_processes: bool
     subclasses: bytes  # the pickle of those that the code looks for, or nothing
+    settings: dict[str, Any]  # what `library_settings.chosen` gave
     # The variables that the caller has changed since it made its executor. One that it has removed has None.
     variables: tuple[tuple[bytes, bytes | None], ...] = ()
     python: tuple[int, int] = sys.version_info[:2]  # Compiled code runs in no other.

@@ -10,6 +10,7 @@ from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.text import error_line, listed, printable, warn
 from ..._schedulers import current
+from .. import library_settings
 from ..journal.keys import encode, function_name
 from ..journal.staleness import Fingerprint
 from ..journal.tracking import Tracker
@@ -39,6 +40,8 @@ def track(fn: Callable[..., Any], setup: Callable[..., Any] | None, version: Any
             f"cannot fingerprint {printable(listed(walk.unknown))}, so a change there would go unnoticed. If it "
             "affects the results, give version= a value that you change with it."
         )
+    for name, value in library_settings.by_name().items():
+        walk.fingerprint.files[name] = xxh3_64_hexdigest(encode(value))
     tracker = Tracker(fn, setup, walk.fingerprint)
     tracker.item_code = ItemCode()
     tracker.literals = walk.literals()

@@ -15,7 +15,7 @@ from ..._base import pickling
 from ..._base.debug import note_swallowed, swallow
 from ..._base.pickling import CACHED_FUNCTION, PROTOCOL, TooLarge
 from ..._collective.identity import locate
-from .. import script_classes
+from .. import library_settings, script_classes
 from ..fingerprint.item_code import code_in
 from ..fingerprint.source import names_in
 from ..journal.keys import function_name, unwrap
@@ -75,7 +75,9 @@ def _parcel(
     reach: Reach, content: bytes, modules: dict[str, ModuleCode], values: list[Value], draws: Draws | None
 ) -> Parcel:
     may_start_processes = not _STARTS_PROCESSES.isdisjoint(reach.libraries)
-    return Parcel(content, modules, values, list(reach.holders), draws, may_start_processes, reach.subclasses)
+    holders = list(reach.holders)
+    settings = library_settings.chosen()
+    return Parcel(content, modules, values, holders, draws, may_start_processes, reach.subclasses, settings)
 
 
 def _dumps(reach: Reach, value: Any, reduce: Reduce = lambda _: None, most: int | None = None) -> bytes:
@@ -233,7 +235,10 @@ class ItemPacker:
         values = _needed(reach)
         draws = self._work.draws or _draws(reach, "", None, bool(found))
         self.may_draw |= draws is not None
-        return _parcel(reach, content, _changed_modules(reach, self._work.modules), values, draws)
+        parcel = _parcel(reach, content, _changed_modules(reach, self._work.modules), values, draws)
+        return parcel._replace(
+            settings=self._work.settings
+        )  # Items may be packed later, and in another thread.
 
 
 class _Opened:
@@ -272,7 +277,7 @@ class CallPacker:
             draws = Draws(self._base.draws.salt, unchanged)
         large = {}
         for value in values:
-            if value.data is None:
+            if value.data is None and not value.replaced_kind:
                 with swallow(Exception):
                     large[value.addresses[0]] = self._pickle_of_large(reach, value.addresses[0], value.digest)
         values = [value for value in values if large.get(value.addresses[0]) or not reach.is_own_cache(value)]

@@ -10,7 +10,7 @@ import re
 import sys
 
 from ..fingerprint import source
-from .user_modules import UserModule, loaded
+from .user_modules import UserModule, loaded, script_text
 
 _CALLS = re.compile(
     "is_available|device_count|current_(device|accelerator)|is_bf16_supported|get_device_(name|capability)|"
@@ -64,13 +64,8 @@ def _source_of(module: UserModule) -> source.Source | None:
 
 def _is_assigned_elsewhere(name: str) -> bool:
     paths = [module.sent.path for module in loaded().values() if name in source.names_in(module.code)]
-    script = getattr(sys.modules["__main__"], "__file__", None)
     texts = ["".join(linecache.getlines(path)) for path in paths]
-    if script:
-        texts.append("".join(linecache.getlines(script)))
-    else:
-        # A notebook keeps its cells as `In`, and `python -c` has its code on the command line.
-        texts += [*map(str, getattr(sys.modules["__main__"], "In", ())), *sys.orig_argv]
+    texts.append(script_text())
     word = re.escape(name)
     assignment = re.compile(rf"""\.{word}\s*[-+*/]?=(?!=)|\bglobal\b.*\b{word}\b|setattr\(.*['"]{word}['"]""")
     return any(map(assignment.search, texts))

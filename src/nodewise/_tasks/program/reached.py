@@ -158,8 +158,10 @@ class Reach:
             self.subclasses = self.dumps(found)
 
     def is_own_cache(self, value: Value) -> bool:
-        """A value that is too large to send, and that tasks fill for themselves, need not be the caller's."""
+        """A value that cannot be sent, and that tasks or `setup` make for themselves, need not be the caller's."""
         _, name, *_ = value.addresses[0]
+        if value.replaced_kind and any(user_modules.stores(code, "STORE_ATTR", name) for code in self._codes):
+            return True
         return value.data is None and any(user_modules.assigns(code, name) for code in self._codes)
 
     def _note_library(self, module: object) -> None:
@@ -283,13 +285,24 @@ class Reach:
             data = self.pickled(value, None if is_reference else value, self._most)
         except Exception as error:
             note_swallowed(error)
-            if self._take_apart(address, value) or not isinstance(error, TooLarge):
+            if self._take_apart(address, value):
+                return
+            if not isinstance(error, TooLarge):
+                self._note_if_replaced(address, value)
                 return
             self.large[address] = value
         is_certain = is_reference or self._generators_met > generators_before
         digest = None if is_certain and data else _digest(value, data)
         key = -len(self._values) if type(value) in _ATOMS else id(value)
         self._values[key] = value, Value([address], digest, data)
+
+    def _note_if_replaced(self, address: Address, value: Any) -> None:
+        """A worker would use its own import's connection, say, where the script has opened another."""
+        kind = type(value)
+        module, name, *steps = address
+        is_lock = kind.__module__ in ("_thread", "threading")  # One is as good as another.
+        if not steps and not is_lock and user_modules.is_replaced_by_script(module, name):
+            self._values[id(value)] = value, Value([address], None, None, kind.__qualname__)
 
     def pickled(self, value: Any, subject: Any, most: int | None) -> bytes:
         """A module's value. `subject` goes by value, even if it is a function that has a home."""

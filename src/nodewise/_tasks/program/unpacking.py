@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.python_internals import give_to_children
-from .. import script_classes
+from .. import library_settings, script_classes
 from ..parcel import MISSING, Address, Parcel, Value, find, put, put_into, spelled, step_into
 from . import importer, state
 from .generators import KEY_SIZE, Seeds
@@ -40,8 +40,8 @@ class Lacking(NamedTuple):
 class ValuesDiffer(NodewiseError):
     def __init__(self, addresses: list[Address]) -> None:
         super().__init__(
-            f"{spelled(addresses[0])} is not what importing its module makes it, and it is too large to send. "
-            "Make it in setup=, or write it to a file that the tasks read."
+            f"{spelled(addresses[0])} is not what importing its module makes it, and it is too large to send or "
+            "cannot be pickled. Make it in setup=, or write it to a file that the tasks read."
         )
         self.addresses = addresses
 
@@ -86,6 +86,7 @@ class Program:
         if parcel.subclasses:
             pickle.loads(parcel.subclasses)
         content = pickle.loads(parcel.content)
+        library_settings.use(parcel.settings)  # This comes after the imports, which may choose others.
         if parcel.may_start_processes:
             give_to_children("nodewise", _ForChildren())
         return content
@@ -132,6 +133,7 @@ class Program:
     def enter(self) -> None:
         """Bring back the code and the values that it had before another work's turn."""
         self.use_code(self.parcel)
+        library_settings.use(self.parcel.settings)
         for address, value in self._put_aside:
             if value is not MISSING:
                 put(address, value)
@@ -254,6 +256,8 @@ class _Overlay:
         # What `setup` has put into a value may be large, and it is put there again afterwards.
         holds_filled = any(filled[: len(first)] == first for filled, _ in self._filled)
         own = find(first)
+        if value.replaced_kind and (holds_filled or type(own).__qualname__ != value.replaced_kind):
+            return MISSING  # A task cannot take a placeholder such as None for the caller's connection.
         if value.digest is not None and own is not MISSING and not (holds_filled and value.data):
             from .digests import digest_of
 

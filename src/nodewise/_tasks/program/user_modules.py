@@ -3,8 +3,10 @@
 import dis
 import functools
 import io
+import linecache
 import marshal
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -133,6 +135,32 @@ def _search(name: str) -> ModuleSpec | None:
 @functools.lru_cache(256)
 def _compiled(text: bytes, path: str) -> CodeType:
     return compile(text, path, "exec", dont_inherit=True)
+
+
+def script_text() -> str:
+    script = sys.modules["__main__"]
+    if getattr(script, "__file__", None):
+        return "".join(linecache.getlines(str(script.__file__)))
+    # A notebook keeps its cells as `In`, and `python -c` has its code on the command line.
+    return "\n".join([*map(str, getattr(script, "In", ())), *sys.orig_argv])
+
+
+def is_replaced_by_script(module: str, name: str) -> bool:
+    """Whether the script assigns this global, as in `lib.DB = ...`, or calls a function of the module that does."""
+    script = vars(sys.modules["__main__"])
+    spellings = [module, *(alias for alias, value in list(script.items()) if value is sys.modules[module])]
+    patterns = [rf"{re.escape(f'{spelling}.{name}')}\s*=(?!=)" for spelling in spellings]
+    for function in loaded()[module].code.co_consts:
+        if isinstance(function, CodeType) and stores(function, "STORE_GLOBAL", name):
+            patterns += [rf"{re.escape(f'{spelling}.{function.co_name}')}\(" for spelling in spellings]
+            if script.get(function.co_name) is vars(sys.modules[module]).get(function.co_name):
+                patterns.append(rf"{re.escape(function.co_name)}\(")
+    return bool(re.search(rf"(?m)^[^#\n]*(?<![\w.])(?:{'|'.join(patterns)})", script_text()))
+
+
+def stores(code: CodeType, operation: str, name: str) -> bool:
+    steps = (step for inner in source.nested(code) for step in dis.get_instructions(inner))
+    return any(step.opname == operation and step.argval == name for step in steps)
 
 
 def assigns(code: CodeType, name: str) -> bool:
