@@ -5,6 +5,7 @@ import fcntl
 import functools
 import os
 import sys
+import zlib
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
@@ -104,6 +105,15 @@ def read_start(path: Path, most: int) -> bytes:
     """Up to `most` bytes of a file that should be small, but may have been damaged or replaced."""
     with open(path, "rb") as file:
         return file.read(min(most, os.fstat(file.fileno()).st_size))
+
+
+def checksums(paths: Iterable[Path]) -> dict[str, int]:
+    """The CRC-32 of each of these small files that can be read, which any Python on another host can compare."""
+    found = {}
+    for path in paths:
+        with swallow(OSError):
+            found[str(path)] = zlib.crc32(path.read_bytes())
+    return found
 
 
 def replace(path: Path, data: bytes, *, synced: bool = False) -> None:

@@ -6,6 +6,7 @@ import sys
 from .debug import swallow
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def allow_open_files(count: int) -> None:
@@ -18,8 +19,18 @@ def allow_open_files(count: int) -> None:
 
 
 def signal_when_orphaned(number: int) -> None:
-    """Get this signal when the thread that started us ends. Only Linux can."""
+    """Get this signal when the thread that started us ends."""
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of our orphaned descendants, so that those which left their group can still be ended."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    """Only Linux has it. Elsewhere this does nothing."""
     if sys.platform == "linux":
         import ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (number, 0, 0, 0)))
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -15,8 +15,6 @@ from .waiting import polling
 
 STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
 
-_PR_SET_CHILD_SUBREAPER = 36
-
 
 def python_running(module: str, function: str) -> list[str]:
     """A command that calls one of our functions in a new interpreter, however nodewise was found."""
@@ -64,14 +62,6 @@ def handles(pid: int, number: int) -> bool:
             mask = int(caught[1], 16)  # Its lowest bit is for signal 1.
             return bool(mask & (1 << (number - 1)))
     return True
-
-
-def adopt_orphans() -> None:
-    """Become the parent of our orphaned descendants, so that those which left their group can still be ended."""
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def signal_group(leader: int, number: int) -> None:

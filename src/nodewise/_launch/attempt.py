@@ -5,9 +5,7 @@ import math
 import os
 import signal
 import time
-from collections import deque
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 
 from .._base.exit_hooks import REQUEUE_WANTED, UNFINISHED
 from .._base.processes import STOP_SIGNALS
@@ -18,7 +16,9 @@ from .._watch.watcher import Stall, Watcher
 from .agent import protocol, rank_messages
 from .agent.bootstrap import STACKS
 from .diagnosis import Death, explain, is_timeout
-from .nodes import TICK, Node, Nodes
+from .interruptions import Interruptions
+from .lifelines import Node
+from .nodes import TICK, Nodes
 from .output import RankOutput
 from .result import AttemptResult, Fate
 from .terminal import Terminal
@@ -26,7 +26,6 @@ from .terminal import Terminal
 _GRACE = 2.0  # seconds for ranks to end by themselves, having learnt of a failure
 _LAST_CHANCE = 5.0  # between asking ranks to end and killing them
 _ABORT_AFTER = 20.0  # A rank that aborts after a shorter wait than this has not timed out.
-_STACKS_WITHIN = 10.0
 _UNKILLABLE_AFTER = 60.0  # A process on a failed GPU can outlast SIGKILL for good.
 
 
@@ -34,26 +33,7 @@ class AttemptPhase(enum.Enum):
     STARTING = enum.auto()  # The agents are getting ready.
     RUNNING = enum.auto()
     FAILING = enum.auto()  # The ranks may still end by themselves. At the deadline they get SIGTERM.
-    FORCED = (
-        enum.auto()
-    )  # We have told them to end, so their deaths are no causes. At the deadline they are killed.
-
-
-@dataclass
-class Interruptions:
-    """What reaches the launcher's loop from outside it: from signal handlers, and from another thread."""
-
-    signals: deque[int]
-    questions: SimpleQueue[SimpleQueue[str]] = field(default_factory=SimpleQueue)  # each waits for the stacks
-
-    def stacks(self) -> str:
-        """For that other thread: ask the running attempt where its ranks are."""
-        answer: SimpleQueue[str] = SimpleQueue()
-        self.questions.put(answer)
-        try:
-            return answer.get(timeout=_STACKS_WITHIN)
-        except Empty:
-            return "The ranks have not started yet, or are between two attempts."
+    FORCED = enum.auto()  # We have told them to end, so no death is a cause. At the deadline they are killed.
 
 
 @dataclass

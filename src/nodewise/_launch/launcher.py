@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 
@@ -30,7 +29,8 @@ from .._watch.limits import stall_limit
 from .._watch.watcher import Watcher
 from .agent import bootstrap
 from .agent.protocol import Setup
-from .attempt import Interruptions, RunningAttempt
+from .attempt import RunningAttempt
+from .interruptions import Interruptions, caught
 from .nodes import Nodes
 from .options import Launch
 from .output import RankOutput
@@ -253,20 +253,3 @@ def _record_end(result: AttemptResult, watcher: Watcher, active: list[str], fate
         watcher.end("failed", record.event(kind, result.why, *culprit))
     else:
         watcher.end("finished")
-
-
-@contextlib.contextmanager
-def caught(numbers: Sequence[int]) -> Iterator[deque[int]]:
-    """Collects these signals inside the block. Only the main thread can, so in another there are none."""
-    signals: deque[int] = deque()
-    if threading.current_thread() is not threading.main_thread():
-        yield signals
-        return
-    with contextlib.ExitStack() as stack:
-        for number in numbers:
-            previous = signal.getsignal(number)
-            is_under_nohup = number == signal.SIGHUP and previous == signal.SIG_IGN
-            if not is_under_nohup:
-                signal.signal(number, lambda number, _: signals.append(number))
-                stack.callback(signal.signal, number, previous or signal.SIG_DFL)
-        yield signals

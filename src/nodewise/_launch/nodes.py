@@ -1,7 +1,6 @@
 """The launcher's agents, one on each node: starts them, carries messages both ways, and notices when one is gone."""
 
 import contextlib
-import enum
 import json
 import os
 import select
@@ -9,14 +8,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 
 from .._base import sockets
 from .._base.debug import debug, swallow
+from .._base.files import checksums
 from .._base.processes import end_tree
 from .._base.waiting import AwakeClock
 from .._recovery.background import in_background
@@ -26,6 +23,7 @@ from .._schedulers.protocols import CHECKSUMS, Allocation
 from . import own_code
 from .agent import bootstrap, main, protocol
 from .channel import AgentChannel
+from .lifelines import Lifeline, Lifelines, Node, allowed_silence
 from .options import Launch
 from .output import RankOutput
 from .result import Fate, Fates
@@ -35,26 +33,6 @@ _OUT_OF_TOUCH = 2.0  # seconds without an agent's heartbeat
 # A step that cannot be started on every node kills its agents at once, but may take this long to end itself.
 _STEP_ABORTS_WITHIN = 60.0
 _LONGEST_EXIT = 15.0  # for agents that have been dismissed to end their ranks, and all that those started
-
-
-class Lifeline(enum.Enum):
-    """The state of the idle connection to an agent. Its node's kernel answers that, whatever the agent does."""
-
-    OPEN = enum.auto()  # or not yet made
-    CLOSED = enum.auto()  # The agent has ended.
-    LOST = enum.auto()
-
-
-@dataclass(eq=False)
-class Node:
-    number: int  # its agent's, in messages
-    name: str
-    channel: AgentChannel
-    heard_at: float
-    has_spoken: bool = False
-    facts: protocol.Ready | None = None
-    lifeline: Lifeline = Lifeline.OPEN
-    fate: Fate = Fate.LIVING
 
 
 Heard = tuple[Node, protocol.FromAgent]
@@ -77,9 +55,7 @@ class Nodes(contextlib.ExitStack):
         self._is_code_in_doubt = bool(launch.hosts)
         self._channels: list[AgentChannel] = []
         self._step: NodeStep | None = None
-        self._contained: list[
-            NodeStep
-        ] = []  # without an allocation, one for each agent that is in a container
+        self._contained: list[NodeStep] = []  # without an allocation, one for each agent in a container
         self._has_ever_heard = False
         self._clock = AwakeClock(TICK)
         self._checked_at = 0.0
@@ -87,7 +63,6 @@ class Nodes(contextlib.ExitStack):
         self._step_lost: Future[set[str]] | None = None  # the nodes for which the step has ended early
         self._is_paused: Future[bool] | None = None
         self._place: sockets.Endpoint | None = None  # where the nodes' sentinels reach us
-        self._reached: dict[str, tuple[str, int]] = {}  # where each node's latest lifeline led
         self._pretend_disks = ""  # the folder that holds them
         if allocation:
             # Nothing is accepted here. The nodes connect only so that our kernel answers their probes.
@@ -97,6 +72,7 @@ class Nodes(contextlib.ExitStack):
             folder = tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True)
             self._pretend_disks = self.enter_context(folder)
         self.callback(self._end)
+        self._lifelines = self.enter_context(Lifelines(self.named))
 
     def start(self, names: list[str]) -> None:
         """Start an agent on each of these, in place of all earlier ones, since two steps may not always overlap."""
@@ -169,7 +145,7 @@ class Nodes(contextlib.ExitStack):
         variables = self._variables(pretend_node=0, stdin=None)
         if self._is_code_in_doubt:
             self._is_code_in_doubt = False  # An edit on this machine must not prevent a restart.
-            variables[CHECKSUMS] = json.dumps(own_code.checksums(self._launch.command))
+            variables[CHECKSUMS] = json.dumps(checksums(own_code.files_run_by(self._launch.command)))
         self._step = NodeStep(allocation, self._command(), names, variables=variables, stdout=subprocess.PIPE)
         self._add(self._step.hosts, self._step.process)
 
@@ -236,8 +212,7 @@ class Nodes(contextlib.ExitStack):
             node = Node(len(self._numbered), name, channel, self._clock())
             self.named[name] = node
             self._numbered.append(node)
-            if name in self._reached:
-                _start_lifeline_thread(self._watch_start, node, self._reached[name])
+            self._lifelines.expect(node)
 
     def _read(self, channel: AgentChannel) -> Iterator[Heard]:
         for said in channel.read():
@@ -272,7 +247,7 @@ class Nodes(contextlib.ExitStack):
         node.has_spoken = self._has_ever_heard = True
         match message:
             case protocol.Hello(lifeline=place) if place:
-                _start_lifeline_thread(self._watch, node, place)
+                self._lifelines.connect(node, place)
             case protocol.Ready():
                 node.facts = message
             case protocol.Done():
@@ -308,32 +283,6 @@ class Nodes(contextlib.ExitStack):
         """Otherwise a pretend node whose agent has died gets a new one, as a real node does."""
         return bool(self._pretend_disks and (self._launch.spares or self._launch.min_nodes))
 
-    def _watch(self, node: Node, place: sockets.Endpoint) -> None:
-        with swallow(OSError):  # Behind a firewall, only its agent's silence can tell.
-            lifeline = sockets.reach(place.places())
-            self._reached[node.name] = lifeline.getpeername()[:2]
-            is_lost = sockets.is_lost_with(self.enter_context(lifeline))
-            node.lifeline = Lifeline.LOST if is_lost else Lifeline.CLOSED
-
-    def _watch_start(self, node: Node, place: tuple[str, int]) -> None:
-        """Until a node's new agent is reached, its kernel shows that it lives by refusing the last agent's port."""
-        limit = sockets.lost_after() + sockets.RECOVERY
-        silent_since = time.monotonic()
-        while (
-            self.named.get(node.name) is node
-            and node.fate is Fate.LIVING
-            and self._reached[node.name] == place
-        ):
-            if time.monotonic() - silent_since > limit:
-                if not node.facts:
-                    node.lifeline = Lifeline.LOST
-                return
-            if sockets.probe(*place) is sockets.Answer.SILENT:
-                time.sleep(0.2)
-            else:
-                time.sleep(1)
-                silent_since = time.monotonic()
-
     def _check_all(self, in_a_hurry: bool) -> Iterator[Heard]:
         if self._clock() - self._checked_at < TICK / 2:
             return
@@ -363,7 +312,7 @@ class Nodes(contextlib.ExitStack):
         if node.lifeline is Lifeline.LOST:
             self.dismiss(node, Fate.LOST)
             return f"this node has not answered for {sockets.lost_after():g} s (NODEWISE_LOST_AFTER)."
-        allowed, setting = _allowed_silence(node, in_a_hurry)
+        allowed, setting = allowed_silence(node, in_a_hurry)
         if silence <= allowed or self._may_be_paused():
             return None
         self.dismiss(node, Fate.LOST)
@@ -424,18 +373,3 @@ class Nodes(contextlib.ExitStack):
         if any(node.lifeline is not Lifeline.CLOSED for node in self._numbered):
             return True
         return self._step.may_wait_for_lost_node()
-
-
-def _allowed_silence(node: Node, in_a_hurry: bool) -> tuple[float, str]:
-    """For an agent whose node may still answer: the seconds, and the variable that sets them."""
-    if in_a_hurry:
-        return sockets.lost_after() + 1, "NODEWISE_LOST_AFTER"
-    if not node.facts:
-        return sockets.connect_timeout(), "NODEWISE_CONNECT_TIMEOUT"
-    # After a short cut, silence is no fault. TCP's retries double their interval, so the agent's messages can take
-    # as long again to flow.
-    return 2 * (sockets.lost_after() + 1), "NODEWISE_LOST_AFTER"
-
-
-def _start_lifeline_thread(watch: Callable[..., None], *args: object) -> None:
-    threading.Thread(target=watch, args=args, name="nodewise-lifeline", daemon=True).start()

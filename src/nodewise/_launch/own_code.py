@@ -4,7 +4,6 @@ import ast
 import os
 import sys
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from .agent.bootstrap import SPAWNED, search_folder
 _MOST_FILES = 300  # Their paths must fit into one argument of a command.
 
 
-def checksums(command: Sequence[str]) -> dict[str, int]:
-    """Of the script, and of the modules beside it or under the working folder that it imports, by their paths."""
+def files_run_by(command: Sequence[str]) -> list[Path]:
+    """The script, and the modules beside it or under the working folder that it imports."""
     entries = [Path(entry).absolute() for entry in sys.path if "-packages" not in entry]
     roots = [
         Path(search_folder(list(command))),
@@ -28,12 +27,11 @@ def checksums(command: Sequence[str]) -> dict[str, int]:
         files = list(_files_of(f"{command[1]}.__main__", roots))
     else:
         files = [Path(command[0]).absolute()]
-    found: dict[str, int] = {}
+    found: list[Path] = []
     for path in files:  # The list grows.
-        if str(path) not in found and len(found) < _MOST_FILES:
-            with swallow(OSError):
-                found[str(path)] = zlib.crc32(path.read_bytes())
-                files += _imported(path, roots)
+        if path not in found and len(found) < _MOST_FILES:
+            found.append(path)
+            files += _imported(path, roots)
     return found
 
 

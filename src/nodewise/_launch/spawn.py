@@ -20,7 +20,8 @@ from .._watch import limits
 from .._watch.progress import paused
 from .agent import spawned
 from .agent.bootstrap import SPAWNED
-from .launcher import Launcher, caught
+from .interruptions import caught
+from .launcher import Launcher
 from .options import Launch
 from .result import AttemptResult
 

@@ -44,6 +44,14 @@ def is_in_step_shell(placement: Placement, env: Env = os.environ) -> bool:
     return placement.launcher == SLURM.name and bool(text(env, "SLURM_PTY_PORT"))
 
 
+def may_spread(env: Env) -> bool:
+    """Whether this process is neither a launcher's rank nor a map's task, whose shares of a job are fixed."""
+    if text(env, "NODEWISE_TASK"):
+        return False
+    placement = detect(env)
+    return placement.launcher in ("single", "env") and placement.world_size == 1  # nw.init() exports RANK=0.
+
+
 def without_launcher(env: Env, *, keep_slurm: bool = False) -> dict[str, str]:
     """A copy of `env` without what any launcher said about this process."""
     names = {"NODEWISE_LAUNCHER", "NODEWISE_RENDEZVOUS"}

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError, shortage
-from ..._base.own_process import signal_when_orphaned
-from ..._base.processes import STOP_SIGNALS, Reaper, adopt_orphans, end_descendants, handles, signal_group
+from ..._base.own_process import adopt_orphans, signal_when_orphaned
+from ..._base.processes import STOP_SIGNALS, Reaper, end_descendants, handles, signal_group
 from ..._recovery import sentinel
 from ..._schedulers import current
 from ..._watch import board
@@ -51,9 +51,8 @@ class Agent:
             self._number += current.node_number()
             sentinel.start(options.launcher.places(), current.node_number())
         else:
-            signal_when_orphaned(
-                signal.SIGCONT
-            )  # Even a stopped agent must end its ranks when the launcher is killed.
+            # Even a stopped agent must end its ranks when the launcher is killed.
+            signal_when_orphaned(signal.SIGCONT)
         self._orders = os.dup(0)
         self._channel = os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

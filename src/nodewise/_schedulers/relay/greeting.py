@@ -5,11 +5,12 @@ import json
 import os
 import re
 import shlex
-import zlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._base.debug import swallow
+from ..._base.files import checksums
 from ..._base.import_path import CALLERS_INSTALLATION, installation
 from ..protocols import SNAPSHOT
 from .plan import Carrier, RelayPlan
@@ -21,9 +22,7 @@ SHELL = "shell"  # The login is over.
 NO_FOLDER = "no-folder"
 HELLO = "hello"
 ENDED = "ended"  # with the status
-UNSEEN = (
-    "unseen"  # with the names in our working folder that the host's does not have, or has another version of
-)
+UNSEEN = "unseen"  # with the names in our working folder that the host lacks, or has another version of
 
 # A container's prefix decides which of the user's variables get in. These must, whatever it does.
 _OURS = re.compile(r"NODEWISE_.*|SLURM.*|PYTHONUNBUFFERED")
@@ -83,6 +82,13 @@ class StartReport(NamedTuple):
     detail: Any
 
 
+class FolderListing(NamedTuple):
+    """What a pool's host is to find in the working folder, if it shares our disk."""
+
+    names: Sequence[str] = ()
+    checksums: Mapping[str, int] = {}  # of the scripts and settings among them
+
+
 def parse(line: bytes) -> StartReport | None:
     """`line` is what follows the mark."""
     with swallow(ValueError):
@@ -119,7 +125,7 @@ def script(plan: RelayPlan, carrier: Carrier, folder: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def orders(plan: RelayPlan, carrier: Carrier) -> bytes:
+def orders(plan: RelayPlan, carrier: Carrier, here: FolderListing) -> bytes:
     """What the copies of a carrier get once all are fit."""
     variables = {name: value for name, value in os.environ.items() if _OURS.fullmatch(name)}
     if carrier.number_variable or carrier.is_login:
@@ -127,13 +133,8 @@ def orders(plan: RelayPlan, carrier: Carrier) -> bytes:
     variables |= carrier.variables
     if plan.container.is_given:
         variables[CALLERS_INSTALLATION] = installation()
-    names = _names_here() if plan.is_pool and carrier.is_login else []
-    message = {
-        "variables": variables,
-        "arguments": plan.command[1:],
-        "names": names,
-        "checksums": _checksums(names),
-    }
+    compared = here if carrier.is_login else FolderListing()
+    message = {"variables": variables, "arguments": plan.command[1:], **compared._asdict()}
     data = json.dumps(message).encode()
     return b"%12d%s" % (len(data), data)
 
@@ -147,18 +148,15 @@ def _exported(plan: RelayPlan, carrier: Carrier) -> list[tuple[str, str]]:
     return list(variables.items())
 
 
-def _checksums(names: list[str]) -> dict[str, int]:
-    """Of the scripts and settings among them."""
-    found = {}
-    for path in map(Path, names):
-        with swallow(OSError):
-            if path.suffix in _COMPARED and path.is_file() and path.stat().st_size <= _LARGEST_COMPARED:
-                found[path.name] = zlib.crc32(path.read_bytes())
-    return found
-
-
-def _names_here() -> list[str]:
+def list_folder() -> FolderListing:
     with swallow(OSError), os.scandir() as entries:
         names = [entry.name for entry in itertools.islice(entries, _MOST_NAMES)]
-        return sorted(name for name in names if not name.startswith((".", "__pycache__")))
-    return []
+        names = sorted(name for name in names if not name.startswith((".", "__pycache__")))
+        return FolderListing(names, checksums(filter(_is_compared, map(Path, names))))
+    return FolderListing()
+
+
+def _is_compared(path: Path) -> bool:
+    with swallow(OSError):
+        return path.suffix in _COMPARED and path.is_file() and path.stat().st_size <= _LARGEST_COMPARED
+    return False

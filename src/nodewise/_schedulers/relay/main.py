@@ -115,11 +115,13 @@ class Relay:
             if self._due or not all(connection.is_ready for connection in self._connections):
                 return
             self._has_started = True
-        for connection in self._connections:
-            if connection.is_ready and not connection.has_orders:
-                connection.has_orders = True
-                connection.unsent += greeting.orders(self._plan, connection.carrier) + self._input
-                _write(2, connection.held)
+        waiting = [each for each in self._connections if each.is_ready and not each.has_orders]
+        # It is listed anew for a host that returns, since files may have changed meanwhile.
+        here = greeting.list_folder() if waiting and self._plan.is_pool else greeting.FolderListing()
+        for connection in waiting:
+            connection.has_orders = True
+            connection.unsent += greeting.orders(self._plan, connection.carrier, here) + self._input
+            _write(2, connection.held)
         if not self._plan.is_pool:
             self._input.clear()
 

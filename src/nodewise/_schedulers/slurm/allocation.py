@@ -12,7 +12,7 @@ from ..._base.debug import debug, swallow
 from ..._base.errors import BadValue, NodewiseError
 from ..._base.text import listed, warn
 from ..._base.variables import Env, number, shown, text
-from ..._placement.detect import detect
+from ..._placement.detect import may_spread
 from ..._placement.hostlist import expand_counts, expand_hosts
 from ..._placement.launchers.slurm import step_id
 from ..container import Container
@@ -93,10 +93,7 @@ def allocation(env: Env) -> SlurmAllocation | None:
     """`None` outside Slurm, and in a step, a rank or a task, whose share is already fixed."""
     job = own_job(env)
     hosts = text(env, "SLURM_JOB_NODELIST")
-    if not job or not hosts or step_id(env) is not None or text(env, "NODEWISE_TASK"):
-        return None
-    placement = detect(env)
-    if placement.launcher not in ("single", "env") or placement.world_size != 1:  # nw.init() exports RANK=0
+    if not job or not hosts or step_id(env) is not None or not may_spread(env):
         return None
     names = expand_hosts(hosts, "SLURM_JOB_NODELIST")
     cpus = expand_counts(env.get("SLURM_JOB_CPUS_PER_NODE", ""), "SLURM_JOB_CPUS_PER_NODE")

@@ -9,7 +9,7 @@ from ..._base import sockets
 from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._base.variables import Env, number, text
-from ..._placement.detect import detect
+from ..._placement.detect import may_spread
 from ..jobs import OwnJob
 from ..protocols import Allocation, Holdings, Queue
 from . import node_files
@@ -50,10 +50,7 @@ class SshScheduler:
         return None
 
     def allocation(self, env: Env) -> Allocation | None:
-        if text(env, NODE, "NODEWISE_TASK"):
-            return None
-        placement = detect(env)
-        if placement.launcher not in ("single", "env") or placement.world_size != 1:
+        if text(env, NODE) or not may_spread(env):
             return None
         slots = node_files.slots(env)
         check_hosts(list(slots))

@@ -6,7 +6,6 @@ It ends when its last rank has.
 import functools
 import math
 import os
-import resource
 import select
 import signal
 import socket
@@ -21,6 +20,7 @@ import msgspec
 from ..._base import sockets
 from ..._base.connection import Connection, authenticate, read_banner
 from ..._base.debug import debug, note_swallowed, swallow
+from ..._base.own_process import allow_open_files
 from ..._base.text import printable
 from ..._recovery import sentinel
 from ..node_monitor import NodeMonitor, NodeReport
@@ -28,9 +28,7 @@ from . import messages, seating
 from .messages import GREETING, LinkLoop, MessageLink, MonitorMessage, MonitorPlan
 
 _TIME_TO_SAY = 1.0  # seconds, for a rank that is asked to say something. It may hold the GIL.
-_TIME_TO_EXIT = (
-    2.0  # seconds, for a rank that is told to. One that is stopped or holds the GIL is then killed.
-)
+_TIME_TO_EXIT = 2.0  # seconds. A rank that is stopped or holds the GIL is then killed.
 _TIME_FOR_THE_RECORD = 10.0  # seconds, for the head to finish after the last rank
 _TRIES = 5  # to prove the key to the head, which drops slow callers when many come at once
 
@@ -77,9 +75,8 @@ def run(first_rank: int, plan_file: int) -> None:
     with open(plan_file, "rb") as file:
         file.seek(0)
         plan = msgspec.msgpack.decode(file.read(), type=MonitorPlan)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with swallow(ValueError, OSError):  # The head has two sockets for each other monitor.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # Each rank has a socket and a board here, and the head has two sockets for each other monitor.
+    allow_open_files(2 * seating.MOST_RANKS + 2 * plan.monitors + 256)
     _Monitor(plan, socket.socket(fileno=first_rank)).run()
 
 
