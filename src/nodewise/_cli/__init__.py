@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from typing import Any
 
@@ -41,6 +42,11 @@ class _Commands(click.Group):
             if not problem:
                 raise
             raise click.ClickException(f"nodewise {problem}") from None
+
+
+def names_a_job(what: str) -> bool:
+    """For an argument FOLDER|JOB. A folder wins over a job of the same name."""
+    return bool(re.fullmatch(r"[0-9]+([_+][0-9]+)?|local-\w+", what)) and not os.path.isdir(what)
 
 
 def _open_closed_streams() -> None:

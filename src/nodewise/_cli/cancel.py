@@ -1,14 +1,12 @@
 """`nodewise cancel`."""
 
-import os
-import re
-
 import click
 
 from .._base.arguments import user_path
 from .._base.errors import BadValue
 from .._base.text import printable
 from .._tasks.detached import cancelling, stages
+from . import names_a_job
 
 
 @click.command("cancel")
@@ -23,7 +21,7 @@ def command(what: str) -> None:
       nodewise cancel runs/clean
       nodewise cancel 4711
     """
-    if re.fullmatch(r"[0-9]+([_+][0-9]+)?|local-\w+", what) and not os.path.isdir(what):
+    if names_a_job(what):
         ended = [f"job {what}", *(f"the map in {folder}" for folder in cancelling.cancel_job(what))]
     else:
         top = user_path(what, "FOLDER", was_literal=True)

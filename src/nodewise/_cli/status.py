@@ -1,7 +1,6 @@
 """`nodewise status`."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from .._reports import map_page, map_text, pages, pipeline_text
 from .._tasks.detached import stages, state
 from .._tasks.journal.results import journals_in
 from .._tasks.reporting import rows
+from . import names_a_job
 
 
 class _Status(NamedTuple):
@@ -69,7 +69,7 @@ def _print_csv(folder: Path) -> None:
 def _status_of(what: str) -> _Status:
     if re.match(r"\w+://", what):
         return _of_checkpoints(what, checkpoints.describe(what))
-    if re.fullmatch(r"[0-9]+([_+][0-9]+)?|local-\w+", what) and not os.path.isdir(what):
+    if names_a_job(what):
         return _of_job(what)
     if what.startswith("~"):
         what = str(user_path(what, "FOLDER", was_literal=True))

@@ -77,11 +77,6 @@ def after_requeue(fn: Callable[[], object]) -> None:
     _attempt.after[fn] = None
 
 
-def seconds_to_time_limit() -> float | None:
-    """Just after a stop signal: the time that is left, if that signal can have been the time limit's warning."""
-    return seconds_left()
-
-
 def requeue(*, progress: SupportsFloat | None = None) -> NoReturn:
     """Wait for saves, ask Slurm to run this job again, and exit with status 75. Every rank must call it.
 

@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from ..._base.debug import note_swallowed
 from ..._base.errors import NodewiseError
 from ..._base.text import byte_size, duration, error_line, printable, warn
+from ..._recovery.requeue import seconds_left
 from ..._stopping import requeue, signals
 from ..._watch.progress import note_effort
 from .. import policy, sizes
@@ -252,7 +253,7 @@ class TaskRun:
         self.phase = RunPhase.ENDING
         if not self.stopped or self.tasks_go_on:
             return 0.0
-        grace = policy.grace(self._options.grace, requeue.seconds_to_time_limit())
+        grace = policy.grace(self._options.grace, seconds_left())
         if grace > _LONG_GRACE and self.in_flight and self.statistics.running:
             warn(f"stopping. Running tasks have {duration(grace)} to finish or save; grace= sets that.")
         return grace
