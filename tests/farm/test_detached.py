@@ -214,8 +214,9 @@ def test_workers_leave_without_a_driver_and_what_they_finished_is_kept(cluster):
         node run node1 touch /dev/shm/go-a
         wait_for no_jobs
         nodewise status r --json > status
+        nodewise cancel r
         node run node1 touch /dev/shm/go-b
-        start --detach
+        UNREAD=1 start --detach --task-timeout 200
         python -c 'import nodewise as nw; print(nw.Run("r").result(200))' > results
     """
     cluster.run(WAITS + script, nodes=1)

@@ -18,10 +18,12 @@ from harness import wait_for
 import nodewise as nw
 from nodewise._cli import main
 from nodewise._tasks import policy
-from nodewise._tasks.journal import contents
+from nodewise._tasks.journal import contents, leftovers
 from nodewise._tasks.journal.driver_folder import Succession
 from nodewise._tasks.messages import ID, PAYLOAD, Offer, Order
 from nodewise._tasks.options import Options
+from nodewise._tasks.reads import trailer, uses
+from nodewise._tasks.reads.present import Present
 from nodewise._tasks.scheduling.inheritance import Inheritance
 from nodewise._tasks.workers.keeper import Keeper
 
@@ -207,6 +209,25 @@ def test_a_new_driver_gets_each_result_once_though_its_items_have_moved(tmp_path
         assert sorted(Path("ran").read_text()) == ["a", "b", "c"]
     finally:
         end(keeper)
+
+
+@pytest.mark.parametrize(("changed", "is_taken"), [("UNREAD", True), ("SCALE", False), ("n", False)])
+def test_another_jobs_driver_takes_a_stored_result_only_if_what_it_used_is_unchanged(
+    tmp_path, monkeypatch, changed, is_taken
+):
+    Path("n").write_text("1")
+    used = [(uses.VARIABLE, "SCALE", b""), (uses.PACKAGE, "pytest", b"")]
+    standing = trailer.pack_set([*used, (uses.FILE, "n", Present().state(uses.FILE, "n"))])
+    name = bytes(16)
+    outcome = (0, 0), 0, 0, 0.0, 1.0, pickle.dumps(1) + trailer.short(standing), 0
+    leftovers.note_surroundings(tmp_path, 1, Present())
+    known = {trailer.digest(standing): standing}
+    leftovers.store(tmp_path, leftovers.Leftovers(1, "7", None, 0.0, {name: outcome}, known))
+
+    monkeypatch.setenv(changed, "2")
+    Path(changed).write_text("2")
+    inheritance = Inheritance(Succession(str(tmp_path), "group", "8", 2, [1]), False)
+    assert bool(inheritance.sort_out(deque([((0, 0), name)]), {})) == is_taken
 
 
 def test_a_new_drivers_items_are_of_the_classes_that_its_function_knows(tmp_path):

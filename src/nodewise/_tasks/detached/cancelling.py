@@ -9,7 +9,7 @@ from ..._base.waiting import polling
 from ..._jobs import receipts, report, states
 from ..._schedulers import current
 from ..journal import driver_folder, live_run, records
-from ..journal.driver_folder import CANCELLED, LEFT, OUTLASTED, REQUEST, WORKERS
+from ..journal.driver_folder import CANCELLED, OUTLASTED, REQUEST, WORKERS
 from ..journal.results import journals_in
 from . import state
 
@@ -28,7 +28,7 @@ def cancel_map(resume: Path) -> bool:
     is_going = standing.state in state.GOING
     driver = standing.driver
     if driver and not standing.outcome:
-        if is_going:
+        if is_going or has_workers:  # Workers with no driver store their last results when they see this.
             driver_folder.write(folder / CANCELLED, b"")
         if state.job_of(driver, 0):
             current.queue(driver.cluster).cancel(driver.job)
@@ -36,7 +36,8 @@ def cancel_map(resume: Path) -> bool:
     _end_caller(resume)
     if has_workers or (folder / WORKERS).exists():
         driver_folder.dismiss_workers(folder)
-    driver_folder.remove(folder, LEFT, OUTLASTED, REQUEST)
+    # The results that workers have stored without a driver stay for the next start.
+    driver_folder.remove(folder, OUTLASTED, REQUEST)
     return is_going or has_workers
 
 

@@ -36,6 +36,7 @@ ADDRESS = (
     "address.json"  # It has the credentials of the latest driver. Without it, no worker waits for another.
 )
 LEFT = "left-"  # Each of these has results that a worker has had no driver for.
+SURROUNDINGS = "surroundings-"  # Each driver has one, by which a later one judges those results.
 OUTLASTED = "outlasted-"
 REQUEST = "request-"
 OUTCOME = "outcome"

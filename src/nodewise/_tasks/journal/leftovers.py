@@ -12,11 +12,9 @@ from xxhash import xxh3_128_digest
 from ..._base.pickling import PROTOCOL
 from ..messages import ITEM, PAYLOAD, Outcome, Slots, Task
 from ..reads import trailer, uses
-from ..reads.present import Present
+from ..reads.present import Present, Surroundings
 from . import driver_folder
 from .records import KEY_SIZE
-
-_FILES = uses.FILE, uses.SCRIPT, uses.OUTPUT, uses.FOLDER
 
 
 class Kept(NamedTuple):
@@ -48,6 +46,15 @@ def store(folder: Path, leftovers: Leftovers) -> None:
     driver_folder.write_pickle(folder / f"{driver_folder.LEFT}{os.urandom(8).hex()}", leftovers)
 
 
+def note_surroundings(folder: Path, run: int, present: Present) -> None:
+    driver_folder.write_pickle(folder / f"{driver_folder.SURROUNDINGS}{run}", present.surroundings())
+
+
+def surroundings_of(folder: Path, run: int) -> Surroundings | None:
+    found: Surroundings | None = driver_folder.read_pickle(folder / f"{driver_folder.SURROUNDINGS}{run}")
+    return found
+
+
 class StandingUses:
     """A worker spells out what all its tasks use only now and then. A new driver has missed that, and is told again."""
 
@@ -68,15 +75,17 @@ class StandingUses:
             return outcome
         return self._with_each(outcome, self._spell_out)
 
-    def still_holds(self, outcome: Outcome, present: Present) -> bool:
-        """Whether the files that a task read and wrote are as it left them."""
+    def still_holds(self, outcome: Outcome, present: Present, then: Surroundings | None) -> bool:
+        """Whether all that a task used is as it left it. The fingerprint answers for the modules that it imported."""
+        if not then or then.folder != present.folder:
+            return False
         for result in self._results(outcome):
             _, found = trailer.split(result)
             if not found or found.standing_digest not in self.known:
                 return False
             sets = map(trailer.unpack_set, [self.known[found.standing_digest], *found.shared])
             for kind, name, state in [*found.own, *(use for each in sets for use in each)]:
-                if kind in _FILES and not present.holds(kind, name, state):
+                if kind != uses.IMPORTED and not present.holds_since(then, kind, name, state):
                     return False
         return True
 

@@ -152,7 +152,7 @@ class Recorder:
                 self._note_writer(self._guessed, name, state)
             if self._tell_outer_task:
                 self._tell_outer_task(kind, name, state)
-            kept.append(({uses.GUESSED: uses.FILE, uses.IMPORTED: uses.SCRIPT}.get(kind, kind), name, state))
+            kept.append((uses.AS_RECORDED.get(kind, kind), name, state))
         return kept
 
     def _can_see(self, kind: str, name: str, state: bytes) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from ..._base import files
 from ..._base.debug import note_swallowed, swallow
 from ..._base.errors import BadValue
 from ..._collective.alone import inside_once
@@ -20,13 +21,14 @@ from ..._schedulers.errors import SchedulerError
 from ..._schedulers.jobs import OwnJob
 from ..messages import Work
 from ..reads.places import describes_the_place
-from . import driver_folder
+from . import driver_folder, leftovers
 from .driver_folder import (
     CANCELLED,
     DRIVER,
     LEFT,
     OUTCOME,
     OUTLASTED,
+    SURROUNDINGS,
     WORKERS,
     DriverNote,
     Succession,
@@ -58,6 +60,7 @@ def succeeding(job: OwnJob, engine: Slurm, work: Work, journal: Journal) -> Iter
     driver = _note_driver(folder, job, journal.run)
     is_new_job = driver.first_run == journal.run
     group = _group(folder, job, engine, work)
+    leftovers.note_surroundings(folder, journal.run, journal.recorded.present)
     sound = [] if is_new_job and journal.recorded.has_redo else journal.recorded.sound_runs()
     journal.setbacks = Setbacks(journal.folder, [run for run in sound if run >= driver.first_run])
     ours = Succession(str(folder), group, job.id, journal.run, sound)
@@ -69,7 +72,8 @@ def succeeding(job: OwnJob, engine: Slurm, work: Work, journal: Journal) -> Iter
                 SchedulerError
             ):  # If every result was recorded, no link has seen to the worker jobs.
                 driver_folder.dismiss_workers(folder)
-            driver_folder.remove(folder, LEFT, OUTLASTED, *([] if driver.request else [DRIVER]))
+            stored = [] if files.exists(folder / CANCELLED) else [LEFT, SURROUNDINGS]
+            driver_folder.remove(folder, *stored, OUTLASTED, *([] if driver.request else [DRIVER]))
 
 
 def _note_driver(folder: Path, job: OwnJob, run: int) -> DriverNote:
@@ -101,7 +105,7 @@ def _group(folder: Path, job: OwnJob, engine: Slurm, work: Work) -> str:
     else:
         with swallow(SchedulerError):  # They also leave by themselves, once they see another group's address.
             driver_folder.dismiss_workers(folder)
-        driver_folder.remove(folder, LEFT, OUTLASTED)
+        driver_folder.remove(folder, OUTLASTED)
         group = f"nodewise-map-{secrets.token_hex(4)}"
     driver_folder.write_note(folder / WORKERS, WorkersNote(group, job.id, options, environment))
     return group

@@ -6,14 +6,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..._base import sockets
+from ..._base import files, sockets
 from ..._base.debug import swallow
 from ..._schedulers import current
 from ..._schedulers.errors import SchedulerError
 from ..._schedulers.jobs import JobPhase
 from ..._stopping import signals
 from ..journal import driver_folder
-from ..journal.driver_folder import ADDRESS, Succession
+from ..journal.driver_folder import ADDRESS, CANCELLED, Succession
 from ..workers.keeper import Keeper
 
 Credentials = dict[str, Any]
@@ -87,6 +87,9 @@ async def await_driver(keeper: Keeper, last: Credentials, patience: float) -> Cr
             if await _end_if_abandoned(keeper):
                 return None
         await asyncio.sleep(_TICK if now < began + _EAGER or has_stopped else _SLOW_TICK)
+    if "succession" in last and files.exists(Path(driver_in(last).folder, CANCELLED)):
+        keeper.collect()
+        keeper.store_results()
     return None
 
 

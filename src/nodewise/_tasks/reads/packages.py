@@ -54,6 +54,11 @@ class Versions:
                 return " ".join(sorted(entry.rpartition(".")[0] for entry in entries))
         return ""
 
+    def installed(self) -> set[str]:
+        """Each distribution with its version, as in `of`."""
+        entries = [entry for folder in self._folders for entry in self._listed(folder).values()]
+        return {entry.rpartition(".")[0] for entry in entries}
+
     def _read_providers(self, folder: str) -> dict[str, set[str]]:
         providers: dict[str, set[str]] = {}
         for entry in self._listed(folder).values():

@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import sys
+from typing import NamedTuple
 
 from xxhash import xxh3_64_digest
 
@@ -13,6 +14,14 @@ from .findings import program_state
 from .packages import Versions
 from .places import Places
 from .uses import ABSENT, ARGV, PRESENT
+
+
+class Surroundings(NamedTuple):
+    """What a caller has given its tasks, apart from files."""
+
+    folder: str
+    variables: dict[str, bytes]  # These are their states, and not their values.
+    packages: set[str]
 
 
 class Present:
@@ -38,6 +47,20 @@ class Present:
                 return uses.listing(os.listdir(name))
             return ABSENT
         return uses.state_of(name, uses.stat_of(name), kind == uses.SCRIPT)
+
+    def surroundings(self) -> Surroundings:
+        variables = {name: self.state(uses.VARIABLE, name) for name in self._values}
+        return Surroundings(self.folder, variables, self._versions.installed())
+
+    def holds_since(self, then: Surroundings, kind: str, name: str, state: bytes) -> bool:
+        """For a use as a worker reports it, in which a variable or a package has no state yet."""
+        if kind == uses.VARIABLE:
+            return self.state(kind, name) == then.variables.get(name, ABSENT)
+        if kind == uses.PACKAGE:
+            return then.packages.issuperset(self._versions.of(name).split())
+        if kind in (uses.UNWATCHED, uses.BYPRODUCT):
+            return True
+        return self.holds(uses.AS_RECORDED.get(kind, kind), name, state)
 
     def holds(self, kind: str, name: str, state: bytes) -> bool:
         if kind in (uses.FILE, uses.SCRIPT, uses.OUTPUT):

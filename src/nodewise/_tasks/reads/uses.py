@@ -25,6 +25,7 @@ UNWATCHED = "?"  # Its name says what could not be watched.
 # These two only travel from a worker. The caller records them as one of the above, or not at all.
 IMPORTED = "i"  # A module that the worker itself has imported.
 GUESSED = "g"  # A file that a program which was not watched may have read.
+AS_RECORDED = {GUESSED: FILE, IMPORTED: SCRIPT}
 
 ARGV = "sys.argv"  # It counts as a variable.
 Use = tuple[str, str, bytes]  # Its kind, its name and its state.

@@ -1,5 +1,6 @@
 """The tasks that earlier drivers have left with the worker jobs, so that a fleet runs none of them a second time."""
 
+import functools
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -44,6 +45,7 @@ class Inheritance:
         self.outlasting: list[Task] = []  # The fleet takes these, which have outlasted a job.
         self._standing = StandingUses(is_batch)
         self._present = Present()
+        self._surroundings_of = functools.cache(functools.partial(leftovers.surroundings_of, self._folder))
         self.seconds: deque[float] = deque(maxlen=200)  # Stored results took so long.
         self._files: set[str] = set()
         self.claims: dict[str, list[Task]] = {}  # These go with each pool's next order.
@@ -111,10 +113,12 @@ class Inheritance:
         return list(reports.values())
 
     def _outcome(self, task: Task, name: bytes, left: Leftovers) -> Outcome | None:
-        """Another job's result may have lain here for days, while its files were edited."""
+        """Another job's result may have lain here for days, while its files or variables were changed."""
         outcome = left.outcomes[name]
-        if left.job != self._succession.job and not self._standing.still_holds(outcome, self._present):
-            return None
+        if left.job != self._succession.job:
+            then = self._surroundings_of(left.run)
+            if not self._standing.still_holds(outcome, self._present, then):
+                return None
         return self._standing.spelled_out((task[ID], *outcome[1:]))
 
     def _expire(self) -> None:
