@@ -1,6 +1,8 @@
 """`nodewise map` replaces only what a map made, and keeps large outputs and long inputs out of memory."""
 
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -217,3 +219,11 @@ def test_what_a_killed_run_printed_is_pruned_and_a_live_ones_is_not(monkeypatch,
 def test_a_row_with_no_end_is_refused():
     Path("sheet").write_text("a,b\n" + '"x\ny",' * 300_000)
     assert "Line 2 of sheet" in run("--csv", "sheet", "echo {a}", status=1)
+
+
+def test_a_commands_worker_imports_nothing_of_jobs_ranks_or_journals():
+    code = "import sys, nodewise._tasks.shell.command; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    heavy = "nodewise._schedulers", "nodewise._jobs", "nodewise._collective", "nodewise._tasks.journal"
+    assert "nodewise._tasks.shell.spill" in loaded
+    assert [name for name in loaded if name.startswith(heavy)] == []

@@ -17,7 +17,6 @@ from ..._base.errors import NodewiseError
 from ..._base.processes import as_bytes, how_it_ended
 from ..reads.variables import named_in
 from . import publishing
-from .failing import guarded
 from .item_logs import ItemLogs
 from .named_files import words_of
 from .spill import Capture, Printed, Spill
@@ -58,6 +57,8 @@ class Command:
         adopted: Container[str] = (),
         logs: ItemLogs | None = None,
     ) -> None:
+        from .failing import guarded  # Only the caller makes a command. Workers get its pickle.
+
         self._logs = logs
         self._adopted = adopted
         self._words = list(words_of(template))

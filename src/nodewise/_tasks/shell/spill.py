@@ -1,6 +1,8 @@
-"""What a command prints: in memory while it is small, and otherwise in a file that the caller can read."""
+"""What a command prints: in memory while it is small, and otherwise in a file that the caller can read.
 
-import hashlib
+Workers import this, so what only the caller needs is imported late.
+"""
+
 import os
 import re
 import shutil
@@ -13,7 +15,6 @@ from ..._base import files
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.text import byte_size, printable
-from ..journal import driver_folder
 
 Printed = bytes | Path
 
@@ -81,11 +82,15 @@ class Spill(NamedTuple):
 
 def _has_lasting_jobs(resume: Path) -> bool:
     """Their commands may be printing, though the process that started them is gone."""
+    from ..journal import driver_folder
+
     return os.path.exists(driver_folder.place(resume) / driver_folder.WORKERS)
 
 
 def _process_table() -> str:
     """The same for processes that see each other's ids."""
+    import hashlib
+
     try:
         facts = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
     except OSError:
