@@ -39,6 +39,8 @@ def warn(message: str) -> None:
 
 def printable(text: str, keep: str = "") -> str:
     """With control characters spelled out, so that it cannot steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)
 
 

@@ -1,8 +1,10 @@
-"""Reads environment variables, with errors that name the variable and its value."""
+"""Reads environment variables, with errors that name the variable and its value, and sees who else reads them."""
 
 import os
 import re
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from . import arguments
 from .errors import BadValue
@@ -47,3 +49,34 @@ def seconds(name: str, default: float) -> float:
             f"{shown(os.environ, name)} is not a positive number of seconds. "
             f"Correct it, or unset it to get {default:g}."
         ) from None
+
+
+def watch_lookups(notice: Callable[[str, bool], object]) -> Callable[[], None]:
+    """Call `notice` with each name that is looked up in `os.environ`. Returns what ends that.
+
+    `notice` also learns whether the environment is being copied, which looks up every name in turn. The frame above
+    its own is that of the look-up, and the one above that has asked.
+    """
+    plain = type(os.environ)
+    being_copied: deque[str] = deque()
+
+    class Watched(plain):  # type: ignore[misc,valid-type]
+        def __iter__(self) -> Iterator[str]:
+            nonlocal being_copied
+            being_copied = deque(super().__iter__())
+            names: Iterator[str] = super().__iter__()
+            return names
+
+        def __getitem__(self, name: str) -> Any:
+            is_copy = bool(being_copied) and being_copied[0] == name
+            if is_copy:
+                being_copied.popleft()
+            if isinstance(name, str):
+                notice(name, is_copy)
+            return super().__getitem__(name)
+
+    def end() -> None:
+        os.environ.__class__ = plain
+
+    os.environ.__class__ = Watched
+    return end

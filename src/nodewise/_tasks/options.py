@@ -24,7 +24,6 @@ from .reads import library
 
 Folder = str | os.PathLike[str]
 
-_LEAST = {"batch_size": 1, "retries": 0, "workers_per_node": 1}
 _MOST = {"workers_per_node": 10_000, "batch_size": 10**12}
 _ON_CHANGE = "rerun", "keep", "accept", "error"
 
@@ -59,12 +58,10 @@ class Options:
     def __post_init__(self) -> None:
         for name in "fn", "key", "setup", "redo":
             self._check(name, callable(getattr(self, name)), "a function", optional=name != "fn")
-        for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if (
-                value is not None or least == 0
-            ):  # A count that may be 0 has that for its default, and not None.
-                setattr(self, name, whole_number(value, name, least, _MOST.get(name, sys.maxsize)))
+        self.retries = whole_number(self.retries, "retries", 0, sys.maxsize)
+        for name, most in _MOST.items():
+            if getattr(self, name) is not None:
+                setattr(self, name, whole_number(getattr(self, name), name, 1, most))
         self.grace = optional_seconds(self.grace, "grace")
         self._check_sizes()
         self._check_changes()

@@ -12,6 +12,8 @@ from .messages import ITEM, OUT_OF_MEMORY, Alone, JobSize, Size, Sized, Slots, T
 
 ANY = 1 << 62  # A node or a job has this much of what has no limit, or no known one.
 UNLIMITED = Size(ANY, ANY, ANY, math.inf)
+UNTRACKED_MEMORY = 1 << 20  # Where the scheduler does not count memory, it gives each node this much.
+JOBS_OWN_MEMORY = 512 << 20  # A worker job's own processes need this much beside its tasks.
 MOST_GROWTH = 8  # That is three doublings.
 # Later tasks may overtake one this often for each worker. Then a node stops taking others until that one has started.
 PATIENCE = 8

@@ -1,6 +1,5 @@
 """Importing a module before the ranks exist, which is right only if it would have come out the same in each rank."""
 
-import contextlib
 import copy
 import importlib
 import io
@@ -9,11 +8,11 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
 
+from ..._base import variables
 from ..._base.debug import swallow
 from ..._base.libraries import is_library_file
 from ..._devices import accelerators, torch_private
@@ -36,8 +35,12 @@ _SETTING = re.compile(
 
 def import_early(module: str) -> str | None:
     """Import it. Returns what it did that makes it unfit to be forked into ranks, if anything."""
-    with _variables_read() as names:
+    names: set[str] = set()
+    stop_watching = variables.watch_lookups(lambda name, _: names.add(name))
+    try:
         importlib.import_module(module)
+    finally:
+        stop_watching()
     # Merely asking torch whether there is a GPU starts the driver.
     gpu = accelerators.gpu()
     if threading.active_count() > 1 or gpu.is_in_use() or gpu.driver_is_started():
@@ -46,23 +49,6 @@ def import_early(module: str) -> str | None:
     if read:
         return f"read {', '.join(read)} as it was imported, and would take every rank for the same one"
     return None
-
-
-@contextlib.contextmanager
-def _variables_read() -> Iterator[set[str]]:
-    names: set[str] = set()
-    plain = type(os.environ)
-
-    class Recording(plain):  # type: ignore[misc,valid-type]
-        def __getitem__(self, name: str) -> Any:
-            names.add(name)
-            return super().__getitem__(name)
-
-    os.environ.__class__ = Recording
-    try:
-        yield names
-    finally:
-        os.environ.__class__ = plain
 
 
 def _has_passed_a_setting(folder: str) -> bool:

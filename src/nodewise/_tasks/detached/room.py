@@ -14,9 +14,6 @@ from ..._schedulers.slurm.sbatch_options import Option
 from .. import sizes
 from ..messages import Size
 
-_UNTRACKED = 1 << 20  # Where the scheduler does not count memory, it gives each node this much.
-_OWN_MEMORY = 512 << 20  # A worker job has this much beyond its task's.
-
 
 class Room(NamedTuple):
     avoid: Collection[str] = ()  # The driver keeps off these nodes.
@@ -52,7 +49,11 @@ def choose(options: list[Option], limits: dict[str, NodeSize], tasks: Collection
     needed: set[str] = set()
     for measure in "gpus", "cpus", "memory":
         largest = max(possible, key=lambda task: getattr(task, measure))
-        own = min(largest.memory + _OWN_MEMORY, max(kind.memory for kind in kinds)) if largest.memory else 0
+        own = (
+            min(largest.memory + sizes.JOBS_OWN_MEMORY, max(kind.memory for kind in kinds))
+            if largest.memory
+            else 0
+        )
         job = sizes.at_least(asked, largest._replace(memory=own))
         able = [name for name in named or nodes if name in nodes and sizes.fits(job, nodes[name])]
         if len(able) <= job_size.node_count(options):
@@ -72,5 +73,5 @@ def choose(options: list[Option], limits: dict[str, NodeSize], tasks: Collection
 
 
 def _size_of_node(node: NodeSize) -> Size:
-    memory = node.memory if node.memory and node.memory > _UNTRACKED else sizes.ANY
+    memory = node.memory if node.memory and node.memory > sizes.UNTRACKED_MEMORY else sizes.ANY
     return sizes.UNLIMITED._replace(gpus=node.gpus or 0, cpus=node.cpus or sizes.ANY, memory=memory)

@@ -57,9 +57,10 @@ class Executor(concurrent.futures.Executor):
                 "`python`, or make it in `with nw.alone():` to give this rank workers of its own."
             )
         self._options = Options(calls.call, engine=engine, **{"progress": False, **options})
-        for name in self._options.size_functions:
+        functions = list(self._options.size_functions)
+        if functions:
             raise BadValue(
-                f"nw.Executor has no items, so {name} cannot be a function. Give one value, or use nw.map."
+                f"nw.Executor has no items, so {functions[0]} cannot be a function. Give one value, or use nw.map."
             )
         start = choose_engine(self._options)
         # Neither of these refers to the executor, so that it can be dropped while its tasks finish.

@@ -20,7 +20,7 @@ from ..._base.text import printable, warn
 from ..._lease import owner
 from ..._stopping.requeue import note_progress
 from ..failures import Failure
-from ..messages import Size
+from ..messages import PAYLOAD, PEAK, SECONDS, START, WORKER, Size
 from ..statistics import PoolStatistics, Statistics
 from . import items as item_lists
 from . import live_run, records
@@ -153,8 +153,8 @@ class Journal:
         """Write down these successes. The lists are parallel, and there is no loop here for plain numbers."""
         if not entries:
             return
-        indexes, items, keys = _columns(entries, 3)
-        _, _, workers, starts, seconds, payloads, peaks = _columns(outcomes, 7)
+        indexes, items, keys = _columns(entries, 0, 1, 2)
+        workers, starts, seconds, payloads, peaks = _columns(outcomes, WORKER, START, SECONDS, PAYLOAD, PEAK)
         details, pickles = self._recorder.split(items, payloads, from_afar=pool.host != self._host)
         alias_sizes: Iterable[int] = repeat(0)
         tails = map(operator.add, details, pickles) if any(details) else pickles
@@ -284,6 +284,6 @@ class Journal:
         return bodies
 
 
-def _columns(rows: Sequence[Any], count: int) -> list[list[Any]]:
+def _columns(rows: Sequence[Any], *columns: int) -> list[list[Any]]:
     """`zip(*rows)` would make an iterator for each task, and so keep the garbage collector busy."""
-    return [list(map(operator.itemgetter(column), rows)) for column in range(count)]
+    return [list(map(operator.itemgetter(column), rows)) for column in columns]

@@ -12,7 +12,6 @@ from ..._base.text import error_line, printable, warn
 from ..._jobs.slurm import Slurm
 from .. import sizes
 from ..asking import ItemSizes
-from ..journal import records
 from ..journal.keys import distinct_keys
 from ..journal.records import Place
 from ..journal.resume import Journal
@@ -149,8 +148,8 @@ class Entries:
                 data += key[:KEY_SIZE] or key_of_number(index)
             if size:
                 data = sizes.sized(data, size)
-            if self._grown and key[: records.KEY_SIZE] in self._grown:
-                data = sizes.with_growth(data, self._grown[key[: records.KEY_SIZE]])
+            if self._grown and key[:KEY_SIZE] in self._grown:
+                data = sizes.with_growth(data, self._grown[key[:KEY_SIZE]])
             return index, item, key, data
         except TooLarge:
             return index, item, key, NodewiseError(f"it is {TOO_LARGE}")

@@ -10,9 +10,7 @@ from ... import policy, sizes
 from ...messages import JobSize, Needs, Offer, Size
 from ...sizes import ANY, UNLIMITED
 
-_OWN_MEMORY = 512 << 20  # A job's own processes need some too.
 _OWN_SECONDS = 180.0  # A job takes this long to start, and to leave before its limit.
-_UNTRACKED = 1 << 20  # Where the scheduler does not count memory, it gives each node this much.
 
 
 class Sizing:
@@ -49,7 +47,7 @@ class Sizing:
     def prepare(self, nodes: Sequence[Size]) -> None:
         """Learn what the partition's nodes have, before the first job is submitted."""
         self._nodes = tuple(
-            node._replace(memory=ANY) if node.memory <= _UNTRACKED else node for node in nodes
+            node._replace(memory=ANY) if node.memory <= sizes.UNTRACKED_MEMORY else node for node in nodes
         )
         size, asked, most = self._needs.size, self._asked, self._most
         # Some sites give a job its nodes' GPUs without knowing of them.
@@ -57,9 +55,9 @@ class Sizing:
         if problem:
             raise BadValue(f"A task of this map fits nowhere: {problem}")
         gpus = size.gpus if asked.gpus < size.gpus <= most.gpus else 0
-        memory = size.memory + _OWN_MEMORY if size.memory > asked.memory else 0
+        memory = size.memory + sizes.JOBS_OWN_MEMORY if size.memory > asked.memory else 0
         if size.memory and not self._names_memory and most.memory < ANY:
-            memory = size.memory * self._tasks_in(self.usual, size) + _OWN_MEMORY
+            memory = size.memory * self._tasks_in(self.usual, size) + sizes.JOBS_OWN_MEMORY
         self.raised = Size(gpus, size.cpus if size.cpus > asked.cpus else 0, min(memory, most.memory))
         if memory:
             self.usual = self.usual._replace(memory=self.raised.memory)
@@ -154,7 +152,7 @@ class Sizing:
     def _job_for(self, size: Size, count: int) -> Size:
         memory = count * size.memory
         if memory:
-            memory = max(memory, min(memory + _OWN_MEMORY, self.usual.memory, self._most.memory))
+            memory = max(memory, min(memory + sizes.JOBS_OWN_MEMORY, self.usual.memory, self._most.memory))
         seconds = size.seconds if size.seconds > self.usual.seconds else 0.0
         return Size(count * size.gpus, count * self._cpus_for(size), memory, seconds)
 
