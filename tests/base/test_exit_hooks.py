@@ -61,6 +61,8 @@ def main():
         ("return run('bad')", "def cli(): sys.exit(main())\ncli()", "SystemExit('bad')"),
         ("start(); raise SystemExit(2)", "sys.exit(main())", "SystemExit(2)"),
         ("start(); return 3", "try: sys.exit(main())\nexcept KeyboardInterrupt: pass", "SystemExit(3)"),
+        ("start(); errors = [7]; return 2 if errors else 0", "sys.exit(main())", "SystemExit(2)"),
+        ("start(); no = 0; return 1 if no and ok else 0", "sys.exit(main())", ""),
         ("start()", "sys.exit(main())", ""),
         ("return run(0)", "sys.exit(main())", ""),
         ("start(); return 0 if ok else 1", "sys.exit(main())", ""),

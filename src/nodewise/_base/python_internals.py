@@ -21,6 +21,8 @@ Position = tuple[FrameType, int]  # a frame, and the instruction that it was at
 _FREE_TOOL_IDS = 4, 3  # The other ids of `sys.monitoring` are reserved for debuggers, profilers and the like.
 
 _EXITS = {"exit", "quit", "SystemExit"}
+_CHOICE = ["POP_JUMP_FORWARD_IF_FALSE", "LOAD_CONST", "JUMP_FORWARD", "LOAD_CONST"]
+_PLAIN_TYPES = bool, int, str, list, tuple, set, dict, type(None)
 
 _threading: Any = threading
 
@@ -115,7 +117,7 @@ def _wrap_exit_functions(notice: Callable[[BaseException], None]) -> None:
 class PendingExit:
     """The exit of `sys.exit(main())` on Python 3.11, where that line has fetched `sys.exit` before we could wrap it.
 
-    So the status is read from the instructions at which the frames end. Only a constant or a variable shows there.
+    So the status is read from the instructions at which the frames end. Only constants and variables show there.
     A frame keeps its variables alive, so none is held that the program would go on without.
     """
 
@@ -187,14 +189,34 @@ def _status_from(chain: Sequence[Position]) -> object:
         if not _ends_in_exit(done[:end]):
             return None
         end -= 2
+    if [step.opname for step in done[end - 4 : end]] == _CHOICE:
+        return _chosen(frame, done[: end + 1])
     value, after = done[end - 1], done[end:]
     if any(step.is_jump_target for step in after):  # The value may have come from another branch.
         return None
     if value.offset <= call < after[0].offset:
         return _status_from(inner)
-    if value.opname in ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL"):
-        return {**frame.f_globals, **frame.f_locals}.get(value.argval)
-    return value.argval if value.opname == "LOAD_CONST" else None
+    return _loaded(frame, value)
+
+
+def _chosen(frame: FrameType, steps: Sequence[dis.Instruction]) -> object:
+    """The value of `1 if errors else 0`, which these end with, but for the last. No code of the script's is run."""
+    load, _, first, _, second, after = steps[-6:]
+    jumps = [
+        step for step in steps if step.opcode in dis.hasjrel and load.offset < step.argval <= after.offset
+    ]
+    condition = _loaded(frame, load, otherwise=object())
+    if (
+        len(jumps) != 2 or type(condition) not in _PLAIN_TYPES
+    ):  # With more jumps, it is part of a longer choice.
+        return None
+    return first.argval if condition else second.argval
+
+
+def _loaded(frame: FrameType, step: dis.Instruction, otherwise: object = None) -> object:
+    if step.opname in ("LOAD_FAST", "LOAD_DEREF", "LOAD_NAME", "LOAD_GLOBAL"):
+        return {**frame.f_globals, **frame.f_locals}.get(step.argval, otherwise)
+    return step.argval if step.opname == "LOAD_CONST" else otherwise
 
 
 def was_left_by_exception(frame: FrameType, instruction: int) -> bool:
