@@ -1,5 +1,7 @@
 """Maps on machines that are reached by ssh, and in containers."""
 
+import re
+
 from boxes import BOX
 
 WHERE = """
@@ -83,13 +85,15 @@ def test_commands_run_on_hosts_and_a_host_with_its_own_disk_is_named(cluster):
         """
         cd $LOCAL_DIR; touch only-here.txt
         echo new | tee tool.sh same.sh > $DISKS_DIR/node1/same.sh; echo old > $DISKS_DIR/node1/tool.sh
-        nodewise map --hosts node1 'echo {} $(hostname)' a b
+        nodewise map --hosts node1 'test -f same.sh && echo {} $(hostname)' a b
+        if nodewise map --hosts node1 'cat tool.sh; echo {}' a; then exit 1; fi
         """,
         nodes=1,
         ssh=True,
     )
     assert result.out == "a node1\nb node1\n"
     assert "node1 cannot see this version of tool.sh, only-here.txt in" in result.err
+    assert re.search(r"node1 has another version of \S*/tool.sh than", result.err)
 
 
 def test_an_unfit_host_is_an_error_of_the_map_and_no_task_runs(cluster):

@@ -119,7 +119,7 @@ def of_hello(plan: RelayPlan, host: str, hello: Mapping[str, Any], others: Mappi
         )
     if "differs" in hello:
         return (
-            f"{host} has another version of {printable(hello['differs'])} than this machine, so its ranks would run "
+            f"{host} has another version of {printable(hello['differs'])} than this machine, so it would run "
             "other code. Copy your code there, as with rsync, or start from a folder that all hosts share."
         )
     return None

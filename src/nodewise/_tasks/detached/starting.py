@@ -26,7 +26,7 @@ from . import attaching, driver_job, request, room
 from .request import Request
 from .run import Run
 
-_NOT_OPTIONS = "halt", "tracker", "one_task_each", "variables", "executors_setup"
+_NOT_OPTIONS = "halt", "tracker", "scripts", "one_task_each", "variables", "executors_setup"
 
 
 def start(

@@ -57,7 +57,9 @@ def choose_engine(options: Options) -> Start:
         if isinstance(engine, Hosts):
             from .step_link import StepLink
 
-            return Fleet(StepLink(allocation_of(engine), with_gpus, resumes=False), work)
+            return Fleet(
+                StepLink(allocation_of(engine), with_gpus, resumes=False, scripts=options.scripts), work
+            )
         if engine is not None:
             from .dask_link import DaskLink
 

@@ -4,10 +4,13 @@ import contextlib
 import json
 import signal
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
+from ..._base.files import checksums
 from ..._base.sockets import connect_timeout
 from ..._base.text import listed, warn
 from ..._base.waiting import Notices
@@ -15,7 +18,7 @@ from ..._recovery import requeue
 from ..._recovery.decision import Cause
 from ..._recovery.hosts import living_hosts, remember_lost
 from ..._recovery.step import NodeStep
-from ..._schedulers.protocols import Allocation
+from ..._schedulers.protocols import CHECKSUMS, Allocation
 from ..._stopping import signals
 from ..messages import Offer, Order
 from ..scheduling.link import Event
@@ -26,12 +29,18 @@ _SIGNAL_LAG = 3.0  # At a time limit, the nodes may be killed before the signal 
 
 
 class StepLink:
-    """A `Link`. With `resumes`, a run that has no node left has its job requeued."""
+    """A `Link`. With `resumes`, a run that has no node left has its job requeued.
 
-    def __init__(self, allocation: Allocation, with_gpus: bool, *, resumes: bool) -> None:
+    A host that has another version of one of the `scripts` is refused.
+    """
+
+    def __init__(
+        self, allocation: Allocation, with_gpus: bool, *, resumes: bool, scripts: Sequence[Path] = ()
+    ) -> None:
         own_cluster.require_dask("nw.map over several machines")
         self._allocation = allocation
         self._resumes = resumes
+        self._scripts = scripts
         self._present: dict[str, str] = {}  # the node of each pool
         self._joined: set[str] = set()  # the nodes that have had a pool
         self._used: set[str] = set()  # the pools that tasks fit
@@ -81,7 +90,10 @@ class StepLink:
         self._began = self._last_seen = time.monotonic()
         self._joined = set()
         command = own_cluster.command("worker")
-        self._step = NodeStep(self._allocation, command, hosts, name="nodewise-map", is_pool=True)
+        variables = {CHECKSUMS: json.dumps(checksums(self._scripts))} if self._scripts else None
+        self._step = NodeStep(
+            self._allocation, command, hosts, name="nodewise-map", variables=variables, is_pool=True
+        )
         own_cluster.look_after(
             self._step_stack, self._step.process, end=self._end_step, if_killed=signal.SIGTERM
         )

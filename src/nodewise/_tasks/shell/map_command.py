@@ -17,6 +17,7 @@ from ..._base.processes import as_bytes, quote
 from ..._base.text import listed, printable, warn
 from ..._collective.identity import is_main
 from ..._schedulers import current
+from ..._schedulers.hosts import Hosts
 from .. import api
 from ..failures import Failure, TasksFailed
 from ..journal import records
@@ -26,6 +27,7 @@ from ..scheduling.item_keys import ItemKeys
 from . import item_lists, outputs, sheets
 from .command import Command
 from .item_logs import ItemLogs
+from .named_files import scripts_in
 from .size_templates import SizeTemplate
 from .spill import Printed, Spill, read_back
 from .template import (
@@ -115,6 +117,8 @@ def _run(request: MapRequest, options: Options, cleanup: contextlib.ExitStack) -
             cleanup.callback(spill.clear)
         logs = ItemLogs(os.fspath(options.log_dir)) if options.log_dir else None
         options.fn = Command(template, paths, request.strict, spill, *existing, logs)
+        if isinstance(options.engine, Hosts):
+            options.scripts = scripts_in(template)
         if options.resume:
             options.tracker = _tracker(request, paths, logs)
         yield from items

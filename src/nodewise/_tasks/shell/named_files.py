@@ -7,9 +7,12 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
+from ..._base.debug import swallow
 from .template import Slot, Template
 
+_SCRIPT_ENDINGS = ".py", ".sh", ".R", ".pl", ".jl", ".awk"
 _SEPARATORS = r"""[\s=,;:|&<>()`'"@]+"""
 
 
@@ -37,3 +40,22 @@ def words_of(template: Template) -> Iterator[Template]:
                     yield parts
         if before == "cd":
             folders.append(os.path.join(folders[-1], token))
+
+
+def scripts_in(template: Template) -> list[Path]:
+    """The user's scripts that the command names, and the modules that those import."""
+    from ..._launch.own_code import files_run_by  # Workers import this module, and have no use for that one.
+
+    names = {word[0] for word in words_of(template) if len(word) == 1 and isinstance(word[0], str)}
+    scripts = filter(_is_own_script, map(Path, sorted(names)))
+    return [file for script in scripts for file in files_run_by([str(script)])]
+
+
+def _is_own_script(path: Path) -> bool:
+    """An installed program may well differ from host to host, and so may a file of settings or data."""
+    with swallow(OSError, ValueError):
+        is_installed = (path.parent.parent / "pyvenv.cfg").exists()
+        if path.absolute().is_relative_to(Path.cwd()) and path.is_file() and not is_installed:
+            with path.open("rb") as file:
+                return path.suffix in _SCRIPT_ENDINGS or file.read(2) == b"#!"
+    return False
