@@ -26,6 +26,19 @@ from nodewise._schedulers.jobs import JobPhase, OwnJob, QueuedJob, phase_of
 from nodewise._schedulers.protocols import Holdings, StepCommand, Submitted
 
 
+def pretend_time(monkeypatch, name, function):
+    """Replace a function of `time` for this thread alone.
+
+    Earlier tests leave threads that sleep in a loop, such as a lease's. Each would run a shared clock on at full speed.
+    """
+    owner, usual = threading.current_thread(), getattr(time, name)
+
+    def either(*arguments):
+        return (function if threading.current_thread() is owner else usual)(*arguments)
+
+    monkeypatch.setattr(time, name, either)
+
+
 @dataclass
 class FakeJob:
     """Tests may set any field."""
@@ -83,9 +96,9 @@ class FakeScheduler:
 
     def drive_time(self, monkeypatch):
         """Make `time.monotonic` read this clock and `time.sleep` move it, so that one thread's waits take no time."""
-        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        pretend_time(monkeypatch, "monotonic", lambda: self.now)
         # The last sliver of a wait can be too small to change a float, and that wait would never end.
-        monkeypatch.setattr(time, "sleep", lambda seconds: self.advance(max(seconds, 1e-6)))
+        pretend_time(monkeypatch, "sleep", lambda seconds: self.advance(max(seconds, 1e-6)))
 
     def add(self, **facts):
         """A job that waits in the queue."""

@@ -6,10 +6,9 @@ import signal
 import socket
 import sys
 import threading
-import time
 
 import pytest
-from fake_scheduler import FakeAllocation, FakeQueue, FakeScheduler
+from fake_scheduler import FakeAllocation, FakeQueue, FakeScheduler, pretend_time
 from harness import wait_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -25,8 +24,6 @@ from nodewise._schedulers.errors import SchedulerSilent
 from nodewise._schedulers.slurm import exclusion, queue
 from nodewise._stopping import batch
 
-pytestmark = pytest.mark.timeout(60)  # A wait that never ends would spin on the driven clock.
-
 
 def make_site(home, patch):
     """A scheduler whose clock sleeping moves, and whose lost hosts do not answer. Its first job is number 1."""
@@ -40,6 +37,7 @@ def make_site(home, patch):
     patch.setattr(hosts, "answer_of", lambda host: Answer.SILENT if fake.is_lost(host) else Answer.ACCEPTED)
     patch.setattr(FakeAllocation, "probe", lambda _, host: hosts.answer_of(host))
     patch.setattr(hosts, "_seen_lost", set())
+    patch.setattr(notes, "_LONGEST_WRITE", 120)  # This wait is on the real clock, and the disk may be busy.
     patch.setattr(saves, "_seen", saves._Seen())
     patch.setattr(signal, "signal", lambda *_: None)
     return fake
@@ -267,7 +265,7 @@ def test_in_any_order_of_events_a_job_goes_on_only_if_it_saved_and_ran_out_of_ti
 
         status = 143
         with pytest.MonkeyPatch.context() as while_it_runs:
-            while_it_runs.setattr(time, "sleep", sleep)
+            pretend_time(while_it_runs, "sleep", sleep)
             try:
                 timekeeper.keep()
             except CommandEnded as ended:
@@ -286,7 +284,7 @@ def test_in_any_order_of_events_a_job_goes_on_only_if_it_saved_and_ran_out_of_ti
 def test_a_limit_that_is_raised_puts_the_requeue_off(site, monkeypatch):
     job = site.enter(limit=600)
     saves.note()
-    monkeypatch.setattr(time, "sleep", lambda seconds: (setattr(job, "limit", 2000), site.advance(seconds)))
+    pretend_time(monkeypatch, "sleep", lambda seconds: (setattr(job, "limit", 2000), site.advance(seconds)))
     timekeeper.keep()
     assert site.requests == [("requeue", "1")] and site.now == 1990
 
@@ -298,8 +296,8 @@ def test_a_busy_scheduler_is_asked_again_unless_the_job_was_cancelled_meanwhile(
     job = site.enter()
     site.be_busy(5)
     if is_cancelled:
-        monkeypatch.setattr(
-            time, "sleep", lambda seconds: (site.end(job, "CANCELLED"), site.advance(seconds))
+        pretend_time(
+            monkeypatch, "sleep", lambda seconds: (site.end(job, "CANCELLED"), site.advance(seconds))
         )
     request(Cause.UNFINISHED)
     assert job.state == ("CANCELLED" if is_cancelled else "PENDING")
