@@ -38,8 +38,26 @@ def wait_for(condition, limit=120):
 
 # The same for shell scripts: `wait_for test -e ready`.
 _PRELUDE = """
-wait_for() { for _ in $(seq 2400); do "$@" && return; sleep 0.05; done; echo "never: $*" >&2; exit 99; }
+wait_for() {
+  for _ in $(seq 2400); do "$@" && return; sleep 0.05; done
+  echo "never: $*" >&2
+  [[ ! ${CLUSTER_DIR:-} ]] || tail -n 12 "$CLUSTER_DIR"/log/{slurmctld,node*} >&2  # These go with the cluster.
+  exit 99
+}
 """
+
+# Where the tests' programs and jobs leave their output.
+_LOGS = [
+    ".err*",
+    "err*",
+    "*said",
+    "log",
+    "*.log",
+    "slurm-*.out",
+    "logs/*",
+    "nodewise-logs/*/*",
+    "reports.jsonl",
+]
 
 _SWITCHES = {
     "users": "-u",
@@ -69,6 +87,12 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def _end_of(path):
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2000))
+        return "\n".join(file.read(2000).decode(errors="replace").splitlines()[-15:])
 
 
 @dataclass
@@ -149,6 +173,13 @@ class Shell:
         rows = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
         rows = [row for row in rows if all(row.get(name) == value for name, value in wanted.items())]
         return sorted(rows, key=lambda row: row.get("rank") or 0)
+
+    def last_words(self):
+        """The ends of the newest logs, for the report of a test that has failed."""
+        paths = {path for pattern in _LOGS for path in self.folder.glob(pattern) if path.is_file()}
+        written = [path for path in paths if path.stat().st_size]
+        newest = sorted(written, key=lambda path: path.stat().st_mtime)[-8:]
+        return "\n".join(f"==> {path.relative_to(self.folder)} <==\n{_end_of(path)}" for path in newest)
 
     def close(self):
         for process in self._processes:
