@@ -50,6 +50,7 @@ def test_our_functions_return_what_the_originals_do_under_torchrun_and_the_same_
     cluster.write(
         "beside.py",
         """
+        import torch
         import originals
         from probe import report
         from tour import tour
@@ -67,6 +68,7 @@ def test_our_functions_return_what_the_originals_do_under_torchrun_and_the_same_
             for outer, inner in [(ours, theirs), (theirs, ours)]
         ]
         report(launch="torchrun", rank=rank, theirs=tour(theirs), ours=tour(ours), mixed=mixed)
+        torch.distributed.destroy_process_group()  # Without it, gloo now and then aborts the process at exit.
         """,
     )
     cluster.write(

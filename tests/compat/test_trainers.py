@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from stopping.test_cluster import PRELUDE
+from stopping.test_cluster import SITE
 
 LIGHTNING = """
     import os, signal, time, torch
@@ -90,7 +90,7 @@ def test_both_trainers_carry_on_across_a_real_requeue(cluster):
         nodewise submit -N1 -c2 --wait -- nodewise run -n 2 --preload torch hf.py
         wait $first
     """
-    result = cluster.run(PRELUDE + script, nodes=2, limit=230)
+    result = cluster.run(script, nodes=2, limit=230, **SITE)
     assert result.out.count("asking Slurm to requeue job") == 2
     for case in "plain", "hf":
         assert_each_sample_once(cluster, case)

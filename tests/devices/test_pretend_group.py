@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from harness import wait_for
 from pretend_device import ENVIRONMENT, PretendDevice
 
 import nodewise as nw
@@ -46,10 +48,12 @@ def test_collectives_return_at_once_and_their_counts_lag(jobs):
 def test_a_synchronize_runs_no_signal_handler():
     device = PretendDevice()
     order = []
+    main = threading.main_thread().ident
 
     def signal_and_go_on():
+        wait_for(lambda: sys._current_frames()[main].f_code is torch.futures.Future.wait.__code__)
         time.sleep(0.05)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
+        signal.pthread_kill(main, signal.SIGUSR2)
         time.sleep(0.05)
         order.append("work")
 

@@ -36,8 +36,8 @@ def test_collectives_are_counted_and_a_receive_that_times_out_closes_gloos_conne
         assert torch_private.sequence_number(dist.group.WORLD) == 2
         assert torch_private.default_store().add("ranks", 1) in (1, 2)
         if torch.__version__ >= "2.8":  # An older gloo has no flight recorder.
-            wait_for(lambda: torch_private.recorded_names("gloo") == ["gloo:all_reduce", "gloo:broadcast"], 20)
-            wait_for(lambda: (2, 2) in [counts[:2] for counts in torch_private.recorded_counts("gloo")], 20)
+            wait_for(lambda: torch_private.recorded_names("gloo") == ["gloo:all_reduce", "gloo:broadcast"])
+            wait_for(lambda: (2, 2) in [counts[:2] for counts in torch_private.recorded_counts("gloo")])
         nw.barrier()
         if job.rank == 0:
             hang_up_torch()

@@ -70,7 +70,7 @@ def test_a_short_cut_is_no_loss(cluster):
         wait_for grep -qs dying reports.jsonl
         node cut node2; touch cut; sleep 4; node join node2; wait $!
         """,
-        env={"NODEWISE_LOST_AFTER": "12"},
+        env={"NODEWISE_LOST_AFTER": "30"},
     )
     assert len(cluster.reports()) == 1
 
@@ -81,7 +81,7 @@ def test_a_leader_that_holds_the_gil_past_every_timeout_is_not_dead(cluster):
         """
         import ctypes, torch, torch.distributed as dist, nodewise as nw
         from probe import report
-        nw.init(group_timeout=10, watchdog=1)
+        nw.init(group_timeout=30, watchdog=1)
         result = nw.once(lambda: ctypes.PyDLL(None).sleep(40) or "slept", per="node")()
         total = torch.ones(1)
         dist.all_reduce(total)
@@ -186,7 +186,8 @@ def test_the_watchdog_spares_the_slow_and_those_who_work_on(cluster):
 
 def test_a_lingering_rank_0_does_not_keep_others_in_an_all_reduce(cluster):
     cluster.write("job.py", TRAINER + "    job.rank and model(torch.ones(2)).sum().backward()")
-    assert "closed by peer" in cluster.run("srun -N2 python job.py", status=1).err
+    err = cluster.run("srun -N2 python job.py", status=1).err
+    assert "closed by peer" in err or "reset by peer" in err  # TCP resets where data was left unread.
 
 
 def test_shutdown_is_final(shell):

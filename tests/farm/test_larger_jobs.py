@@ -79,7 +79,7 @@ def test_jobs_are_sized_to_fit_and_a_task_that_outlasts_one_gets_twice_the_time(
         cpus_per_task={"wide": 3, "huge": 5}.get,
         gpus_per_task={"gpus": 2}.get,
     ))
-    jobs = nw.Slurm(time=2, signal="B:USR1@110", snapshot=False)
+    jobs = nw.Slurm(time=2, signal="B:USR1@60", snapshot=False)
     report(results=outcome(task, ["long"], engine=jobs, cpus_per_task=2, grace=5))
     """
     cluster.write("job.py", PROGRAM + program)

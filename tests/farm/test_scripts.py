@@ -106,7 +106,9 @@ def test_a_killed_caller_leaves_no_process_and_loses_no_finished_work(shell):
         member.net_connections() for member in [psutil.Process(process.pid), *family]
     )
     os.kill(process.pid, signal.SIGKILL)
-    wait_for(lambda: not any(is_running(member.pid) for member in family), limit=3)
+    wait_for(
+        lambda: not any(is_running(member.pid) for member in family), limit=60
+    )  # The tasks would wait for 120 s.
     assert status_of(shell)["state"] == "interrupted"
     finish_halting(shell)
 

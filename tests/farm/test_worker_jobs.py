@@ -226,11 +226,11 @@ def test_a_run_that_no_worker_can_join_ends_with_the_reason(cluster, login):
 def test_a_task_that_outlasts_two_of_the_longest_jobs_fails_and_a_long_wait_is_explained(cluster, login):
     program = """
     try:
-        nw.map(task, [7], engine=nw.Slurm(time=2, hold=True, signal="B:USR1@110"), grace=5)
+        nw.map(task, [7], engine=nw.Slurm(time=2, hold=True, signal="B:USR1@60"), grace=5)
     except nw.TasksFailed as failed:
         report(said=str(failed))
     """
-    # Slurm's own warning would come within half a minute.
+    # Slurm's own warning would come after half a minute or more. An earlier one could meet a job as it starts.
     script = """
         scontrol update PartitionName=$(sinfo -h -o %R) MaxTime=2
         start

@@ -95,9 +95,8 @@ def test_each_unfit_host_is_refused_by_name_before_any_rank_starts(cluster):
         try() { status=0; "${@:2}" 2>"$OLDPWD/$1.said" || status=$?; test $status = 1; }
         run() { try $1 nodewise run --restarts 3 "${@:2}" $OLDPWD/p.py; }
         cd .
-        export NODEWISE_LOST_AFTER=2
         node off node3
-        run off --hosts node1,node3 &
+        NODEWISE_LOST_AFTER=2 run off --hosts node1,node3 &
         off=$!
         printf '%s\\n' 'Host stranger' 'HostName node2' 'HostKeyAlias stranger' >>$CLUSTER_DIR/ssh/config
         run unknown --hosts node1,nowhere

@@ -121,8 +121,8 @@ def test_a_running_job_shows_its_log_its_stacks_and_then_its_attempts(cluster):
         if me.restart_count == 0 and me.rank == 1:
             raise ValueError("<b>bad</b> \\x1b[2J")
         nw.barrier()
-        report(ready=True)
         def rest_here():
+            report(ready=True)
             wait_for(lambda: os.path.exists("go"))
         rest_here()
         """,

@@ -8,6 +8,22 @@ import psutil
 from harness import ROOT, is_running, wait_for
 
 STEPS = 60
+# However late the kill comes, an attempt commits no step far beyond this one.
+BRAKE = """
+    import glob, os, re, sys, threading
+
+    def step_of(path):
+        return int(found[1]) if (found := re.search(r"-step-(\\d+)-", str(path))) else 0
+
+    def brake(event, arguments):
+        if event == "os.mkdir" and step_of(arguments[0]):
+            newest = max(map(step_of, glob.glob("runs/pretrain/checkpoints/*/manifest.json")), default=0)
+            if int(os.environ["FAR_ENOUGH"]) <= newest < step_of(arguments[0]):
+                threading.Event().wait()
+
+    if "FAR_ENOUGH" in os.environ:
+        sys.addaudithook(brake)
+"""
 
 
 def test_killed_twice_and_resumed_on_2_3_and_2_ranks_it_sees_every_sample_once(shell):
@@ -19,9 +35,11 @@ def test_killed_twice_and_resumed_on_2_3_and_2_ranks_it_sees_every_sample_once(s
         manifests = (shell.folder / "runs/pretrain/checkpoints").glob("*/manifest.json")
         return max((int(re.search(r"step-(\d+)", path.parent.name)[1]) for path in manifests), default=0)
 
+    shell.write("sitecustomize.py", BRAKE)
     starts = []
     for ranks in 2, 3:
-        before, job = newest(), shell.start(command(ranks))
+        before = newest()
+        job = shell.start(command(ranks), env={"FAR_ENOUGH": str(before + 15)})
         wait_for(lambda before=before, job=job: newest() >= before + 3 or not is_running(job.pid))
         processes = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
         for process in reversed(processes):

@@ -53,6 +53,7 @@ def test_a_job_that_has_saved_is_requeued_whatever_it_was_doing_and_no_other_is(
         submit busy -t1 -- srun python
         sbatch -Q -J plain -o plain.log --open-mode=append -t1 --wrap 'nodewise run job.py plain'
         submit map -t1 -c2 -- python
+        wait_for test -e journal  # Its warning may come after 15 s, so the others must not slow its start.
         submit crash -t30 -- srun python
         submit unsaved -t30 -- nodewise run --restarts 1
         submit cancelled -t30 -- nodewise run

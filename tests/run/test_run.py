@@ -201,16 +201,16 @@ def test_sigquit_groups_the_stacks_and_the_job_goes_on(shell):
         "job.py",
         """
         import os, signal, sys, nodewise as nw
-        from probe import report
-        def usual(): report(); os.read(os.open("gate", os.O_RDONLY), 1)
-        def odd(): report(); os.read(os.open("gate", os.O_RDONLY), 1)
+        # Once a rank has made its folder, its stack stays as it is.
+        def usual(): os.mkdir(f"in{os.getpid()}"); os.read(os.open("gate", os.O_RDONLY), 1)
+        def odd(): os.mkdir(f"in{os.getpid()}"); os.read(os.open("gate", os.O_RDONLY), 1)
         nw.barrier()
         odd() if nw.detect().rank == 1 else usual()
         """,
     )
     os.mkfifo(shell.folder / "gate")
     launcher = shell.start("exec nodewise run -n 4 job.py")
-    wait_for(lambda: len(shell.reports()) == 4)
+    wait_for(lambda: len(list(shell.folder.glob("in*"))) == 4)
     os.kill(launcher.pid, signal.SIGQUIT)
     wait_for(lambda: "in odd" in launcher.err)
     assert re.search(

@@ -4,17 +4,8 @@ import re
 
 import pytest
 
-# Slurm holds a requeued job back for two minutes. It needs two seconds: a node refuses to start a job in the
-# second in which it ended it. And on a loaded machine, a save can take more than the cluster's KillWait.
-PRELUDE = """
-sed -i 's/^KillWait=.*/KillWait=60/' "$SLURM_CONF"
-scontrol reconfigure
-while sleep 0.2; do
-  SLURM_TIME_FORMAT=%s squeue -h -t pending -O jobid,eligibletime | while read -r job due; do
-    if [[ $due != *[^0-9]* ]] && ((due > EPOCHSECONDS + 10)); then scontrol update JobId=$job StartTime=now+2; fi
-  done || true
-done &
-"""
+# On a loaded machine, a save can take more than the cluster's usual KillWait.
+SITE = {"quick_requeue": True, "conf": ["KillWait=60"]}
 
 TRAIN = """
     import itertools, multiprocessing, os, time
@@ -67,7 +58,7 @@ DRIVER = """
     ]
     Path("reports.jsonl").touch()
     for attempt, way in enumerate(ways):
-        wait_for(lambda: len(running(attempt)) == 2, limit=60)
+        wait_for(lambda: len(running(attempt)) == 2)
         subprocess.run(way(running(attempt)), shell=True, check=True)
     """
 
@@ -84,7 +75,7 @@ def test_each_way_to_stop_gives_one_checkpoint_and_a_requeue_unless_cancelled(cl
         """,
     )
     result = cluster.run(
-        PRELUDE + "nodewise submit -N2 --wait -- bash wrapper.sh & python driver.py; wait $!", None, nodes=2
+        "nodewise submit -N2 --wait -- bash wrapper.sh & python driver.py; wait $!", None, nodes=2, **SITE
     )
     said = result.out + result.err
     saves = [[row["step"] for row in cluster.reports(event="saved", attempt=number)] for number in range(6)]
@@ -123,8 +114,7 @@ COUNT = """
 def test_a_real_one_minute_time_limit(cluster):
     cluster.write("count.py", COUNT)
     cluster.run(
-        PRELUDE
-        + """
+        """
         submit() {
           local name=$1 status=0
           shift
@@ -139,6 +129,7 @@ def test_a_real_one_minute_time_limit(cluster):
         """,
         limit=350,
         nodes=2,
+        **SITE,
     )
     logs = {path.stem: path.read_text() for path in cluster.folder.glob("*.log")}
     statuses = {path.stem: int(path.read_text()) for path in cluster.folder.glob("*.status")}
@@ -152,8 +143,8 @@ def test_a_real_one_minute_time_limit(cluster):
 
 def test_requeues_are_bounded(cluster):
     cluster.write("count.py", COUNT)
-    script = PRELUDE + "NODEWISE_MAX_REQUEUES=2 nodewise submit --wait -- python count.py eager 9"
-    result = cluster.run(script, status=75, nodes=1)
+    script = "NODEWISE_MAX_REQUEUES=2 nodewise submit --wait -- python count.py eager 9"
+    result = cluster.run(script, status=75, nodes=1, **SITE)
     assert [row["attempt"] for row in cluster.reports()] == [0, 1, 2]
     assert "the limit is 2" in result.out
 

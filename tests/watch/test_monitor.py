@@ -1,9 +1,11 @@
 """The monitor that ranks start for themselves under launchers other than `nodewise run`."""
 
+import contextlib
 import os
 import re
 import socket
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +21,8 @@ from nodewise._watch.standalone import seating
 BY_HAND = """
     start() { RANK=$1 WORLD_SIZE=$2 NODEWISE_RENDEZVOUS=file://$PWD/meet python job.py; }
 """
+# It takes a second to see that a rank is stopped or holds the GIL, and the verdict must come well after that.
+SOON = {"NODEWISE_STALL_AFTER": "3"}
 
 
 def monitors(shell):
@@ -29,6 +33,14 @@ def monitors(shell):
         if process.info["cwd"] == str(shell.folder)
         and "standalone.entry" in " ".join(process.info["cmdline"])
     ]
+
+
+def files_held_by(process):
+    held = set()
+    for path in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It has just closed that one.
+            held.add(os.readlink(path))
+    return held
 
 
 def test_ranks_that_all_hold_the_gil_are_shown_and_ended(shell):
@@ -46,7 +58,7 @@ def test_ranks_that_all_hold_the_gil_are_shown_and_ended(shell):
         """,
     )
     script = BY_HAND + "for rank in 0 1 2; do start $rank 3 2>> log & done; wait"
-    shell.run(script, env={"NODEWISE_STALL_AFTER": "2"})
+    shell.run(script, env=SOON)
     log = (shell.folder / "log").read_text()
     assert re.search(r"nodewise: rank 0 on \S+ stalled \(holding the GIL", log), log
     assert re.search(r"ranks 1, 2 on \S+:\n.*<module>\n.*in usual\nrank 0 on \S+:\n.*<module>\n.*in odd", log)
@@ -66,7 +78,7 @@ def test_a_stopped_rank_0_is_named_in_the_scripts_own_log_and_the_others_end_wit
         """,
     )
     script = BY_HAND + "start 0 2 2> /dev/null & start 1 2 || echo $?; wait -f $! || echo $?"
-    result = shell.run(script, env={"NODEWISE_STALL_AFTER": "1"})
+    result = shell.run(script, env=SOON)
     assert (result.out.split(), result.err) == (["1", "137"], "")
     assert re.search(r"rank 0 on \S+ stalled \(stopped", (shell.folder / "log").read_text())
 
@@ -84,17 +96,17 @@ def test_a_monitor_holds_nothing_of_its_ranks_and_ends_with_them(shell):
         files = [os.readlink(f"/proc/self/fd/{fd}") for fd in [1, 2, *kept]]
         report(pid=os.getpid(), files=files, children=len(psutil.Process().children()))
         def rest_here():
-            time.sleep(500)
+            os.mkdir(f"resting{os.getpid()}"); time.sleep(500)  # one line, so that the ranks' stacks are alike
         rest_here()
         """,
     )
     job = shell.start(BY_HAND + "start 0 2 & start 1 2 & wait", env={"SLURM_JOB_ID": "7"})
-    wait_for(lambda: len(shell.reports()) == 2)
+    wait_for(lambda: len(list(shell.folder.glob("resting*"))) == 2)
     (monitor,) = monitors(shell)
     folder = shell.folder / ".state/jobs/7"
     wait_for(lambda: record.read(folder))
     assert re.search(r"ranks 0, 1 on \S+:\n.*<module>\n.*in rest_here", stack_requests.ask_for_stacks(folder))
-    held = {os.readlink(entry) for entry in os.scandir(f"/proc/{monitor.pid}/fd") if entry.is_symlink()}
+    held = files_held_by(monitor)
     assert not any(row["children"] or held & set(row["files"]) for row in shell.reports())
     assert not monitor.net_connections("inet")
     for number in 1, 2, 10, 12, 15:  # A scheduler sends these to every process of a job.

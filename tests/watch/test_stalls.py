@@ -27,6 +27,7 @@ HANGS = """
             while time.monotonic() < until:
                 sum(range(10**5)), time.sleep(0.01)
         model(torch.ones(2)).sum().backward()
+    os._exit(0)  # After DDP, gloo's threads outlive their group, and now and then abort Python's shutdown.
 """
 
 
