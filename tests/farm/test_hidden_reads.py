@@ -1,7 +1,9 @@
 """What a task depends on without opening it: a file's existence, and what others have read for it."""
 
+import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -89,6 +91,134 @@ def test_whether_a_file_exists_counts_and_its_contents_do_not(way, executor):
     assert outcome() == ([True, False], 0)
     os.rename("flags/1.skip", "flags/2.skip")
     assert outcome() == ([False, True], 1)  # The first item's earlier result holds again.
+
+
+def printed(*words):
+    return lambda name: subprocess.run([*words, name], capture_output=True, text=True).stdout
+
+
+MEASURES = {
+    "getsize": (lambda name: os.path.getsize(name), False),
+    "st_size": (lambda name: Path(name).stat().st_size, False),
+    "scandir": (lambda name: sum(entry.stat().st_size for entry in os.scandir(os.path.dirname(name))), False),
+    "a child": (
+        printed(sys.executable, "-SBc", "import os, sys; print(os.stat(sys.argv[1]).st_size)"),
+        False,
+    ),
+    "du": (printed("sh", "-c", 'du -b "${0%/*}"'), False),
+    "stat of the size": (printed("stat", "-c", "%s"), False),
+    "test -s": (succeeds("bash", "-c", '[ -s "$0" ]'), False),
+    "getmtime": (lambda name: os.path.getmtime(name), True),
+    "st_mtime": (lambda name: (Path(name).read_text(), os.stat(name).st_mtime_ns), True),
+    "stat of the time": (printed("stat", "-c", "%y"), True),
+}
+
+
+@pytest.mark.parametrize("way", MEASURES)
+def test_a_size_or_a_time_counts_if_the_task_has_taken_it(way, executor):
+    measure, takes_time = MEASURES[way]
+
+    def outcome():
+        return run(lambda n: measure(f"in/{n}/data"), [1, 2], executor)
+
+    write("in/1/data")
+    write("in/2/data")
+    assert outcome()[1] == 2 and outcome()[1] == 0
+    os.utime("in/1/data", (0, 0))
+    assert outcome()[1] == takes_time
+    write("in/2/data", "longer")
+    assert outcome() == ([measure("in/1/data"), measure("in/2/data")], 1)
+
+
+def optional_readers():
+    """Each comes with its items. With the last, only an item that has no such file shows that it is optional."""
+
+    def unless_not_found(name):
+        with contextlib.suppress(FileNotFoundError):
+            return Path(name).read_text()
+        return ""
+
+    return {
+        "exists": (lambda name: Path(name).read_text() if os.path.exists(name) else "", [1]),
+        "exception": (unless_not_found, [1]),
+        "bash": (printed("bash", "-c", '[ -f "$0" ] && cat "$0"'), [1]),
+        "unasked": (printed("cat"), [1, 2]),
+    }
+
+
+@pytest.mark.parametrize("way", optional_readers())
+def test_an_items_optional_file_counts_when_it_goes_and_a_cleared_input_does_not(way, executor):
+    read, items = optional_readers()[way]
+
+    def text_of(name):
+        return Path(name).read_text()
+
+    def outcome(resume):
+        results, ran = run(lambda n: text_of(f"{n}.in") + read(f"{n}.extra"), items, executor, resume)
+        return results[0], ran
+
+    for name, text in {"1.in": "a", "2.in": "b", "1.extra": "!"}.items():
+        write(name, text)
+    assert outcome("run") == outcome("cleared") == ("a!", len(items))
+    os.unlink("1.extra")
+    assert outcome("run") == ("a", 1)
+    os.unlink("1.in")
+    assert outcome("run") == ("a", 0) and outcome("cleared") == ("a!", 0)
+
+
+def compile_program(body, *flags):
+    code = f"#include <stdio.h>\n#include <stdlib.h>\nint main(int count, char **words) {{ {body} }}"
+    subprocess.run(["cc", "-w", "-xc", "-", "-o", "tool", *flags], input=code.encode(), check=True)
+
+
+def test_a_static_program_and_the_files_among_its_arguments_count(executor):
+    def task(n):
+        subprocess.run(["../tool", f"--from={n}.in", f"{n}.out"], cwd="data", check=True)
+
+    def outcome():
+        return run(task, [1, 2], executor)[1], Path("data/1.out").read_text()
+
+    copy = 'fputc(fgetc(fopen(words[1] + 7, "r")) + %d, fopen(words[2], "w"));'
+    write("data/1.in", "a")
+    write("data/2.in", "a")
+    compile_program(copy % 0, "-static")
+    assert [outcome(), outcome()] == [(2, "a"), (0, "a")]
+    write("data/1.in", "b")
+    assert outcome() == (1, "b")
+    os.unlink("data/1.out")
+    assert outcome() == (1, "b")
+    compile_program(copy % 1, "-static")
+    assert outcome() == (2, "c")
+
+
+@pytest.mark.slow
+def test_a_variable_that_a_library_or_a_program_reads_counts_unless_it_is_about_running(monkeypatch):
+    code = "import os\nEARLY = os.getenv('EARLY', '')\nlate = lambda name: os.getenv(name, '')"
+    write("site-packages/reader.py", code)
+    monkeypatch.syspath_prepend(os.path.abspath("site-packages"))
+    compile_program('printf("%s", getenv("CHILD") ?: ""); getenv("TOOL_LOG_LEVEL");')
+
+    def task(_):
+        import ctypes
+
+        import reader
+
+        reader.late("READER_API_TOKEN")
+        libc = ctypes.CDLL(None)
+        libc.getenv.restype = ctypes.c_char_p
+        native = (libc.getenv(b"NATIVE") or b"") + subprocess.check_output("./tool")
+        return reader.EARLY + reader.late("LATE") + native.decode()
+
+    assert run(task, [1, 2]) == (["", ""], 2)
+    for name in "READER_API_TOKEN", "TOOL_LOG_LEVEL", "UNREAD":
+        monkeypatch.setenv(name, "1")
+    assert run(task, [1, 2])[1] == 0
+    for name in "EARLY", "LATE", "NATIVE", "CHILD":
+        monkeypatch.setenv(name, name[0])
+    with pytest.raises(nw.NodewiseError, match=r"the variable .* 2 recorded") as refusal:
+        nw.map(task, [1, 2], resume="run", on_change="error", ignore=["EARLY"])
+    assert all(name in str(refusal.value) for name in ("LATE", "NATIVE", "CHILD"))
+    assert nw.map(task, [1, 2], resume="run", ignore=["LATE", "NATIVE", "CHILD"]) == ["ELNC"] * 2
 
 
 def test_looking_for_what_the_map_itself_makes_is_no_change(executor):
@@ -218,13 +348,21 @@ def test_without_a_compiler_the_paths_in_the_code_count_and_so_does_a_check(monk
             subprocess.run("x=IDX; touch INDEX.$x", shell=True, check=True)
         folder = "model"
         text = subprocess.check_output(f"cat words {folder}/*.safetensors", shell=True, text=True)
-        return text + "!" * os.path.exists(os.path.join("flags", "loud"))
+        return (
+            text + "!" * os.path.exists(os.path.join("flags", "loud")) + "." * os.path.getsize("DOTS".lower())
+        )
 
     write("words", 1)
+    write("dots")
     write("model/model.safetensors", 1)
     assert run(task, [1]) == (["11"], 1)
     write("model/notes.txt")
     assert run(task, [1])[1] == 0
-    for name, expected in {"words": "21", "model/model.safetensors": "22", "flags/loud": "22!"}.items():
+    for name, expected in {
+        "words": "21",
+        "model/model.safetensors": "22",
+        "flags/loud": "22!",
+        "dots": "22!.",
+    }.items():
         write(name, 2)
         assert run(task, [1]) == ([expected], 1)

@@ -9,7 +9,7 @@ from typing import Any
 from ..._base.text import printable, warn
 from .. import sizes
 from ..messages import Size
-from ..reads.uses import Use
+from ..reads.uses import OUTPUT, PRESENT, Use
 from . import details, format_2, records
 from .records import (
     ACCEPTED,
@@ -145,6 +145,11 @@ class EarlierRuns:
 
 def outputs_in(journal: Path, *kinds: str) -> Iterator[str]:
     """The names of the files that the tasks of one run have written."""
+    return (name for kind, name, _ in uses_in(journal) if kind in kinds)
+
+
+def uses_in(journal: Path) -> Iterator[Use]:
+    """What the tasks of one run have used. Of format 2, it gives only the outputs, and without their states."""
     version = None
     for kind, _, body in records.read(journal):
         found: list[Use] = []
@@ -158,7 +163,7 @@ def outputs_in(journal: Path, *kinds: str) -> Iterator[str]:
                 continue
             recorded = body[head.pickle_offset - head.details_size : head.pickle_offset]
             if version == 2:
-                yield from format_2.files_in(recorded)[1]
+                found = [(OUTPUT, name, PRESENT) for name in format_2.files_in(recorded)[1]]
             else:
                 found = details.unpack(recorded).own
-        yield from (name for use, name, _ in found if use in kinds)
+        yield from found

@@ -3,10 +3,12 @@
 import fnmatch
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..reads import nesting, uses
+from ..reads.naming import Owner
 from ..reads.present import Present
 from ..reads.uses import Use
 from .staleness import Change, Doubt, Objection
@@ -33,9 +35,9 @@ class Rules(NamedTuple):
 
 
 class Judge:
-    """`all_outputs` gives the name of every file that a task of any run has written."""
+    """`all_uses` gives whatever a task of any run has used."""
 
-    def __init__(self, present: Present, rules: Rules, all_outputs: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, present: Present, rules: Rules, all_uses: Callable[[], Iterable[Use]]) -> None:
         self.shared: set[str] = (
             set()
         )  # Several tasks write each of these files, so its contents are no task's.
@@ -44,7 +46,8 @@ class Judge:
             os.path.expanduser(pattern).removeprefix("./").rstrip("/") for pattern in rules.ignore
         ]
         self._has_version = rules.has_version
-        self._all_outputs = all_outputs
+        self._all_uses = all_uses
+        self._was_missed = functools.lru_cache(1024)(self._matches_a_missed)
         self._tell_outer_task = nesting.outer_task()
         self._holds_once = functools.lru_cache(1 << 17)(self._holds)
 
@@ -57,15 +60,37 @@ class Judge:
             and not self._holds_once(kind, name, state, old_folder)
         ]
 
-    def of_own(self, found: list[Use], old_folder: str) -> list[Objection]:
-        """An item's own input may be cleared away once it has its result, which could not be made again."""
-        objections = []
-        for kind, name, state in found:
-            if not self._holds(kind, name, state, old_folder):
-                was_read = kind != uses.OUTPUT and state != uses.PRESENT
-                is_gone = was_read and not os.path.exists(_where(kind, name, old_folder))
-                objections.append(Objection(Doubt.NO_INPUT if is_gone else _CHANGES[kind], [name]))
-        return objections
+    def of_own(self, item: Any, found: list[Use], old_folder: str) -> list[Objection]:
+        """An item's own input may be cleared away once it has its result, which could then not be made again.
+
+        If only optional files are gone, it can be made again, and would differ.
+        """
+        changed = [use for use in found if not self._holds(*use, old_folder)]
+        gone = {
+            name
+            for kind, name, _ in changed
+            if kind != uses.OUTPUT and not os.path.exists(_where(kind, name, old_folder))
+        }
+        asked_for = {name for _, name, state in changed if state == uses.PRESENT}
+        is_cleared = not all(self._have_others_lacked(item, name) for name in gone - asked_for)
+        return [
+            Objection(Doubt.NO_INPUT if is_cleared and name in gone else _CHANGES[kind], [name])
+            for kind, name, _ in changed
+        ]
+
+    def _have_others_lacked(self, item: Any, name: str) -> bool:
+        """Whether a task of this map has looked for such a file of its own item, and has succeeded without it."""
+        if not self._missed:
+            return False
+        owner = Owner(item)
+        return not owner.names(name) and self._was_missed(owner.pattern_of(name))
+
+    def _matches_a_missed(self, pattern: str) -> bool:
+        return any(map(re.compile(pattern).fullmatch, self._missed))
+
+    @functools.cached_property
+    def _missed(self) -> set[str]:
+        return {name for kind, name, state in self._all_uses() if kind == uses.FILE and state == uses.ABSENT}
 
     def is_ignored(self, name: str) -> bool:
         """A pattern may match the whole name, its last part, or a folder above it."""
@@ -84,10 +109,16 @@ class Judge:
         for kind, name, state in found:
             path = _where(kind, name, old_folder)
             if not self._holds_once(kind, name, state, old_folder):
-                state = self._present.state(kind, path)
+                state = self._renewed_state(kind, path, state)
             if kind != uses.OUTPUT or state != uses.ABSENT:
                 fresh.append((kind, path, state))
         return fresh
+
+    def _renewed_state(self, kind: str, path: str, old: bytes) -> bytes:
+        about = uses.stat_of(path) if kind == uses.FILE and uses.measure_in(old) else None
+        if about:
+            return uses.measured(uses.measure_in(old), about.st_size, about.st_mtime_ns)
+        return self._present.state(kind, path)
 
     def _holds(self, kind: str, name: str, state: bytes, old_folder: str) -> bool:
         if self._tell_outer_task:
@@ -135,7 +166,7 @@ class Judge:
     def _own_names(self) -> dict[str, set[bytes]]:
         """For each folder, what this map itself has put there."""
         names: dict[str, set[bytes]] = {}
-        for output in self._all_outputs():
+        for output in (name for kind, name, _ in self._all_uses() if kind in (uses.OUTPUT, uses.BYPRODUCT)):
             folder, name = os.path.split(os.path.abspath(output))
             while name:
                 is_known = folder in names

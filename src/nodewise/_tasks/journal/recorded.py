@@ -14,7 +14,7 @@ from ..reads import uses
 from ..reads.present import Present
 from ..reads.uses import Use
 from . import details, format_1, format_2, records
-from .earlier_runs import EarlierRun, EarlierRuns, outputs_in
+from .earlier_runs import EarlierRun, EarlierRuns, uses_in
 from .judging import Judge, Rules
 from .keys import function_name
 from .records import (
@@ -48,7 +48,7 @@ class Recorded:
         self._redo = rules.redo
         self._own_since = rules.own_since
         self._has_version = rules.has_version
-        self._judge = Judge(self.present, rules, self._all_outputs)
+        self._judge = Judge(self.present, rules, self._all_uses)
         self._folder = folder
         self._tracker = tracker
         self._on_change = on_change
@@ -207,7 +207,7 @@ class Recorded:
             for number in sets:
                 found += self._verdict(run, number)
                 found += self._edited_item_code(item, run.sets.get(number, []))
-            found += self._judge.of_own(own, run.old_folder)
+            found += self._judge.of_own(item, own, run.old_folder)
             has_moved = by_alias and _has_moved(item, own)
             if not found:
                 self.made.update(
@@ -270,10 +270,11 @@ class Recorded:
         own = self._judge.renewed(own, run.old_folder)
         self.accepted.append(Accepted(key, seconds, sets, own, self._result_at(place)))
 
-    def _all_outputs(self) -> Iterator[str]:
-        yield str(records.path_of(self._folder, 0))  # The resume folder is the map's own work too.
+    def _all_uses(self) -> Iterator[Use]:
+        # The resume folder is the map's own work too.
+        yield uses.BYPRODUCT, str(records.path_of(self._folder, 0)), b""
         for number in self._runs:
-            yield from outputs_in(records.path_of(self._folder, number), uses.OUTPUT, uses.BYPRODUCT)
+            yield from uses_in(records.path_of(self._folder, number))
 
     @functools.cached_property
     def _stale_by_code(self) -> tuple[int, float]:

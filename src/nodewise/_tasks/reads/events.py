@@ -5,10 +5,11 @@ import mmap
 import os
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..._base.debug import swallow
+from ..._base.libraries import is_library_file
 
 READ = "r"  # If the file was not there, the size is -1.
 WRITE = "w"
@@ -18,6 +19,9 @@ TOUCH = "h"  # Its time was set.
 MODULE = "m"  # Python has loaded it as code.
 LIST = "d"
 FOUND = "y"  # It was only asked whether the file exists.
+ASKED = "q"  # The user's own code has asked that, so it can probably do without the file.
+SIZED = "z"  # Its size was taken.
+TIMED = "j"  # Its time was taken, and perhaps its size.
 MISSED = "n"
 RENAMED_FROM = "f"  # The next event is RENAMED_TO.
 RENAMED_TO = "t"
@@ -26,6 +30,9 @@ PROGRAM_ON_PATH = "p"  # It has a name in place of a path, and so has the next.
 ELSEWHERE = "e"  # This program runs others where we cannot follow.
 SHARED_LIBRARY = "l"
 INLINE_CODE = "c"  # It has the text that follows `-c` in place of a path.
+ARGUMENTS = "v"  # It has the time of a start, and in place of a path the folder, the program's name and its arguments.
+SEPARATOR = "\x1f"  # This stands between those.
+VARIABLE = "g"  # Native code has looked it up. It has a name in place of a path.
 PACKAGE = "k"  # It has a name in place of a path.
 PASSED_ON = "nodewise.use"  # The audit event of a map inside a task. It has a kind and a path.
 
@@ -143,7 +150,10 @@ class AuditedEvents:
             except FileNotFoundError:
                 self._add([Event(MISSED, True, -1, 0, os.path.abspath(os.fsdecode(path)))])
                 raise
-            self._add([Event(FOUND, True, -1, 0, os.path.abspath(os.fsdecode(path)))])
+            kind = _purpose(sys._getframe(1))
+            self._add(
+                [Event(kind, True, about.st_size, about.st_mtime_ns, os.path.abspath(os.fsdecode(path)))]
+            )
             return about
 
         stat.__module__ = "os"  # Pickle looks for it there.
@@ -174,6 +184,28 @@ class AuditedEvents:
                 self._add(_audited(name, arguments))
         if name == "open" and self.before_open:
             self.before_open(*arguments)
+
+
+def _purpose(frame: FrameType) -> str:
+    """What the code that has called `os.stat` wants to know, by the function that it called and the names that it uses.
+
+    Libraries take the size and time of every file that they meet, so only their `getsize` counts.
+    """
+    called = "stat"
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("genericpath", "pathlib")):
+        called = frame.f_code.co_name
+        frame = frame.f_back
+    if called == "getsize":
+        return SIZED
+    if is_library_file(frame.f_code.co_filename):
+        return FOUND
+    if called in ("getmtime", "getctime"):
+        return TIMED
+    if called not in ("stat", "lstat"):
+        return ASKED if called in ("exists", "isfile", "is_file") else FOUND
+    fields = [name for name in frame.f_code.co_names if name.startswith("st_")]
+    takes_time = any(name.startswith(("st_mtime", "st_ctime")) for name in fields)
+    return SIZED if fields and not takes_time else TIMED
 
 
 def _audited(name: str, arguments: tuple[Any, ...]) -> list[Event]:

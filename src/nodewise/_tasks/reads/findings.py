@@ -11,11 +11,13 @@ from collections.abc import Iterable
 from ..._base.debug import swallow
 from . import events, programs, uses, variables
 from .events import Event
+from .naming import words_in
 from .packages import package_of
-from .places import Places, is_bystander
+from .places import Places, is_bystander, may_shape_results
 from .uses import ABSENT, PRESENT, UNSTEADY, Use
 
 _INTERPRETER = re.compile(r"python[0-9.]*t?")
+_CHECKS = {events.FOUND, events.ASKED, events.SIZED, events.TIMED, events.MISSED}
 
 _which = functools.cache(shutil.which)
 _named_in = functools.lru_cache(64)(variables.named_in)
@@ -36,6 +38,9 @@ class Findings:
         self._listings = listings
         self._read: dict[str, Event] = {}
         self._checked: dict[str, Event] = {}
+        self.optional: set[str] = set()  # The task was ready for these to be missing.
+        self._measured: dict[str, Event] = {}
+        self._starts: list[Event] = []
         self._appended: set[str] = set()
         self._renamed = ""
         for event in found:
@@ -49,8 +54,14 @@ class Findings:
             self.unwatched.add(event.path)
         elif kind == events.PACKAGE:
             self.of_children.append((uses.PACKAGE, event.path, b""))
-        elif kind in (events.FOUND, events.MISSED):
-            self._checked[_normal(event.path)] = event  # The last counts, as after waiting for a file.
+        elif kind in _CHECKS:
+            self._add_check(_normal(event.path), event)
+        elif kind == events.ARGUMENTS:
+            self._starts.append(event)
+        elif kind == events.VARIABLE and event.is_own:
+            variables.by_libraries.add(event.path)
+        elif kind == events.VARIABLE:
+            self._add_variables(filter(may_shape_results, [event.path]))
         elif kind == events.PROGRAM_ON_PATH:
             path = _which(event.path)
             if path:
@@ -58,11 +69,22 @@ class Findings:
         else:
             self._add_file(event._replace(path=_normal(event.path)))
 
+    def _add_check(self, path: str, event: Event) -> None:
+        self._checked[path] = event  # The last counts, as after waiting for a file.
+        if event.kind == events.ASKED:
+            self.optional.add(path)
+        elif event.kind in (events.SIZED, events.TIMED):
+            earlier = self._measured.get(path, event)
+            self._measured[path] = (
+                event._replace(kind=events.TIMED) if earlier.kind == events.TIMED else event
+            )
+
     def _add_file(self, event: Event) -> None:
         kind, _, _, _, path = event
         if kind == events.PROGRAM:
             self._add_program(event)
         elif kind == events.TOUCH and path in self._read:  # The task itself has renewed its input's time.
+            self._measured.pop(path, None)
             self._read[path] = events.event_now(self._read[path].kind, path)._replace(is_own=event.is_own)
         elif kind in (events.WRITE, events.TOUCH):
             self.written.add(path)
@@ -117,31 +139,63 @@ class Findings:
                 event = event._replace(kind=events.UPDATE)
             self._read.setdefault(event.path, event)
         named_paths = {event.path for event in named}
+        for start in self._starts if self.unwatched else ():
+            self._settle_arguments(start)
         folders = tuple(f"{path}/" for path in self.written if os.path.isdir(path))
         for path, event in self._read.items():
             is_made_here = path in self.written or path in self._appended or path.startswith(folders)
             if not is_made_here and (path in named_paths or self._places.can_count(path)):
                 self._settle_read(event)
-        for path in self._checked.keys() - self._read.keys() - self.written - self._appended:
+        self.optional -= named_paths
+        for path in (self._checked.keys() | self.optional) - self.written - self._appended:
             if not path.startswith(folders) and self._places.may_be_optional(path):
-                self._settle_check(path, self._checked[path], is_fully_watched)
+                self._settle_check(path, is_fully_watched)
 
-    def _settle_check(self, path: str, event: Event, is_fully_watched: bool) -> None:
-        """The task has asked whether this exists, and has not opened it."""
-        if event.kind == events.MISSED:
-            if os.path.exists(path) and not (is_fully_watched and os.path.isfile(path)):
-                return  # The task has made it unseen.
-            state = ABSENT
+    def _settle_arguments(self, start: Event) -> None:
+        """The files that a program which was not watched was given. One that has changed since is its output."""
+        folder, program, *arguments = start.path.split(events.SEPARATOR)
+        words = {word for each in arguments for word in words_in(each)} if program in self.unwatched else ()
+        for path in {_normal(os.path.join(folder, word)) for word in words} - self._read.keys():
+            is_new = path not in self.written and path not in self._appended
+            about = uses.stat_of(path) if is_new and self._places.can_count(path) else None
+            if about and stat.S_ISREG(about.st_mode):
+                if about.st_ctime_ns >= start.time:
+                    self.written.add(path)
+                else:
+                    self.of_children += guessed(path, self._places)
+
+    def _settle_check(self, path: str, is_fully_watched: bool) -> None:
+        """The task has asked whether this exists, or for its size or time."""
+        event = self._checked.get(path) or self._read.get(path)
+        if not event:
+            return
+        states = []
+        if event.kind != events.MISSED:
+            states = self._states_of_found(path)
+        elif path not in self._read and (
+            not os.path.exists(path) or (is_fully_watched and os.path.isfile(path))
+        ):
+            states = [ABSENT]  # Otherwise the task has made it unseen.
+        found = self.of_worker if event.is_own else self.of_children
+        found += [(uses.FILE, self._places.short(path), state) for state in states]
+
+    def _states_of_found(self, path: str) -> list[bytes]:
+        """What the task has learnt of a file, beyond what it has read in it or in the listing of its folder."""
+        read, measure = self._read.get(path), self._measured.get(path)
+        states = []
+        if measure and measure.kind == events.TIMED:
+            states.append(uses.measured(uses.TIMED, measure.size, measure.time))
+        elif measure and not read:
+            states.append(uses.measured(uses.SIZED, measure.size, 0))
+        if read:
+            must_exist = path in self.optional and read.size >= 0
         else:
             folder = self._read.get(os.path.dirname(path))
-            if (
-                folder and folder.kind == events.LIST and not is_bystander(os.path.basename(path))
-            ) or not os.path.isfile(path):
-                return  # The folder's listing has it, or the task has removed it.
-            state = PRESENT
-        (self.of_worker if event.is_own else self.of_children).append(
-            (uses.FILE, self._places.short(path), state)
-        )
+            is_listed = folder and folder.kind == events.LIST and not is_bystander(os.path.basename(path))
+            must_exist = path in self.optional if measure and not is_listed else not is_listed
+        if must_exist:
+            states.append(PRESENT)
+        return states if states and os.path.isfile(path) else []  # The task may have removed it.
 
     def _settle_read(self, event: Event) -> None:
         path = event.path
@@ -201,6 +255,18 @@ class Findings:
             others = (self.written | self._appended) - paths
             found += [(uses.BYPRODUCT, places.short(path), b"") for path in others if os.path.lexists(path)]
         return found
+
+
+def guessed(path: str, places: Places) -> list[Use]:
+    """The uses of a file that a program which was not watched may have read."""
+    about = uses.stat_of(path)
+    if not about:
+        return []
+    is_script = path.endswith(".py")
+    state = uses.state_of(path, about, is_script)
+    named = programs.variables_of(path, about.st_size, about.st_mtime_ns)
+    use = uses.SCRIPT if is_script else uses.GUESSED, places.short(path), state
+    return [use, *((uses.VARIABLE, variable, b"") for variable in named)]
 
 
 def program_state(path: str | None, places: Places) -> bytes:

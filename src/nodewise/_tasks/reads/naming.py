@@ -29,13 +29,15 @@ class Owner:
 
     def __init__(self, item: Any) -> None:
         self._names: list[set[str]] = []
+        self._texts: list[str] = []
         waiting = [item]
         for _ in range(_MOST_MISSES):
             if not waiting:
                 break
             part = waiting.pop()
             if isinstance(part, str | os.PathLike) or type(part) is int:
-                name = os.path.basename(str(part)[:_LONGEST_PATH].rstrip("/"))
+                self._texts.append(str(part)[:_LONGEST_PATH])
+                name = os.path.basename(self._texts[-1].rstrip("/"))
                 self._names.append(_words(os.path.splitext(name)[0]))
             elif isinstance(part, tuple):
                 waiting += part[:_MOST_MISSES]
@@ -45,6 +47,16 @@ class Owner:
     def owns(self, path: str) -> bool:
         words = _words(path)
         return any(name and name <= words for name in self._names)
+
+    def names(self, path: str) -> bool:
+        return os.path.abspath(path) in map(os.path.abspath, self._texts)
+
+    def pattern_of(self, path: str) -> str:
+        """A regular expression for the same file of any item, which from `liver.bed` matches `lung.bed` too."""
+        words = _words(path)
+        own = set().union(*(name for name in self._names if name <= words))
+        marked = _WORD.sub(lambda word: "\0" if word[0].lstrip("0") in own else word[0], path)
+        return "[^/]+".join(map(re.escape, re.split(r"\0(?:[^/\0]?\0)*", marked)))
 
 
 def _words(text: str) -> set[str]:
@@ -77,11 +89,16 @@ def paths_in(value: Any) -> Iterator[str]:
             waiting += _members(part)
 
 
+def words_in(text: str) -> list[str]:
+    """The text, and each part of it that a command could take for a path."""
+    return [text, *_SEPARATORS.split(text)]
+
+
 def likely_files(value: Any) -> Iterator[str]:
     """The files that a setting names: by their paths, as words of a command, or as data in a folder that it names."""
     paths = list(paths_in(value))
     if isinstance(value, str) and len(value) < _LONGEST_PATH:
-        paths += [word for word in (value, *_SEPARATORS.split(value)) if word.strip("./") and _exists(word)]
+        paths += [word for word in words_in(value) if word.strip("./") and _exists(word)]
     for path in dict.fromkeys(paths):
         if os.path.isfile(path):
             yield path

@@ -49,6 +49,8 @@ def outer_task() -> Callable[[str, str, bytes], None] | None:
 def _event(kind: str, name: str, state: bytes) -> tuple[str, str] | None:
     if kind in (uses.FILE, uses.OUTPUT) and state == uses.PRESENT:
         return events.FOUND, os.path.abspath(name)
+    if kind == uses.FILE and uses.measure_in(state):
+        return events.TIMED if state.startswith(uses.TIMED) else events.SIZED, os.path.abspath(name)
     if kind in _EVENTS:
         return _EVENTS[kind], os.path.abspath(name)
     if kind == uses.VARIABLE and name != uses.ARGV:

@@ -11,11 +11,13 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ..._base.debug import swallow
+from ..._base.libraries import is_library_file
 from ..._base.pickling import CACHED_FUNCTION
 from .places import Places
 
 _MOST_FILES = 200  # of one task
 _WIDEST = 100
+_IF_MISSING = {"FileNotFoundError", "OSError", "IOError"}
 _OURS = os.path.abspath(f"{__file__}/../../..") + os.sep
 
 Slot = tuple[Any, str]  # a namespace, and a name in it
@@ -25,6 +27,7 @@ class Openers:
     def __init__(self, places: Places) -> None:
         self.lasting: Container[int] = ()  # These are the ids of objects that outlast a task.
         self.opened: set[str] = set()
+        self.optional: set[str] = set()  # The user's code is ready for these to be missing.
         self._places = places
         self._kept: set[str] = set()
         self._before: dict[str, list[tuple[Slot, Any]]] = {}
@@ -37,6 +40,8 @@ class Openers:
             if path in self.opened or "-packages/" in path or not self._places.can_count(path):
                 return
             self.opened.add(path)
+            if _expects_an_error():
+                self.optional.add(path)
             before = self._before[path] = []
             for frame in _callers():
                 if _always_keeps(frame):
@@ -48,6 +53,7 @@ class Openers:
         """The files that Python has opened since the last call, and those of them from which something is kept."""
         opened, kept, before = self.opened, self._kept, self._before
         self.opened, self._kept, self._before = set(), set(), {}
+        self.optional.clear()
         for path, marks in list(before.items()):
             with swallow(Exception):  # Another thread may be changing them.
                 if any(_mark_of(slot) != mark for slot, mark in marks):
@@ -81,6 +87,14 @@ def _callers() -> Iterator[FrameType]:
         if frame.f_globals.get("__name__") != "__main__":
             yield frame
         frame = frame.f_back
+
+
+def _expects_an_error() -> bool:
+    """Whether the nearest function of the user's names the exception for a missing file."""
+    frame: FrameType | None = sys._getframe()
+    while frame and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and not _IF_MISSING.isdisjoint(frame.f_code.co_names)
 
 
 def _always_keeps(frame: FrameType) -> bool:

@@ -38,6 +38,23 @@ _PLACE_VARIABLE = re.compile(
     r"|TMPDIR|TMP|TEMP|LOCAL_SCRATCH|HOST|HOSTNAME|HOME|USER|LOGNAME|PWD|OLDPWD|SHELL|SHLVL|SHELLOPTS|_|PS[1-4]"
     r"|PATH|LD_LIBRARY_PATH|LD_PRELOAD|PYTHONPATH|PYTHONHASHSEED|VIRTUAL_ENV|TERM|COLUMNS|LINES|DISPLAY"
 )
+# Libraries and programs look these up to learn where and how to run, whom to tell, and how much to say.
+_RUNNING_VARIABLE = re.compile(
+    r"(?:PYTHON|PYTEST|PIP_|UV_|SETUPTOOLS|COVERAGE|(?:PY)?TORCH|TRITON|CUDA_|NV_|ROCM|HIP_|HSA_|GLOO|UCX|FI_|I_MPI|MPI"
+    r"|PRTE|HYDRA_|G?OMP_|KMP_|MKL|OPENBLAS|GOTO|TBB|MALLOC|LD_|GLIBC|HF_HUB|WANDB|MLFLOW|COMET_|RAY_|JPY_|JUPYTER"
+    r"|IPYTHON|VSCODE|PYCHARM|TMUX|TERM|DBUS|KRB5|(?:OPEN)?SSL|LC_|TQDM|LOGURU|MODULE|_).*"
+    r"|LANG|LANGUAGE|ENVIRONMENT|CI|STY|PAGER|EDITOR|MPLBACKEND"
+    r"|(?:.*_)?(?:TOKEN|KEY|SECRET|PASSWORD|CREDENTIALS?|PROXY|CACHE|HOME|TMP|TMPDIR|LOG|LOGS|LOGGING|LOGLEVEL|VERBOSE"
+    r"|VERBOSITY|DEBUG|WARNINGS?|PROGRESS|COLORS?|COLORTERM|BACKTRACE|PROFILE|OFFLINE|TELEMETRY|TIMEOUT|RETRIES|THREADS"
+    r"|CPUS?|PARALLELISM|ALLOCATOR|MEM|MEMORY|PORT|PID|ADDR|SOCK|SESSION|JOB|RUN_ID)(?:_.*)?",
+    re.IGNORECASE,
+)
+
+
+def may_shape_results(variable: str) -> bool:
+    """For one that a library or a program has looked up. They look up many that the user never meant for them."""
+    is_about_running = describes_the_place(variable) or _RUNNING_VARIABLE.fullmatch(variable)
+    return variable.isidentifier() and not is_about_running
 
 
 def describes_the_place(variable: str) -> bool:

@@ -34,6 +34,9 @@ Use = tuple[str, str, bytes]  # Its kind, its name and its state.
 ABSENT = b""
 PRESENT = b"+"
 UNSTEADY = b"!"  # It changed after the task had opened it, so no later state equals this one.
+# If only a file's size was taken, or its time too, its state is one of these marks and a short digest.
+SIZED = b"#"
+TIMED = b"@"
 
 LARGEST_DIGESTED = 64 << 20
 _DIGEST = 8
@@ -53,6 +56,22 @@ def stamp_of(about: os.stat_result) -> bytes:
     return xxh3_64_digest(_STAMP.pack(about.st_size, about.st_mtime_ns, changed))
 
 
+def measured(mark: bytes, size: int, time: int) -> bytes:
+    return mark + xxh3_64_digest(_STAMP.pack(size, time if mark == TIMED else 0, 0))[: _DIGEST - 2]
+
+
+def measure_in(state: bytes) -> bytes:
+    """`SIZED` or `TIMED`, or nothing for a state of another sort."""
+    return state[:1] if len(state) == _DIGEST - 1 else b""
+
+
+def says_more(state: bytes, known: bytes) -> bool:
+    """Of two states of one file: its contents say more than its size or time, and those more than that it exists."""
+    if known == PRESENT:
+        return state != PRESENT
+    return bool(measure_in(known)) and state != PRESENT and not measure_in(state)
+
+
 def state_of(path: str, about: os.stat_result | None, is_script: bool = False) -> bytes:
     copy = _in_snapshot(path)
     if copy is not None:  # The file's stamp does not describe what the job reads.
@@ -68,6 +87,8 @@ def state_of(path: str, about: os.stat_result | None, is_script: bool = False) -
 def is_unchanged(path: str, state: bytes, is_script: bool = False) -> bool:
     """The contents are read only if the stamp differs."""
     about = stat_of(path)
+    if about and measure_in(state):
+        return state == measured(measure_in(state), about.st_size, about.st_mtime_ns)
     if _in_snapshot(path) is not None:
         return state == PRESENT or contents(state_of(path, about, is_script)) == contents(state)
     if about is None:

@@ -1,4 +1,4 @@
-"""Which variables the user's own code reads, or a script names. Values are never taken here."""
+"""Which variables the user's code or a library reads, or a script names. Values are never taken here."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from types import FrameType
 from typing import Any
 
 from ..._base.libraries import is_library_file
-from .places import describes_the_place
+from .packages import package_of
+from .places import describes_the_place, may_shape_results
 from .uses import ARGV
 
 _NAMED = re.compile(
@@ -18,8 +19,10 @@ _NAMED = re.compile(
 )
 _GO_BETWEENS = {"os", "collections.abc", "_collections_abc", "posixpath"}
 _PARSERS = {"argparse", "optparse", "click", "typer", "fire", "absl", "docopt", "tyro", "jsonargparse"}
+_MOST_SETTINGS = 20
 
 read: set[str] = set()  # The watcher empties it after each task.
+by_libraries: set[str] = set()  # A library keeps what it has looked up, so these count for all later tasks.
 
 
 def named_in(text: str) -> set[str]:
@@ -33,10 +36,17 @@ def record() -> None:
     sys.argv = _Argv(sys.argv)
 
 
-def _is_users(frame: FrameType | None) -> bool:
+def that_count(names: set[str]) -> list[str]:
+    """Of some that libraries have looked up. Whoever goes through most of the environment is making a report of it."""
+    are_set = names.intersection(os.environ)
+    is_report = len(are_set) > max(len(os.environ) / 2, _MOST_SETTINGS)
+    return sorted(filter(may_shape_results, names - are_set if is_report else names))
+
+
+def _file_of(frame: FrameType | None) -> str:
     while frame and frame.f_globals.get("__name__") in _GO_BETWEENS:
         frame = frame.f_back
-    return frame is not None and not is_library_file(frame.f_code.co_filename)
+    return frame.f_code.co_filename if frame else __file__
 
 
 class _Environ(type(os.environ)):  # type: ignore[misc]
@@ -52,8 +62,12 @@ class _Environ(type(os.environ)):  # type: ignore[misc]
     def __getitem__(self, name: str) -> Any:
         if self._copying and self._copying[0] == name:
             self._copying.popleft()
-        elif isinstance(name, str) and name not in read and _is_users(sys._getframe(1)):
-            read.add(name)
+        elif isinstance(name, str) and name not in read:
+            file = _file_of(sys._getframe(1))
+            if not is_library_file(file):
+                read.add(name)
+            elif name not in by_libraries and package_of(file):
+                by_libraries.add(name)
         return super().__getitem__(name)
 
 
@@ -81,5 +95,7 @@ class _Argv(list[str]):
     @staticmethod
     def _note() -> None:
         caller = sys._getframe(2)
-        if str(caller.f_globals.get("__name__")).partition(".")[0] in _PARSERS or _is_users(caller):
+        if str(caller.f_globals.get("__name__")).partition(".")[0] in _PARSERS or not is_library_file(
+            _file_of(caller)
+        ):
             read.add(ARGV)

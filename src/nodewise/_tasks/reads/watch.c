@@ -20,6 +20,7 @@
 #include <sys/auxv.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 #include <utime.h>
 
@@ -27,6 +28,8 @@
 #define PRELOAD_VARIABLE "LD_PRELOAD="
 #define LOG_NAME "/memfd:nodewise-reads"
 #define LONGEST_EVENT (2 * PATH_MAX + 64)
+#define LONGEST_ARGUMENTS 16384
+#define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
 
 /* Declares `real`, the function that this hook stands in for. */
 #define NEXT(name)                 \
@@ -38,6 +41,8 @@ static pid_t worker;
 static const char *own_path;
 static const char *search_path = ""; /* PATH, as this process got it */
 int nodewise_notes_checks = 1;       /* The worker turns this off while it looks for files itself. */
+static char purpose = 'y';           /* It is the event for a file that this program looks up, and finds. */
+static int is_shell;
 
 /* Unlike stat(), this passes none of our hooks. */
 static int look_up(int folder, const char *path, void *about, int flags) {
@@ -49,6 +54,12 @@ static int begins(const char *text, const char *start) { return !strncmp(text, s
 static int is_among(const char *text, const char *const *words) {
     for (; *words; words++)
         if (!strcmp(text, *words)) return 1;
+    return 0;
+}
+
+static int has_any(const char *text, const char *const *parts) {
+    for (; *parts; parts++)
+        if (strstr(text, *parts)) return 1;
     return 0;
 }
 
@@ -94,21 +105,26 @@ static int is_noise(const char *path) {
            strstr(path, "/lib/python3.");
 }
 
-/* Whether Python is loading code, or searching its path for some. `caller` is the address that called the hook.
- *
- * We ask only when the interpreter itself is the caller. It then holds no lock, so taking the GIL is safe. */
+/* `caller` is the address that called the hook. The interpreter then holds no lock, so taking the GIL is safe. */
+static int is_interpreter(void *caller) {
+    static Dl_info python;
+    Dl_info calling;
+    if (!python.dli_fbase) {
+        void *symbol = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
+        if (!symbol) dlerror();
+        if (!symbol || !dladdr(symbol, &python)) return 0;
+    }
+    return dladdr(caller, &calling) && python.dli_fbase == calling.dli_fbase;
+}
+
+/* Whether Python is loading code, or searching its path for some. */
 static int is_importing(void *caller) {
     static const char *const importers[] = {
         "_frozen_importlib_external", "importlib._bootstrap_external", "importlib.metadata", "importlib_metadata",
         "nodewise_snapshot", "pkg_resources", "pkgutil", "runpy", "site", "tokenize", "zipimport",
         "nodewise._tasks.fingerprint.source", NULL};
+    if (!is_interpreter(caller)) return 0;
     int (*is_initialized)(void) = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
-    Dl_info python, calling;
-    if (!is_initialized) {
-        dlerror();
-        return 0;
-    }
-    if (!dladdr(is_initialized, &python) || !dladdr(caller, &calling) || python.dli_fbase != calling.dli_fbase) return 0;
     if (!is_initialized()) return 1;
     int (*ensure)(void) = dlsym(RTLD_DEFAULT, "PyGILState_Ensure");
     void (*release)(int) = dlsym(RTLD_DEFAULT, "PyGILState_Release");
@@ -228,13 +244,120 @@ static int is_on_search_path(const char *path) {
     return 0;
 }
 
+/* Declares one of Python's functions. Each of these has been there since 3.9. */
+#define PYTHON(type, name, ...)                   \
+    static type (*name)(__VA_ARGS__);             \
+    if (!name) name = dlsym(RTLD_DEFAULT, #name); \
+    if (!name) return 'y'
+
+/* What running Python code wants to know of a file. `_purpose` in events.py has the same rule, and explains it. */
+static char purpose_in_python(void) {
+    PYTHON(void *, PyFrame_GetBack, void *);
+    PYTHON(void *, PyFrame_GetCode, void *);
+    PYTHON(void *, PyEval_GetFrame, void);
+    PYTHON(void *, PyObject_GetAttrString, void *, const char *);
+    PYTHON(const char *, PyUnicode_AsUTF8, void *);
+    PYTHON(void *, PyTuple_GetItem, void *, ssize_t);
+    PYTHON(ssize_t, PyTuple_Size, void *);
+    PYTHON(void, PyErr_Clear, void);
+    PYTHON(void, Py_IncRef, void *);
+    PYTHON(void, Py_DecRef, void *);
+    PYTHON(int, PyGILState_Ensure, void);
+    PYTHON(void, PyGILState_Release, int);
+    int state = PyGILState_Ensure();
+    int is_users = 0, stats = 0, accesses = 0, takes_time = 0, takes_a_field = 0;
+    char called[16] = "stat";
+    void *frame = PyEval_GetFrame();
+    Py_IncRef(frame);
+    while (frame) {
+        void *code = PyFrame_GetCode(frame);
+        void *file = PyObject_GetAttrString(code, "co_filename");
+        void *function = PyObject_GetAttrString(code, "co_name");
+        void *names = PyObject_GetAttrString(code, "co_names");
+        const char *place = PyUnicode_AsUTF8(file);
+        if (!place) { /* A path may be no UTF-8. */
+            PyErr_Clear();
+            place = "";
+        }
+        is_users = !has_any(place, LIST("-packages/", "/lib/python3.", "<frozen ", "/nodewise/_"));
+        int is_go_between = !is_users && has_any(place, LIST("genericpath", "/pathlib"));
+        if (is_go_between) snprintf(called, sizeof called, "%s", PyUnicode_AsUTF8(function));
+        for (ssize_t at = 0; is_users && at < PyTuple_Size(names); at++) {
+            const char *name = PyUnicode_AsUTF8(PyTuple_GetItem(names, at));
+            stats |= is_among(name, LIST("stat", "lstat"));
+            accesses |= !strcmp(name, "access");
+            takes_time |= begins(name, "st_mtime") || begins(name, "st_ctime");
+            takes_a_field |= begins(name, "st_");
+        }
+        void *back = is_go_between ? PyFrame_GetBack(frame) : NULL;
+        void *spent[] = {names, function, file, code, frame};
+        for (size_t at = 0; at < sizeof spent / sizeof *spent; at++) Py_DecRef(spent[at]);
+        frame = back;
+    }
+    PyGILState_Release(state);
+    if (!strcmp(called, "getsize")) return 'z';
+    if (!is_users) return 'y';
+    if (is_among(called, LIST("getmtime", "getctime"))) return 'j';
+    if (is_among(called, LIST("exists", "isfile", "is_file"))) return 'q';
+    if (stats && is_among(called, LIST("stat", "lstat"))) return takes_a_field && !takes_time ? 'z' : 'j';
+    return accesses ? 'q' : 'y';
+}
+
+/* A shell asks whether a file exists, unless its code has one of the tests of size or time. */
+static char purpose_of_shell(int count, char **words) {
+    char script[LONGEST_ARGUMENTS] = "";
+    const char *code = count > 2 && !strcmp(words[1], "-c") ? words[2] : script;
+    struct stat about;
+    if (code == script && count > 1 && !look_up(AT_FDCWD, words[1], &about, 0) && S_ISREG(about.st_mode)) {
+        int file = syscall(SYS_openat, AT_FDCWD, words[1], O_RDONLY | O_CLOEXEC);
+        syscall(SYS_read, file, script, sizeof script - 1);
+        syscall(SYS_close, file);
+    }
+    if (has_any(code, LIST(" -nt ", " -ot "))) return 'j';
+    return has_any(code, LIST("[ -s ", "! -s ", "&& -s ", "|| -s ", "test -s ")) ? 'z' : 'q';
+}
+
+/* A program that looks a file up and does not open it wants its size, unless we know better. */
+static char purpose_of(const char *program, int count, char **words) {
+    int wants_size = 0, wants_time = 0, has_format = 0;
+    int is_ls = !strcmp(program, "ls"), is_stat = !strcmp(program, "stat");
+    if (is_shell) return purpose_of_shell(count, words);
+    if (begins(program, "python") || is_among(program, LIST("readlink", "realpath", "which", "rm", "mv", "ln", "chmod", "git")))
+        return 'y';
+    if (!strcmp(program, "date")) return 'j';
+    if (!is_ls && !is_stat && !is_among(program, LIST("find", "test", "["))) return 'z';
+    for (int at = 1; at < count; at++) {
+        const char *word = words[at];
+        int are_flags = is_ls && word[0] == '-' && word[1] != '-';
+        has_format |= !!strchr(word, '%');
+        wants_size |= is_among(word, LIST("-s", "-size", "-empty")) || has_any(word, LIST("%s", "%k")) ||
+                      (are_flags && strpbrk(word, "sS"));
+        wants_time |= is_among(word, LIST("-nt", "-ot", "-ls", "-mtime", "-mmin")) || begins(word, "-newer") ||
+                      has_any(word, LIST("%y", "%Y", "%z", "%Z", "%t", "%T")) || (are_flags && strpbrk(word, "lgnot"));
+    }
+    if (wants_time || (is_stat && !has_format)) return 'j';
+    return wants_size || is_stat ? 'z' : 'y';
+}
+
+static void note_found(int folder, const char *path, void *caller) {
+    char kind = purpose == 'y' && is_interpreter(caller) ? purpose_in_python() : purpose;
+    struct stat about;
+    if (kind == 'y' || kind == 'q') return note(kind, folder, path, NULL);
+    if (look_up(folder, path, &about, 0) || !S_ISREG(about.st_mode)) return;
+    if (is_shell) note('q', folder, path, NULL);
+    note(kind, folder, path, &about);
+}
+
 /* For calls that tell whether a file exists. A folder that does is known by what is read in it. */
 static int checked(int status, int folder, const char *volatile path, const void *about, void *caller) {
     int error = errno;
     if (!log_path[0] || !nodewise_notes_checks || (status && error != ENOENT) || !path || !path[0]) return status;
-    int is_dull = !status && (is_python_file(path) || (about && !S_ISREG(((const struct stat *)about)->st_mode)));
-    if (!is_dull && !is_noise(path) && !is_on_search_path(path) && !is_importing(caller))
-        note(status ? 'n' : 'y', folder, path, NULL);
+    int is_code = (purpose == 'y' || is_shell) && is_python_file(path);
+    int is_dull = !status && (is_code || (about && !S_ISREG(((const struct stat *)about)->st_mode)));
+    if (!is_dull && !is_noise(path) && !is_on_search_path(path) && !is_importing(caller)) {
+        if (status) note('n', folder, path, NULL);
+        else note_found(folder, path, caller);
+    }
     errno = error;
     return status;
 }
@@ -307,10 +430,53 @@ HOOK_MAKING(symlinkat, 'w', (const char *from, int b, const char *to), (from, b,
 HOOK_MAKING(utime, 'h', (const char *path, const struct utimbuf *times), (path, times), 0, NULL, AT_FDCWD, path)
 HOOK_MAKING(utimensat, 'h', (int b, const char *path, const struct timespec t[2], int f), (b, path, t, f), 0, NULL, b, path)
 
-static void note_program(const char *path) {
+static char *(*real_getenv)(const char *);
+
+/* Each name is noted once, apart from those that share a slot. Allocators call this before our constructor has run. */
+char *getenv(const char *name) {
+    static unsigned noted[1024];
+    unsigned hash = 1;
+    size_t length = 0;
+    for (; name[length]; length++) hash = hash * 31 + name[length];
+    if (log_path[0] && noted[hash % 1024] != hash && !begins(name, "PYTHON")) {
+        int error = errno;
+        noted[hash % 1024] = hash;
+        note('g', -1, name, NULL);
+        errno = error;
+    }
+    if (real_getenv) return real_getenv(name);
+    for (char **variable = environ; variable && *variable; variable++)
+        if (!strncmp(*variable, name, length) && (*variable)[length] == '=') return *variable + length + 1;
+    return NULL;
+}
+
+/* Returns whether it may exist. */
+static int note_program(const char *path) {
     struct stat about;
     if (!strchr(path, '/')) note('p', -1, path, NULL);
     else if (!look_up(AT_FDCWD, path, &about, 0)) note('x', AT_FDCWD, path, &about);
+    else return 0;
+    return 1;
+}
+
+static int names_a_shell(const char *path) { return is_among(basename(path), LIST("bash", "sh", "dash", "zsh", "ksh")); }
+
+/* If the program turns out to be one that we cannot watch, the files among these stand in for what it has used. */
+static void note_arguments(const char *path, char *const *words) {
+    if (!words || !words[0] || !words[1] || names_a_shell(path)) return;
+    char event[LONGEST_EVENT + LONGEST_ARGUMENTS];
+    struct stat now = {0};
+    clock_gettime(CLOCK_REALTIME_COARSE, &now.st_mtim);
+    size_t size = spell(event, 'v', AT_FDCWD, "", &now);
+    for (size_t at = 0; size && words[at]; at++) {
+        const char *word = at ? words[at] : basename(path);
+        size_t length = strlen(word) + 1;
+        if (size + length > sizeof event) break;
+        event[size - 1] = '\x1f';
+        memcpy(event + size, word, length);
+        size += length;
+    }
+    append(event, size);
 }
 
 /* These carry the environment to a place where this library may be missing, or may not load. */
@@ -333,7 +499,7 @@ typedef struct {
 } Additions;
 
 /* The environment for a program, so that it is watched even if its parent gave it a clean one. */
-static char *const *passed_on(const char *path, char *const *variables, char **copy, Additions *added) {
+static char *const *passed_on(const char *path, char *const *words, char *const *variables, char **copy, Additions *added) {
     if (!log_path[0]) return variables;
     int error = errno;
     const char *theirs = "";
@@ -347,7 +513,7 @@ static char *const *passed_on(const char *path, char *const *variables, char **c
     int before = ours ? ours - theirs - (ours > theirs) : (int)strlen(theirs);
     int size = sprintf(added->preload, PRELOAD_VARIABLE "%.*s%s", before, theirs, ours ? ours + strlen(own_path) : "");
     int has_others = size > (int)strlen(PRELOAD_VARIABLE);
-    note_program(path);
+    if (note_program(path)) note_arguments(path, words);
     if (goes_elsewhere(path)) {
         note('e', -1, basename(path), NULL);
         if (has_others) copy[count++] = added->preload;
@@ -362,13 +528,13 @@ static char *const *passed_on(const char *path, char *const *variables, char **c
     return copy;
 }
 
-#define HOOK_EXEC(name, parameters, ...)                      \
-    int name parameters {                                     \
-        NEXT(name);                                           \
-        char *copy[count_of(variables) + 3];                  \
-        Additions added;                                      \
-        variables = passed_on(path, variables, copy, &added); \
-        return real(__VA_ARGS__, variables);                  \
+#define HOOK_EXEC(name, parameters, ...)                             \
+    int name parameters {                                            \
+        NEXT(name);                                                  \
+        char *copy[count_of(variables) + 3];                         \
+        Additions added;                                             \
+        variables = passed_on(path, words, variables, copy, &added); \
+        return real(__VA_ARGS__, variables);                         \
     }
 #define EXEC_PARAMETERS (const char *path, char *const words[], char *const variables[])
 #define SPAWN_PARAMETERS                                                                                    \
@@ -439,6 +605,7 @@ __attribute__((constructor)) static void start(int count, char **words, char **v
     Dl_info self;
     dladdr(start, &self);
     own_path = self.dli_fname;
+    real_getenv = dlsym(RTLD_NEXT, "getenv");
     static char copy[PATH_MAX]; /* A program that sets its title writes over its variables. */
     for (; variables && *variables; variables++) {
         if (begins(*variables, LOG_VARIABLE)) snprintf(log_path, sizeof log_path, "%s", *variables + strlen(LOG_VARIABLE));
@@ -450,6 +617,8 @@ __attribute__((constructor)) static void start(int count, char **words, char **v
         if (program && !begins(program, "/usr/bin/") && !begins(program, "/bin/")) note_program(program);
         if (count > 2 && !strcmp(words[1], "-c") && (strchr(words[2], '$') || strstr(words[2], "env")))
             note('c', -1, words[2], NULL);
+        is_shell = count && names_a_shell(words[0]);
+        if (count) purpose = purpose_of(basename(words[0]), count, words);
         nodewise_note_libraries();
     }
     errno = error;

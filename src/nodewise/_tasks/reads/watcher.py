@@ -9,9 +9,9 @@ from typing import Any
 
 from ..._base import exit_hooks
 from ..._base.debug import swallow
-from . import events, packages, programs, retention, trailer, uses, variables
+from . import events, packages, retention, trailer, uses, variables
 from .events import AuditedEvents, Event, NativeEvents
-from .findings import Findings
+from .findings import Findings, guessed
 from .naming import PATHLESS, Owner, paths_in
 from .openers import Openers
 from .places import Places, describes_the_place
@@ -86,6 +86,7 @@ class Watcher:
         self._must_spell = True
         self._is_first_task = True
         self._module_count = 0
+        self._of_libraries: set[str] = set()  # These variables have been dealt with.
         self._named_inputs: Callable[[Any], Iterable[str]] = paths_in
         self._pathless = PATHLESS  # Items of these types name no file.
         self._unfinished_saves = exit_hooks.pending()
@@ -162,6 +163,7 @@ class Watcher:
             or self._pending[1]
             or self._is_first_task
             or variables.read
+            or len(variables.by_libraries) != len(self._of_libraries)
             or len(sys.modules) != self._module_count
         ):
             return result, self._look([item], [list(named)], [result])[0]
@@ -191,6 +193,7 @@ class Watcher:
         findings = self._findings(with_libraries=self._is_first_task)
         self._is_first_task = False
         is_fully_watched = self._source.sees_all and not findings.unwatched
+        findings.optional |= self._openers.optional
         findings.settle([event for each in named for event in each], is_fully_watched)
         in_process = [*findings.of_worker, *_variables_read()]
         short = self._places.short
@@ -231,6 +234,10 @@ class Watcher:
         if has_imported:
             self._module_count = len(sys.modules)
             findings.lasting += [(uses.PACKAGE, name, b"") for name in packages.imported()]
+        if len(variables.by_libraries) != len(self._of_libraries):
+            new = variables.by_libraries - self._of_libraries
+            self._of_libraries |= new
+            findings.lasting += [(uses.VARIABLE, name, b"") for name in variables.that_count(new)]
         return findings
 
     def _named_outputs(self, item: Any, result: Any) -> Iterable[str]:
@@ -246,11 +253,7 @@ class Watcher:
         for event in _stamped(path for item in items for path in self._fn.likely_inputs(item)):
             name = self._places.short(event.path)
             if name not in seen and self._places.can_count(event.path):
-                is_script = name.endswith(".py")
-                state = uses.state_of(event.path, uses.stat_of(event.path), is_script)
-                guesses.append((uses.SCRIPT if is_script else uses.GUESSED, name, state))
-                named = programs.variables_of(event.path, event.size, event.time)
-                guesses += [(uses.VARIABLE, variable, b"") for variable in named]
+                guesses += guessed(event.path, self._places)
         return guesses
 
     def _note_kept(self, kept: list[Use]) -> None:
@@ -288,7 +291,7 @@ class Watcher:
         is_new = not self._packed
         for kind, name, state in more:
             known = self._standing.get((kind, name))
-            if known is None or (known == uses.PRESENT != state and kind == uses.FILE):
+            if known is None or (kind == uses.FILE and uses.says_more(state, known)):
                 self._standing[kind, name] = state
                 is_new = True
         if is_new:
