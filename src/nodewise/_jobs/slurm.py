@@ -88,6 +88,11 @@ def job_cpus(slurm: Slurm) -> JobCpus:
     return sbatch_options.job_cpus(sbatch_options.parse(slurm.words))
 
 
+def job_options(slurm: Slurm) -> list[tuple[str, str]]:
+    """The name and value of each, however it was spelled."""
+    return [(option.name, option.value) for option in sbatch_options.parse(slurm.words)]
+
+
 def _word(name: str, value: object) -> str:
     flag = f"--{name.replace('_', '-')}"
     if isinstance(value, datetime.timedelta):

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from ..._base.errors import BadValue
 from ..._base.text import listed, printable
-from ..._schedulers.slurm import sbatch_options
+from ..._jobs.slurm import job_options
 from ..fingerprint.reach import track
 from ..journal.driver_folder import DriverNote
 from ..journal.staleness import Fingerprint, differences
@@ -37,9 +37,9 @@ def settings_of(options: Options, tracker: Tracker) -> dict[str, Fingerprint]:
         "the container": engine.container,
         "the working folder": os.getcwd(),
     }
-    for option in sbatch_options.parse(engine.words):
-        if option.name not in _LABELS:
-            values.setdefault(f"Slurm's option {option.name}", []).append(option.value)
+    for name, value in job_options(engine):
+        if name not in _LABELS:
+            values.setdefault(f"Slurm's option {name}", []).append(value)
     values |= {f"the variable {name}": os.environ[name] for name in _named_variables(options, tracker)}
     return {name: _fingerprint(value) for name, value in values.items() if value is not None}
 
