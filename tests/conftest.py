@@ -12,9 +12,13 @@ import pytest
 from fake_scheduler import FakeScheduler
 from harness import HOME, Cluster, Shell
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+if not os.environ.get("FUZZ_EXAMPLES"):
+    # Hypothesis also draws the constants of those modules of ours that earlier tests happen to have imported.
+    providers.is_local_module_file = lambda _: False
 
 # A shell starts its background jobs with Ctrl-C ignored, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,6 +29,9 @@ _CLUSTER_PROGRAMS = ["slurmctld", "slurmd", "srun", "ip", "mpirun.openmpi", "mpi
 
 
 def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        # Linux shares the CPUs out among sessions, and each rank has its own. All workers would get one rank's share.
+        os.setsid()
     config.addinivalue_line("markers", "cluster: runs on the test cluster (set by its fixture)")
     config.addinivalue_line("markers", "shell: starts programs of its own (set by its fixture)")
     config.addinivalue_line("markers", "slow: waits or computes for seconds, so `make quick` leaves it out")
@@ -95,6 +102,17 @@ def pytest_runtest_teardown():
     assert (time.sleep, time.monotonic) == _REAL_CLOCK
     assert signal.SIG_IGN not in map(signal.getsignal, (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
     return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and report.when == "call":
+        for name in "shell", "cluster":
+            if name in item.funcargs:
+                report.sections.append(("the ends of the newest logs", item.funcargs[name].last_words()))
+                break  # Both have the same folder.
+    return report
 
 
 @pytest.fixture

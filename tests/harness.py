@@ -40,8 +40,8 @@ def wait_for(condition, limit=120):
 _PRELUDE = """
 wait_for() {
   for _ in $(seq 2400); do "$@" && return; sleep 0.05; done
+  [[ ! ${CLUSTER_DIR:-} ]] || tail -n 8 "$CLUSTER_DIR/log/slurmctld" >&2  # It goes with the cluster.
   echo "never: $*" >&2
-  [[ ! ${CLUSTER_DIR:-} ]] || tail -n 12 "$CLUSTER_DIR"/log/{slurmctld,node*} >&2  # These go with the cluster.
   exit 99
 }
 """
