@@ -98,7 +98,7 @@ def test_a_driver_is_killed_and_requeued_and_no_task_runs_twice(cluster):
         nodewise jobs > listed
         queue > after
         scontrol release 1
-        scontrol update JobId=1 StartTime=now+2 Priority=4294967000
+        scontrol update JobId=1 StartTime=now+2 Priority=4294967000 || true  # It may have started already.
         touch go
         python job.py collect
         nodewise status r --csv > table

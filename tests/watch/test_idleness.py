@@ -203,6 +203,8 @@ def test_sending_and_receiving_are_progress(shell):
             time.sleep(0.3)
             dist.recv(value, 0, pair) if dist.get_rank() else dist.send(value, 1, pair)
         dist.barrier()
+        del pair
+        dist.destroy_process_group()  # Without it, gloo now and then aborts the process at exit.
         """,
     )
     assert "stalled" not in shell.run("nodewise run -n 2 --preload torch --stall-after 4 job.py").err
