@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from faults import Harm
 from launch import Launch
-from plan import BUSY_FOR, IN_A_RANK, LOSSES, NODES, PASSING, SAMPLES, Plan
+from plan import BUSY_FOR, HOME_HANGS_FOR, IN_A_RANK, LOSSES, NODES, PASSING, SAMPLES, Plan
 
 from nodewise._jobs import record
 
@@ -94,6 +94,8 @@ def idleness(launch: Launch) -> Iterator[str]:
         allowed += plan.lost_after
     if "busy-controller" in plan.twists:
         allowed += BUSY_FOR
+    if "hung-home" in plan.twists and plan.is_requeued:  # A restart needs nothing from there.
+        allowed += HOME_HANGS_FOR
     if plan.is_requeued or NODES[0] in plan.lost:
         allowed += _SLURMS_PART
     if seconds > allowed + plan.gap * len(plan.faults[1:]):
@@ -105,6 +107,10 @@ def causes(launch: Launch, harms: list[Harm]) -> Iterator[str]:
     plan, log = launch.plan, launch.output()
     if plan.fault in ("kill-any", "full-disk") or (plan.label in PASSING and plan.label != "mirror-down"):
         return  # `checks` judges their errors
+    if plan.kills_a_task:
+        if _BLAME.search(log) or any(event["attempt"][1] for event in launch.events("began")):
+            yield "wrong cause: a worker's death was taken for that of a rank or a node"
+        return
     if plan.label in _WORDS and "hung" not in plan.twists and _WORDS[plan.label] not in log:
         yield f"no cause: the log does not say {_WORDS[plan.label]!r}"
     if plan.fault in ("bad-numbers", "kill-driver"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from faults import Harm
 from launch import Launch
 from plan import ITEMS, LOSSES, NODES, PASSING, PER_NODE
-from workloads import KEEP
+from workloads import KEEP, read_inputs
 
 from nodewise._tasks.journal import records
 
@@ -77,6 +77,7 @@ def left_alone(launch: Launch, harms: list[Harm], recorded: dict[int, str], disk
     if plan.workload == "map":
         yield from _in_step(launch)
         yield from _results_kept(launch, recorded, disk)
+        yield from _results_fresh([launch], disk)
 
 
 def _well_placed(launch: Launch, harms: list[Harm], hosts: list[str]) -> Iterator[str]:
@@ -110,17 +111,29 @@ def recovered(first: Launch, second: Launch, recorded: dict[int, str], folders: 
                 yield f"not pruned: {folder.name} holds {names}"
     elif plan.workload == "map":
         yield from _results_kept(second, recorded, folders[0])
+        yield from _results_fresh([first, second], folders[0])
 
 
 def _results_kept(launch: Launch, recorded: dict[int, str], disk: Path) -> Iterator[str]:
     tokens = dict(launch.events("results")[-1]["results"])
+    recorded = {item: token for item, token in recorded.items() if item not in launch.edited}
     again = {event["item"] for event in launch.events("tick") if launch.folder.name == "second"}
     if lost := [item for item, token in recorded.items() if tokens[item] != token or item in again]:
         yield f"result lost: items {lost[:10]} were recorded, and ran again"
-    if twice := _repeated(item for item, _ in results_in(disk)):
+    if twice := _repeated(item for item, _ in results_in(disk) if item not in launch.edited):
         yield f"recorded twice: items {twice}"
     elif dict(results_in(disk)) != tokens:
         yield "wrong results: they are not those in the journal"
+
+
+def _results_fresh(launches: list[Launch], disk: Path) -> Iterator[str]:
+    """Each result comes from a run that read the inputs as they are now."""
+    if not launches[-1].edited:
+        return
+    read = {event["token"]: event["read"] for launch in launches for event in launch.events("tick")}
+    results = launches[-1].events("results")[-1]["results"]
+    if stale := [item for item, token in results if read[token] != read_inputs(disk / "inputs", item)]:
+        yield f"stale results: the inputs of items {stale[:10]} have changed since they ran"
 
 
 def results_in(disk: Path) -> list[tuple[int, str]]:

@@ -3,20 +3,23 @@
 import contextlib
 import errno
 import os
+import random
 import signal
 import subprocess
 import threading
 import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from launch import Launch
-from plan import BUSY_FOR, PER_NODE, Fault
+from launch import Launch, first_process
+from plan import BUSY_FOR, HOME_HANGS_FOR, ITEMS, PER_NODE, Fault
 
 from nodewise._tasks.journal import records
 
 _SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP}
+_SLOW_CALL = 0.3  # seconds for which a slow mount's server stands still at a time
 
 
 @dataclass
@@ -41,27 +44,95 @@ def twist(launch: Launch) -> None:
         launch.wait_for(lambda: launch.events("warned"), "the warning")
     if "busy-controller" in twists:
         controller = int(Path(os.environ["CLUSTER_DIR"], "pids", "slurmctld").read_text())
-        os.kill(controller, signal.SIGSTOP)
-        awakening = threading.Timer(BUSY_FOR, os.kill, [controller, signal.SIGCONT])
-        awakening.start()
-        launch.passing.callback(awakening.join)
+        launch.passing.callback(_stop([controller], BUSY_FOR))
+    if "hung-home" in twists:
+        launch.passing.callback(_stop(_mount_servers(launch.nodes), HOME_HANGS_FOR))
+
+
+def edit_inputs(inputs: Path, dice: random.Random, recorded: Collection[int]) -> set[int]:
+    """Change some of a map's inputs, keeping their sizes and perhaps their times. Returns the items that read them.
+
+    Others, whose results are `recorded`, get a new time and keep their bytes.
+    """
+    items = set(dice.sample(range(ITEMS), ITEMS // 8))
+    names = list(map(str, items))
+    if dice.random() < 0.15:
+        names, items = ["common"], set(range(ITEMS))
+    for name in names:
+        before = (inputs / name).stat()
+        with (inputs / name).open("r+") as file:
+            file.write(dice.randbytes(4).hex())
+        if dice.random() < 0.3:
+            os.utime(inputs / name, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for item in sorted({*recorded} - items)[::4]:
+        (inputs / str(item)).touch()
+    return items
+
+
+def _stop(pids: Sequence[int], seconds: float) -> Callable[[], None]:
+    """Stop these processes for so long. Returns a function that waits until they run again."""
+
+    def send(number: int) -> None:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):  # Its node may have been powered off.
+                os.kill(pid, number)
+
+    send(signal.SIGSTOP)
+    awakening = threading.Timer(seconds, send, [signal.SIGCONT])
+    awakening.start()
+    return awakening.join
+
+
+def _mount_servers(nodes: Sequence[str]) -> list[int]:
+    """While one of these is stopped, every call on its mount waits, as on NFS when its server is away."""
+    hosts = [psutil.Process(first_process(node)) for node in nodes]
+    servers = [child.pid for host in hosts for child in host.children() if child.name() == "bindfs"]
+    assert len(servers) == len(nodes), "each node has one such mount"
+    return servers
+
+
+def _hold_up_mount(launch: Launch, harm: Harm) -> None:
+    plan = launch.plan
+    nodes = launch.nodes if plan.pick % 3 == 0 else [harm.host]
+    harm.what = f"of {', '.join(nodes)}"
+    servers = _mount_servers(nodes)
+    at_a_time = plan.lasts if harm.name == "hung-mount" else _SLOW_CALL
+    for _ in range(round(plan.lasts / at_a_time)):
+        _stop(servers, at_a_time)()
+        time.sleep(0.001)  # long enough for a call or two
+
+
+def _exhaust_memory(launch: Launch, harm: Harm) -> None:
+    """Have a map's tasks on one node pass the job's limit, once or twice."""
+
+    def held() -> list[dict]:
+        return [event for event in launch.events("tick") if event["item"] >= launch.plan.ticks]
+
+    def kills() -> int:
+        greedy = launch.events("obeyed")
+        return sum(launch.pid_here(harm.host, event["pid"]) is None for event in greedy)
+
+    launch.wait_for(held, "a task that waits for the fault")
+    harm.host = held()[-1]["host"]
+    for number in range(1 + launch.plan.pick % 2):
+        (launch.folder / f"greed-{harm.host}").touch()
+        launch.wait_for(
+            lambda before=number: kills() > before or launch.has_ended(), "the kernel's kill", 0.2
+        )
 
 
 def strike(launch: Launch, fault: Fault, disks: Path) -> Harm:
-    """Returns when a short cut, a pause or a full disk has passed."""
+    """Returns when a short cut, a pause, a full disk or a mount's trouble has passed."""
     plan, harm = launch.plan, Harm(*fault)
     match fault.name:
         case "kill-rank" | "stop-rank" | "kill-agent" | "stop-agent":
-            verb, whom = fault.name.split("-")
-            event = _worker_on(launch, fault.node)
-            harm.host, harm.rank = event["host"], event.get("rank") if whom == "rank" else None
-            pid = event["pid" if whom == "rank" else "parent"]
-            assert pid > 1, "that is no process of the job's"
-            with contextlib.suppress(ProcessLookupError):  # An earlier fault may have ended it already.
-                if here := launch.pid_here(harm.host, pid):
-                    os.kill(here, _SIGNALS[verb])
+            _hit_rank_or_agent(launch, harm)
         case "kill-any" | "pause":
             _hit_any_process(launch, harm)
+        case "slow-mount" | "hung-mount":
+            _hold_up_mount(launch, harm)
+        case "out-of-memory" if plan.kills_a_task:
+            _exhaust_memory(launch, harm)
         case "crash" | "hang" | "hold-gil" | "bad-numbers" | "out-of-memory":
             (launch.folder / f"order-{fault.node}-{plan.pick % PER_NODE}").symlink_to(fault.name)
         case "bad-node":
@@ -77,10 +148,25 @@ def strike(launch: Launch, fault: Fault, disks: Path) -> Harm:
         case "short-cut":
             harm.lasted = _cut_briefly(fault.node, plan.lasts)
         case _:
-            if plan.launcher == "slurm":
-                _worker_on(launch, fault.node)
-            _node("off" if fault.name.endswith("-off") else "cut", fault.node)
+            _lose_node(launch, fault)
     return harm
+
+
+def _hit_rank_or_agent(launch: Launch, harm: Harm) -> None:
+    verb, whom = harm.name.split("-")
+    event = _worker_on(launch, harm.host)
+    harm.host, harm.rank = event["host"], event.get("rank") if whom == "rank" else None
+    pid = event["pid" if whom == "rank" else "parent"]
+    assert pid > 1, "that is no process of the job's"
+    with contextlib.suppress(ProcessLookupError):  # An earlier fault may have ended it already.
+        if here := launch.pid_here(harm.host, pid):
+            os.kill(here, _SIGNALS[verb])
+
+
+def _lose_node(launch: Launch, fault: Fault) -> None:
+    if launch.plan.launcher == "slurm":
+        _worker_on(launch, fault.node)
+    _node("off" if fault.name.endswith("-off") else "cut", fault.node)
 
 
 def _worker_on(launch: Launch, node: str) -> dict:

@@ -54,6 +54,7 @@ class Launch:
         self.has_ranks = plan.launcher in ("srun", "run")
         self.size = PER_NODE * len(nodes) if self.has_ranks else 1  # the copies of the script
         self.job = ""
+        self.edited: set[int] = set()  # a map's items whose inputs have changed since the first job began
         self.passing = contextlib.ExitStack()  # Closing it ends the faults that only last for a while.
         self.idlest = 0.0, ""  # the longest time in which nothing was done, and the processes that were there
         self._idle, self._seen, self._left = 0.0, set(), "no process"

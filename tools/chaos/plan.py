@@ -11,15 +11,17 @@ ITEMS = 240
 SAMPLES = 100  # in an epoch
 STALL_AFTER = 5
 BUSY_FOR = 14  # seconds of silence from Slurm's controller. Its commands give up after 10.
+HOME_HANGS_FOR = 20  # seconds. That is longer than it takes to notice any fault.
 MEMORY = 500  # MB on each node, in a job that is to run out of it
 TORCH = "torch.distributed.tensor", "torch._dynamo"  # all that a rank would import of it
 
-PASSING = "short-cut", "pause", "mirror-down"  # the job must not notice these
+OF_A_MOUNT = "slow-mount", "hung-mount"
+PASSING = "short-cut", "pause", "mirror-down", *OF_A_MOUNT  # the job must not notice these
 LOSSES = "power-off", "long-cut", "first-off", "first-cut", "spare-off"
 IN_A_RANK = "kill-rank", "crash", "hang", "hold-gil", "stop-rank", "out-of-memory"
 PAIR = "two-at-once"
 
-_BASIC = "kill-rank kill-any power-off short-cut long-cut full-disk pause"
+_BASIC = "kill-rank kill-any power-off short-cut long-cut full-disk pause hung-mount slow-mount"
 _ANYWHERE = tuple(name for name in IN_A_RANK if name != "out-of-memory")  # That one needs a job's limit.
 _LEFT_ALONE = (
     f"{' '.join(_ANYWHERE + LOSSES)} kill-agent stop-agent bad-node power-off {PAIR} {PAIR} {PAIR} {PAIR}"
@@ -28,8 +30,10 @@ _LEFT_ALONE = (
 _IN_A_JOB = (
     "warning+edit+crash warning+kill-rank warning+hang warning+kill-agent warning+power-off "
     "warning+busy-controller+crash busy-controller+kill-rank busy-controller+power-off "
-    "edit+kill-rank edit+first-off out-of-memory"
+    "edit+kill-rank edit+first-off out-of-memory hung-home+kill-rank hung-home+power-off hung-home+hang "
+    "warning+hung-home+crash"
 )
+_IN_TRAINING = "kill-rank power-off mirror-down long-cut hung+mirror-down pause hung-mount slow-mount"
 
 
 class Kind(NamedTuple):
@@ -41,22 +45,23 @@ class Kind(NamedTuple):
 
 
 KINDS = [
-    Kind(20, "once", "srun", False, _BASIC),
+    Kind(1, "map", "batch", False, "hung-mount slow-mount edit-inputs+kill-any"),
+    Kind(19, "once", "srun", False, _BASIC),
     Kind(7, "once", "run", False, _BASIC),
     Kind(5, "save", "srun", False, _BASIC),
     Kind(4, "resume", "srun", False, _BASIC),
-    Kind(8, "train", "srun", False, "kill-rank power-off mirror-down long-cut hung+mirror-down pause"),
-    Kind(4, "map", "srun", False, _BASIC),
+    Kind(8, "train", "srun", False, _IN_TRAINING),
+    Kind(4, "map", "srun", False, f"{_BASIC} edit-inputs+kill-rank edit-inputs+power-off"),
     Kind(2, "map", "run", False, _BASIC),
     Kind(1, "map", "batch", False, "kill-rank kill-any power-off short-cut long-cut"),
     Kind(31, "steps", "run", True, _LEFT_ALONE),
     Kind(7, "steps", "run", True, _IN_A_JOB),
     Kind(1, "train", "run", True, "bad-numbers"),
-    Kind(1, "map", "slurm", True, "kill-driver"),
+    Kind(1, "map", "slurm", True, "kill-driver out-of-memory kill-driver"),
     Kind(5, "steps", "srun", True, "hang hold-gil stop-rank power-off first-off long-cut"),
     Kind(1, "train", "run", True, f"hang power-off {PAIR} first-off bad-node"),
-    Kind(1, "map", "batch", True, "bad-node first-off"),
-    Kind(1, "map", "run", True, "kill-rank power-off"),
+    Kind(1, "map", "batch", True, "bad-node first-off out-of-memory edit-inputs+first-off"),
+    Kind(1, "map", "run", True, "kill-rank power-off out-of-memory edit-inputs+kill-rank"),
     Kind(1, "map", "slurm", True, "expire cancel bad-node expire power-off"),
 ]
 _PLACES = "", "ssh", "", "container"
@@ -115,6 +120,11 @@ class Plan:
         return self.is_left_alone and self.has_job and must_leave
 
     @property
+    def kills_a_task(self) -> bool:
+        """Whether the kernel ends one of a map's workers, which is no failure of a rank or a node."""
+        return (self.workload, self.fault) == ("map", "out-of-memory")
+
+    @property
     def has_job(self) -> bool:
         """Whether it runs as a Slurm job. Otherwise it is started on the login host."""
         return self.launcher != "slurm" and self.place != "ssh"
@@ -135,6 +145,8 @@ class Plan:
     @property
     def starts_afresh(self) -> bool:
         """Whether each rank is a new Python. That takes most of a run's time, so most ranks are forks."""
+        if "hung-home" in self.twists:  # It would wait for its snapshot there, and be taken for hung.
+            return False
         return not self.needs_torch and (
             self.pick % 12 == 0 or (self.launcher == "srun" and self.is_left_alone)
         )
@@ -186,6 +198,8 @@ def plan_of(seed: int) -> Plan:
         storage = "shared"
     elif "mirror-down" in dict(faults):
         storage = "local"
+    elif name in OF_A_MOUNT and storage == "shared":  # Only a mount that has a server can be held up.
+        storage = "lagging"
     # The other workloads have state for each rank, which needs the same number of them.
     may_resize = kind.workload in ("train", "map") and not kind.is_left_alone
     # Only a cut of 8 s or more makes the kernel forget the node's address, and refuse new connections.
@@ -193,6 +207,8 @@ def plan_of(seed: int) -> Plan:
     lasts = rng.uniform(0.3, 0.9) * lost_after
     if name == "pause":  # a rank may stand still for any time, but an agent or a Dask worker may not
         lasts = lasts * 2.5 if kind.launcher == "srun" else lasts / 2
+    elif name in OF_A_MOUNT:  # longer than a node may be silent
+        lasts = lost_after + 2.5 * lasts
     ticks = rng.randrange(5)
     if kind.workload in ("train", "steps"):
         ticks += 8  # The first steps do not count towards a stall.

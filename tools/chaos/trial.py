@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import random
 import shutil
 import subprocess
 import tempfile
@@ -16,7 +17,7 @@ import faults
 import namespaces
 import psutil
 from launch import Launch, Stuck, adopt_environment
-from plan import NODES, PER_NODE, Plan
+from plan import ITEMS, NODES, OF_A_MOUNT, PER_NODE, Plan
 from workloads import pretend_device
 
 MINICLUSTER = Path(__file__).resolve().parents[1] / "minicluster"
@@ -80,17 +81,33 @@ def _on_login_host(plan: Plan, folder: Path) -> None:
     (folder / "verdict.json").write_text(json.dumps(verdict))
 
 
-def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
+def _set_up_storage(plan: Plan, folder: Path) -> dict[str, Path]:
+    """Returns the disk that each node has as its LOCAL_DIR."""
     disks = {
         node: folder / "disks" / (node if plan.storage == "local" else "shared") for node in plan.cluster
     }
     if plan.workload != "steps":
-        mount = ["bindfs", "-o", _LAG] if plan.storage == "lagging" else ["mount", "--bind"]
+        mount = ["bindfs"] if plan.fault in OF_A_MOUNT else ["mount", "--bind"]
+        if plan.storage == "lagging":
+            mount = ["bindfs", "-o", _LAG]
         for node, disk in disks.items():
             subprocess.run(["node", "run", node, *mount, disk, os.environ["LOCAL_DIR"]], check=True)
     if plan.launcher == "slurm":
         subprocess.run(["mount", "--bind", disks[NODES[0]], os.environ["LOCAL_DIR"]], check=True)
+    if "hung-home" in plan.twists:
+        (home := Path(os.environ["NODEWISE_HOME"])).mkdir(mode=0o700)
+        for node in plan.cluster:
+            subprocess.run(["node", "run", node, "bindfs", "-o", _LAG, home, home], check=True)
+    if "edit-inputs" in plan.twists:
+        (inputs := disks[NODES[0]] / "inputs").mkdir()
+        for name in "common", *range(ITEMS):
+            (inputs / str(name)).write_text("original")
+    return disks
 
+
+def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
+    disks = _set_up_storage(plan, folder)
+    edit_inputs = partial(faults.edit_inputs, disks[NODES[0]] / "inputs", random.Random(plan.seed))
     (folder / "first").mkdir()
     first = Launch(plan, folder / "first", NODES)
     # Only a node that has never finished a task is set aside.
@@ -99,6 +116,8 @@ def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
         time.sleep(plan.delay)
     recorded = dict(checks.results_in(disks[NODES[0]]))
     harms = []
+    if "edit-inputs" in plan.twists:
+        first.edited = edit_inputs(recorded)
     faults.twist(first)
     for fault in plan.faults:
         time.sleep(plan.gap if harms else 0)
@@ -124,8 +143,10 @@ def _conduct(plan: Plan, folder: Path, verdict: dict) -> None:
     reached = max((event["step"] for event in first.events("agreed")), default=0)
     (folder / "second").mkdir()
     (folder / "second/enough").touch()
+    edited = first.edited | edit_inputs(recorded) if first.edited else set()
     cheaply = plan if plan.starts_afresh else dataclasses.replace(plan, launcher="srun")
     second = Launch(cheaply, folder / "second", nodes, reached)
+    second.edited = edited
     second.end()
     verdict["problems"] += checks.recovered(first, second, recorded, sorted({disks[node] for node in nodes}))
     verdict["problems"] += audit.samples([first, second])
@@ -140,5 +161,5 @@ def _let_it_tell(launch: Launch) -> None:
         launch.wait_for_ticks(len(launch.events("tick")) + round(5 * plan.lasts))
     elif plan.label == "spare-off":  # the job may end before the loss is noticed, or after
         time.sleep(plan.gap)
-    elif plan.is_left_alone and plan.launcher != "slurm":
+    elif plan.is_left_alone and plan.launcher != "slurm" and not plan.kills_a_task:
         launch.wait_for_recovery()

@@ -66,8 +66,7 @@ def misbehave(step):
         if fault == "bad-numbers":
             return True
         if fault == "out-of-memory":
-            held = b"x" * (MEMORY << 20)
-            raise AssertionError(f"the job's limit has allowed {len(held)} bytes")
+            exhaust_memory()
         if fault == "crash":
             raise ValueError("an ordered crash")
         if fault == "hang" and pretend_device.is_plugged_in():
@@ -76,6 +75,11 @@ def misbehave(step):
         while True:  # the signal that asks for its stack ends each sleep
             (ctypes.PyDLL(None) if fault == "hold-gil" else time).sleep(500)
     return False
+
+
+def exhaust_memory():
+    held = b"x" * (MEMORY << 20)
+    raise AssertionError(f"the job's limit has allowed {len(held)} bytes")
 
 
 def steps(start=0, left=2):
@@ -287,14 +291,30 @@ def train(plan, folder):
     note("trained", step=step, weight=round(weight.item()))
 
 
-def task(item, held_from):
+def read_inputs(inputs, item):
+    return (inputs / "common").read_text() + (inputs / str(item)).read_text()
+
+
+def obey_greed():
+    try:
+        shared(f"greed-{socket.gethostname()}").unlink()
+    except FileNotFoundError:
+        return
+    note("obeyed", fault="out-of-memory")
+    exhaust_memory()
+
+
+def task(item, held_from, inputs, may_be_greedy):
     if shared(f"broken-{socket.gethostname()}").exists():
         note("failed", item=item)
         raise OSError(BROKEN)
     token = secrets.token_hex(8)
-    note("tick", item=item, token=token, job=os.environ.get("SLURM_JOB_ID"))
+    read = read_inputs(Path(inputs), item) if inputs else None
+    note("tick", item=item, token=token, job=os.environ.get("SLURM_JOB_ID"), read=read)
     time.sleep(0.005 * (item % 8))
     while item >= held_from and not is_enough():
+        if may_be_greedy:
+            obey_greed()
         time.sleep(0.05)
     return item, token, bytes(1500)  # large enough that a full disk soon refuses one
 
@@ -302,14 +322,16 @@ def task(item, held_from):
 def map_items(plan, folder):
     options = {"resume": folder / "run", "progress": False, "ignore": ["CHAOS_*"]}
     if plan.launcher == "slurm":
+        limit = {"mem": f"{MEMORY}M"} if plan.kills_a_task else {}
         options |= {
-            "engine": nw.Slurm(time=60, exclusive=True, jobs=2),
+            "engine": nw.Slurm(time=60, exclusive=True, jobs=2, **limit),
             "workers_per_node": PER_NODE,
             "grace": 1,
         }
     # A job that is left alone may be slow to meet its fault, so all its workers wait for that in a task.
     held_from = plan.ticks if plan.is_left_alone else ITEMS - 3
-    work = partial(task, held_from=held_from), range(ITEMS)
+    inputs = str(folder / "inputs") if "edit-inputs" in plan.twists else None
+    work = partial(task, held_from=held_from, inputs=inputs, may_be_greedy=plan.kills_a_task), range(ITEMS)
     results = nw.start(*work, **options).result() if plan.fault == "kill-driver" else nw.map(*work, **options)
     note("results", results=[result[:2] for result in results])
 
