@@ -5,6 +5,7 @@ a child that ends at once, so the agent adopts it, and then treats it like any o
 start the plain way.
 """
 
+import gc
 import io
 import json
 import os
@@ -164,6 +165,9 @@ def _serve(agent: socket.socket) -> _Forked:
                 if rank:
                     return rank
             elif order and import_early(order.decode()) is None:
+                # Otherwise each rank copies most of torch's pages, as soon as the collector or a search for the
+                # script's schedulers walks over their objects. None of those is the script's.
+                gc.freeze()
                 agent.send(order)
             else:
                 os._exit(0)  # torch's exit handlers are the ranks' to run.
