@@ -4,9 +4,11 @@ A signal would kill a command that does not expect it, and neither leaves a cont
 """
 
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
 
 from .._base.debug import swallow
+from .._base.exit_hooks import per_process
 from .._base.files import exists, read_start, replace
 from .._jobs import contents, record
 from .background import in_background
@@ -24,6 +26,15 @@ RESTARTS = "restarts"  # It holds a count of requeues, the restarts before the l
 
 _LONGEST_WRITE = 2.0  # seconds
 _LARGEST = 1 << 20  # bytes
+
+
+@dataclass
+class _Writes:
+    last: Future[None] | None = None
+    overdue: Future[None] | None = None  # the last one for which a caller has waited in vain
+
+
+_writes = per_process(_Writes())
 
 
 def leave(name: str, text: str = "") -> None:
@@ -46,6 +57,23 @@ def find(name: str) -> str | None:
 
 
 def write_soon(write: Callable[[], object]) -> None:
-    """Call `write`, and wait for it only briefly, since a dead mount must not hold up a restart or a save."""
+    """Call `write` after all earlier ones, and wait for it only briefly.
+
+    A dead mount must not hold up a restart, a save or a map. Even finding the job's folder touches that mount, so
+    the caller must leave that to `write` too.
+    """
+    earlier = [_writes.last] if _writes.last else []
+
+    def write_in_turn() -> None:
+        wait(earlier)
+        write()
+
     with swallow(RuntimeError):  # Python may be exiting, and then starts no thread.
-        wait([in_background("nodewise-notes", write)], _LONGEST_WRITE)
+        writing = _writes.last = in_background("nodewise-notes", write_in_turn)
+        if not is_held_up() and wait([writing], _LONGEST_WRITE).not_done:
+            _writes.overdue = writing
+
+
+def is_held_up() -> bool:
+    """Whether an earlier write is overdue, and has still not ended."""
+    return _writes.overdue is not None and not _writes.overdue.done()

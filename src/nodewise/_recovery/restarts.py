@@ -2,6 +2,7 @@
 
 from .._base.debug import swallow
 from .._jobs import record
+from .._schedulers import current
 from . import notes
 
 VARIABLE = "NODEWISE_RUN_EARLIER"  # The batch script sets it too, for launchers that are not ours.
@@ -19,7 +20,7 @@ def note(restarts: int) -> None:
         before, since = _counts()
         notes.leave(notes.RESTARTS, f"{record.requeues()} {before} {max(since, restarts)}\n")
 
-    if restarts and record.own_folder():
+    if restarts and current.own_job():
         notes.write_soon(write)
 
 

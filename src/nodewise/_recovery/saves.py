@@ -16,6 +16,7 @@ from .._base.debug import swallow
 from .._base.exit_hooks import per_process
 from .._base.variables import text
 from .._jobs import record
+from .._schedulers import current
 from . import notes
 
 FOLDER = "NODEWISE_RUN_CHECKPOINTS"
@@ -54,7 +55,7 @@ def note() -> None:
     remember()
     if not _seen.has_told:
         _seen.has_told = True
-        if record.own_folder():
+        if current.own_job():
             notes.write_soon(lambda: notes.leave(_own_note()))
 
 

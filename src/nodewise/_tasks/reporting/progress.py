@@ -3,6 +3,7 @@
 import html
 import os
 import sys
+from functools import partial
 from typing import Any
 
 from ..._base.debug import swallow
@@ -40,7 +41,7 @@ class Progress:
     def tick(self) -> None:
         now = self._statistics.now
         if now >= self._note_due:
-            self._note_for_job()
+            self._note_for_job(is_last=False)
         if not self._on or now < self._due:
             return
         if self._terminal:
@@ -66,7 +67,7 @@ class Progress:
             self._say(f"{which} has outgrown its job, and gets one with {described(growth)}.")
 
     def close(self) -> None:
-        self._note_for_job()
+        self._note_for_job(is_last=True)
         if self._display:
             self._show()
         if self._bar:
@@ -75,15 +76,18 @@ class Progress:
             self._bar = None
         self._say(summary(self._statistics))
 
-    def _note_for_job(self) -> None:
+    def _note_for_job(self, *, is_last: bool) -> None:
         """For `nodewise jobs`."""
         statistics = self._statistics
         self._note_due = statistics.now + _NOTE_EVERY
         if current.own_job() and not os.environ.get("NODEWISE_TASK"):
             from ..._jobs.task_counts import MapCounter
+            from ..._recovery import notes
 
             self._counter = self._counter or MapCounter()
-            self._counter.note(statistics.skipped + statistics.succeeded, statistics.total)
+            done = statistics.skipped + statistics.succeeded
+            if is_last or not notes.is_held_up():
+                notes.write_soon(partial(self._counter.note, done, statistics.total))
 
     def _show(self) -> None:
         """A notebook's own bar, which needs no widgets."""
