@@ -23,7 +23,7 @@ from plan import TORCH, Plan, plan_of
 import nodewise as nw
 
 _ALWAYS = 4  # so many run side by side however busy the machine is
-_BUSY = 90  # percent of all CPUs, above which no more are started
+_BUSY = 96  # percent of all CPUs, above which no more are started
 
 
 def seeds(text: str) -> range:
@@ -41,8 +41,8 @@ def main() -> int:
         "-j",
         "--jobs",
         type=int,
-        default=24,
-        help="the most runs at a time, while CPUs are free (default: 24)",
+        default=32,
+        help="the most runs at a time, while CPUs are free (default: 32)",
     )
     add("--only", action="append", default=[], metavar="WORD", help="only seeds whose plan has this word")
     add("--list", action="store_true", help="print the plans, and run nothing")
@@ -60,6 +60,7 @@ def main() -> int:
     if os.geteuid() or not all(map(shutil.which, ["slurmd", "bindfs"])):
         parser.error("it needs root, and Debian's slurmctld, slurmd, slurm-client, iproute2 and bindfs.")
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process compiles all that has been edited
     preload(with_torch=any(plan.needs_torch for plan in plans))
 
     start = time.monotonic()

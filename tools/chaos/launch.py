@@ -115,15 +115,18 @@ class Launch:
             size["gpus_per_node"] = PER_NODE
         if self.plan.fault == "out-of-memory":
             size["mem"] = f"{MEMORY}M"
+        # A snapshot lies in the home, and no job can do without the mount that has its code.
+        has_snapshot = "hung-home" not in self.plan.twists
         if not self.plan.has_job:
             with open("log", "a") as log:
                 subprocess.Popen(["bash", "-c", script], stdout=log, stderr=log)
         elif "warning" in self.plan.twists:  # Only a job that has saved something is requeued.
             options = [*nw.Slurm(**size, output="log", time=5).words, "--checkpoints=saves", "--parsable"]
+            options += [] if has_snapshot else ["--no-snapshot"]
             argv = [sys.executable, "-m", "nodewise", "submit", *options, "--", *self._command()]
             self.job = subprocess.check_output(argv, text=True).strip()
         elif self.plan.is_left_alone:  # Slurm gives it the first nodes, and others after a requeue
-            self.job = nw.Slurm(**size, output="log").submit(self._command()).id
+            self.job = nw.Slurm(**size, output="log", snapshot=has_snapshot).submit(self._command()).id
         else:
             words = nw.Slurm(**size, output="log", nodelist=list(self.nodes), open_mode="append").words
             argv = ["sbatch", "--parsable", "--no-kill", "--no-requeue", *words]

@@ -145,8 +145,6 @@ class Plan:
     @property
     def starts_afresh(self) -> bool:
         """Whether each rank is a new Python. That takes most of a run's time, so most ranks are forks."""
-        if "hung-home" in self.twists:  # It would wait for its snapshot there, and be taken for hung.
-            return False
         return not self.needs_torch and (
             self.pick % 12 == 0 or (self.launcher == "srun" and self.is_left_alone)
         )
