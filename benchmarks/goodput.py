@@ -5,9 +5,9 @@ the same steps between saves and the same faults: a killed rank, a hung rank and
 first node is never lost, because none of them survives that within the job. A job that ends, or makes no step for
 a minute, is submitted again on the nodes that are left, and that time counts against it.
 
-The three that restart run at once, and then the two settings of torchft. Their faults are staggered, so that their
-recoveries do not compete for the cores. The whole takes about 22 minutes. goodput_scripts/ has the training script and
-each one's set-up, and docs/developers/goodput.md explains them.
+The contenders run at once, for one seed after another. Their faults are staggered, so that their recoveries do not
+compete for the cores. The whole takes about 13 minutes. goodput_scripts/ has the training script and each one's set-up,
+and docs/developers/goodput.md explains them.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from goodput_scripts import steps
 
@@ -33,31 +34,40 @@ SLEEP = 0.25  # in each step, in place of a GPU's work
 LONGEST_START = 240
 
 
+class Result(NamedTuple):
+    """Of one contender with one seed."""
+
+    last: steps.Step
+    goodput: float
+    kept_per_minute: float
+    costs: list[tuple[str, steps.Cost]]  # of each fault that it got over, with its kind
+
+
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("contenders", nargs="*", default=CONTENDERS, help=f"some of: {' '.join(CONTENDERS)}")
-    add("--duration", type=float, default=600, help="seconds of training (%(default)s)")
+    add("--duration", type=float, default=180, help="seconds of training for each seed (%(default)s)")
     add("--interval", type=float, default=60, help="mean seconds between faults (%(default)s)")
-    add("--seed", type=int, default=0, help="picks the faults' order, moments and first victim (%(default)s)")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="each picks the faults (%(default)s)")
     add("--limit", type=int, default=5, help="seconds until a rank is hung or a node is lost (%(default)s)")
     add("--save-every", type=int, default=4, help="steps between saves (%(default)s)")
     add("--patience", type=float, default=60, help="seconds without a step until a new job (%(default)s)")
-    add("--together", type=int, default=3, help="contenders that run at once (%(default)s)")
+    add("--together", type=int, default=5, help="contenders that run at once (%(default)s)")
     add("--logs", type=Path, help="a new folder in which to keep all logs")
-    add("--inside", nargs=2, help=argparse.SUPPRESS)  # a contender, and how much later its faults come
+    add("--inside", nargs=3, help=argparse.SUPPRESS)  # a contender, a seed, and its faults' delay
     options = parser.parse_args()
     if unknown := set(options.contenders) - set(CONTENDERS):
         parser.error(f"{', '.join(unknown)}: choose among {', '.join(CONTENDERS)}")
     return options
 
 
-def plan(options):
+def plan(seed, options):
     """Each fault's moment, kind and rank. Every three in a row have one of each kind.
 
     The ranks take turns, as a large job's faults seldom hit one node twice running. nodewise would retire that node.
     """
-    dice, count = random.Random(options.seed), int(options.duration // options.interval)
+    dice, count = random.Random(seed), int(options.duration // options.interval)
     kinds = [kind for _ in range(count) for kind in dice.sample(KINDS, 3)][:count]
     first = dice.randrange(2)
     return [
@@ -66,9 +76,9 @@ def plan(options):
     ]
 
 
-def node_count(options):
+def node_count(seed, options):
     """Two train. There is a spare for each that will be lost, and one more."""
-    return 3 + sum(kind == "lost node" for _, kind, _ in plan(options))
+    return 3 + sum(kind == "lost node" for _, kind, _ in plan(seed, options))
 
 
 def say(*command):
@@ -83,12 +93,13 @@ def send(step, signal):
 class Job:
     """One contender's batch job, seen from its cluster's login host."""
 
-    def __init__(self, name, options):
-        self.name, self.options, self.lost, self.resubmitted = name, options, [], []
+    def __init__(self, name, nodes, options):
+        self.name, self.nodes, self.options = name, nodes, options
+        self.lost, self.resubmitted = [], []
         self.submit(LONGEST_START)
 
     def submit(self, patience):
-        size = ["-N", str(node_count(self.options) - len(self.lost)), "--exclusive"]
+        size = ["-N", str(self.nodes - len(self.lost)), "--exclusive"]
         arguments = [self.name, str(SLEEP), str(self.options.save_every), str(10**9)]
         self.id = say("sbatch", "--parsable", "--no-kill", "--no-requeue", *size, "job.sh", *arguments)
         self.expected_by = time.time() + patience
@@ -132,16 +143,16 @@ class Job:
         return time.time()
 
 
-def contend(name, delay, options):
+def contend(name, seed, delay, options):
     """Runs in the contender's cluster and folder, and leaves the faults' moments there."""
-    job = Job(name, options)
+    job = Job(name, node_count(seed, options), options)
     if not job.wait_for_training(0, LONGEST_START):
         sys.exit(f"{name} did not start to train.")
     job.expected_by = 0
     Path("ready").touch()
     job.watch(time.time() + 2 * LONGEST_START, Path("go").exists)
     began, faults, struck = time.time(), [], 0
-    for moment, kind, rank in plan(options):
+    for moment, kind, rank in plan(seed, options):
         job.watch(began + delay + moment)
         if not (ranks := job.wait_for_training(struck, LONGEST_START)):  # a fault waits for the last recovery
             break
@@ -171,12 +182,14 @@ def start(folder, command, *, nodes, limit, ranks=2):
         )
 
 
-def run_together(names, root, options):
-    running = {}
+def run_together(names, seed, root, options):
+    """The delays span half an interval, so that the last contender too gets over its last fault in time."""
+    running, nodes = {}, node_count(seed, options)
+    stagger = options.interval / 2 / max(1, len(names) - 1)
     for index, name in enumerate(names):
-        inside = ["--inside", name, str(options.interval * index / len(names))]
+        inside = ["--inside", name, str(seed), str(stagger * index)]
         command = [sys.executable, HERE / "goodput.py", *sys.argv[1:], *inside]
-        running[root / name] = start(root / name, command, nodes=node_count(options), limit=options.limit)
+        running[root / name] = start(root / name, command, nodes=nodes, limit=options.limit)
     while not all((folder / "ready").exists() or one.poll() is not None for folder, one in running.items()):
         time.sleep(0.5)
     time.sleep(10)  # spares may still be starting
@@ -187,75 +200,88 @@ def run_together(names, root, options):
 
 
 def summarize(folder):
-    """Prints each fault's cost and the goodput. Returns the log and the mean cost of each kind, if it ran."""
+    """Prints each fault's cost and the goodput. Returns a `Result`, if it ran."""
     if not (folder / "facts").exists():
         tails = [path.read_text()[-2000:] for path in [*sorted(folder.glob("slurm-*.out")), folder / "log"]]
         print(f"{folder.name} could not be measured:", *tails, sep="\n", flush=True)
         return None
     facts, log = json.loads((folder / "facts").read_text()), steps.read(folder)
     began, ended = facts["began"], facts["ended"]
-    share, costs = steps.goodput(log, began, ended), {kind: [] for kind in KINDS}
+    share, costs = steps.goodput(log, began, ended), []
     print(
         f"{folder.name}: {share:.1%} of {ended - began:.0f} s, with steps of {steps.usual_length(log):.3f} s"
     )
     for kind, struck in facts["faults"]:
         if cost := steps.cost(log, struck):
-            costs[kind].append(cost)
+            costs.append((kind, cost))
         until = struck + cost.detection + cost.restart if cost else ended
         again = sum(struck < moment < until for moment in facts["resubmitted"])
         outcome = f"cost {sum(cost):.1f} s" if cost else "was never got over"
         print(f"  {kind} at {struck - began:.0f} s {outcome}" + f", and {again} new job(s)" * bool(again))
-    rest = (1 - share) * (ended - began) - sum(sum(cost) for each in costs.values() for cost in each)
+    rest = (1 - share) * (ended - began) - sum(sum(cost) for _, cost in costs)
     print(
         f"  saving and all else cost {rest:.1f} s; new jobs in all: {len(facts['resubmitted'])}", flush=True
     )
-    means = {
-        kind: steps.Cost(*map(statistics.mean, zip(*each, strict=True)))
-        for kind, each in costs.items()
-        if each
-    }
-    return log, means
+    kept = sum(began < step.ended <= ended for step in steps.kept(log))
+    return Result(log[-1], share, 60 * kept / (ended - began), costs)
 
 
-def compare_weights(logs, root, options):
+def compare_weights(results, root):
     """The unbroken run is plain DDP with no sleep, for as many steps as any contender has made."""
-    most = max(log[-1].number for log in logs.values())
+    most = max(run.last.number for runs in results.values() for run in runs.values())
     launch = ["torchrun", "--master-addr", "127.0.0.1", "--master-port", "29501", "--nproc-per-node", "2"]
     command = [*launch, "train.py", "torchrun", "0", str(most), str(most)]
     start(root / "unbroken", command, nodes=1, limit=60).wait()
     unbroken = {step.number: step.weights for step in steps.read(root / "unbroken")}
     print("\nAre the last weights those of an unbroken run?")
-    for name, log in logs.items():
-        number, weights = log[-1].number, log[-1].weights
-        verdict = "unknown" if number not in unbroken else "yes" if unbroken[number] == weights else "no"
-        print(f"  {name}: {verdict}, at step {number}")
+    for name, runs in results.items():
+        for seed, run in runs.items():
+            number, weights = run.last.number, run.last.weights
+            verdict = "unknown" if number not in unbroken else "yes" if unbroken[number] == weights else "no"
+            print(f"  {name}, seed {seed}: {verdict}, at step {number}")
 
 
-def print_costs(costs):
+def print_costs(results):
     print(f"\n{'Mean seconds':26}{'detection':>10}{'restart':>10}{'redone':>10}{'all':>10}")
-    for name, means in costs.items():
-        for kind, cost in means.items():
-            print(f"{name:15}{kind:11}" + "".join(f"{part:10.2f}" for part in (*cost, sum(cost))))
+    for name, runs in results.items():
+        for kind in KINDS:
+            if costs := [cost for run in runs.values() for its_kind, cost in run.costs if its_kind == kind]:
+                means = list(map(statistics.mean, zip(*costs, strict=True)))
+                print(f"{name:15}{kind:11}" + "".join(f"{part:10.2f}" for part in (*means, sum(means))))
+
+
+def print_goodputs(results):
+    print(f"\n{'Mean':15}{'goodput':>8}{'kept steps a minute':>21}   by seed")
+    for name, runs in results.items():
+        goodput = statistics.mean(run.goodput for run in runs.values())
+        kept = statistics.mean(run.kept_per_minute for run in runs.values())
+        each = ", ".join(f"{seed}: {run.goodput:.1%}" for seed, run in runs.items())
+        print(f"{name:15}{goodput:8.1%}{kept:21.1f}   {each}", flush=True)
 
 
 def main(root, options):
-    names, logs, costs = list(dict.fromkeys(options.contenders)), {}, {}
-    print(f"{len(plan(options))} faults from seed {options.seed}, on {node_count(options)} nodes", flush=True)
-    for index in range(0, len(names), options.together):
-        run_together(group := names[index : index + options.together], root, options)
-        for name in group:
-            if result := summarize(root / name):
-                logs[name], costs[name] = result
-    if logs:
-        print_costs(costs)
-        compare_weights(logs, root, options)
-    return len(logs) < len(names)
+    names, seeds = list(dict.fromkeys(options.contenders)), list(dict.fromkeys(options.seeds))
+    results = {}  # by contender, and then by seed
+    for seed in seeds:
+        count, nodes = len(plan(seed, options)), node_count(seed, options)
+        print(f"{count} faults from seed {seed}, on {nodes} nodes", flush=True)
+        for index in range(0, len(names), options.together):
+            group = names[index : index + options.together]
+            run_together(group, seed, root / str(seed), options)
+            for name in group:
+                if result := summarize(root / str(seed) / name):
+                    results.setdefault(name, {})[seed] = result
+    if results:
+        print_costs(results)
+        print_goodputs(results)
+        compare_weights(results, root)
+    return sum(map(len, results.values())) < len(names) * len(seeds)
 
 
 if __name__ == "__main__":
     options = parse()
     if options.inside:
-        contend(options.inside[0], float(options.inside[1]), options)
+        contend(options.inside[0], int(options.inside[1]), float(options.inside[2]), options)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             sys.exit(main((options.logs or Path(scratch)).resolve(), options))
