@@ -11,6 +11,7 @@ from typing import Any
 from .debug import note_swallowed, swallow
 
 PROTOCOL = 5
+NUMBERS = frozenset({int, float, bool, type(None)})  # These pickle plainly, and hold no other object.
 
 CACHED_FUNCTION = type(functools.cache(abs))
 

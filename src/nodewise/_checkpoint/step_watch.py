@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import unserializable_hook
 
-from .state import shards, ties
+from .state import optimizers, shards, ties
 from .state.items import is_merged
 from .state.tensors import is_dense
 from .storage.setback import Batches
@@ -146,7 +146,7 @@ class StepWatch:
         self._updates[id(optimizer)] += 1
         if self._seen:
             return
-        trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        trained = optimizers.trained(optimizer)
         if are_finite(ties.parts([trained, list(optimizer.state.values())])):
             return
         updates = self._updates[id(optimizer)] + self._skipped

@@ -1,7 +1,6 @@
 """This process's connection to the rest of its job, made on first use and kept until exit."""
 
 import contextlib
-import functools
 import itertools
 import os
 import pickle
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._base import exit_hooks, sockets
+from .._base import exit_hooks, pickling, sockets
 from .._base.errors import BadValue, NodewiseError, RankLost, shortage
 from .._base.remote_errors import RemoteError
 from .._base.sockets import host_name
@@ -31,8 +30,6 @@ from .protocol.rounds import Attachments, Combine
 from .protocol.tree import Tree
 from .startup.join import Roster, join
 from .startup.rendezvous import choose_rendezvous
-
-_dumps = functools.partial(pickle.dumps, protocol=5)
 
 
 class Session:
@@ -73,7 +70,7 @@ class Session:
             return call.share(value, None)
 
         def combine_packed(parts: list[bytes]) -> list[bytes]:
-            return _map_shared(_dumps, combine([crossing.loads_in_transit(part) for part in parts]))
+            return _map_shared(pickling.plain, combine([crossing.loads_in_transit(part) for part in parts]))
 
         packed = call.attempt(lambda: crossing.dumps_for_ranks(value))
         return pickle.loads(call.round(packed, combine_packed))

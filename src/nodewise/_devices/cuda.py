@@ -78,8 +78,7 @@ class Cuda:
         import ctypes
 
         with swallow(OSError, AttributeError):
-            driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
-            status: int = driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+            status: int = _loaded_driver().cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
             return status == 0
         return False
 
@@ -252,14 +251,20 @@ def _record_size_variable() -> str:
     return _RECORD_SIZE
 
 
+def _loaded_driver() -> Any:
+    """Raises OSError unless the process has loaded it already."""
+    import ctypes
+
+    return ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
+
+
 def _stand_apart_from_captures() -> bool:
     """Let this thread query events while another captures a graph, as NCCL's watchdog does. False if it may not."""
     import ctypes
 
     with swallow(OSError, AttributeError):
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
         mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
-        status: int = driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        status: int = _loaded_driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
         return status == 0
     return False
 

@@ -9,12 +9,11 @@ from typing import Any
 from .._base import pickling
 from .._base.debug import swallow
 from .._base.errors import NodewiseError
-from .._base.pickling import PROTOCOL, by_value
+from .._base.pickling import NUMBERS, PROTOCOL, by_value
 
 LARGEST_ITEM = 2 << 30  # bytes of its pickle
 TOO_LARGE = "larger than the limit of 2 GiB. Write the data to a file, and pass its path."
 
-_NUMBERS = {int, float, bool, type(None)}
 _TEXTS = {str, bytes}
 
 
@@ -61,7 +60,7 @@ def _pickler(
 
     def dumps(value: object) -> bytes:
         kind = type(value)
-        if kind in _NUMBERS:
+        if kind in NUMBERS:
             return pickle.dumps(value, PROTOCOL)
         if kind in _TEXTS:
             if most and len(value) > most:  # type: ignore[arg-type]

@@ -35,7 +35,7 @@ def reduce(values: Any, op: Literal["mean", "sum", "min", "max"]) -> Any:
 
     result = ranks.together(f"reduce({op!r})", portable, to_all(functools.partial(combine, op=op)))
     count_call()
-    return _placed(result, values)
+    return placed(result, values)
 
 
 def _is_tensor(value: object) -> bool:
@@ -60,9 +60,10 @@ def _portable(value: Any, where: str) -> Any:
     )
 
 
-def _placed(result: Any, like: Any) -> Any:
+def placed(result: Any, like: Any) -> Any:
+    """With each tensor on the device of its counterpart in `like`."""
     if isinstance(like, Mapping):
-        return {key: _placed(result[key], item) for key, item in like.items()}
+        return {key: placed(result[key], item) for key, item in like.items()}
     return result.to(like.device) if _is_tensor(like) else result
 
 

@@ -40,19 +40,9 @@ T = TypeVar("T")
 
 _LONGEST_PAUSE = 120  # between looks at a dependency that runs elsewhere
 _OPTIONS = (
-    *(
-        "resume",
-        "on_change",
-        "version",
-        "ignore",
-        "redo",
-        "retries",
-        "task_timeout",
-        "grace",
-        "workers_per_node",
-    ),
-    *("cpus_per_task", "gpus_per_task", "mem_per_task", "log_dir", "progress"),
-)
+    "resume", "on_change", "version", "ignore", "redo", "retries", "task_timeout", "grace",
+    "workers_per_node", "cpus_per_task", "gpus_per_task", "mem_per_task", "log_dir", "progress",
+)  # fmt: skip
 
 
 class _Plan(NamedTuple):
@@ -224,9 +214,8 @@ class NodewisePipelineExecutor(LocalPipelineExecutor, _WithEngine):  # type: ign
     def _spread(self, numbers: list[int], plan: _Plan) -> list[tuple[str, Any]]:
         """For each task, the run that made it, and its statistics."""
         portable: Any = copy.copy(self)
-        portable.depends = portable._engine = portable._options = portable.shares = portable.fingerprint = (
-            None
-        )
+        for name in ("depends", "_engine", "_options", "shares", "fingerprint"):  # No task needs these.
+            setattr(portable, name, None)
         unfinished = set(plan.unfinished)
         echoed = min(unfinished, default=0)  # datatrove shows the log of only one task.
         redo = self._options.get("redo")

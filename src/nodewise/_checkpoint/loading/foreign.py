@@ -235,12 +235,11 @@ def _safetensors_files(path: Path) -> list[Path]:
             raise ValueError(f"{_INDEX} names a file in another folder")
         files = [path / name for name in sorted(names)]
     else:
-        files = (
-            sorted(path.glob("*.safetensors"))
-            or [f for f in sorted(path.iterdir()) if f.suffix in _PICKLES][:1]
-        )
+        files = sorted(path.glob("*.safetensors"))
         if len(files) > 1:
             raise ValueError(f"it has several safetensors files, and no {_INDEX}")
+        if not files:  # A pickle is taken only so that the error below names it.
+            files = [file for file in sorted(path.iterdir()) if file.suffix in _PICKLES]
     for file in files:
         if file.suffix in _PICKLES or read_start(file, 4) == b"PK\3\4":
             raise BadValue(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..state import codec, finite, misfits, shards
+from ..state import codec, finite, misfits, optimizers, shards
 from ..state.finite import Rule
 from ..state.items import StateItem
 from ..state.tensors import address, bits, is_dense, is_weight
@@ -20,7 +20,7 @@ def parameter_rules(live: Iterable[StateItem]) -> dict[int, Rule]:
     parameters: dict[int, torch.Tensor] = {}
     for each in live:
         if each.is_optimizer:
-            parameters.update((id(p), p) for group in each.item.param_groups for p in group["params"])
+            parameters.update((id(p), p) for p in optimizers.parameters(each.item))
         elif each.is_module:
             parameters.update((id(p), p) for _, p in each.parameters)
         elif not each.is_plain:

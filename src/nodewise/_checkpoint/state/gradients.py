@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..._base.errors import BadValue
 from ..._devices import torch_private
-from . import shards
+from . import optimizers, shards
 from .items import StateItem
 
 _WATCHED = 8  # parameters of each optimizer, since this is looked at after every step
@@ -22,19 +23,23 @@ _used = weakref.WeakKeyDictionary()
 _stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-class _Steps:
-    count = 0
-    optimizers = 0
+@dataclass
+class _Seen:
+    steps: int = 0
+    optimizers: int = 0
+
+
+_seen = _Seen()
 
 
 def steps_seen() -> int:
     """Of all optimizers, since `watch` was first called."""
-    return _Steps.count
+    return _seen.steps
 
 
 def optimizers_seen() -> int:
     """How many have taken those steps."""
-    return _Steps.optimizers
+    return _seen.optimizers
 
 
 def watch(items: Iterable[Any]) -> None:
@@ -54,15 +59,15 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
     if (
         not torch.compiler.is_compiling()
     ):  # The gradients of a compiled step seem unused, and are merely saved.
-        _Steps.count += 1
+        _seen.steps += 1
         if optimizer not in _stepped:
             _stepped.add(optimizer)
-            _Steps.optimizers += 1
+            _seen.optimizers += 1
         _note_used(optimizer)
 
 
 def _watched(optimizer: Optimizer) -> list[torch.Tensor]:
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    parameters = optimizers.trained(optimizer)
     return parameters[:: len(parameters) // _WATCHED + 1] + parameters[-1:]
 
 
@@ -94,8 +99,7 @@ def parameters_of(live: Iterable[StateItem], names: Mapping[int, str]) -> dict[s
     labelled = {}
     for each in live:
         if each.is_optimizer:
-            parameters = (parameter for group in each.item.param_groups for parameter in group["params"])
-            for index, parameter in enumerate(parameters):
+            for index, parameter in enumerate(optimizers.parameters(each.item)):
                 labelled[names.get(id(parameter), f"{each.name}/{index}")] = parameter
     return labelled
 

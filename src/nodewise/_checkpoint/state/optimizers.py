@@ -34,6 +34,14 @@ def own_part(zero: Any) -> dict[str, Any]:
     return {**state, "state": {index: held[p] for index, p in by_index(zero, state) if p in held}}
 
 
+def parameters(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trained(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for parameter in parameters(optimizer) if parameter.requires_grad]
+
+
 def by_index(optimizer: Any, state: Mapping[str, Any]) -> list[tuple[Any, torch.Tensor]]:
     groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
     return [pair for old, new in groups for pair in zip(old["params"], new["params"], strict=False)]

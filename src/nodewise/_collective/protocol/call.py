@@ -11,7 +11,7 @@ from queue import Empty
 from typing import Any, NoReturn, TypeVar
 
 from ..._base.errors import BadValue, NodewiseError, OutOfStep, RankLost, TimedOut
-from ..._base.pickling import for_other_ranks
+from ..._base.pickling import PROTOCOL, for_other_ranks
 from ..._base.remote_errors import RemoteError, note_origin, trace_of
 from ..._base.text import name_ranks, warn
 from ..._devices import crossing
@@ -255,7 +255,7 @@ def _route(payloads: list[tuple[bytes, bool, list[int] | None]]) -> list[Any]:
     wishes = [wanted for _, _, wanted in payloads]
     if wishes[0] is None:  # Then every rank wants all.
         # As one object, many small values are shared among the connections just as a large one is.
-        return [(pickle.dumps(parts, 5), are_all_plain)] * len(payloads)
+        return [(pickle.dumps(parts, PROTOCOL), are_all_plain)] * len(payloads)
     return [([parts[rank] for rank in wanted or []], are_all_plain) for wanted in wishes]
 
 

@@ -42,27 +42,28 @@ def announce_wait(tree: Tree, number: int) -> None:
 class Lookout:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._heard: list[int] = []
+        self._heard: int | None = None
         self._looks = 0
         tree.bells[_BELL] = self._hear
 
     def _hear(self, number: int) -> None:
-        self._heard = [number]
+        self._heard = number
 
     def look(self) -> None:
         """Call it about once a second."""
         tree = self._tree
-        for rung in self._heard:
-            number, theirs = divmod(rung, _MOST_COLLECTIVES)
-            latest = tree.latest.get(CHANNEL)
-            is_awaited = latest is None or latest.number < number
-            is_stuck = is_awaited and progress.own().in_torch and (_collectives_begun() or 0) > theirs
-            self._looks = self._looks + 1 if is_stuck else 0
-            if self._looks == _LOOKS:
-                error = OutOfStep(
-                    f"The ranks made different calls: rank {tree.rank} on {tree.host} has not made this one, and "
-                    "waits for the others in one of torch's collectives, as in a backward pass. Every rank must make "
-                    "the same collective calls in the same order, so none may be under `if`."
-                )
-                verdict = RankRaised(RemoteError.of(error, tree.rank, tree.host))
-                tree.post(tree.cancel, RoundKey(CHANNEL, number), verdict)
+        if self._heard is None:
+            return
+        number, theirs = divmod(self._heard, _MOST_COLLECTIVES)
+        latest = tree.latest.get(CHANNEL)
+        is_awaited = latest is None or latest.number < number
+        is_stuck = is_awaited and progress.own().in_torch and (_collectives_begun() or 0) > theirs
+        self._looks = self._looks + 1 if is_stuck else 0
+        if self._looks == _LOOKS:
+            error = OutOfStep(
+                f"The ranks made different calls: rank {tree.rank} on {tree.host} has not made this one, and "
+                "waits for the others in one of torch's collectives, as in a backward pass. Every rank must make "
+                "the same collective calls in the same order, so none may be under `if`."
+            )
+            verdict = RankRaised(RemoteError.of(error, tree.rank, tree.host))
+            tree.post(tree.cancel, RoundKey(CHANNEL, number), verdict)

@@ -44,7 +44,7 @@ def cancel_map(resume: Path) -> bool:
 def _end_caller(resume: Path) -> None:
     """A caller may be on any machine, and in no job. It sees the mark within a second, and takes its jobs with it."""
     paths = journals_in(resume)
-    if not paths or not live_run.live_owner(paths[-1], 3 * live_run.BEAT_SECONDS):
+    if not paths or not live_run.live_owner(paths[-1]):
         return
     mark = records.cancel_mark(paths[-1])
     try:
@@ -52,7 +52,7 @@ def _end_caller(resume: Path) -> None:
     except OSError as error:
         raise BadValue(printable(f"Cannot cancel the map in {resume}: {error.strerror}.")) from None
     for _ in polling(_PATIENCE, 0.2):
-        who = live_run.live_owner(paths[-1], 3 * live_run.BEAT_SECONDS)
+        who = live_run.live_owner(paths[-1])
         if not who:
             with swallow(OSError):
                 mark.unlink(missing_ok=True)

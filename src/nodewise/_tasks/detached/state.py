@@ -63,7 +63,7 @@ def job_of(driver: DriverNote, freshness: float) -> QueuedJob | None:
 
 
 def _said_by(journal: Path) -> str:
-    is_live = live_run.live_owner(journal, 3 * live_run.BEAT_SECONDS)
+    is_live = live_run.live_owner(journal)
     return str(records.end_of(journal) or ("running" if is_live else "interrupted"))
 
 

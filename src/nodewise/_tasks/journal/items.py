@@ -17,14 +17,13 @@ from xxhash import xxh3_128
 
 from ..._base import pickling
 from ..._base.debug import swallow
-from ..._base.pickling import PROTOCOL
+from ..._base.pickling import NUMBERS, PROTOCOL
 from ..._base.text import redacted_label
 from .records import ITEMS
 from .tracking import Tracker
 
 _AT_ONCE = 2000
 _LARGEST = 4096  # bytes of one item's pickle, or characters of its text
-_NUMBERS = {int, float, bool, type(None)}
 _SIMPLE = (
     numbers.Number,
     str,
@@ -49,7 +48,7 @@ def digest(keys: list[bytes]) -> str:
 
 
 def stored(item: Any, tracker: Tracker) -> Stored:
-    if type(item) in _NUMBERS:
+    if type(item) in NUMBERS:
         return item
     if type(item) is str:
         return (
@@ -114,7 +113,7 @@ def _stand_for_themselves(items: list[Any], tracker: Tracker) -> bool:
     """There may be millions, so they are looked at together."""
     kinds = set(map(type, items))
     if kinds != {str}:
-        return kinds <= _NUMBERS
+        return kinds <= NUMBERS
     if max(map(len, items)) > _LARGEST:
         return False
     text = "\n".join(items)

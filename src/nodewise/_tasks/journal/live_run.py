@@ -25,7 +25,9 @@ def end(path: Path) -> None:
         locks.end()
 
 
-def live_owner(path: Path, patience: float, waiting: Callable[[str], None] | None = None) -> str | None:
+def live_owner(
+    path: Path, patience: float = 3 * BEAT_SECONDS, waiting: Callable[[str], None] | None = None
+) -> str | None:
     """Who is writing this journal. One on another machine has `patience` seconds to show itself."""
     seen = _look(path)
     if seen is None or (seen.beat and not seen.owner):  # It has ended, or its header is damaged.

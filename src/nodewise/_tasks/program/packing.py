@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 
 from ..._base import pickling
 from ..._base.debug import note_swallowed, swallow
-from ..._base.pickling import CACHED_FUNCTION, PROTOCOL, TooLarge
+from ..._base.pickling import CACHED_FUNCTION, NUMBERS, PROTOCOL, TooLarge
 from ..._collective.identity import locate
 from .. import library_settings, script_classes
 from ..fingerprint.item_code import code_in
@@ -34,7 +34,6 @@ _DRAWS_NOTHING = {*sys.stdlib_module_names, "__main__", "nodewise", "cloudpickle
 _STARTS_PROCESSES = {"multiprocessing", "concurrent", "torch"}
 _TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "multinomial", "bernoulli"}
 _SAMPLED_ITEMS = 100
-_NUMBERS = {int, float, bool, type(None)}
 
 _sightings = generators.Sightings()
 
@@ -189,7 +188,7 @@ class ItemPacker:
 
     def dumps(self, item: Any) -> bytes:
         kind = type(item)
-        if kind in _NUMBERS:
+        if kind in NUMBERS:
             return pickle.dumps(item, PROTOCOL)
         if kind in (str, bytes):
             if len(item) > LARGEST_ITEM:

@@ -32,7 +32,7 @@ class History:
         )  # The latest run's further failures are counted by their error.
         self._failure_bytes = 0
         # This comes first, or a run that ends while it is being read would seem to have been interrupted.
-        is_live = live_run.live_owner(paths[-1], 3 * live_run.BEAT_SECONDS)
+        is_live = live_run.live_owner(paths[-1])
         self.runs = [self._read(path) for path in paths]
         if is_live and not self.runs[-1].progress.get("end"):
             self.runs[-1].state = "running"

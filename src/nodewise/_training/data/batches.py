@@ -15,6 +15,7 @@ from ..._base.debug import swallow
 from ..._base.errors import BadValue
 from ..._collective import session
 from ..._collective.protocol.rounds import to_all
+from ..reduce import placed
 
 
 def to_device(value: Any, device: torch.device, *, non_blocking: bool = False) -> Any:
@@ -105,7 +106,7 @@ def gather(values: Any, share: Share) -> Any:
     def rows() -> tuple[int, Any]:
         return share.number, _real_rows(values, share, "values")
 
-    return _placed(session.current().together("loader.gather", rows, to_all(join)), values)
+    return placed(session.current().together("loader.gather", rows, to_all(join)), values)
 
 
 def _real_rows(value: Any, share: Share, where: str) -> Any:
@@ -155,9 +156,3 @@ def _form(part: Any) -> str:
     if isinstance(part, list | tuple):
         return "a list"
     return f"a {type(part).__name__} whose rows have the shape {tuple(part.shape[1:])}"
-
-
-def _placed(result: Any, like: Any) -> Any:
-    if isinstance(like, Mapping):
-        return {key: _placed(result[key], item) for key, item in like.items()}
-    return result.to(like.device) if isinstance(like, torch.Tensor) else result
