@@ -53,9 +53,8 @@ def file_mode(folder: Path) -> int:
 
 def _check(path: Path) -> bool:
     """Returns whether strangers can reach the last folder on the way from a place where everyone can write."""
-    place: Path | None = (
-        None  # the folder where everyone can write, for as long as the path lies open below it
-    )
+    # This is the folder where everyone can write, for as long as the path lies open below it.
+    place: Path | None = None
     trusted = {0, os.geteuid()}
     steps = list(_steps(path))
     # The owner of a team's folder is one of the team, so the folders above it may be theirs too.

@@ -123,9 +123,8 @@ class PendingExit:
 
     def __init__(self) -> None:
         self._outer: list[Position] = []
-        self._chain: list[
-            Position
-        ] = []  # Each of these calls the next, and exits with its result or returns it.
+        # Each of these calls the next, and exits with its result or returns it.
+        self._chain: list[Position] = []
         is_main = threading.current_thread() is threading.main_thread()
         if sys.version_info >= (3, 12) or not is_main or not _SEEING_EXITS.is_on():
             return
@@ -206,9 +205,8 @@ def _chosen(frame: FrameType, steps: Sequence[dis.Instruction]) -> object:
         step for step in steps if step.opcode in dis.hasjrel and load.offset < step.argval <= after.offset
     ]
     condition = _loaded(frame, load, otherwise=object())
-    if (
-        len(jumps) != 2 or type(condition) not in _PLAIN_TYPES
-    ):  # With more jumps, it is part of a longer choice.
+    # With more jumps, it is part of a longer choice.
+    if len(jumps) != 2 or type(condition) not in _PLAIN_TYPES:
         return None
     return first.argval if condition else second.argval
 

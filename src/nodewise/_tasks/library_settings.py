@@ -51,9 +51,8 @@ def chosen() -> dict[str, Any]:
     found = {}
     for library, setting in _BY_LIBRARY.items():
         if library in sys.modules:
-            with swallow(
-                AttributeError
-            ):  # It is being imported, or is a module of the user's with that name.
+            # It is being imported, or is a module of the user's with that name.
+            with swallow(AttributeError):
                 value = setting.get(sys.modules[library])
                 if value != setting.default:
                     found[library] = value

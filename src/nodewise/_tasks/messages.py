@@ -138,9 +138,8 @@ class Offer(NamedTuple):
     mask: frozenset[int] = frozenset()  # the CPUs that its workers may use, if not its own
     memory: int | None = None  # in bytes, shared with the host's other offers
     job: str = ""  # offers from different worker jobs share nothing, even on one host
-    larger: Size | None = (
-        None  # what its job asked for, if that is for tasks which the usual jobs cannot hold
-    )
+    # This is what its job asked for, if that is for tasks which the usual jobs cannot hold.
+    larger: Size | None = None
 
 
 class Slots(NamedTuple):

@@ -51,9 +51,8 @@ class Options:
     progress: bool | None = None
     halt: int | None = None  # the number of failures that ends the run; only `nodewise map` sets it
     tracker: Tracker | None = None  # likewise, for what its commands' results depend on
-    scripts: Sequence[
-        Path
-    ] = ()  # likewise: those that its command runs, which each host must have as they are here
+    # `nodewise map` names its command's scripts, which each host must have as they are here.
+    scripts: Sequence[Path] = ()
     one_task_each: bool = False  # whether every task gets a new worker; only the Hydra launcher sets it
     variables: tuple[tuple[bytes, bytes | None], ...] = ()  # what an executor's workers may have missed
     executors_setup: Callable[[], Any] | None = None

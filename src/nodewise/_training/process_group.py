@@ -21,9 +21,8 @@ from .._watch import progress
 # Rank 0's store serves the others until its process ends, even after its group is destroyed.
 _stores: list[Any] = []
 
-_GPU_TIMEOUT = (
-    600.0  # It is torch's for NCCL alone. A group with two backends would get gloo's, which is longer.
-)
+# This is torch's timeout for NCCL alone. A group with two backends would get gloo's, which is longer.
+_GPU_TIMEOUT = 600.0
 _SLOW_FIRST_SUM = 60.0
 _DESTROY_SECONDS = 10.0
 

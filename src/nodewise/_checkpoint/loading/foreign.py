@@ -165,9 +165,8 @@ class ForeignReader(TensorSource):
             return {"type": "tensor", "key": branch, "dtype": dtype_name(tensor.dtype), "shape": tensor.shape}
         if not isinstance(branch, dict):
             return codec.encode(branch(), self.home, lambda _, tensor, __: Kept(tensor))
-        if branch and all(
-            type(key) is int for key in branch
-        ):  # DCP makes a dict's keys text, but not a list's.
+        # DCP makes a dict's keys text, but not a list's.
+        if branch and all(type(key) is int for key in branch):
             return [self._node(branch[index], None) for index in range(len(branch))]
         like = like if isinstance(like, dict) else {}
         keys = {str(key): key for key in like if isinstance(key, int)}

@@ -27,9 +27,8 @@ def parameter_rules(live: Iterable[StateItem]) -> dict[int, Rule]:
             parameters.update((id(p), p) for p in _parameters_held_by(each.item))
     rules = {}
     for parameter in parameters.values():
-        if (
-            type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
-        ):  # Training waits for this.
+        # Training waits for this.
+        if type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided:
             rules[parameter.data_ptr()] = Rule.FINITE if parameter.requires_grad else Rule.NO_NAN
             continue
         rule = _rule_of(parameter)

@@ -56,9 +56,8 @@ def _install() -> None:
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    if (
-        not torch.compiler.is_compiling()
-    ):  # The gradients of a compiled step seem unused, and are merely saved.
+    # The gradients of a compiled step seem unused, and are merely saved.
+    if not torch.compiler.is_compiling():
         _seen.steps += 1
         if optimizer not in _stepped:
             _stepped.add(optimizer)
@@ -115,9 +114,8 @@ def unused(live: list[StateItem], names: Mapping[int, str], *, is_scaled: bool) 
     behind = [each for each in live if each.is_optimizer and _has_unused(each.item)]
     found = {label: p.grad for label, p in parameters_of(behind, names).items() if p.grad is not None}
     dense = (shards.local(gradient) for gradient in found.values() if not gradient.is_sparse)
-    is_replicated = not any(
-        map(shards.is_sharded, found.values())
-    )  # The ranks of a mesh must all save theirs.
+    # The ranks of a mesh must all save theirs.
+    is_replicated = not any(map(shards.is_sharded, found.values()))
     if is_replicated and not is_scaled and not all(gradient.isfinite().all() for gradient in dense):
         return {}
     return found

@@ -136,9 +136,8 @@ class StateItem:
                 continue
             self.buffers.add(address(buffer))
             owner = modules.get(key.rpartition(".")[0], model)
-            if torch_private.may_see_state_first(
-                owner
-            ):  # A quantization observer starts out with empty ones.
+            # A quantization observer starts out with empty ones.
+            if torch_private.may_see_state_first(owner):
                 self.resizable.add(plain(key))
         return {plain(key): value for key, value in self._own.items()}
 

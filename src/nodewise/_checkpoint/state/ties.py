@@ -57,9 +57,8 @@ def parts(value: Any) -> Iterator[Any]:
 
 def find(loose: Mapping[str, Any], fixed: Mapping[str, Any]) -> dict[str, list[list[Any]]]:
     """For each `loose` state, pairs of a part's number and label. Memory of a `fixed` state gets that one's name."""
-    places: dict[
-        _Place, list[tuple[str, int]]
-    ] = {}  # each one's users, as a state's name and a part's number
+    # For each place, this has its users, as a state's name and a part's number.
+    places: dict[_Place, list[tuple[str, int]]] = {}
     for name, state in loose.items():
         for number, part in enumerate(parts(state)):
             places.setdefault(_place_of(part), []).append((name, number))

@@ -53,6 +53,5 @@ def _close_all() -> None:
                 os.close(_held.pop())
 
 
-os.register_at_fork(
-    after_in_child=_close_all
-)  # A loader's worker would hold the space for as long as it lives.
+# A loader's worker would hold the space for as long as it lives.
+os.register_at_fork(after_in_child=_close_all)

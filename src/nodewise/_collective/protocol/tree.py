@@ -178,9 +178,8 @@ class Tree:
         """Tell all ranks. Only the first to end in each group counts."""
         fresh = {group: count for group, count in counts.items() if group not in self.ended}
         if fresh:
-            self.ended = (
-                self.ended | fresh
-            )  # It is replaced and not changed, because another thread reads it.
+            # The dict is replaced and not changed, because another thread reads it.
+            self.ended = self.ended | fresh
             self._spread(FinalCounts(fresh))
 
     def ring(self, bell: str, number: int) -> None:

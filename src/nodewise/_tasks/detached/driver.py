@@ -88,9 +88,8 @@ def _run_child(folder: Path, name: str) -> tuple[int, bool]:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     if not child:
         sys.exit(_drive(folder, name))
-    os.waitid(
-        os.P_PID, child, os.WEXITED | os.WNOWAIT
-    )  # Its number stays its own until no signal is passed on.
+    # The child's number stays its own until no signal is passed on.
+    os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     _, status = os.waitpid(child, 0)
     return os.waitstatus_to_exitcode(status), bool(told)

@@ -72,9 +72,8 @@ def _shared_words(engine: Slurm) -> list[str]:
         if any(sbatch_options.given([option], name) is not None for name in _SHARED.split()):
             words += option.words
     limit = sbatch_options.time_limit(sbatch_options.parse(words), os.environ)
-    if (
-        limit
-    ):  # Once requeued, it stands behind its own worker jobs. With this, it can start in a gap before them.
+    # Once requeued, it stands behind its own worker jobs. With this, it can start in a gap before them.
+    if limit:
         words.append(f"--time-min={math.ceil(limit / 60 / _SHORTEST_SHARE)}")
     return words
 

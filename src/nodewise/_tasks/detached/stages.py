@@ -11,9 +11,8 @@ from ..journal import driver_folder, records
 from . import state
 
 _DEEPEST = 3
-_MOST_NAMES = (
-    5000  # Only so many are read in each folder, and so many folders in all, since the rest is data.
-)
+# Only so many are read in each folder, and so many folders in all, since the rest is data.
+_MOST_NAMES = 5000
 _WORST_FIRST = "running", "queued", "failed", "cancelled", "interrupted", "stopped", "finished"
 _COLUMNS = "function", "state", "total", "done", "failed", "running", "seconds_left"
 

@@ -69,9 +69,8 @@ class ItemCode:
     """Gives the names and digests of the user's code that an item brings along: its classes, and its functions."""
 
     def __init__(self) -> None:
-        self._known: dict[
-            int, tuple[Any, dict[str, str]]
-        ] = {}  # It holds the code, so that its id stays its own.
+        # It holds the code, so that its id stays its own.
+        self._known: dict[int, tuple[Any, dict[str, str]]] = {}
 
     def __call__(self, item: Any) -> dict[str, str]:
         digests: dict[str, str] = {}

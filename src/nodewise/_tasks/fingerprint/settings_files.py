@@ -84,9 +84,8 @@ def _written(text: Source) -> set[str]:
     for node in reversed(nodes):
         if isinstance(node, ast.Assign) and words & words_in(node.targets):
             value = words_in([node.value])
-            if value.isdisjoint(
-                _READERS
-            ):  # Otherwise the variable holds a file's contents, and not its path.
+            # Otherwise the variable holds a file's contents, and not its path.
+            if value.isdisjoint(_READERS):
                 words |= value
     return words
 

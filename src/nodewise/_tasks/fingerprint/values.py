@@ -105,9 +105,8 @@ class Hasher:
         self._refer = refer
         self._skim = skim
         self._open: dict[int, int] = {}  # It has the depth of each value that is being hashed, by id.
-        self._done: dict[
-            int, tuple[Any, bytes]
-        ] = {}  # It holds each value too, so that its id stays its own.
+        # It holds each value too, so that its id stays its own.
+        self._done: dict[int, tuple[Any, bytes]] = {}
         self._singletons: dict[str, dict[int, str]] = {}
         self.unknown: list[str] = []  # These are the types of the parts that could not be read.
 
@@ -214,9 +213,8 @@ class Hasher:
             return []
         if issubclass(kind, os.PathLike):
             return ["path", os.fspath(value)]
-        if callable(value) and "__wrapped__" in getattr(
-            value, "__dict__", ()
-        ):  # `cache` and `jit` make these.
+        # `cache` and `jit` make these.
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
             return [kind, value.__wrapped__]
         return None
 

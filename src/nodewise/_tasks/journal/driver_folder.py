@@ -32,9 +32,8 @@ T = TypeVar("T")
 NAME = "nodewise-driver"
 DRIVER = "driver.json"
 WORKERS = "workers.json"
-ADDRESS = (
-    "address.json"  # It has the credentials of the latest driver. Without it, no worker waits for another.
-)
+# This file has the credentials of the latest driver. Without it, no worker waits for another.
+ADDRESS = "address.json"
 LEFT = "left-"  # Each of these has results that a worker has had no driver for.
 SURROUNDINGS = "surroundings-"  # Each driver has one, by which a later one judges those results.
 OUTLASTED = "outlasted-"

@@ -38,9 +38,8 @@ class Judge:
     """`all_uses` gives whatever a task of any run has used."""
 
     def __init__(self, present: Present, rules: Rules, all_uses: Callable[[], Iterable[Use]]) -> None:
-        self.shared: set[str] = (
-            set()
-        )  # Several tasks write each of these files, so its contents are no task's.
+        # Several tasks write each of these files, so its contents are no task's.
+        self.shared: set[str] = set()
         self._present = present
         self._patterns = [
             os.path.expanduser(pattern).removeprefix("./").rstrip("/") for pattern in rules.ignore

@@ -68,9 +68,8 @@ def succeeding(job: OwnJob, engine: Slurm, work: Work, journal: Journal) -> Iter
         yield ours
     finally:
         if not ours.is_to_leave_jobs():
-            with swallow(
-                SchedulerError
-            ):  # If every result was recorded, no link has seen to the worker jobs.
+            # If every result was recorded, no link has seen to the worker jobs.
+            with swallow(SchedulerError):
                 driver_folder.dismiss_workers(folder)
             stored = [] if files.exists(folder / CANCELLED) else [LEFT, SURROUNDINGS]
             driver_folder.remove(folder, *stored, OUTLASTED, *([] if driver.request else [DRIVER]))

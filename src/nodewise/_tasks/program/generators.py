@@ -21,9 +21,8 @@ from xxhash import xxh3_128_digest, xxh3_128_intdigest
 from ..._base.debug import swallow
 from ..parcel import Draws
 
-KEY_SIZE = (
-    16  # The pickle of an item is followed by this many bytes of its key, which `pickle.loads` passes over.
-)
+# The pickle of an item is followed by this many bytes of its key, which `pickle.loads` passes over.
+KEY_SIZE = 16
 LIBRARIES = "random", "numpy.random", "torch"  # Each has a global generator.
 
 _KINDS = {

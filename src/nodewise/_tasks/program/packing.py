@@ -178,9 +178,8 @@ class ItemPacker:
         self.may_draw = work.draws is not None
         self._work = work
         self._known = frozenset(address for value in work.values for address in value.addresses)
-        self._packed: dict[
-            int, tuple[Any, bytes | None]
-        ] = {}  # It holds the code, so that its id stays its own.
+        # It holds the code, so that its id stays its own.
+        self._packed: dict[int, tuple[Any, bytes | None]] = {}
         self._on_generator = functools.partial(_shared_generator, generators.Sightings())
         self._is_generator: dict[type, bool] = {}
         cloudpickle = sys.modules["cloudpickle"]  # The work was packed with it.
@@ -235,9 +234,8 @@ class ItemPacker:
         draws = self._work.draws or _draws(reach, "", None, bool(found))
         self.may_draw |= draws is not None
         parcel = _parcel(reach, content, _changed_modules(reach, self._work.modules), values, draws)
-        return parcel._replace(
-            settings=self._work.settings
-        )  # Items may be packed later, and in another thread.
+        # Items may be packed later, and in another thread.
+        return parcel._replace(settings=self._work.settings)
 
 
 class _Opened:
@@ -295,9 +293,8 @@ class ChangedVariables:
     """An executor's workers got the caller's environment at their start. This gives what they may have missed."""
 
     def __init__(self) -> None:
-        self._seen = dict(
-            posix.environ
-        )  # `os.environ` keeps its variables there, where they are quick to compare.
+        # `os.environ` keeps its variables there, where they are quick to compare.
+        self._seen = dict(posix.environ)
         self._changed: dict[bytes, bytes | None] = {}
 
     def __call__(self) -> tuple[tuple[bytes, bytes | None], ...]:

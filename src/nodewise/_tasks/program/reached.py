@@ -63,17 +63,15 @@ class Reach:
         self.holders: dict[Address, None] = {}
         self.names: set[str] = set()
         self.libraries: set[str] = set()
-        self.named_generators: set[str] = (
-            set()
-        )  # The code has the global generators of these libraries at hand.
+        # The code has the global generators of these libraries at hand.
+        self.named_generators: set[str] = set()
         self.large: dict[Address, Any] = {}
         self.addresses: set[Address] = set(known)
         self._on_generator = on_generator
         self._most = most
         self._kinds = generators.kinds()
-        self._values: dict[
-            int, tuple[Any, Value]
-        ] = {}  # It holds each object too, so that its id stays its own.
+        # It holds each object too, so that its id stays its own.
+        self._values: dict[int, tuple[Any, Value]] = {}
         self._waiting: deque[tuple[Address, Any]] = deque()
         self._codes: set[CodeType] = set()
         self._named_modules: set[str] = set()
@@ -113,9 +111,8 @@ class Reach:
                 return generators.global_generator, (library,)
             self._generators_met += 1
             return self._on_generator(part)
-        elif (
-            part is os.environ
-        ):  # A copy would hide which variables a task reads, and have the caller's GPUs.
+        elif part is os.environ:
+            # A copy would hide which variables a task reads, and have the caller's GPUs.
             return unpacking.fetch, (("os", "environ"),)
         elif kind is object:  # A module's sentinel is known by its identity.
             return self.by_address(part)
@@ -325,9 +322,8 @@ class Reach:
         if self._is_of_a_module(part):
             self._follow(part)
             return _reduce_function(part)
-        if (
-            home
-        ):  # It is a wrapper under the name of what it wraps, and cloudpickle would send only that name.
+        # It is a wrapper under the name of what it wraps, and cloudpickle would send only that name.
+        if home:
             copy = FunctionType(part.__code__, part.__globals__, None, part.__defaults__, part.__closure__)
             copy.__kwdefaults__ = part.__kwdefaults__
             return functools.update_wrapper, (copy, inspect.unwrap(part))

@@ -23,9 +23,8 @@ from ..parcel import MISSING, Address, Parcel, Value, find, put, put_into, spell
 from . import importer, state
 from .generators import KEY_SIZE, Seeds
 
-SMALL = (
-    256 << 10
-)  # A call or an item carries a module's value only if its pickle has at most this many bytes.
+# A call or an item carries a module's value only if its pickle has at most this many bytes.
+SMALL = 256 << 10
 
 _MOST_NAMESPACES = 32
 _SCRIPT = "__main__"  # The address of a script's global is this, and then its name as a key.
@@ -58,9 +57,8 @@ class Program:
         # Each pickle has its own copy of the script's globals. These are those of the work and of its running call.
         self.namespaces: list[dict[str, Any]] = []
         self.classes: list[type] = []
-        self.filled: list[
-            tuple[Address, Any]
-        ] = []  # `setup` has made these, and no later pickle undoes that.
+        # `setup` has made these, and no later pickle undoes that.
+        self.filled: list[tuple[Address, Any]] = []
         self.latest = parcel
         self._addresses: dict[Address, None] = {}
         self._put_aside: list[tuple[Address, Any]] = []

@@ -27,9 +27,8 @@ class Findings:
     """`listings` has the state in which this worker first saw each folder, so that a growing one is stored once."""
 
     def __init__(self, found: Iterable[Event], places: Places, listings: dict[str, bytes]) -> None:
-        self.lasting: list[
-            Use
-        ] = []  # These are loaded for good, so they count for the worker's later tasks too.
+        # These are loaded for good, so they count for the worker's later tasks too.
+        self.lasting: list[Use] = []
         self.of_children: list[Use] = []
         self.of_worker: list[Use] = []
         self.unwatched: set[str] = set()

@@ -120,9 +120,8 @@ class Watcher:
         if hasattr(fn, "named_inputs"):
             self._named_inputs = fn.named_inputs
             self._pathless = set()
-        if hasattr(
-            fn, "likely_inputs"
-        ):  # In a command's worker, only nodewise itself opens and looks for files.
+        # In a command's worker, only nodewise itself opens and looks for files.
+        if hasattr(fn, "likely_inputs"):
             self._counts_checks = 0
         self._outline = retention.outline(fn)
         self._openers.lasting = set(self._outline)

@@ -27,9 +27,8 @@ class History:
     def __init__(self, folder: Path, paths: list[Path]) -> None:
         self.folder = folder
         self.failures: dict[bytes, Facts] = {}  # These items have had no result since.
-        self.unlisted: Counter[str] = (
-            Counter()
-        )  # The latest run's further failures are counted by their error.
+        # The latest run's further failures are counted by their error.
+        self.unlisted: Counter[str] = Counter()
         self._failure_bytes = 0
         # This comes first, or a run that ends while it is being read would seem to have been interrupted.
         is_live = live_run.live_owner(paths[-1])

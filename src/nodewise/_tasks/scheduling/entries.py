@@ -36,9 +36,8 @@ class Entries:
     def __init__(
         self, options: Options, items: list[Any] | Iterator[Any], statistics: Statistics, work: Work
     ) -> None:
-        self.ends_with_key = (
-            False  # Whether each pickle must end with its key, by which a later driver knows it.
-        )
+        # This says whether each pickle must end with its key, by which a later driver knows it.
+        self.ends_with_key = False
         self._items = items
         self._statistics = statistics
         self._packer = ItemPacker(work.functions)

@@ -49,9 +49,8 @@ class SizedTasks:
         self._usual = Backlog()
         self._larger = Backlog()
         self._refused: list[tuple[TaskId, str]] = []
-        self._rooms: list[
-            Size
-        ] = []  # Those of the nodes, once all have joined, where no larger job can be had.
+        # These are the sizes of the nodes, once all have joined, where no larger job can be had.
+        self._rooms: list[Size] = []
         self._sorted_by: object = None
 
     @property

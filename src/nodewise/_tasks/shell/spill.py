@@ -27,9 +27,8 @@ _FOR_THIS_RUN = ".partial"  # A file that no journal names has this ending.
 _RUN = r"(?P<table>[0-9a-f]{12})-(?P<pid>[0-9]{1,7})-[0-9a-f]{12}"
 _OWN_FOLDER = re.compile(rf"\.nodewise-{_RUN}-\w+")
 _OWN_FILE = re.compile(rf"{_RUN}-[0-9a-f]{{12}}\.partial")
-_ABANDONED = (
-    30 * 86400
-)  # After this many seconds with no change, a run that we cannot see is taken to be over.
+# After this many seconds with no change, a run that we cannot see is taken to be over.
+_ABANDONED = 30 * 86400
 _ADVICE = "Have it write to a file instead, as with --output and > {out}."
 
 
@@ -54,9 +53,8 @@ class Spill(NamedTuple):
         parent = os.getcwd() if on_many_nodes and os.access(".", os.W_OK) else None
         try:
             top = Path(tempfile.mkdtemp(prefix=f".nodewise-{run}-", dir=parent))
-        except (
-            OSError
-        ):  # A run that prints little needs no disk, so it gets a folder that no worker will find.
+        except OSError:
+            # A run that prints little needs no disk, so it gets a folder that no worker will find.
             return cls(Path(os.devnull, run), False, run)
         for folder in _left_behind(top.parent, _OWN_FOLDER):
             if folder != top:

@@ -20,9 +20,8 @@ class GpuHealth:
         self._gpus = slots.gpus
         self._failing: set[int] = set()  # the slots whose GPUs have failed since their last success
         self._rests: dict[int, BackOff] = defaultdict(lambda: BackOff(_FIRST_REST, _LONGEST_REST))
-        self._excused: dict[
-            TaskId, int
-        ] = {}  # the tasks that were given back, each with the slot that failed
+        # These are the tasks that were given back, each with the slot that failed.
+        self._excused: dict[TaskId, int] = {}
         self._idle_since: dict[int, float] = {}
         self._used: set[int] = set()  # the slots whose GPUs need no warning, or no further one
 

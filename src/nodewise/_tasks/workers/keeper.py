@@ -37,9 +37,8 @@ from .remote_pool import RemotePool
 # A driver has written down a report before it sends the second order after it, and has synced that a moment later.
 _ORDERS_TO_RECORD = 2
 _SECONDS_TO_SYNC = 1.0
-_CLASS_BY_VALUE = (
-    b"_make_skeleton_"  # cloudpickle names such a function for each class or enum that it copies.
-)
+# cloudpickle names such a function for each class or enum that it copies.
+_CLASS_BY_VALUE = b"_make_skeleton_"
 _FAR = 1 << 40  # No item has such an index.
 
 
@@ -123,9 +122,8 @@ class Attachment:
         self._is_same_work = work.functions.content == kept.work.functions.content
         self.news = kept.pool.news
         self._kept = kept
-        self._claims: dict[
-            TaskId, tuple[TaskId, bytes]
-        ] = {}  # the driver's id and the name, by the pool's id
+        # This has the driver's id and the name, by the pool's id.
+        self._claims: dict[TaskId, tuple[TaskId, bytes]] = {}
         self._ready: list[tuple[TaskId, bytes]] = []  # These had finished when they were claimed.
         self._sent: deque[_Sent] = deque()
         self._orders = 0

@@ -32,9 +32,8 @@ def pool_for(work: Work, slots: Slots) -> Pool:
 
 class PackingPool(Pool):
     def __init__(self, work: Work, slots: Slots) -> None:
-        super().__init__(
-            work, slots._replace(gpus=list(slots.gpus))
-        )  # Loose GPUs are entered as they are given.
+        # Loose GPUs are entered as they are given.
+        super().__init__(work, slots._replace(gpus=list(slots.gpus)))
         assert slots.room
         self._room = slots.room
         self._backlog = sizes.Backlog()

@@ -61,9 +61,8 @@ class StreamStep(NamedTuple):
     digest: int  # of all ranks' samples in this step, where they read the same stream
     reader: int
     moved: list[tuple[int, Cursor]]  # the pieces that it drew on, each with its cursor after this step
-    is_witness: bool = (
-        False  # If so it is no step, and its digest is of samples that no other worker should have.
-    )
+    # A witness is no step, and its digest is of samples that no other worker should have.
+    is_witness: bool = False
 
 
 class _Piece:
