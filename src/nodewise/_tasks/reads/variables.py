@@ -3,12 +3,12 @@
 import os
 import re
 import sys
-from collections import deque
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from ..._base.libraries import is_library_file
+from ..._base.variables import watch_lookups
 from .packages import package_of
 from .places import describes_the_place, may_shape_results
 from .uses import ARGV
@@ -32,7 +32,7 @@ def named_in(text: str) -> set[str]:
 
 def record() -> None:
     """From now on, `read` gets what the user's code looks up in `os.environ` and `sys.argv`."""
-    os.environ.__class__ = _Environ
+    watch_lookups(_note_lookup)
     sys.argv = _Argv(sys.argv)
 
 
@@ -49,26 +49,15 @@ def _file_of(frame: FrameType | None) -> str:
     return frame.f_code.co_filename if frame else __file__
 
 
-class _Environ(type(os.environ)):  # type: ignore[misc]
-    """Copying the environment looks up every name in turn, which is no use of any."""
-
-    _copying: deque[str] = deque()  # noqa: RUF012
-
-    def __iter__(self) -> Iterator[str]:
-        self._copying = deque(super().__iter__())
-        names: Iterator[str] = super().__iter__()
-        return names
-
-    def __getitem__(self, name: str) -> Any:
-        if self._copying and self._copying[0] == name:
-            self._copying.popleft()
-        elif isinstance(name, str) and name not in read:
-            file = _file_of(sys._getframe(1))
-            if not is_library_file(file):
-                read.add(name)
-            elif name not in by_libraries and package_of(file):
-                by_libraries.add(name)
-        return super().__getitem__(name)
+def _note_lookup(name: str, is_copy: bool) -> None:
+    """Copying the environment is no use of any name."""
+    if is_copy or name in read:
+        return
+    file = _file_of(sys._getframe(2))
+    if not is_library_file(file):
+        read.add(name)
+    elif name not in by_libraries and package_of(file):
+        by_libraries.add(name)
 
 
 class _Argv(list[str]):
@@ -95,7 +84,6 @@ class _Argv(list[str]):
     @staticmethod
     def _note() -> None:
         caller = sys._getframe(2)
-        if str(caller.f_globals.get("__name__")).partition(".")[0] in _PARSERS or not is_library_file(
-            _file_of(caller)
-        ):
+        package = str(caller.f_globals.get("__name__")).partition(".")[0]
+        if package in _PARSERS or not is_library_file(_file_of(caller)):
             read.add(ARGV)
