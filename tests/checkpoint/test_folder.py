@@ -12,6 +12,7 @@ from checkpoint.toys import Toy, cut, flip_bit, home, steps_in
 
 import nodewise as nw
 from nodewise._checkpoint import status
+from nodewise._checkpoint.storage.manifest import MANIFEST
 from nodewise._stopping import requeue
 
 
@@ -40,6 +41,19 @@ def test_the_best_is_kept_too_across_restarts(tmp_path, mode, best):
     assert nw.Checkpoints.read(tmp_path, "best")["notes"] == {"step": best}
     with pytest.raises(nw.NodewiseError, match=rf"no checkpoint of step 5 .* \[{best}, 6\]"):
         nw.Checkpoints.read(tmp_path, 5)
+
+
+def test_the_best_is_refused_while_a_checkpoint_that_may_be_better_cannot_be_read(tmp_path):
+    toy = Toy(tmp_path, best=("loss", "min"))
+    for step, loss in (1, 2.0), (2, 1.0), (3, 3.0):
+        toy.save(step, metrics={"loss": loss})
+    (home(tmp_path, 2) / MANIFEST).write_text("{")
+    for call in lambda: nw.Checkpoints.read(tmp_path, "best"), lambda: toy.resume(step="best"):
+        with pytest.raises(
+            nw.NodewiseError, match=r"(?s)is not known.*step 2 .*others is step 1\. Give that step"
+        ):
+            call()
+    assert nw.Checkpoints.read(tmp_path, 1)["notes"] == {"step": 1} and toy.resume() == 3
 
 
 def test_a_misspelt_metric_is_pointed_out_once(tmp_path, said):

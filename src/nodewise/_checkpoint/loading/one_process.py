@@ -31,12 +31,10 @@ def with_whole(store: Store, step: int | str | None, use: Callable[[OpenCheckpoi
     diverged: dict[Name, str] = {}
     while True:
         manifests: dict[Name, Manifest] = {}
-        found = store.survey(manifests)
+        found = _survey(store, manifests)
         problems = []
         catalog.refuse_newer(found, store)
         names = catalog.finite_candidates(found, step, None, store, diverged)
-        if step == "best":
-            _warn_of_unreadable(found)
         diverged_before = len(diverged)
         for name in names:
             try:
@@ -65,10 +63,13 @@ def with_whole(store: Store, step: int | str | None, use: Callable[[OpenCheckpoi
             raise Damaged("\n  ".join(lines) + f"\n{advice}")
 
 
-def _warn_of_unreadable(found: catalog.Catalog) -> None:
-    for name, each in found.items():
-        if each.condition not in ("committed", "unfinished"):
-            warn(f"Step {name.step} ({name}) may have been the best, but {each.problem}.")
+def _survey(store: Store, manifests: dict[Name, Manifest]) -> catalog.Catalog:
+    """A checkpoint that a running job prunes during the first look seems damaged, and is gone at the second."""
+    found = store.survey(manifests)
+    if any(each.condition in ("unreadable", "damaged") for each in found.values()):
+        manifests.clear()
+        return store.survey(manifests)
+    return found
 
 
 def _is_lost(error: Exception) -> bool:

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from ..._base.errors import BadValue, Diverged, NodewiseError
 from ..._base.text import listed
-from .manifest import Manifest, Name, NewerFormat
+from .manifest import Damaged, Manifest, Name, NewerFormat
 
 Condition = Literal["committed", "newer", "unreadable", "damaged", "unfinished"]
 _TRUST: tuple[Condition, ...] = get_args(Condition)
@@ -186,11 +186,31 @@ def finite_candidates(
 ) -> list[Name]:
     """The `candidates`, as if those known to have `diverged` were not there. Without `best`, the recorded one."""
     rest = {name: found for name, found in catalog.items() if name not in diverged}
+    if step == "best":
+        _refuse_unranked(rest, place)
     winner = best_of(rest, best) if best else recorded_best(rest)
     is_none_left = all(found.condition == "unfinished" for found in rest.values())
     if diverged and (is_none_left or (step == "best" and not winner)):
         raise none_is_finite(place, diverged)
     return candidates(rest, step, winner, place)
+
+
+def _refuse_unranked(catalog: Catalog, place: object) -> None:
+    """The metrics are in the manifest, so a checkpoint without one may be better than all the others."""
+    ranked = {name[1:] for name, found in catalog.items() if found.condition == "committed"}
+    unknown = {
+        name: found.problem
+        for name, found in catalog.items()
+        if found.condition in ("unreadable", "damaged") and name[1:] not in ranked
+    }
+    if unknown:
+        best = recorded_best(catalog)
+        choice = f"The best of the others is step {best.step}. Give that step" if best else "Give a step"
+        lines = [
+            f"The best checkpoint in {place} is not known, because it may be one of these:",
+            *reasons(unknown),
+        ]
+        raise Damaged("\n  ".join(lines) + f"\n{choice}, or mend or remove these checkpoints.")
 
 
 def none_is_finite(place: object, diverged: Mapping[Name, str]) -> Diverged:
