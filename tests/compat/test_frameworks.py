@@ -26,6 +26,8 @@ FABRIC = """
     fabric = Fabric(plugins=[NodewiseEnvironment()], **sizes)
     fabric.launch()
     seen = [int(batch) for batch in fabric.setup_dataloaders(loader())]
+    prepared = nw.prepare(loader())
+    assert fabric.setup_dataloaders(prepared) is prepared
     total = fabric.all_reduce(torch.tensor(fabric.global_rank + 1), reduce_op="sum").item()
 
     class Model(LightningModule):

@@ -19,6 +19,7 @@ PACKAGES = *FABRICS, *TRAINERS
 Wrapper = Callable[[Any], Any]  # It takes a method, and gives the one to put in its place.
 
 _SPARING_LOADERS = Feature("lightning", "a loader from nw.prepare needs use_distributed_sampler=False")
+_KEEPING_LOADERS = Feature("lightning", "a loader from nw.prepare must not be given to setup_dataloaders")
 _REFUSING_SPAWN = Feature("lightning", "strategies that start their own processes are not refused")
 _INSIDE_EPOCHS = Feature(
     "lightning", "NodewiseCallback stops only between epochs, and only there do checkpoints resume exactly"
@@ -72,10 +73,16 @@ def wrap_strategy_choice(package: str, wrapper: Wrapper) -> bool:
 
 
 def wrap_sampler_check(package: str, wrapper: Wrapper) -> None:
-    """The method takes its owner and a loader, and says whether that needs a distributed sampler."""
-    owner = "Fabric" if package in FABRICS else "trainer.connectors.data_connector._DataConnector"
-    if not _wrap(package, f"{owner}._requires_distributed_sampler", wrapper):
+    """The method takes a Trainer's connector and a loader, and says whether that needs a distributed sampler."""
+    path = "trainer.connectors.data_connector._DataConnector._requires_distributed_sampler"
+    if not _wrap(package, path, wrapper):
         _SPARING_LOADERS.turn_off()
+
+
+def wrap_loader_setup(package: str, wrapper: Wrapper) -> None:
+    """The method takes a Fabric and a loader, and gives the loader to use."""
+    if not _wrap(package, "Fabric._setup_dataloader", wrapper):
+        _KEEPING_LOADERS.turn_off()
 
 
 def wrap_launcher_choice(package: str, wrapper: Wrapper) -> None:

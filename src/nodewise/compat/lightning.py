@@ -118,11 +118,12 @@ def _adapt(package: str) -> bool:
     warn_if_untested("Lightning", private.find(package, "__version__"))
     if package in private.FABRICS:
         private.find(package, "plugins.environments.ClusterEnvironment").register(NodewiseEnvironment)
+        private.wrap_loader_setup(package, _keeping_prepared)
     else:
         private.wrap_loader_preparation(package, _resumable)
         private.wrap_search_for_last(package, _latest_if_noted)
         private.wrap_skipped_validation(package, _without_draws)
-    private.wrap_sampler_check(package, _unless_prepared)
+        private.wrap_sampler_check(package, _unless_prepared)
     private.wrap_launcher_choice(package, _never_spawning)
     for name in _STRATEGIES:
         strategy = private.find(package, f"strategies.{name}")
@@ -141,6 +142,17 @@ def _unless_prepared(original: Any) -> Any:
         return not isinstance(loader, PreparedLoader) and original(owner, loader)
 
     return needs_sampler
+
+
+def _keeping_prepared(original: Any) -> Any:
+    """Fabric's wrapper would hide the loader's state, and count its epochs from 0 after a resume."""
+
+    def setup(fabric: Any, dataloader: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(dataloader, PreparedLoader):
+            return dataloader
+        return original(fabric, dataloader, *args, **options)
+
+    return setup
 
 
 def _resumable(original: Any) -> Any:
