@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import json
 import random
 import shutil
@@ -16,6 +15,7 @@ from checkpoint.toys import home
 from safetensors.torch import load_file
 
 import nodewise as nw
+from nodewise._base import live_objects
 from nodewise._checkpoint.state.tensor_file import TensorFile
 from nodewise._checkpoint.storage import manifest
 from nodewise._checkpoint.storage.disk import Disk
@@ -172,7 +172,7 @@ def test_fuzzed_headers_with_right_checksums_get_our_errors_and_run_no_code(jobs
 
     def job(rank):
         chance, right, outcomes, events = random.Random(0), manifest.decode(MANIFEST), set(), set()
-        gc.freeze()  # Each resume looks through the live objects, and would spend its time on torch's.
+        live_objects.freeze()  # Each resume looks through the live objects, and would spend its time on torch's.
         sys.addaudithook(lambda event, _: events.add(event))
         for _ in range(400):
             path = home(folder, 12) / chance.choice(["main.safetensors"] * 4 + ["shard-00001.safetensors"])

@@ -1,5 +1,7 @@
 """What a run depends on and does not list: gradients, schedulers, scalers and optimizers."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -178,3 +180,22 @@ def test_values_that_were_separate_stay_so_where_their_arrays_now_overlap(tmp_pa
     fresh = {"a": buffer[:6], "b": second(buffer[3:]), "c": table[:, 0], "d": table[:, 1]}
     carry(tmp_path, {"notes": saved}, {"notes": fresh})
     assert all((fresh[key] == saved[key]).all() for key in saved) and table.tolist() == [[3, 4], [3, 4]]
+
+
+def test_a_scheduler_is_found_although_the_collector_has_frozen_it(tmp_path):
+    def rate(folder, stop):
+        state = build()
+        scheduler = lr.StepLR(state["optimizer"], 3, 0.5)
+        gc.freeze()
+        checkpoints = nw.Checkpoints(tmp_path / folder, state)
+        for _ in range(checkpoints.resume(), stop):
+            state["optimizer"].step()
+            scheduler.step()
+        checkpoints.save(stop)
+        checkpoints.wait()
+        return scheduler.get_last_lr()
+
+    try:
+        assert rate("run", 2) == [0.1] and rate("run", 3) == [0.05]
+    finally:
+        gc.unfreeze()

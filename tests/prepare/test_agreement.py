@@ -178,6 +178,27 @@ def test_generators_that_are_drawn_from_and_stay_equal_get_one_warning(jobs, sam
     assert ["the same numbers from torch's" in line for line in said] == [True] * warnings
 
 
+class Drawn(data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.rand(2)
+
+
+def test_ranks_that_would_draw_the_same_samples_are_refused(jobs):
+    def run(rank):
+        torch.manual_seed(rank)
+        list(nw.prepare(DataLoader(Drawn())))
+        nw.barrier()
+        torch.manual_seed(0)
+        list(nw.prepare(DataLoader(Drawn())))
+        with pytest.raises(nw.NodewiseError, match=r"got the same batches.*Seed each rank"):
+            nw.barrier()
+
+    jobs.run(run, 2)
+
+
 def test_ranks_with_data_of_their_own_end_together_and_each_resumes_its_own(jobs, tmp_path):
     def run(rank):
         def make():

@@ -113,3 +113,27 @@ def test_records_that_loading_adds_to_are_still_the_same_at_a_resume():
     fresh = [{"text": name} for name in NAMES]
     used = [{"text": name, "tokens": [1, 2]} for name in NAMES[:100]] + fresh[100:]
     assert difference(columns_of(fresh), columns_of(used), Certainty.VALUES) is None
+
+
+class Lookup:
+    def __init__(self, names):
+        self.names = names
+
+    def __call__(self, indices):
+        return [self.names[index] for index in indices]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        lambda names: columns_of(range(300), collate_fn=Lookup(names)),
+        lambda names: columns_of(range(300), collate_fn=lambda indices: [names[index] for index in indices]),
+        lambda names: columns_of(data.Subset(Holder(store=Lookup(names)), range(100))),
+    ],
+)
+def test_a_list_that_only_a_collate_fn_or_a_helper_holds_is_compared(columns):
+    assert "names is in another order" in difference(
+        columns(NAMES), columns(mixed(NAMES, 1)), Certainty.NAMES
+    )
+    assert difference(columns(NAMES), columns(NAMES.copy()), Certainty.UNKNOWN) is None
+    assert difference(columns(NAMES[:99]), columns(NAMES[1:100]), Certainty.UNKNOWN) is None

@@ -116,6 +116,13 @@ def test_two_dimensions(jobs, tmp_path):
         targets = nw.all_gather(targets)
         assert targets[0] == targets[2] != targets[1] == targets[3]
 
+        del stage, schedule
+        rings = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp"))
+        for wrong in None, rings:
+            with pytest.raises(nw.NodewiseError, match=r"Ranks \d and \d .*context-parallel"):
+                nw.prepare(DataLoader(range(8)), mesh=wrong)
+        assert len(nw.prepare(DataLoader(range(8)), mesh=rings["dp"])) == 4
+
     jobs.run(run, 4)
 
 

@@ -1,7 +1,6 @@
 """Breaks running jobs on the test cluster, and checks that nodewise keeps its promises."""
 
 import argparse
-import gc
 import importlib
 import json
 import os
@@ -21,6 +20,7 @@ import trial
 from plan import TORCH, Plan, plan_of
 
 import nodewise as nw
+from nodewise._base import live_objects
 
 _ALWAYS = 4  # so many run side by side however busy the machine is
 _BUSY = 96  # percent of all CPUs, above which no more are started
@@ -82,7 +82,7 @@ def preload(*, with_torch: bool) -> None:
             sys.modules["nodewise._training"].__path__, "nodewise._training."
         ):
             importlib.import_module(module.name)
-    gc.freeze()  # or each fork's first collection copies all of torch's objects
+    live_objects.freeze()  # or each fork's first collection copies all of torch's objects
 
 
 def campaign(plans: list[Plan], jobs: int, keep: bool) -> list[Plan]:

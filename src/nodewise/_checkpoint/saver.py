@@ -1,5 +1,6 @@
 """The part of a save that training waits for: agree on who writes what, copy it, and start the rest behind."""
 
+import contextlib
 import dataclasses
 import math
 import secrets
@@ -62,6 +63,9 @@ class Saver:
         self._state = state
         self._per_rank = per_rank
         gradients.watch([*state.values(), *per_rank.values()])
+        listed = [*state.values(), *per_rank.values()]
+        for loader in filter(items.is_merged, listed):
+            loader._saved_with(listed)
         self._unlisted = Unlisted(state, per_rank)
         self._setbacks = Setbacks(state, per_rank, skip_bad)
         self._staging = Staging()
@@ -158,7 +162,12 @@ class Saver:
                 self._memory.stages.look()
             extras = self._unlisted.state() | self._setbacks.state()
             is_scaled = self._unlisted.scaler() is not None
-            state = snapshot.Snapshot(self._state, self._per_rank, self._memory, extras, is_scaled=is_scaled)
+            with contextlib.ExitStack() as told:
+                for loader in filter(items.is_merged, [*self._state.values(), *self._per_rank.values()]):
+                    told.enter_context(loader._saving(number, is_resumed_step=number == self._resumed_at))
+                state = snapshot.Snapshot(
+                    self._state, self._per_rank, self._memory, extras, is_scaled=is_scaled
+                )
             proposal = state.proposal(self._call(number), ranks.world_size)
             ready_at = time.monotonic()
             return proposal, facts

@@ -312,6 +312,18 @@ def writes_to(tensor: Any) -> int | None:
     return int(tensor._version) if _WRITES.is_on() and not tensor.is_inference() else None
 
 
+_BACKWARD_NUMBERS = Feature(
+    "torch",
+    "a loader tells which of its batches still wait only by the optimizer's steps",
+    lambda: _torch()._C._current_graph_task_id() is not None,
+)
+
+
+def backward_number() -> int | None:
+    """Inside a hook, a number that only this backward pass has, if torch tells."""
+    return int(_torch()._C._current_graph_task_id()) if _BACKWARD_NUMBERS.is_on() else None
+
+
 def holds_unreduced_gradients(model: Any) -> bool:
     """Whether FSDP2 keeps gradients back, as after set_requires_gradient_sync(False). They are in no `grad`."""
     fsdp = sys.modules.get("torch.distributed.fsdp")

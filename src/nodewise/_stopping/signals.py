@@ -96,6 +96,11 @@ def signalled() -> bool:
     return _state.signalled
 
 
+def is_stopping() -> bool:
+    """Whether a stop signal is known here. It makes no collective call."""
+    return _state.stop or _state.signalled
+
+
 def install() -> None:
     """Handle stop signals from now on. Handlers that were there are still called."""
     _state.is_asked = True

@@ -12,9 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._base.debug import swallow
 from .._base.errors import BadValue
+from .._base.live_objects import instances_of
 
 # Only the script knows what a dimension is for, so its usual names are all that can be checked against a mesh.
 _TENSOR_NAMES = "tp", "tensor", "model"
+_CONTEXT_NAMES = "cp", "context", "context_parallel"
 _EXPERT_NAMES = "ep", "expert"  # These ranks have batches of their own.
 
 
@@ -84,14 +86,25 @@ def _all_peers() -> Iterator[Peers]:
     pipelining = sys.modules.get("torch.distributed.pipelining")
     if not (pipelining or "torch.distributed.tensor" in sys.modules):
         return
-    stage_class = pipelining.PipelineStage.__base__ if pipelining else ()  # Traced stages share it.
-    kinds = nn.Module, stage_class
-    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    stage_classes = [pipelining.PipelineStage.__base__] if pipelining else []  # Traced stages share it.
+    found = instances_of(nn.Module, DeviceMesh, *stage_classes)
+    for mesh in found:
+        if isinstance(mesh, DeviceMesh):
+            yield from _context_peers(mesh)
     for stage in found:
         if not isinstance(stage, nn.Module) and hasattr(stage, "group_size"):
             ranks = distributed.get_process_group_ranks(stage.group or distributed.group.WORLD)
             yield Peers("pipeline-parallel", ranks, is_certain=True)
     yield from tensor_peers([each for each in found if isinstance(each, nn.Module)])
+
+
+def _context_peers(mesh: DeviceMesh) -> Iterator[Peers]:
+    """Each of these ranks works on a part of the same sequences. The weights do not show that."""
+    with swallow(AttributeError, RuntimeError):  # It may be half made, or have no process groups.
+        for axis, name in enumerate(mesh.mesh_dim_names or ()):
+            if name.lower() in _CONTEXT_NAMES and mesh.get_coordinate() is not None:
+                ranks = distributed.get_process_group_ranks(mesh.get_group(axis))
+                yield Peers("context-parallel", ranks, is_certain=True)
 
 
 def tensor_peers(modules: list[nn.Module]) -> Iterator[Peers]:

@@ -39,11 +39,14 @@ def prepare(*objects: Any, even: bool = True, split: bool = True, mesh: Any = No
     device = torch.device(job.device if job else "cpu")
     if is_alone():
         mesh = None
+    from . import updates
     from .data.libraries import as_loader
 
     def ready(each: Any) -> Any:
         if isinstance(each, torch.nn.Module):
-            return _module(each, device, mesh)
+            module = _module(each, device, mesh)
+            updates.watch(module)
+            return module
         if isinstance(each, list | tuple | dict):
             return _inside(each, ready)
         loader = as_loader(each)

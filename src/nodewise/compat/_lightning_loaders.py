@@ -19,6 +19,7 @@ class Resumable:
     def __init__(self, loader: DataLoader[Any], trainer: Any) -> None:
         # The trainer has split it already, and moves the batches itself.
         self._loader: Any = prepare_loader(loader, torch.device("cpu"), even=True, split=False)
+        self._loader._follows_training = False
         self._trainer = trainer
         private.always_load_loaders(trainer)
         self._before_fetch: dict[str, Any] | None = None

@@ -1,13 +1,13 @@
 """Where in a parallel model a rank's item belongs. Only items in one place can be each other's replicas."""
 
-import gc
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ..._base.live_objects import instances_of
 from . import shards
 from .items import StateItem
 from .tensors import address, digest, is_dense
@@ -22,15 +22,6 @@ class Place(NamedTuple):
 
     def contradicts(self, other: Iterable[int]) -> bool:
         return any(mine and theirs and mine != theirs for mine, theirs in zip(self, other, strict=True))
-
-
-def instances_of(*bases: type) -> list[Any]:
-    """All the objects of these classes in the process. It takes some tens of milliseconds."""
-    kinds = list(bases)
-    for kind in kinds:
-        kinds += type.__subclasses__(kind)
-    wanted = set(map(id, kinds))  # isinstance would wake lazy modules and proxies.
-    return [each for each in gc.get_objects() if id(type(each)) in wanted]
 
 
 class Stages:

@@ -17,7 +17,8 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..._base.errors import BadValue
-from . import codec, gradients, items, optimizers, places, ties
+from ..._base.live_objects import instances_of
+from . import codec, gradients, items, optimizers, ties
 from .tensors import is_dense, memory
 
 # The fields of torch's schedulers that change as they go. So do those that begin with an underscore.
@@ -68,11 +69,11 @@ class Unlisted:
                 return each.is_enabled() and each not in self._strangers
             return isinstance(each, LRScheduler) and id(getattr(each, "optimizer", None)) in driven
 
-        found = places.instances_of(LRScheduler, GradScaler)
+        found = instances_of(LRScheduler, GradScaler)
         if any(is_candidate(each) and id(each) not in listed for each in found):
             del found
             gc.collect()  # It may be one that the script has dropped.
-            found = places.instances_of(LRScheduler, GradScaler)
+            found = instances_of(LRScheduler, GradScaler)
         candidates = list(filter(is_candidate, found))
         inner = {id(child) for each in candidates for child in _children(each)}
         unlisted = [each for each in candidates if id(each) not in listed | inner]
@@ -120,7 +121,7 @@ class Unlisted:
             for parameter in module.parameters()
             if parameter.requires_grad
         }
-        for optimizer in places.instances_of(Optimizer) if parameters else ():
+        for optimizer in instances_of(Optimizer) if parameters else ():
             if id(optimizer) in known:
                 continue
             states = [

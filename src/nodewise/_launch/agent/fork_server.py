@@ -5,7 +5,6 @@ a child that ends at once, so the agent adopts it, and then treats it like any o
 start the plain way.
 """
 
-import gc
 import io
 import json
 import os
@@ -17,6 +16,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from ..._base import live_objects
 from ..._base.debug import debug, note_swallowed, swallow
 from ..._base.processes import STOP_SIGNALS
 from ..._base.text import warn
@@ -167,7 +167,7 @@ def _serve(agent: socket.socket) -> _Forked:
             elif order and import_early(order.decode()) is None:
                 # Otherwise each rank copies most of torch's pages, as soon as the collector or a search for the
                 # script's schedulers walks over their objects. None of those is the script's.
-                gc.freeze()
+                live_objects.freeze()
                 agent.send(order)
             else:
                 os._exit(0)  # torch's exit handlers are the ranks' to run.

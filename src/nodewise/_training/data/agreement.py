@@ -28,6 +28,10 @@ _SAME_ORDER = (
     "ranks share."
 )
 _SAME_DATA = "Give every rank the same data in the same order: sort lists of files, and seed shuffles alike."
+_OWN_SEEDS = (
+    "Seed each rank differently once the model and the data are built, "
+    "as with torch.manual_seed(seed + job.rank)."
+)
 _DIFFERENCES = {
     "kind": "is another kind of loader, or has other options, {where}. Make the same call on every rank.",
     "length": "has {first} items on rank 0, but {other} on rank {rank}. Give every rank the same data.",
@@ -81,6 +85,7 @@ class _GeneratorNote(NamedTuple):
     generator: str
     digest: int
     share: int  # Ranks with the same batches may well draw alike.
+    batches: int  # a digest of its first two batches, or 0 if they tell nothing
 
 
 _Note = _OrderNote | _PassNote | _DatasetNote | _BatchNote | _GeneratorNote
@@ -146,6 +151,7 @@ class LoaderRank:
     _draws: Counter[int] = field(default_factory=Counter)  # of each epoch's order
     _said: set[str] = field(default_factory=set)  # the warnings that are given only once
     _generators: dict[str, int] = field(default_factory=dict)  # digests, from the last report
+    _batch: int = 0  # a digest, from the last report
 
     @property
     def has_peers(self) -> bool:
@@ -211,8 +217,14 @@ class LoaderRank:
     def report_batch(self, epoch: int, position: int, batch: Any) -> None:
         self._attach(_BatchNote(self.name, self.rank, (epoch, position), digest(batch)))
 
-    def report_generators(self) -> None:
-        """Call it twice, a step apart. It reports the generators that have been drawn from in between."""
+    def report_generators(self, batch: Any) -> None:
+        """Call it twice, a step apart. It reports the generators that have been drawn from in between.
+
+        `batch` is None unless the ranks should have different ones.
+        """
+        pair = self._batch, digest(batch)
+        self._batch = pair[1]
+        batches = digest(pair) if batch is not None and pair[0] != pair[1] else 0
         states = dict(zip(GLOBALS, get_globals(), strict=True))
         gpu = accelerators.gpu()
         gpu_state = gpu.generator_state()
@@ -222,7 +234,7 @@ class LoaderRank:
         self._generators = {name: digest(state) for name, state in states.items()}
         for name, state in self._generators.items():
             if name in before and before[name] != state:
-                self._attach(_GeneratorNote(name, state, self.rank))
+                self._attach(_GeneratorNote(name, state, self.rank, batches))
 
     def _attach(self, note: _Note) -> None:
         ranks = session.connected()
@@ -292,13 +304,19 @@ def _compare_batch(rank: int, note: _BatchNote) -> None:
 
 
 def _compare_generator(rank: int, note: _GeneratorNote) -> None:
+    if note.batches:
+        other, share = _seen.first_to_report((*note[:2], note.batches), rank, note.share)
+        if share != note.share:
+            raise BadValue(
+                f"Ranks {other} and {rank} got the same batches from a prepared loader, and draw the same numbers from "
+                f"{note.generator}'s global random generator. So they would repeat each other's work. {_OWN_SEEDS}"
+            )
     other, share = _seen.first_to_report(note[:2], rank, note.share)
     if share != note.share and not _seen.has_warned:
         _seen.has_warned = True
         warn(
             f"Ranks {other} and {rank} draw the same numbers from {note.generator}'s global random generator, so "
-            "their dropout and augmentation are the same. Seed each rank differently once the model and the data are "
-            "built, as with torch.manual_seed(seed + job.rank).",
+            f"their dropout and augmentation are the same. {_OWN_SEEDS}"
         )
 
 

@@ -4,12 +4,10 @@ No sample is loaded. That could be slow, draw random numbers, or open a file tha
 """
 
 import enum
-import functools
 import itertools
 import os
 import re
 import sys
-import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,11 +17,11 @@ import xxhash
 from torch.utils import data
 
 from ..._base.debug import swallow
+from .helpers import reachable, within_reach
 from .sampling import length_of
 
 MOST_ROWS = 65536  # of a column. A longer one is probed at even steps.
 _MOST_MAPPED = 32  # rows of a memmap, each of which is a read from its file
-_DEEPEST = 3  # calls that are followed from `__getitem__`
 _SKETCH = 16  # rows that are kept with their index
 _MANY = 4  # So many rows of a sketch do not match by chance.
 _NAMES_INDICES = re.compile(r"indices|indexes|idxs")
@@ -52,9 +50,10 @@ class Column(NamedTuple):
     may_be_noise: bool  # as from `torch.randn`
 
 
-def columns_of(dataset: Any, most: int = MOST_ROWS) -> list[Column]:
+def columns_of(dataset: Any, most: int = MOST_ROWS, collate_fn: Any = None) -> list[Column]:
     found = []
-    for name, rows, is_the_data in _sequences(dataset, "dataset", set()):
+    own = list(_sequences(dataset, "dataset", set()))
+    for name, rows, is_the_data in [*own, *_of_helpers(dataset, collate_fn, own)]:
         with swallow(Exception):  # What cannot be read, such as a sparse tensor, is not compared.
             found.append(_column(name, rows, is_the_data, most))
     return found
@@ -109,7 +108,7 @@ def _sequences(dataset: Any, name: str, seen: set[int]) -> Iterator[tuple[str, A
 
 def _attributes(dataset: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any, bool]]:
     length = length_of(dataset)
-    for attribute, value in _within_reach(dataset).items():
+    for attribute, value in within_reach(dataset, ("__getitem__", "__getitems__")).items():
         is_inner = isinstance(dataset, data.Subset) and attribute == "dataset"
         if is_inner or isinstance(value, data.Dataset) or _is_from_datasets(value):
             yield from _sequences(value, f"{name}.{attribute}", seen)
@@ -119,44 +118,20 @@ def _attributes(dataset: Any, name: str, seen: set[int]) -> Iterator[tuple[str, 
             yield f"{name}.{attribute}[:]", value, False  # Each file may hold many samples.
 
 
-def _within_reach(dataset: Any) -> dict[str, Any]:
-    """Its attributes, and by their names the variables that the code which loads a sample refers to."""
-    found = dict(getattr(dataset, "__dict__", {}))
-    pending = [getattr(type(dataset), method, None) for method in ("__getitem__", "__getitems__")]
-    pending += found.values()
-    for _ in range(_DEEPEST):
-        reached = [pair for each in pending for pair in _used_by(each, type(dataset))]
-        pending = []
-        for name, value in reached:
-            while name in found and found[name] is not value:
-                name += "'"
-            if name not in found:
-                found[name] = value
-                pending.append(value)
-    return found
-
-
-def _used_by(function: Any, owner: type) -> Iterator[tuple[str, Any]]:
-    """The globals, closure variables and defaults of a function, and what it names of the class `owner`."""
-    if type(function) is functools.partial:
-        yield "func", function.func
-        yield from ((f"args[{number}]", value) for number, value in enumerate(function.args))
-        yield from function.keywords.items()
-    if type(function) is not types.FunctionType:
+def _of_helpers(dataset: Any, collate_fn: Any, own: list[Any]) -> Iterator[tuple[str, Any, bool]]:
+    """Tables with a row for each sample, which only `collate_fn` or an object inside the dataset holds."""
+    whole = dataset
+    while isinstance(whole, data.Subset):
+        whole = whole.dataset
+    length = length_of(whole) or 0
+    if length < _SKETCH:  # Any short list might have that length by chance.
         return
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        for name in code.co_names:
-            scopes = [function.__globals__, *map(vars, owner.__mro__)]
-            yield from ((name, scope[name]) for scope in scopes if name in scope)
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with swallow(ValueError):  # It has no value yet.
-            yield name, cell.cell_contents
-    yield from zip(
-        code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False
-    )
+    known = {id(rows) for _, rows, _ in own}
+    for name, value in reachable({"dataset": dataset, "collate_fn": collate_fn}):
+        is_new = id(value) not in known and not _NAMES_CACHE.search(name)
+        if is_new and _is_table(value) and length_of(value) == length:
+            known.add(id(value))
+            yield name, value, False
 
 
 def _is_table(value: object) -> bool:

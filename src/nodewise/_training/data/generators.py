@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import random
 import time
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -68,7 +69,7 @@ def isolated(items: Iterator[T], seed: int | None, *, read_ahead: bool = False) 
     patience = _READ_AHEAD_SECONDS if read_ahead else 0
     has_ended = False
     while not has_ended:
-        ready = []
+        ready: deque[T] = deque()
         deadline = time.monotonic() + patience
         with globals_kept():
             if state is not None:
@@ -82,7 +83,8 @@ def isolated(items: Iterator[T], seed: int | None, *, read_ahead: bool = False) 
             else:
                 has_ended = True
             state = get_globals()
-        yield from ready
+        while ready:  # What has been handed out must not stay in memory, where it would seem to be waiting.
+            yield ready.popleft()
 
 
 def fresh_generators(owners: Iterable[object], seed: int) -> list[tuple[dict[str, Any], str, object]]:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from ..._base.errors import BadValue
@@ -13,7 +14,7 @@ from ..._base.text import label, listed
 from . import workers
 from .agreement import LoaderRank, cannot_carry_on
 from .batches import Share, digest
-from .columns import Certainty, columns_of, difference
+from .columns import MOST_ROWS, Certainty, Column, columns_of, difference
 from .generators import derive, globals_kept
 from .position import Part, Position
 from .sampling import CHUNK, SamplerOrder, batch_count, contents, lacking, length_of, share_length, share_of
@@ -51,7 +52,7 @@ class IndexedSource:
         self._may_differ = not (split or self.is_split or isinstance(order.distributed, DistributedSampler))
         self._batch_size: int = getattr(order.batching, "batch_size", 1)
         self._drop_last: bool = getattr(order.batching, "drop_last", False)
-        self._head: tuple[Part, list[Any]] | None = None  # The order's first chunk in the latest pass.
+        self._head: tuple[int, Part, list[Any]] | None = None  # the latest pass's epoch, part and first chunk
         self.origin: list[Any] = []  # the indices of the latest batch
         self._is_exact = False  # whether the latest pass is an evaluation, which should repeat no sample
         self.has_padded = False  # whether it did so all the same, on any rank
@@ -93,7 +94,7 @@ class IndexedSource:
             "batch_size": self._batch_size if self._even else None,
             "indices": (contents(self._dataset), order.fixed_indices()),
             "order": digest(order.preview(derive(at.seed, at.epoch), at.epoch)),
-            "columns": columns_of(self._dataset),
+            "columns": self._columns(),
         }
 
     def _sampler_pads(self) -> bool:
@@ -120,13 +121,18 @@ class IndexedSource:
         """Add what only a saved position needs."""
         if self._head is None:
             return
-        part, head = self._head
-        if part is at.parts.get(self._part):
+        epoch, live, head = self._head
+        part = at.parts.get(self._part)
+        if part and at.epoch == epoch:
             part.order = self._digest(head, part.samples)
-            part.columns = part.columns or columns_of(self._dataset)
+            part.columns = live.columns = live.columns or self._columns()
+
+    def _columns(self, most: int = MOST_ROWS) -> list[Column]:
+        return columns_of(self._dataset, most, self.inner.collate_fn)
 
     def adopt(self, at: Position) -> str | None:
         """Make a loaded position this rank's, or say why its epoch cannot be carried on."""
+        self._head = None
         if not at.position:
             return None
         if self.order.is_rejoined and at.parts and 0 not in at.parts and not at.layout:
@@ -179,9 +185,9 @@ class IndexedSource:
             raise cannot_carry_on(
                 at.epoch, "its sampler gives another order, as when it shuffles without a seed"
             )
-        self._head = part, head
+        self._head = at.epoch, part, head
         if self.is_split and self._member.size > 1:
-            self._member.report_dataset(at.epoch, columns_of(self._dataset, _GLANCE))
+            self._member.report_dataset(at.epoch, self._columns(_GLANCE))
             if self._even:  # Otherwise a rank with fewer batches may rightly be an epoch ahead.
                 self._member.report_pass(at.epoch, head)
         padding = head[: self._size] if self._even else []
@@ -197,7 +203,7 @@ class IndexedSource:
         if part.data not in (None, now):
             raise cannot_carry_on(epoch, "its dataset has another length, or is another subset, than it was")
         part.data = now
-        what = part.columns and difference(part.columns, columns_of(self._dataset), Certainty.VALUES)
+        what = part.columns and difference(part.columns, self._columns(), Certainty.VALUES)
         if what:
             raise cannot_carry_on(epoch, f"its {what} than it had")
 
@@ -338,13 +344,14 @@ class IndexedSource:
     ) -> Iterator[Any]:
         """What the inner loader gets from its sampler. Each step that it takes is added to `ahead`."""
         items_are_samples = self.order.batching is not None
+        is_training = torch.is_grad_enabled()
         for number, step in enumerate(steps, at.position):
             ahead.append(step)
             if not step.indices:
                 continue
             index = step.indices if items_are_samples else step.indices[0]
             if self.inner.num_workers:
-                yield workers.Seeded(index, derive(seed, self._member.rank, number))
+                yield workers.Seeded(index, derive(seed, self._member.rank, number), is_training)
             else:
                 yield index
 

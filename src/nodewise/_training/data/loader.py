@@ -1,5 +1,6 @@
 """The loader that `prepare` returns: this rank's share of the data, and a position that can be saved."""
 
+import contextlib
 import copy
 import enum
 import weakref
@@ -14,15 +15,19 @@ from ..._base.arguments import whole_number
 from ..._base.errors import BadValue
 from ..._collective.protocol.rounds import to_all
 from ..._collective.session import Session
-from ..._devices import accelerators
+from ..._devices import accelerators, torch_private
+from ..._stopping import signals
 from ..._watch import progress
+from .. import updates
 from . import libraries, position, workers
 from .agreement import LoaderRank, Vote, cannot_carry_on, lengths_if_alike
 from .batches import Share, gather, to_device
 from .indexed import IndexedSource
+from .own_generators import OwnGenerators
 from .own_state import OwnStateSource
 from .position import Position
 from .streams import StreamSource
+from .waiting import Waiting
 
 T = TypeVar("T")
 
@@ -45,6 +50,11 @@ class HeldBatch(NamedTuple):
 
     def __str__(self) -> str:
         return self.describe(self.origin)
+
+
+class _Save(NamedTuple):
+    step: int
+    is_resumed_step: bool
 
 
 class _Look:
@@ -95,9 +105,12 @@ class PreparedLoader(DataLoader[T]):
         if isinstance(loader.dataset, IterableDataset):
             kind = OwnStateSource if libraries.has_own_state(loader) else StreamSource
         self._source = kind(loader, self._member, even=even, split=split)
+        # The source is in a cycle. If the collector ended persistent workers, it would close their queues first.
+        weakref.finalize(self, torch_private.forget_workers, self._source.inner).atexit = False
         self._own_epoch = self._source.own_epoch()  # what the sampler or the stream was last told
         self._at = Position(seed, self._own_epoch or 0, 0, world_size)
         self._phase = _EpochPhase.READY
+        self._is_epoch_named = False  # whether the script chose the latest pass's epoch
         self._loads = 0  # how often a state has been loaded
         self._handed = 0  # batches since the last load, or since the start
         self._obstacle: tuple[Position, str] | None = (
@@ -114,6 +127,15 @@ class PreparedLoader(DataLoader[T]):
         self._left_out: set[tuple[int, int]] = set()
         self._ignores_skips = False
         self._saved_skip = 0  # in the state that was loaded last
+        self._waiting = Waiting()
+        self._follows_training = True  # A trainer that knows what it has fetched ahead turns this off.
+        self._save: _Save | None = None  # while `Checkpoints` takes the state
+        self._generators = OwnGenerators(
+            None if kind is OwnStateSource else self._source.inner,
+            rank,
+            is_replayed=kind is StreamSource,
+            is_shared=kind is StreamSource and self._source.is_split,
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name == "_original":
@@ -126,7 +148,7 @@ class PreparedLoader(DataLoader[T]):
             return
         setattr(self._original, name, value)
         if name == "worker_init_fn":
-            self._source.inner.worker_init_fn = workers.WorkerInit(value)
+            self._source.inner.worker_init_fn = workers.WorkerInit(value, self._original.collate_fn)
         elif name != "generator":  # The inner loader's own generator is seeded for each pass.
             setattr(self._source.inner, name, value)
 
@@ -152,16 +174,22 @@ class PreparedLoader(DataLoader[T]):
             at = self._begin()
             batches = self._source.batches(at, is_exact=is_exact)
             is_catching_up = at.position > 0
+            is_followed = self._follows_training and updates.is_watching() and torch.is_grad_enabled()
+            waiting = self._waiting
+            waiting.begin_pass(is_followed=is_followed)
             while loads == self._loads:  # Otherwise it has been rolled back to a checkpoint meanwhile.
+                fetch = waiting.begin_fetch(self._mark(at)) if is_followed else None
                 with progress.saving if is_catching_up or at.skip else progress.waiting_for_data:
                     batch, share = next(batches, (None, None))
                 own["_share"] = share
                 if share is None:
+                    waiting.cancel_fetch(is_exhausted=True)
                     self._end(at, is_exact)
                     return
                 own["_at"] = at
                 is_catching_up = False
                 if self._left_out and self._where() in self._left_out:
+                    waiting.cancel_fetch(is_exhausted=False)
                     continue
                 own["_handed"] += 1
                 if self._watch:
@@ -169,7 +197,11 @@ class PreparedLoader(DataLoader[T]):
                 if self._handed <= 2:
                     self._note_early_batch(batch)
                 progress.tick(progress.BATCH)
-                yield batch if is_on_cpu else to_device(batch, self._device, non_blocking=non_blocking)
+                if not is_on_cpu:
+                    batch = to_device(batch, self._device, non_blocking=non_blocking)
+                if fetch:
+                    waiting.end_fetch(fetch, batch)
+                yield batch
             del batches  # Its workers end before the next ones start.
 
     def set_epoch(self, epoch: int) -> None:
@@ -187,6 +219,7 @@ class PreparedLoader(DataLoader[T]):
         batches = whole_number(batches, "batches", 0)
         if self._handed or not self._ignores_skips:
             self._at.skip += batches
+            self._waiting.add_skip(batches)
             if self._look:
                 self._look.at.skip += batches
 
@@ -212,8 +245,56 @@ class PreparedLoader(DataLoader[T]):
             self._count_as_used()
         if self._obstacle and self._obstacle[0] is self._at:
             raise cannot_carry_on(self._at.epoch, self._obstacle[1])
-        self._source.complete(self._at)
-        return position.to_state(self._at)
+        if self._phase is not _EpochPhase.BEGUN or not self._handed:
+            self._generators.look()
+        # This is taken first, because a prefetcher's thread may move on at any moment.
+        at = self._mark(self._at)
+        is_untrained = bool(self._save and self._save.is_resumed_step)
+        before = self._waiting.oldest(is_under_way=bool(self._latest_pass()), is_untrained=is_untrained)
+        if self._has_cut_epoch():
+            at.is_at_end = True
+            at.generators = self._generators.states(is_mid_epoch=False, has_begun=True)
+        elif before:
+            at = before
+        if not isinstance(self._source, OwnStateSource):
+            self._source.complete(at)
+        return position.to_state(at)
+
+    def _mark(self, at: Position) -> Position:
+        """A copy of the position, with what cannot be known of it later."""
+        mark = at.copy()
+        mark.generators = self._generators.states(
+            is_mid_epoch=at.position > 0 and not at.is_at_end, has_begun=self._phase is _EpochPhase.BEGUN
+        )
+        if isinstance(self._source, OwnStateSource):
+            self._source.complete(mark)
+        return mark
+
+    def _has_cut_epoch(self) -> bool:
+        """Whether the script has left its pass in order to begin the next epoch, and not in order to stop.
+
+        The two look alike. The signs are that it has left an epoch there before, or that its step counts epochs.
+        """
+        at = self._at
+        is_left = self._phase is _EpochPhase.BEGUN and at.position > 0 and not self._latest_pass()
+        if not is_left or self._is_epoch_named or isinstance(self._source, OwnStateSource):
+            return False
+        counts_epochs = self._save is not None and self._save.step == at.epoch + 1 and self._waiting.steps > 1
+        return at.position == at.cut_at or (counts_epochs and not signals.is_stopping())
+
+    def _saved_with(self, items: list[Any]) -> None:
+        """These are the items of a `Checkpoints` that lists this loader."""
+        for item in items:
+            updates.watch(item)
+        self._generators.listed = items
+
+    @contextlib.contextmanager
+    def _saving(self, step: int, *, is_resumed_step: bool) -> Iterator[None]:
+        self._save = _Save(step, is_resumed_step)
+        try:
+            yield
+        finally:
+            self._save = None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         at = position.from_state(state)
@@ -225,6 +306,8 @@ class PreparedLoader(DataLoader[T]):
         self._ignores_skips = False
         if not (self._loads or self._handed):  # The script may call skip() before resume().
             at.skip = max(at.skip, self._at.skip)
+        self._generators.load(at.generators, is_mid_epoch=at.position > 0 and not at.is_at_end)
+        self._waiting = Waiting()
         self._at = at if at.position else at.start_of(at.epoch)
         self._look = None
         self._looks_left = _MOST_LOOKS
@@ -284,6 +367,9 @@ class PreparedLoader(DataLoader[T]):
             self.set_epoch(told)  # The script calls the sampler's or the stream's set_epoch itself.
         if self._looks_left:
             self._look = _Look(self._at, self._phase)
+        self._is_epoch_named = self._phase is _EpochPhase.NAMED
+        if self._phase is _EpochPhase.BEGUN and not self._at.is_at_end:
+            self._at.cut_at = self._at.position
         was_finished = self._at.is_at_end and self._phase is _EpochPhase.READY
         if was_finished or self._phase is _EpochPhase.BEGUN:
             self._at = self._at.start_of(self._at.epoch + 1)
@@ -295,6 +381,7 @@ class PreparedLoader(DataLoader[T]):
         self._phase = _EpochPhase.BEGUN
         self._source.set_epoch(self._at)
         self._own_epoch = self._source.own_epoch()
+        self._generators.begin_pass(is_mid_epoch=self._at.position > 0)
         return self._at
 
     def _end(self, at: Position, is_exact: bool) -> None:
@@ -302,6 +389,7 @@ class PreparedLoader(DataLoader[T]):
         if self._handed:
             self._count_as_used()
         self._at = at.start_of(at.epoch + 1)
+        self._at.cut_at = 0
         if self._phase is _EpochPhase.BEGUN:
             self._phase = _EpochPhase.READY
         self._refuse_imbalance()
@@ -324,7 +412,7 @@ class PreparedLoader(DataLoader[T]):
     def _note_early_batch(self, batch: Any) -> None:
         member = self._member
         if member.size > 1:
-            member.report_generators()
+            member.report_generators(batch if self._source.is_split and torch.is_grad_enabled() else None)
         if self._handed > 1:
             self._refuse_imbalance()
             self._count_as_used()
@@ -345,6 +433,7 @@ class PreparedLoader(DataLoader[T]):
             return
         self._look = None
         self._looks_left -= 1
+        self._waiting = Waiting()
         self._at = look.at
         self._phase = look.phase
         self._handed = 0

@@ -43,7 +43,7 @@ class OwnStateSource:
         self._live: Position | None = None  # the position at which the loader itself stands
         self._last: Cursor | None = None  # after the latest step
         # Mosaic's loader cannot go back. So a pass that may be only a look at one batch is kept, to be replayed.
-        self._look: tuple[tuple[int, int], Iterator[StreamStep]] | None = None
+        self._look: tuple[tuple[int, int], list[StreamStep], Iterator[StreamStep]] | None = None
 
     def length(self) -> int | None:
         batches = length_of(self._loader)
@@ -81,7 +81,8 @@ class OwnStateSource:
             cursor = self._last
         if cursor and not at.position:  # It is an earlier epoch's.
             cursor = cursor._replace(samples=0, is_done=True)
-        if cursor and (at is self._live or not at.position):
+        is_live = self._live and (at.epoch, at.position) == (self._live.epoch, self._live.position)
+        if cursor and (is_live or not at.position):
             at.parts = {self._part: Part(cursors={0: cursor})}
 
     def adopt(self, at: Position) -> str | None:
@@ -111,13 +112,13 @@ class OwnStateSource:
         is_resumed = at.position > 0
         confers = member.size > 1 and (self.is_split or (self._even and not self._are_lengths_equal()))
         if self._look and self._look[0] == start:
-            steps = self._look[1]
+            _, read, rest = self._look
         else:
             self._look = None  # Its workers end before the next ones start.
-            steps = self._read(at, is_resumed=is_resumed, takes_states=confers)
-        steps, replay = itertools.tee(steps)
-        self._look = start, replay
-        del replay
+            read = []
+            rest = self._read(at, is_resumed=is_resumed, takes_states=confers)
+        self._look = start, read, rest
+        steps = self._replayed(read, rest)
         if confers:
             steps = in_lockstep(member, steps, 1, None if self.is_split else lambda: _note_change(at))
         is_padding = False
@@ -136,6 +137,16 @@ class OwnStateSource:
                 yield step.batch, Share.of_whole_batch(member.rank, is_real=not is_padding)
         self._look = None
         self.has_padded = is_exact and confers and self._even and any(member.exchange(is_padding))
+
+    def _replayed(self, read: list[StreamStep], rest: Iterator[StreamStep]) -> Iterator[StreamStep]:
+        """The steps that a look has `read`, and the rest. They are kept only while this may be a look too."""
+        yield from read.copy()
+        for step in rest:
+            if self._look:
+                read.append(step)
+            else:
+                read.clear()
+            yield step
 
     def _are_lengths_equal(self) -> bool:
         lengths = set(self._member.exchange(length_of(self._loader)))

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 
 from ..._base.errors import BadValue
 from .columns import Column
+from .own_generators import as_text
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -62,9 +63,22 @@ class Position(Struct, forbid_unknown_fields=True):
     is_at_end: bool = False  # whether the last batch of a sampler's epoch has been handed out
     layout: StreamLayout | None = None
     parts: dict[Count, Part] = field(default_factory=dict)
+    cut_at: Count = 0  # the position at which the script last left an epoch for the next
+    generators: dict[Count, dict[str, Any]] = field(
+        default_factory=dict
+    )  # the dataset's own, by rank and path
+
+    def copy(self) -> "Position":
+        """One that stays as it is while the pass goes on."""
+        twin = msgspec.structs.replace(self)
+        twin.parts = {
+            number: msgspec.structs.replace(part, cursors=part.cursors.copy())
+            for number, part in self.parts.copy().items()
+        }
+        return twin
 
     def start_of(self, epoch: int) -> "Position":
-        return Position(self.seed, epoch, 0, self.world_size, self.skip)
+        return Position(self.seed, epoch, 0, self.world_size, self.skip, cut_at=self.cut_at)
 
 
 def to_state(at: Position) -> dict[str, Any]:
@@ -72,10 +86,15 @@ def to_state(at: Position) -> dict[str, Any]:
     if at.layout:
         state["layout"] = msgspec.structs.asdict(at.layout)
     state["parts"] = {number: msgspec.structs.asdict(part) for number, part in at.parts.items()}
+    state["generators"] = {
+        rank: {path: as_text(each) for path, each in own.items()}
+        for rank, own in at.generators.items()
+        if own
+    }
     for part in state["parts"].values():
         part["cursors"] = {piece: _as_list(cursor) for piece, cursor in part["cursors"].items()}
         part["columns"] = [list(column) for column in part["columns"]]
-    return state
+    return {name: value for name, value in state.items() if value or name not in ("cut_at", "generators")}
 
 
 def _as_list(cursor: Cursor) -> list[Any]:
@@ -100,11 +119,15 @@ def from_state(state: object) -> Position:
 
 
 def _has_been_json(state: object) -> bool:
-    parts = state.get("parts") if isinstance(state, Mapping) else None
-    return isinstance(parts, Mapping) and any(isinstance(number, str) for number in parts)
+    if not isinstance(state, Mapping):
+        return False
+    numbered = [state.get("parts"), state.get("generators")]
+    return any(isinstance(key, str) for each in numbered if isinstance(each, Mapping) for key in each)
 
 
 def merge(states: list[dict[str, Any]]) -> dict[str, Any]:
     """One state that every rank can load, from each rank's own."""
     parts = {number: part for state in reversed(states) for number, part in state["parts"].items()}
-    return {**states[0], "parts": parts}
+    merged = {**states[0], "parts": parts}
+    generators = {rank: own for state in states for rank, own in state.get("generators", {}).items()}
+    return merged | {"generators": generators} if generators else merged

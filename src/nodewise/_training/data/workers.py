@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from ..._base import python_internals
 from ..._base.processes import STOP_SIGNALS
 from ..._devices import torch_private
+from . import own_generators
 from .generators import seed_globals
 
 # Python ends leftover workers with SIGTERM and waits for them, and ours ignore that signal. So it is made to
@@ -29,7 +30,9 @@ def copy_of(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A copy keeps options that we do not know, and a subclass's behaviour."""
     inner = copy.copy(loader)
     torch_private.forget_workers(inner)
-    vars(inner).update(generator=torch.Generator(), worker_init_fn=WorkerInit(loader.worker_init_fn))
+    vars(inner).update(
+        generator=torch.Generator(), worker_init_fn=WorkerInit(loader.worker_init_fn, loader.collate_fn)
+    )
     return inner
 
 
@@ -81,6 +84,7 @@ class WorkerInit:
     """Runs in each new worker, and then calls the user's `worker_init_fn`."""
 
     users: Callable[[int], None] | None
+    collate_fn: Any = None  # The worker does not otherwise show it.
 
     def __call__(self, worker_id: int) -> None:
         for number in STOP_SIGNALS:
@@ -93,6 +97,17 @@ class WorkerInit:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
         if self.users is not None:
             self.users(worker_id)
+        _in_worker.collate_fn = self.collate_fn
+        _in_worker.generators = None
+
+
+@dataclass
+class _InWorker:
+    collate_fn: Any = None
+    generators: dict[str, Any] | None = None  # the dataset's own, once they have been looked for
+
+
+_in_worker = _InWorker()
 
 
 @dataclass
@@ -105,11 +120,17 @@ class Seeded:
 
     index: Any
     seed: int
+    is_training: bool  # An evaluation may count on its own generator giving the same draws in each pass.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.index, self.seed)
+        return _arrive, (self.index, self.seed, self.is_training)
 
 
-def _arrive(index: Any, seed: int) -> Any:
+def _arrive(index: Any, seed: int, is_training: bool) -> Any:
     seed_globals(seed)
+    info = torch.utils.data.get_worker_info()
+    if is_training and info:
+        if _in_worker.generators is None:
+            _in_worker.generators = own_generators.find(info.dataset, _in_worker.collate_fn)
+        own_generators.seed(_in_worker.generators, seed)
     return index
