@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
+from harness import wait_for
 
 import nodewise as nw
 from nodewise._tasks.reads import library
@@ -219,6 +221,19 @@ def test_a_variable_that_a_library_or_a_program_reads_counts_unless_it_is_about_
         nw.map(task, [1, 2], resume="run", on_change="error", ignore=["EARLY"])
     assert all(name in str(refusal.value) for name in ("LATE", "NATIVE", "CHILD"))
     assert nw.map(task, [1, 2], resume="run", ignore=["LATE", "NATIVE", "CHILD"]) == ["ELNC"] * 2
+
+
+def test_a_task_that_writes_into_a_folder_which_it_has_listed_is_reused():
+    def task(_):
+        names = os.listdir("parts")
+        Path("parts/merged").touch()
+        return names
+
+    write("parts/slow")
+    os.utime("parts", (0, 0))  # The file is newer than the folder, as one is that took long to write.
+    written = os.stat("parts/slow").st_ctime
+    wait_for(lambda: time.time() > written + 0.05)  # File times are coarse.
+    assert [run(task, [1]), run(task, [1])] == [([["slow"]], 1), ([["slow"]], 0)]
 
 
 def test_looking_for_what_the_map_itself_makes_is_no_change(executor):

@@ -17,6 +17,7 @@ from .places import Places, is_bystander, may_shape_results
 from .uses import ABSENT, PRESENT, UNSTEADY, Use
 
 _INTERPRETER = re.compile(r"python[0-9.]*t?")
+_CLOCK_TICK = 20_000_000  # A file's times lag by up to half as many nanoseconds.
 _CHECKS = {events.FOUND, events.ASKED, events.SIZED, events.TIMED, events.MISSED}
 
 _which = functools.cache(shutil.which)
@@ -24,9 +25,14 @@ _named_in = functools.lru_cache(64)(variables.named_in)
 
 
 class Findings:
-    """`listings` has the state in which this worker first saw each folder, so that a growing one is stored once."""
+    """`listings` has the state in which this worker first saw each folder, so that a growing one is stored once.
 
-    def __init__(self, found: Iterable[Event], places: Places, listings: dict[str, bytes]) -> None:
+    `began` is a time before the task's start, in nanoseconds.
+    """
+
+    def __init__(
+        self, found: Iterable[Event], places: Places, listings: dict[str, bytes], began: int
+    ) -> None:
         # These are loaded for good, so they count for the worker's later tasks too.
         self.lasting: list[Use] = []
         self.of_children: list[Use] = []
@@ -35,6 +41,7 @@ class Findings:
         self.written: set[str] = set()
         self._places = places
         self._listings = listings
+        self._began = began
         self._read: dict[str, Event] = {}
         self._checked: dict[str, Event] = {}
         self.optional: set[str] = set()  # The task was ready for these to be missing.
@@ -228,13 +235,24 @@ class Findings:
             return ABSENT
         if event.path not in self._listings:
             names = []
+            seen_until = 0 if is_steady else self._seen_until(event)
             with swallow(OSError), os.scandir(event.path) as entries:
                 for entry in entries:
                     with swallow(OSError):  # The task has not seen what came after it had looked.
-                        if is_steady or not _came_after(entry, event.time):
+                        if is_steady or not _came_after(entry, seen_until):
                             names.append(entry.name)
             self._listings[event.path] = uses.listing(names)
         return self._listings[event.path]
+
+    def _seen_until(self, listing: Event) -> int:
+        """A file of this age was there when a folder was listed, which has changed since.
+
+        The folder's time is that of its newest file's creation, and the file may have been written for long after that.
+        So the task's start is the better mark, unless the change shows that the disk's clock is behind ours.
+        """
+        about = uses.stat_of(listing.path)
+        began = self._began - _CLOCK_TICK
+        return max(listing.time, began) if about and about.st_mtime_ns >= began else listing.time
 
     def outputs(self, named: Iterable[str], still_open: Iterable[str], trusts_names: bool) -> list[Use]:
         """`named` has the paths in the result. An untouched one need only exist, unless `trusts_names`."""

@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -91,6 +92,7 @@ class Watcher:
         self._pathless = PATHLESS  # Items of these types name no file.
         self._unfinished_saves = exit_hooks.pending()
         self._process = os.getpid()
+        self._began = time.time_ns()  # No event that is still to be looked at is older.
         self._listings: dict[str, bytes] = {}
         self._met: set[Use] = set()
         self._fn: Any = None
@@ -134,6 +136,7 @@ class Watcher:
         _kept_in_modules.update((*what, state) for what, state in self._standing.items())
 
     def begin_parcel(self) -> None:
+        self._began = time.time_ns()
         self._must_spell = True
         self._source.before_open = self._before_open if self._counts_checks else None
 
@@ -229,7 +232,10 @@ class Watcher:
         has_imported = len(sys.modules) != self._module_count
         if len(self._listings) > _MOST_KEPT:
             self._listings.clear()
-        findings = Findings(self._source.take(with_libraries or has_imported), self._places, self._listings)
+        findings = Findings(
+            self._source.take(with_libraries or has_imported), self._places, self._listings, self._began
+        )
+        self._began = time.time_ns()
         if has_imported:
             self._module_count = len(sys.modules)
             findings.lasting += [(uses.PACKAGE, name, b"") for name in packages.imported()]
