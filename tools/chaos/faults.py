@@ -50,9 +50,9 @@ def twist(launch: Launch) -> None:
 
 
 def edit_inputs(inputs: Path, dice: random.Random, recorded: Collection[int]) -> set[int]:
-    """Change some of a map's inputs, keeping their sizes and perhaps their times. Returns the items that read them.
+    """Change some of a map's inputs, keeping their sizes. Returns the items that read them.
 
-    Others, whose results are `recorded`, get a new time and keep their bytes.
+    Of those whose results are `recorded`, some keep their times too, and others get only a new time.
     """
     items = set(dice.sample(range(ITEMS), ITEMS // 8))
     names = list(map(str, items))
@@ -62,7 +62,7 @@ def edit_inputs(inputs: Path, dice: random.Random, recorded: Collection[int]) ->
         before = (inputs / name).stat()
         with (inputs / name).open("r+") as file:
             file.write(dice.randbytes(4).hex())
-        if dice.random() < 0.3:
+        if dice.random() < 0.3 and name in map(str, recorded):
             os.utime(inputs / name, ns=(before.st_atime_ns, before.st_mtime_ns))
     for item in sorted({*recorded} - items)[::4]:
         (inputs / str(item)).touch()

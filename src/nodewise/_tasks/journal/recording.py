@@ -47,6 +47,7 @@ class Recorder:
         self._tell_outer_task = nesting.outer_task()
         self._shared: set[str] = set()
         self._guessed: dict[str, bytes] = {}
+        self._shared_scratch: set[str] = set()  # the folders in which another node has read our very files
         self._count = 0
         self._first_sets: list[bytes] = []
         self._sets: dict[bytes, _Set] = {}  # by the digest of what the worker sent
@@ -165,8 +166,18 @@ class Recorder:
         if state == uses.ABSENT:
             return not os.path.isabs(name) or not os.path.exists(path)
         if self._present.places.is_scratch(path):
-            return self._present.holds(kind, path, state)
+            return self._can_see_scratch(kind, path, state)
         return not os.path.isabs(name) or os.path.exists(path) or files.exists(Path(path))
+
+    def _can_see_scratch(self, kind: str, path: str, state: bytes) -> bool:
+        """Scratch may be shared too. A file that differs here is then no other file, but has just been edited."""
+        folder = os.path.dirname(path)
+        if kind == uses.FILE:
+            if folder not in self._shared_scratch and uses.is_the_same_file(path, state):
+                self._shared_scratch.add(folder)
+            if state == uses.UNSTEADY or folder in self._shared_scratch:
+                return os.path.exists(path)
+        return self._present.holds(kind, path, state)
 
     def _is_fingerprinted(self, kind: str, name: str) -> bool:
         """The fingerprint knows which parts of the caller's own modules count. A pool's children run the script too."""

@@ -6,6 +6,7 @@ import stat
 import struct
 import sys
 from collections.abc import Iterable
+from typing import BinaryIO
 
 from xxhash import xxh3_64, xxh3_64_digest
 
@@ -100,6 +101,12 @@ def is_unchanged(path: str, state: bytes, is_script: bool = False) -> bool:
     return len(state) > _DIGEST and contents(state_of(path, about, is_script)) == contents(state)
 
 
+def is_the_same_file(path: str, state: bytes) -> bool:
+    """Whether it has that state's stamp. No copy has, since that includes the time of change."""
+    about = stat_of(path)
+    return about is not None and len(state) > _DIGEST and stamp_of(about) == state[:_DIGEST]
+
+
 def _in_snapshot(path: str) -> bytes | None:
     """What this job's Pythons read in place of a file that was edited after it was submitted."""
     snapshot = sys.modules.get("nodewise_snapshot")
@@ -113,15 +120,19 @@ def contents(state: bytes) -> bytes:
 
 @functools.lru_cache(4096)
 def _digest(path: str, stamp: bytes, is_script: bool) -> bytes:
-    """`stamp` is there for the cache. A file that cannot be read has no digest."""
+    """A file has no digest if it cannot be read. Nor if it has lost that stamp, since other bytes were used."""
     with swallow(OSError), open(path, "rb", buffering=0) as file:
-        if is_script:
-            return _digest_of_syntax(file.read())
-        digest = xxh3_64()
-        while chunk := file.read(1 << 18):
-            digest.update(chunk)
-        return digest.digest()
+        digest = _digest_of_syntax(file.read()) if is_script else _digest_of_bytes(file)
+        if stamp_of(os.fstat(file.fileno())) == stamp:
+            return digest
     return b""
+
+
+def _digest_of_bytes(file: BinaryIO) -> bytes:
+    digest = xxh3_64()
+    while chunk := file.read(1 << 18):
+        digest.update(chunk)
+    return digest.digest()
 
 
 def _digest_of_syntax(text: bytes) -> bytes:
