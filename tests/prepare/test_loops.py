@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import queue
 import random
 import threading
@@ -309,3 +310,10 @@ def test_a_datasets_own_generators_resume_exactly_and_repeat_no_draw(kind):
         resumed = prepared(DRAWING[kind]())
         resumed.load_state_dict(json.loads(json.dumps(state)))
         assert take(forever(resumed), 4) == draws[count : count + 16]
+
+
+def test_a_model_whose_training_is_followed_can_still_be_swapped_and_pickled():
+    model = torch.nn.Linear(1, 1)
+    updates.watch(model)
+    torch.utils.swap_tensors(model.bias, torch.nn.Parameter(torch.ones(1)))
+    assert pickle.loads(pickle.dumps(model)).bias.item() == 1

@@ -25,7 +25,8 @@ class _Backwards:
 
 
 listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-_hooked = WeakIdKeyDictionary()  # parameters
+# Modules and optimizers. A weak reference to a parameter would keep torch from swapping it, as `to_empty` may.
+_watched = WeakIdKeyDictionary()
 _at_last_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
 
@@ -37,17 +38,18 @@ def watch(item: object) -> None:
         parameters = [parameter for group in item.param_groups for parameter in group["params"]]
     else:
         return
+    if item in _watched:
+        return
+    _watched[item] = True
     _hook_optimizers()
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     for parameter in trained[:1] + trained[-1:]:
-        if parameter not in _hooked:
-            with swallow(RuntimeError, ValueError):  # A lazy one takes no hook.
-                parameter.register_post_accumulate_grad_hook(_after_gradient)
-                _hooked[parameter] = True
+        with swallow(RuntimeError, ValueError):  # A lazy one takes no hook.
+            parameter.register_post_accumulate_grad_hook(_after_gradient)
 
 
 def is_watching() -> bool:
-    return len(_hooked.data) > 0
+    return len(_watched.data) > 0
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import torch
 from torch.utils import data
 
 from ..._base.debug import swallow
+from ..._base.libraries import is_library_file
 
 _DEEPEST = 3  # calls that are followed from `__getitem__`
 _FURTHEST = 8  # references that are followed from the dataset
@@ -27,7 +28,7 @@ _LEAVES = (
 def reachable(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each value with its path, the nearest first."""
     pending = deque((path, root, 0) for path, root in roots.items())
-    seen = {}  # by `id`. It holds the objects, so that no other gets that number.
+    seen: dict[int, Any] = {}  # by `id`. It holds the objects, so that no other gets that number.
     while pending and len(seen) < _MOST_OBJECTS:
         path, value, depth = pending.popleft()
         if id(value) in seen:
@@ -46,15 +47,17 @@ def _parts(value: Any) -> dict[Any, Any]:
     if issubclass(kind, dict):
         return {key: value[key] for key in value if type(key) is str} if len(value) <= _MOST_ITEMS else {}
     if kind is types.MethodType:
-        return {"self": value.__self__} | dict(_used_by(value.__func__, type(value.__self__)))
-    if kind in (types.FunctionType, functools.partial):
-        return {} if _is_torchs(value) else dict(_used_by(value, object))
-    return dict(getattr(value, "__dict__", {})) if _is_torchs(kind) else within_reach(value, _ENTRIES)
+        used = _used_by(value.__func__, type(value.__self__)) if _is_users(value.__func__) else ()
+        return {"self": value.__self__} | dict(used)
+    if kind is functools.partial or (kind is types.FunctionType and _is_users(value)):
+        return dict(_used_by(value, object))
+    entries = tuple(name for name in _ENTRIES if _is_users(getattr(kind, name, None)))
+    return within_reach(value, entries) if entries else dict(getattr(value, "__dict__", {}))
 
 
-def _is_torchs(code: object) -> bool:
-    """Its globals are many, and none is the user's."""
-    return str(getattr(code, "__module__", "")).startswith("torch.")
+def _is_users(function: object) -> bool:
+    """A library's code names many globals, which are its own affair."""
+    return type(function) is types.FunctionType and not is_library_file(function.__code__.co_filename)
 
 
 def within_reach(owner: Any, methods: tuple[str, ...]) -> dict[str, Any]:
