@@ -1,5 +1,6 @@
 """What a mirror costs, how long it is waited for, and the note of a commit in the job's comment."""
 
+import os
 import sys
 import threading
 import time
@@ -68,7 +69,9 @@ def test_a_save_does_not_touch_a_mirror_that_may_hang(jobs, tmp_path):
         toy.resume()
 
         def watch(frame, event, callee):
-            if event == "c_call" and callee.__module__ == "posix" and "slow-mount" in str(frame.f_locals):
+            if event != "c_call" or callee.__module__ != "posix" or callee is os.fspath:
+                return
+            if "slow-mount" in str(frame.f_locals):
                 touched.append(callee.__name__)
 
         sys.setprofile(watch)  # It sees only the script's own thread.

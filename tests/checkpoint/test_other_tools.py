@@ -13,7 +13,9 @@ import nodewise as nw
 from nodewise._checkpoint.loading import export, export_dcp
 from nodewise._checkpoint.storage.disk import Disk
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is disabled", "ignore:TypedStorage is deprecated"
+)
 
 
 def build(seed):

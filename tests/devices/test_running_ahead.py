@@ -112,7 +112,9 @@ def test_torchs_record_is_asked_for_by_its_present_name_unless_the_user_has_chos
     monkeypatch, version, env, names
 ):
     monkeypatch.setattr(metadata, "version", lambda _: version)
-    monkeypatch.setattr(cuda, "_record_size_variable", cuda._record_size_variable.__wrapped__)
+    monkeypatch.setattr(
+        torch_private, "_record_size_variable", torch_private._record_size_variable.__wrapped__
+    )
     assert list(cuda.Cuda().recording_variables(env)) == names
 
 

@@ -200,3 +200,13 @@ def await_visible(path: Path) -> None:
         _is_listed(path / "-")  # looking into it makes the files inside show too
     else:
         warn(f"{path} was made on another node, but after {LONGEST_LAG:g} s it still does not show here.")
+
+
+def memory_file() -> int:
+    """The descriptor of an empty file that has no name."""
+    if hasattr(os, "memfd_create"):  # This needs no folder that can be written, but conda's Python lacks it.
+        return os.memfd_create("nodewise")
+    import tempfile
+
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -26,7 +26,7 @@ class Cpu:
         return {}
 
     def recording_variables(self, env: Env) -> dict[str, str]:
-        return {}
+        return torch_private.record_size(env)
 
     def memory_in_use(self, entries: Sequence[str]) -> int | None:
         return None

@@ -22,8 +22,6 @@ CUDA_LIST = "CUDA_VISIBLE_DEVICES"
 
 _MEMORY_TOLD_WITHIN = 3  # seconds
 _CAPTURE_MODE_THREAD_LOCAL = 1
-_RECORD_SIZE = "TORCH_FR_BUFFER_SIZE"
-_OLD_RECORD_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
 
 class Cuda:
@@ -46,9 +44,7 @@ class Cuda:
         return {}
 
     def recording_variables(self, env: Env) -> dict[str, str]:
-        wanted = {}
-        if not any(name in env for name in (_RECORD_SIZE, _OLD_RECORD_SIZE)):
-            wanted[_record_size_variable()] = "2000"  # Older releases of torch keep no record by default.
+        wanted = torch_private.record_size(env)
         # Timing shows whose GPU has not reached a collective. With a single connection to the GPU, as Megatron
         # asks for, its events would keep collectives from overlapping other kernels.
         if env.get("CUDA_DEVICE_MAX_CONNECTIONS") != "1":
@@ -237,18 +233,6 @@ class Cuda:
         if is_pending and not _stand_apart_from_captures():
             return []
         return torch_private.recorded_names(self.backend)
-
-
-@functools.cache
-def _record_size_variable() -> str:
-    """torch 2.8 renamed it, and since then each rank warns of the old name."""
-    from importlib import metadata
-
-    with swallow(metadata.PackageNotFoundError, ValueError):
-        major, minor = metadata.version("torch").split(".")[:2]
-        if (int(major), int(minor)) < (2, 8):
-            return _OLD_RECORD_SIZE
-    return _RECORD_SIZE
 
 
 def _loaded_driver() -> Any:

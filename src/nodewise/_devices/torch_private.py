@@ -4,15 +4,17 @@ Importing this module does not import torch. Each function is called only once t
 """
 
 import contextlib
+import functools
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._base.debug import note_swallowed
+from .._base.debug import note_swallowed, swallow
 from .._base.errors import NodewiseError
 from .._base.features import Feature
+from .._base.variables import Env
 from .protocol import GroupCounts
 
 # What torch imports when the first optimizer is made, which takes seconds.
@@ -73,6 +75,27 @@ def sequence_number(group: Any) -> int | None:
 # The flight recorder
 
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_RECORD_SIZE = "TORCH_FR_BUFFER_SIZE"
+_OLD_RECORD_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"
+
+
+def record_size(env: Env) -> dict[str, str]:
+    """What to add to these variables for a record to be kept, which older releases of torch do not do by default."""
+    if _RECORD_SIZE in env or _OLD_RECORD_SIZE in env:
+        return {}
+    return {_record_size_variable(): "2000"}
+
+
+@functools.cache
+def _record_size_variable() -> str:
+    """torch 2.8 renamed it, and since then each rank warns of the old name."""
+    from importlib import metadata
+
+    with swallow(metadata.PackageNotFoundError, ValueError):
+        major, minor = metadata.version("torch").split(".")[:2]
+        if (int(major), int(minor)) < (2, 8):
+            return _OLD_RECORD_SIZE
+    return _RECORD_SIZE
 
 
 def _dump_function(backend: str) -> Any:

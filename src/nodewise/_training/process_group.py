@@ -70,8 +70,8 @@ def start(torch: Any, session: Session, backend: str, device: str, timeout: floa
     address, port = session.together("init", serve)[0]
     if session.rank != 0:
         _stores.append(dist.TCPStore(address, port, timeout=patience))
-    if joins_gpus:
-        os.environ.update(gpu.recording_variables(os.environ))
+    recorded = gpu if joins_gpus else accelerators.CPU
+    os.environ.update(recorded.recording_variables(os.environ))
     dist.init_process_group(
         backend,
         store=dist.PrefixStore("nodewise", _stores[-1]),

@@ -7,23 +7,15 @@ signal for that. Neither needs the GIL, so a rank that holds it can still be rea
 import faulthandler
 import os
 import signal
-import tempfile
 import threading
 
+from .._base.files import memory_file
 from . import progress, sampler
 
 # Scripts and launchers have their own uses for the common signals. Other systems than Linux have no real-time ones.
 STACKS_SIGNAL = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else signal.SIGURG
 
 _LARGEST_DUMP = 1 << 20  # bytes
-
-
-def memory_file() -> int:
-    """The descriptor of an empty file that has no name."""
-    if hasattr(os, "memfd_create"):  # This needs no folder that can be written.
-        return os.memfd_create("nodewise")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 def create() -> int:

@@ -18,6 +18,7 @@ from typing import NamedTuple, NoReturn
 
 from ..._base import live_objects
 from ..._base.debug import debug, note_swallowed, swallow
+from ..._base.files import memory_file
 from ..._base.processes import STOP_SIGNALS
 from ..._base.text import warn
 from ..._placement.detect import without_launcher
@@ -83,7 +84,7 @@ class ForkServer:
         if self._socket is None:
             return None
         try:
-            with open(board.memory_file(), "w") as order:
+            with open(memory_file(), "w") as order:
                 json.dump([command, env], order)
                 order.seek(0)
                 socket.send_fds(self._socket, [_FORK], [order.fileno(), *streams, *passed])
@@ -104,7 +105,6 @@ class ForkServer:
                     [sys.executable, "-P", "-m", __name__, self._script],
                     without_launcher(os.environ, keep_slurm=True),
                     file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), *nowhere],
-                    setsid=True,
                 )
         self._importing.append(module)
         self._socket.send(module.encode())
@@ -140,6 +140,7 @@ class _Forked(NamedTuple):
 
 
 def main() -> None:
+    os.setsid()  # conda's Python cannot have posix_spawn do this.
     for number in (*STOP_SIGNALS, signal.SIGINT, bootstrap.STACKS):
         signal.signal(number, signal.SIG_IGN)
     sys.path.insert(0, bootstrap.search_folder(sys.argv[1:]))

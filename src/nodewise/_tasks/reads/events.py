@@ -81,7 +81,7 @@ class NativeEvents:
         self._library = ctypes.CDLL(None)
         self.notes_checks: Any = ctypes.c_int.in_dll(self._library, "nodewise_notes_checks")
         self.before_open: Callable[..., None] | None = None
-        self._log = os.memfd_create("nodewise-reads")
+        self._log = self._library.nodewise_new_log()
         self._path = f"/proc/{os.getpid()}/fd/{self._log}"
         # The first page of a file can be read past its end. So `pending[1]` tells of an event, with no system call.
         os.ftruncate(self._log, 2)

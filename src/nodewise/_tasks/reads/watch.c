@@ -26,7 +26,9 @@
 
 #define LOG_VARIABLE "NODEWISE_WATCH="
 #define PRELOAD_VARIABLE "LD_PRELOAD="
-#define LOG_NAME "/memfd:nodewise-reads"
+#define LOG_LABEL "nodewise-reads"
+#define LOG_NAME "/memfd:" LOG_LABEL
+#define LOG_CLOEXEC 1 /* MFD_CLOEXEC, which older headers lack */
 #define LONGEST_EVENT (2 * PATH_MAX + 64)
 #define LONGEST_ARGUMENTS 16384
 #define LIST(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -568,6 +570,9 @@ void nodewise_watch(const char *path) {
     worker = getpid();
     snprintf(log_path, sizeof log_path, "%s", path);
 }
+
+/* conda's Python has no os.memfd_create, and an old libc has no function for it either. */
+int nodewise_new_log(void) { return syscall(SYS_memfd_create, LOG_LABEL, LOG_CLOEXEC); }
 
 /* A map inside a task calls this for what its own tasks have used. */
 void nodewise_note(char kind, const char *path) {

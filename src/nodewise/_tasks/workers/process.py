@@ -15,10 +15,10 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from operator import itemgetter
 from pathlib import Path
-from typing import IO
 
 from ..._base import stacks
 from ..._base.debug import swallow
+from ..._base.files import memory_file
 from ..._base.own_folders import file_mode
 from ..._base.pickling import PROTOCOL
 from ..._base.processes import Reaper, end_tree, handles, how_it_ended, python_running
@@ -87,7 +87,7 @@ class WorkerProcess:
         if may_watch:
             env |= library.preloading(env)
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            self._scratch = ours.enter_context(_scratch_file())
+            self._scratch = ours.enter_context(open(memory_file(), "r+b", buffering=0))
             self.control, their_control = socket.socketpair()
             ours.enter_context(self.control).setblocking(False)
             theirs.enter_context(their_control)
@@ -346,11 +346,3 @@ def _new_log(wanted: Path) -> str:
             path = wanted.with_stem(f"{wanted.stem}-{os.urandom(4).hex()}")
         else:
             return str(path)
-
-
-def _scratch_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # this needs no folder that can be written
-        return open(os.memfd_create("nodewise"), "r+b", buffering=0)
-    import tempfile
-
-    return tempfile.TemporaryFile(buffering=0)

@@ -14,6 +14,7 @@ import msgspec
 
 from ..._base import exit_hooks, sockets
 from ..._base.debug import is_debugging, swallow
+from ..._base.files import memory_file
 from ..._base.processes import python_running
 from ..._base.text import printable, warn
 from ..._jobs import record
@@ -197,7 +198,7 @@ class WatchedProcess:
 
 def _spawn(plan: MonitorPlan, monitors_end: socket.socket, delay: float) -> None:
     """The monitor inherits its own sockets and nothing else, so it keeps none of the rank's streams open."""
-    with open(board.memory_file(), "wb") as plan_file:
+    with open(memory_file(), "wb") as plan_file:
         plan_file.write(msgspec.msgpack.encode(plan))
         plan_file.flush()
         own = [monitors_end.fileno(), plan_file.fileno()]
