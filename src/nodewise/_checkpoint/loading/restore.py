@@ -23,9 +23,8 @@ from .foreign import ForeignReader
 from .reader import CheckpointReader, TensorSource
 from .transaction import ItemLoad, does_not_fit, load_all
 
-_Entries = Callable[
-    [StateItem, Mapping[int, str]], Node
-]  # gives an item's entry, given the parameters' names
+# It gives an item's entry, given the parameters' names.
+_Entries = Callable[[StateItem, Mapping[int, str]], Node]
 
 
 def divergence(assembly: Assembly) -> str | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..._base.live_objects import instances_of
-from . import shards
+from . import optimizers, shards
 from .items import StateItem
 from .tensors import address, digest, is_dense
 from .ties import parts
@@ -64,7 +64,7 @@ def place_of(live: StateItem, stages: dict[int, set[str]]) -> Place:
     if not stages and not shards.may_exist():
         return Place(0, 0)
     if live.is_optimizer:  # A fresh one has no state yet.
-        tensors = [parameter for group in live.item.param_groups for parameter in group["params"]]
+        tensors = optimizers.parameters(live.item)
     else:
         tensors = list(parts(live.state))
     meshes = {id(tensor.device_mesh): tensor.device_mesh for tensor in filter(shards.is_sharded, tensors)}

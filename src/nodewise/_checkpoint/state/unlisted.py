@@ -281,9 +281,8 @@ def _ahead(scheduler: LRScheduler) -> list[float]:
         return []
     samples = []
     for function in scheduler.lr_lambdas:
-        for steps in (
-            _AHEAD if isinstance(function, types.FunctionType) else ()
-        ):  # An object may count its calls.
+        # An object may count its calls.
+        for steps in _AHEAD if isinstance(function, types.FunctionType) else ():
             try:
                 samples.append(float(function(scheduler.last_epoch + steps)))
             except Exception:  # The schedule ends before that.

@@ -113,9 +113,8 @@ class PreparedLoader(DataLoader[T]):
         self._is_epoch_named = False  # whether the script chose the latest pass's epoch
         self._loads = 0  # how often a state has been loaded
         self._handed = 0  # batches since the last load, or since the start
-        self._obstacle: tuple[Position, str] | None = (
-            None  # a loaded position, and why it cannot be carried on
-        )
+        # This is a loaded position, and why it cannot be carried on.
+        self._obstacle: tuple[Position, str] | None = None
         self._look: _Look | None = None
         self._looks_left = _MOST_LOOKS  # It is 0 once a batch has been used, until the next load.
         self._latest_pass: Callable[[], object] = lambda: None
@@ -323,9 +322,6 @@ class PreparedLoader(DataLoader[T]):
 
     def _held(self) -> HeldBatch:
         return HeldBatch(self._source.describe, self._source.origin)
-
-    def _samples(self) -> str:
-        return str(self._held())
 
     def _leave_out(self, batches: Iterable[Iterable[int]]) -> None:
         """Never hand out these, which are as `_where` gave them. The loader's state does not hold them."""

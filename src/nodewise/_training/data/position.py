@@ -64,9 +64,8 @@ class Position(Struct, forbid_unknown_fields=True):
     layout: StreamLayout | None = None
     parts: dict[Count, Part] = field(default_factory=dict)
     cut_at: Count = 0  # the position at which the script last left an epoch for the next
-    generators: dict[Count, dict[str, Any]] = field(
-        default_factory=dict
-    )  # the dataset's own, by rank and path
+    # These are the dataset's own, by rank and path.
+    generators: dict[Count, dict[str, Any]] = field(default_factory=dict)
 
     def copy(self) -> "Position":
         """One that stays as it is while the pass goes on."""

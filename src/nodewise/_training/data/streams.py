@@ -56,9 +56,8 @@ class StreamSource:
         self._shards = count if count > 1 else 0  # It is 0 for a stream that is read whole.
         self.contents = datasets_private.contents(self._dataset) if self._shards else None
         self.origin: Any = None  # what `describe` needs to know of the latest batch
-        self.has_padded = (
-            False  # whether the latest pass was an evaluation that repeated samples, on any rank
-        )
+        # This says whether the latest pass was an evaluation that repeated samples, on any rank.
+        self.has_padded = False
         self._has_compared_workers = False
         self._feed = workers.Feed()
         self._pool: DataLoader[Any] | None = None
@@ -340,9 +339,8 @@ class StreamSource:
             worker_init_fn=workers.WorkerInit(reader.start_worker),
             **{name: getattr(self.inner, name) for name in _POOL_OPTIONS},
         )
-        vars(pool)["sampler"] = (
-            self._feed
-        )  # torch allows no sampler for a stream, and only ours reaches its workers.
+        # torch allows no sampler for a stream, and only ours reaches its workers.
+        vars(pool)["sampler"] = self._feed
         return pool
 
     def _after_counted_batches(self, at: Position) -> Iterator[tuple[Any, Share]]:

@@ -86,9 +86,8 @@ class Waiting:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._usual: deque[tuple[int, int]] = deque(maxlen=_USUAL_OF)  # runs' fetches and backward passes
-        self._is_training = (
-            True  # Nothing was trained before its first batch, as it would be for a validation's.
-        )
+        # Nothing was trained before its first batch, as it would be for a validation's.
+        self._is_training = True
         self._thread: threading.Thread | None = None  # that fetched last
         self.steps = 0  # the most that one optimizer has taken in the latest pass
         self._steps_of: Counter[int] = Counter()
