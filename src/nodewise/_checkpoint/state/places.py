@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -63,10 +63,8 @@ class Stages:
 def place_of(live: StateItem, stages: dict[int, set[str]]) -> Place:
     if not stages and not shards.may_exist():
         return Place(0, 0)
-    if live.is_optimizer:  # A fresh one has no state yet.
-        tensors = optimizers.parameters(live.item)
-    else:
-        tensors = list(parts(live.state))
+    # A fresh optimizer has no state yet.
+    tensors: list[Any] = optimizers.parameters(live.item) if live.is_optimizer else list(parts(live.state))
     meshes = {id(tensor.device_mesh): tensor.device_mesh for tensor in filter(shards.is_sharded, tensors)}
     spans = sorted({shards.ranks_of(mesh) for mesh in meshes.values()})
     labels: set[str] = set()

@@ -32,7 +32,7 @@ class OwnStateSource:
             loader.dataset.loader if isinstance(loader.dataset, libraries.Batches) else self.inner
         )
         self._is_elastic = libraries.splits_itself(loader.dataset)  # Any rank's state then serves all ranks.
-        # Then every rank reads all batches, and keeps its share.
+        # If it is split, every rank reads all batches, and keeps its share.
         self.is_split = split and not self._is_elastic
         self._size = member.size if self.is_split else 1
         self._part = 0 if self.is_split else member.rank + 1
