@@ -10,6 +10,7 @@ A dump has a section for each thread, with the main thread last and each thread'
       File "train.py", line 31 in <module>
 
 After a crash, a line before them gives the signal, and a line after them lists the extension modules.
+From Python 3.14 on, the titles have the threads' names, and after a crash a last section has the stack in C.
 """
 
 import re
@@ -28,7 +29,7 @@ class _Section(NamedTuple):
 
 
 def _sections(dump: str) -> list[_Section]:
-    """The titles lose their threads' addresses, so that equal stacks of different processes are equal text."""
+    """The titles lose their threads' addresses and names, so that equal stacks are equal text."""
     sections: list[_Section] = []
     for line in dump.splitlines():
         if not line.strip() or line.startswith("Extension modules:"):
@@ -36,8 +37,8 @@ def _sections(dump: str) -> list[_Section]:
         if sections and line.startswith(" "):
             sections[-1].frames.append(line)
         else:
-            sections.append(_Section(re.sub(r" 0x[0-9a-f]+", "", line), []))
-    return sections
+            sections.append(_Section(re.sub(r" 0x[0-9a-f]+( \[.*\])?", "", line), []))
+    return [section for section in sections if "C stack trace" not in section.title]
 
 
 def _is_in(frame: str, paths: Sequence[str]) -> bool:

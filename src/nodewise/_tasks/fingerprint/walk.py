@@ -311,7 +311,7 @@ class Walk:
             extra.append((key, field.default, field.default_factory, field.alias, field.metadata))
         self._value(f"{name}'s definition", extra)
         for key, value in sorted(members.items()):
-            if key not in _BOOKKEEPING and (not key.startswith("__") or _is_written_by_user(value)):
+            if key not in _BOOKKEEPING and (not key.startswith("__") or _is_written_by_user(key, value)):
                 self._value(f"{name.removeprefix('the class ')}.{key}", value)
 
 
@@ -357,10 +357,10 @@ def _own_attributes(value: Any, wanted: str) -> Namespace:
     return vars(value) if has_dict and not shadowed else {}
 
 
-def _is_written_by_user(member: Any) -> bool:
+def _is_written_by_user(name: str, member: Any) -> bool:
     """Special methods that Python generates, as for a dataclass, vary with its release."""
     if not isinstance(member, _DESCRIPTORS):
         return False
     inner = inspect.unwrap(member) if callable(member) else getattr(member, "__func__", member)
     generated = "__create_fn__" in getattr(getattr(inner, "__code__", None), "co_qualname", "")
-    return not generated and not getattr(inner, "__name__", "").startswith("__annotate")
+    return not generated and not name.startswith("__annotate")
