@@ -182,6 +182,7 @@ def test_values_that_were_separate_stay_so_where_their_arrays_now_overlap(tmp_pa
     assert all((fresh[key] == saved[key]).all() for key in saved) and table.tolist() == [[3, 4], [3, 4]]
 
 
+@pytest.mark.slow
 def test_a_scheduler_is_found_although_the_collector_has_frozen_it(tmp_path):
     def rate(folder, stop):
         state = build()
