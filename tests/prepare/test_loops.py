@@ -6,6 +6,7 @@ import pickle
 import queue
 import random
 import threading
+import weakref
 from collections import deque
 
 import numpy as np
@@ -209,6 +210,52 @@ def test_a_prefetcher_may_span_epochs(kind):
     for batch in itertools.islice(ahead(forever(run.loader), 2), 27):
         run.step(batch)
     assert_each_save_carries_on(kind, run)
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_a_pass_for_statistics_before_the_training_leaves_no_batch_waiting(kind):
+    run = Run(kind)
+    for batch in run.loader:
+        run.trained += batch.tolist()
+    batches = iter(run.loader)
+    del batch
+    for _ in range(3):
+        run.backward(next(batches))
+        run.step()
+    assert_each_save_carries_on(kind, run)
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_batches_that_are_taken_with_gradients_off_to_estimate_the_loss_do_not_wait(kind):
+    run = Run(kind)
+    batches = forever(run.loader)
+    for _ in range(5):
+        run.step(next(batches))
+        with torch.no_grad():
+            run.trained += take(batches, 3)
+        run.save()
+    assert_each_save_carries_on(kind, run)
+
+
+def test_a_loop_that_always_breaks_at_its_last_batch_does_not_resume_there():
+    run = Run("indexed")
+    for _ in range(2):
+        for number, batch in enumerate(run.loader):
+            if number == 11:  # as if it were too small
+                break
+            run.step(batch)
+    assert flat(Run("indexed", run.loader.state_dict()).loader) == flat(run.loader)
+
+
+def test_batches_of_a_class_of_their_own_are_not_kept_in_memory():
+    class Graphs:
+        def __init__(self, samples):
+            self.samples = samples
+
+    run = Run("indexed")
+    run.loader = prepared(DataLoader(ROWS, collate_fn=Graphs))
+    batches = [weakref.ref(batch) for batch in run.loader]
+    assert not any(batch() for batch in batches[:-1])
 
 
 def test_a_thread_whose_batches_cannot_be_counted_is_refused():

@@ -177,18 +177,19 @@ class PreparedLoader(DataLoader[T]):
             waiting = self._waiting
             waiting.begin_pass(is_followed=is_followed)
             while loads == self._loads:  # Otherwise it has been rolled back to a checkpoint meanwhile.
-                fetch = waiting.begin_fetch(self._mark(at)) if is_followed else None
+                may_wait = is_followed and torch.is_grad_enabled()  # An evaluation may take some batches.
+                fetch = waiting.begin_fetch(self._mark(at)) if may_wait else None
                 with progress.saving if is_catching_up or at.skip else progress.waiting_for_data:
                     batch, share = next(batches, (None, None))
                 own["_share"] = share
                 if share is None:
-                    waiting.cancel_fetch(is_exhausted=True)
+                    waiting.cancel_fetch(fetch, is_exhausted=True)
                     self._end(at, is_exact)
                     return
                 own["_at"] = at
                 is_catching_up = False
                 if self._left_out and self._where() in self._left_out:
-                    waiting.cancel_fetch(is_exhausted=False)
+                    waiting.cancel_fetch(fetch, is_exhausted=False)
                     continue
                 own["_handed"] += 1
                 if self._watch:
@@ -364,7 +365,7 @@ class PreparedLoader(DataLoader[T]):
         if self._looks_left:
             self._look = _Look(self._at, self._phase)
         self._is_epoch_named = self._phase is _EpochPhase.NAMED
-        if self._phase is _EpochPhase.BEGUN and not self._at.is_at_end:
+        if self._phase is _EpochPhase.BEGUN:
             self._at.cut_at = self._at.position
         was_finished = self._at.is_at_end and self._phase is _EpochPhase.READY
         if was_finished or self._phase is _EpochPhase.BEGUN:

@@ -42,6 +42,9 @@ class Fetch:
         self._parts = [weakref.ref(part) for part in parts]
         self._plain = None if self._parts else batch
 
+    def let_go(self) -> None:
+        self._plain = None
+
     def is_in_memory(self) -> bool:
         return self._parts is None or any(part() is not None for part in self._parts)
 
@@ -111,7 +114,9 @@ class Waiting:
             self._steps_of.clear()
             thread = threading.current_thread()
             is_same_thread = thread is self._thread and thread is not threading.main_thread()
-            if is_followed and self._is_exhausted and (is_same_thread or not self._is_draining):
+            # A pass with no training, as for the data's mean, has left nothing waiting.
+            goes_on = self._first.backwards > 0 and not self._is_draining
+            if is_followed and self._is_exhausted and (is_same_thread or goes_on):
                 self._is_exhausted = self._is_draining = False
                 return
             if self._is_draining and self._run is self._first:  # It gathered the whole epoch.
@@ -129,6 +134,8 @@ class Waiting:
     def end_fetch(self, fetch: Fetch, batch: Any) -> None:
         with self._lock:
             fetch.got(batch)
+            if len(self._fetches) > 1:  # Only the latest is looked for in the script's variables.
+                self._fetches[-2].let_go()
             run = self._run
             if run.backwards:
                 if run is not self._first:
@@ -136,9 +143,9 @@ class Waiting:
                 run = self._run = _Run()
             run.fetches += 1
 
-    def cancel_fetch(self, *, is_exhausted: bool) -> None:
+    def cancel_fetch(self, fetch: Fetch | None, *, is_exhausted: bool) -> None:
         with self._lock:
-            if self._fetches:
+            if fetch and self._fetches:
                 self._fetches.pop()
                 self._unused = max(self._unused - 1, 0)
             self._is_exhausted = is_exhausted
