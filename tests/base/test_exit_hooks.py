@@ -76,3 +76,12 @@ def test_an_exit_that_was_under_way_before_the_first_call_is_seen(shell, body, e
     result = shell.run("python job.py 2> errors || echo failed", status=None)
     assert result.out.split() == ([failure, "failed"] if failure else [])
     assert "Traceback" not in (shell.folder / "errors").read_text()
+
+
+@pytest.mark.parametrize("last_line", ["return 0", "sys.exit(0)"])
+def test_a_file_that_main_left_open_is_closed_before_python_takes_itself_apart(shell, last_line):
+    """After that, its layers may be closed in any order, which loses what they hold."""
+    check = "exit_hooks.at_exit(lambda: print(open('result').read()))"
+    body = f"{check}; file = open('result', 'w'); file.write('whole'); {last_line}"
+    shell.write("job.py", IN_MAIN.format(body=body, ending="sys.exit(main())"))
+    assert shell.run("python job.py").out.strip() == "whole"

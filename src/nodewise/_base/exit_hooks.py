@@ -111,8 +111,9 @@ def look_for_failure() -> None:
     trace = getattr(error, "__traceback__", None)
     if trace and trace.tb_frame.f_back is None and was_left_by_exception(trace.tb_frame, trace.tb_lasti):
         note_failure(error)
-    if _hooks.pending_exit and _hooks.clean_status is None:
-        status = _hooks.pending_exit.status()
+    pending_exit = _hooks.pending_exit  # Another thread may drop it.
+    if pending_exit and _hooks.clean_status is None:
+        status = pending_exit.status()
         if isinstance(status, int | str):
             note_failure(SystemExit(status))
 
@@ -185,6 +186,8 @@ def _at_exit() -> None:
     if in_flight:
         note_failure(in_flight)
     look_for_failure()
+    # Their frames may hold files that the script left open. The last collection would close those out of order.
+    _hooks.last_exit = _hooks.pending_exit = None
     has_failed_late = False
     try:
         run_before_shutdown()
