@@ -18,6 +18,8 @@ from torch.utils.data import DataLoader
 
 import nodewise as nw
 from nodewise._training import updates
+from nodewise._training.data.loader import PreparedLoader
+from nodewise._training.data.position import merge
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*fork.*:DeprecationWarning", "ignore:This DataLoader will create"
@@ -357,6 +359,50 @@ def test_a_datasets_own_generators_resume_exactly_and_repeat_no_draw(kind):
         resumed = prepared(DRAWING[kind]())
         resumed.load_state_dict(json.loads(json.dumps(state)))
         assert take(forever(resumed), 4) == draws[count : count + 16]
+
+
+class Drawing(data.Dataset):
+    def __init__(self, seed):
+        self.generator = random.Random(seed)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.generator.random()
+
+
+def seed_globals_only(worker):
+    random.seed(worker)
+
+
+def seed_the_dataset(worker):
+    data.get_worker_info().dataset.generator.seed(torch.initial_seed())
+
+
+def drawing_loader(own_seed, seed, init=None):
+    loader = DataLoader(Drawing(own_seed), worker_init_fn=init, **WORKERS)
+    return PreparedLoader(loader, rank=0, world_size=1, device=torch.device("cpu"), even=True, seed=seed)
+
+
+def test_in_workers_the_seed_that_the_script_gave_a_generator_decides_its_draws():
+    def draws(*arguments):
+        return [batch.item() for batch in drawing_loader(*arguments)]
+
+    assert draws(1, 5) == draws(1, 6, seed_globals_only) != draws(2, 5)
+    assert (
+        draws(None, 5, seed_the_dataset)
+        == draws(None, 5, seed_the_dataset)
+        != draws(None, 6, seed_the_dataset)
+    )
+
+
+def test_in_workers_a_generator_with_no_seed_resumes_exactly():
+    loader, resumed = drawing_loader(None, 0), drawing_loader(None, 0)
+    batches = iter(loader)
+    next(batches), next(batches)
+    resumed.load_state_dict(json.loads(json.dumps(merge([loader.state_dict()]))))
+    assert [*resumed, *resumed] == [*batches, *loader]
 
 
 def test_a_model_whose_training_is_followed_can_still_be_swapped_and_pickled():

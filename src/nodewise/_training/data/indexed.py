@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from ..._base.errors import BadValue
 from ..._base.text import label, listed
-from . import workers
+from . import own_generators, workers
 from .agreement import LoaderRank, cannot_carry_on
 from .batches import Share, digest
 from .columns import MOST_ROWS, Certainty, Column, columns_of, difference
@@ -126,6 +126,13 @@ class IndexedSource:
         if part and at.epoch == epoch:
             part.order = self._digest(head, part.samples)
             part.columns = live.columns = live.columns or self._columns()
+
+    def _note_own_seed(self, at: Position) -> None:
+        rank = self._member.rank
+        if self.inner.num_workers and rank not in at.own_seeds:
+            digests = own_generators.digests(self.inner.dataset, self.inner.collate_fn)
+            if digests:
+                at.own_seeds = at.own_seeds | {rank: derive(*digests.values())}
 
     def _columns(self, most: int = MOST_ROWS) -> list[Column]:
         return columns_of(self._dataset, most, self.inner.collate_fn)
@@ -322,6 +329,7 @@ class IndexedSource:
                 at.skip -= 1
             self._feed.indices = functools.partial(self._indices, steps, ahead, at, seed)
             self.inner.generator.manual_seed(derive(seed, self._member.rank))
+            self._note_own_seed(at)
             batches = _iterate(self.inner)
             if self._member.has_peers and not self.inner.num_workers:
                 batches = _seeded(batches, lambda: derive(seed, self._member.rank, at.position))
@@ -344,6 +352,7 @@ class IndexedSource:
     ) -> Iterator[Any]:
         """What the inner loader gets from its sampler. Each step that it takes is added to `ahead`."""
         items_are_samples = self.order.batching is not None
+        rank = self._member.rank
         is_training = torch.is_grad_enabled()
         for number, step in enumerate(steps, at.position):
             ahead.append(step)
@@ -351,7 +360,8 @@ class IndexedSource:
                 continue
             index = step.indices if items_are_samples else step.indices[0]
             if self.inner.num_workers:
-                yield workers.Seeded(index, derive(seed, self._member.rank, number), is_training)
+                own_seed = derive(at.own_seeds.get(rank), at.epoch, rank, number) if is_training else None
+                yield workers.Seeded(index, derive(seed, rank, number), own_seed)
             else:
                 yield index
 

@@ -47,6 +47,12 @@ def as_text(state: Any) -> str:
     return state if isinstance(state, str) else json.dumps(state, default=lambda array: array.tolist())
 
 
+def digests(dataset: Any, collate_fn: Any) -> dict[str, int]:
+    """Of each generator's present state, by its path."""
+    states = capture(find(dataset, collate_fn))
+    return {path: derive(as_text(state)) for path, state in states.items()}
+
+
 def restore(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
     """One that the script has since replaced by another kind is left as it is."""
     for path in generators.keys() & states.keys():
@@ -65,8 +71,8 @@ def restore(generators: Mapping[str, Any], states: Mapping[str, Any]) -> None:
 
 
 def seed(generators: Mapping[str, Any], number: int) -> None:
-    for place, generator in enumerate(generators.values()):
-        own = derive(number, place)
+    for path, generator in generators.items():
+        own = derive(number, path)
         if isinstance(generator, random.Random):
             generator.seed(own)
         elif isinstance(generator, np.random.Generator):

@@ -13,6 +13,9 @@ from .own_generators import as_text
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
+_BY_RANK = "generators", "own_seeds"
+_OPTIONAL = "cut_at", *_BY_RANK  # A state leaves these fields out while they are empty.
+
 
 class Cursor(NamedTuple):
     """How far one piece of a stream has been handed out. A piece is a shard, or all that one worker reads."""
@@ -66,6 +69,8 @@ class Position(Struct, forbid_unknown_fields=True):
     cut_at: Count = 0  # the position at which the script last left an epoch for the next
     # These are the dataset's own, by rank and path.
     generators: dict[Count, dict[str, Any]] = field(default_factory=dict)
+    # With workers, this is each rank's digest of those generators as they first were, from which they are seeded.
+    own_seeds: dict[Count, Count] = field(default_factory=dict)
 
     def copy(self) -> "Position":
         """One that stays as it is while the pass goes on."""
@@ -77,7 +82,9 @@ class Position(Struct, forbid_unknown_fields=True):
         return twin
 
     def start_of(self, epoch: int) -> "Position":
-        return Position(self.seed, epoch, 0, self.world_size, self.skip, cut_at=self.cut_at)
+        return Position(
+            self.seed, epoch, 0, self.world_size, self.skip, cut_at=self.cut_at, own_seeds=self.own_seeds
+        )
 
 
 def to_state(at: Position) -> dict[str, Any]:
@@ -93,7 +100,7 @@ def to_state(at: Position) -> dict[str, Any]:
     for part in state["parts"].values():
         part["cursors"] = {piece: _as_list(cursor) for piece, cursor in part["cursors"].items()}
         part["columns"] = [list(column) for column in part["columns"]]
-    return {name: value for name, value in state.items() if value or name not in ("cut_at", "generators")}
+    return {name: value for name, value in state.items() if value or name not in _OPTIONAL}
 
 
 def _as_list(cursor: Cursor) -> list[Any]:
@@ -120,7 +127,7 @@ def from_state(state: object) -> Position:
 def _has_been_json(state: object) -> bool:
     if not isinstance(state, Mapping):
         return False
-    numbered = [state.get("parts"), state.get("generators")]
+    numbered = [state.get(name) for name in ("parts", *_BY_RANK)]
     return any(isinstance(key, str) for each in numbered if isinstance(each, Mapping) for key in each)
 
 
@@ -128,5 +135,8 @@ def merge(states: list[dict[str, Any]]) -> dict[str, Any]:
     """One state that every rank can load, from each rank's own."""
     parts = {number: part for state in reversed(states) for number, part in state["parts"].items()}
     merged = {**states[0], "parts": parts}
-    generators = {rank: own for state in states for rank, own in state.get("generators", {}).items()}
-    return merged | {"generators": generators} if generators else merged
+    for name in _BY_RANK:
+        by_rank = {rank: own for state in states for rank, own in state.get(name, {}).items()}
+        if by_rank:
+            merged[name] = by_rank
+    return merged

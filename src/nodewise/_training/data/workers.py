@@ -8,7 +8,7 @@ import multiprocessing.resource_tracker
 import os
 import signal
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -95,16 +95,24 @@ class WorkerInit:
             signal.siginterrupt(number, False)
         signal.signal(_DISMISS, lambda *_: os._exit(0))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
+        info: Any = torch.utils.data.get_worker_info()
+        before = after = own_generators.digests(info.dataset, self.collate_fn)
         if self.users is not None:
             self.users(worker_id)
-        _in_worker.collate_fn = self.collate_fn
-        _in_worker.generators = None
+            after = own_generators.digests(info.dataset, self.collate_fn)
+        _in_worker.inherited = {}
+        _in_worker.reseeded = {}
+        for path, generator in own_generators.find(info.dataset, self.collate_fn).items():
+            kind = _in_worker.inherited if before.get(path) == after.get(path) else _in_worker.reseeded
+            kind[path] = generator
 
 
 @dataclass
 class _InWorker:
-    collate_fn: Any = None
-    generators: dict[str, Any] | None = None  # the dataset's own, once they have been looked for
+    """The dataset's own generators, by their paths."""
+
+    inherited: dict[str, Any] = field(default_factory=dict)  # as the script has seeded them
+    reseeded: dict[str, Any] = field(default_factory=dict)  # by `worker_init_fn`, as a rule from torch's seed
 
 
 _in_worker = _InWorker()
@@ -120,17 +128,16 @@ class Seeded:
 
     index: Any
     seed: int
-    is_training: bool  # An evaluation may count on its own generator giving the same draws in each pass.
+    # This is for the dataset's own generators. An evaluation has none, since it may want the same draws in each pass.
+    own_seed: int | None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.index, self.seed, self.is_training)
+        return _arrive, (self.index, self.seed, self.own_seed)
 
 
-def _arrive(index: Any, seed: int, is_training: bool) -> Any:
+def _arrive(index: Any, seed: int, own_seed: int | None) -> Any:
     seed_globals(seed)
-    info = torch.utils.data.get_worker_info()
-    if is_training and info:
-        if _in_worker.generators is None:
-            _in_worker.generators = own_generators.find(info.dataset, _in_worker.collate_fn)
-        own_generators.seed(_in_worker.generators, seed)
+    if own_seed is not None:
+        own_generators.seed(_in_worker.inherited, own_seed)
+        own_generators.seed(_in_worker.reseeded, seed)
     return index
