@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import copy
 import random
 import types
@@ -208,6 +209,12 @@ def test_an_item_that_merges_its_ranks_states_gets_them_all_on_any_world_size(jo
 
         def _merge_states(self, states):
             return {"seen": torch.cat([state["seen"] for state in states])}
+
+        def _saved_with(self, items):
+            pass
+
+        def _saving(self, step, is_resumed_step):
+            return contextlib.nullcontext()
 
     def job(rank):
         stream = Stream(rank)

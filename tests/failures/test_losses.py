@@ -36,7 +36,7 @@ def test_every_way_of_going_names_the_rank(cluster):
     cases = [(victim, action) for victim in (0, 3) for action in ENDINGS]
     cluster.run(
         "\n".join(
-            f"srun -N2 --ntasks-per-node=2 python job.py {victim} '{action}' || true"
+            f"srun -N2 -w node1,node2 --ntasks-per-node=2 python job.py {victim} '{action}' || true"
             for victim, action in cases
         )
     )

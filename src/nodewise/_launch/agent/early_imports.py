@@ -21,7 +21,7 @@ WARM_MODULES = "torch", *torch_private.SLOW_IMPORTS
 
 _RANK_VARIABLES = {"RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"}
 # `nw.init` and torch itself set these, between the import of torch and that of its slow parts. None changes those.
-_SET_ON_THE_WAY = "GLOO_SOCKET_IFNAME", "MASTER_", "TORCH_NCCL_", "CUDA_MODULE_LOADING"
+_SET_ON_THE_WAY = "GLOO_SOCKET_IFNAME", "MASTER_", "TORCH_NCCL_", "TORCH_FR_", "CUDA_MODULE_LOADING"
 _TORCHS_PACKAGES = {"torch", "torchgen", "functorch"}
 # A line of code that changes something which torch would see at its import.
 _SETTING = re.compile(
