@@ -33,7 +33,7 @@ def pytest_configure(config):
         # Linux shares the CPUs out among sessions, and each rank has its own. All workers would get one rank's share.
         os.setsid()
     config.addinivalue_line("markers", "cluster: runs on the test cluster (set by its fixture)")
-    config.addinivalue_line("markers", "shell: starts programs of its own (set by its fixture)")
+    config.addinivalue_line("markers", "shell: starts programs of its own (set by its fixtures)")
     config.addinivalue_line("markers", "slow: waits or computes for seconds, so `make quick` leaves it out")
     config.addinivalue_line("markers", "sites: too slow for `make test`; `make test-sites` runs it")
     config.addinivalue_line("markers", "fsdp2: trains with FSDP2, which needs a GPU before torch 2.8")
@@ -58,6 +58,8 @@ def pytest_itemcollected(item):
     for name in "cluster", "shell":
         if name in item.fixturenames:
             item.add_marker(name)
+    if "jobs" in item.fixturenames:  # It forks real ranks.
+        item.add_marker("shell")
 
 
 @pytest.hookimpl(trylast=True)

@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -96,6 +97,7 @@ def test_the_last_whole_saves_and_the_best_are_always_kept(history, keep):
 
 
 @given(st.text(), st.lists(st.tuples(st.integers(0, 30), st.integers(0, 2**63 - 1)), min_size=1, max_size=40))
+@pytest.mark.slow
 def test_a_comment_keeps_the_users_text_and_each_folders_last_commit(text, commits):
     comment = text
     for sequence, (folder, step) in enumerate(commits):

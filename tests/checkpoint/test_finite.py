@@ -81,6 +81,7 @@ def test_a_diverged_save_is_raised_once_and_pushes_nothing_out(tmp_path, dtype, 
     assert steps_in(tmp_path) == [2]
 
 
+@pytest.mark.slow
 def test_parameters_and_optimizer_state_are_found_wherever_they_are(tmp_path):
     def refused(key, tensor, state, per_rank=None, value=math.inf):
         spoil(tensor, value)
@@ -183,6 +184,7 @@ def unchecked(monkeypatch):
 
 
 @pytest.mark.parametrize("place", ["weight", "bias", "moment"])
+@pytest.mark.slow
 def test_a_stored_checkpoint_that_is_not_finite_is_taken_only_by_its_number(tmp_path, unchecked, said, place):
     state, run = trained(), tmp_path / "run"
     model = state["model"]
@@ -230,6 +232,7 @@ def test_a_folder_with_nothing_finite_is_an_error_and_no_fresh_start(tmp_path, u
     assert nw.Checkpoints.read(tmp_path, 1)["model"]["weight"].isnan().any()
 
 
+@pytest.mark.slow
 def test_stored_masks_and_records_need_not_be_finite_either(tmp_path, unchecked, said):
     unchecked(nw.Checkpoints(tmp_path, innocent()), 1)
     assert nw.Checkpoints(tmp_path, innocent()).resume() == 1

@@ -145,6 +145,7 @@ def test_fuzzed_manifests_with_right_checksums_are_refused_or_name_only_our_file
             manifest.decode(data)
 
 
+@pytest.mark.slow
 def test_fuzzed_bytes_in_a_tensor_file_are_refused_or_read_within_it(tmp_path):
     chance, stored, outcomes = random.Random(0), manifest.decode(MANIFEST), set()
     (path := tmp_path / str(stored.name) / "file").parent.mkdir()

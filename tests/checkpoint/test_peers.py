@@ -47,6 +47,7 @@ def test_a_file_arrives_in_bounded_memory_and_no_other_file_is_given(place, tmp_
         pull(place, tmp_path, file="private")
 
 
+@pytest.mark.slow
 def test_strangers_get_nothing_and_hold_nobody_up(place, tmp_path):
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(socket.create_connection(place, 60)) for _ in range(150)]

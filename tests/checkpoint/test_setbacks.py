@@ -75,6 +75,7 @@ def test_only_a_repeat_stops_the_run_or_costs_a_step():
 
 
 @pytest.mark.parametrize("glitches", [[2], [12], [24], [7, 18]])
+@pytest.mark.slow
 def test_a_glitch_costs_a_try_and_changes_nothing(tmp_path, glitches):
     for glitch in glitches:
         assert not diverged(tmp_path / "run", glitch=glitch, skip_bad=1)[1]
@@ -82,6 +83,7 @@ def test_a_glitch_costs_a_try_and_changes_nothing(tmp_path, glitches):
     assert not (tmp_path / "run/.diverged").exists()
 
 
+@pytest.mark.slow
 def test_a_bad_sample_is_named_on_the_second_try_and_can_then_be_left_out(tmp_path, said, monkeypatch):
     run = tmp_path / "run"
     assert not diverged(run, poisoned=[25])[1]
@@ -96,6 +98,7 @@ def test_a_bad_sample_is_named_on_the_second_try_and_can_then_be_left_out(tmp_pa
     assert train(run, poisoned=[25], skip_bad=1) == train(tmp_path / "whole", dropped=[13])
 
 
+@pytest.mark.slow
 def test_skip_bad_counts_through_the_whole_run(tmp_path):
     options = {"poisoned": [2, 6, 40], "skip_bad": 2}
     assert [diverged(tmp_path, **options)[1] for _ in range(5)] == [False] * 5
@@ -103,6 +106,7 @@ def test_skip_bad_counts_through_the_whole_run(tmp_path):
     assert is_final and "samples 40, 41" in text and "left out 2 steps" in text
 
 
+@pytest.mark.slow
 def test_all_the_batches_of_an_accumulated_step_are_left_out(tmp_path):
     options = {"poisoned": [25], "window": 2, "skip_bad": 1}
     diverged(tmp_path / "run", **options)
@@ -114,6 +118,7 @@ def test_all_the_batches_of_an_accumulated_step_are_left_out(tmp_path):
     ("ahead", "window", "poisoned", "named"),
     [(1, 1, 0, "0, 1"), (1, 1, 5, "4, 5"), (3, 1, 5, "4, 5"), (1, 1, 47, "46, 47"), (1, 2, 7, "6, 7")],
 )
+@pytest.mark.slow
 def test_a_loop_that_fetches_ahead_has_the_batch_that_it_trained_on_left_out(
     tmp_path, ahead, window, poisoned, named
 ):
@@ -124,6 +129,7 @@ def test_a_loop_that_fetches_ahead_has_the_batch_that_it_trained_on_left_out(
     assert all(map(math.isfinite, train(tmp_path, **options)[1][1]))
 
 
+@pytest.mark.slow
 def test_a_step_that_a_scaler_skips_is_no_divergence_and_takes_no_blame(tmp_path):
     assert train(tmp_path / "a", poisoned=[25], scaled=True)[0] == 24
     options = {"poisoned": [22], "scaled": True, "glitch": 13}

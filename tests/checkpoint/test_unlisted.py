@@ -46,6 +46,7 @@ AFTER = {
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("how", [*BEFORE, *AFTER])
+@pytest.mark.slow
 def test_an_unlisted_schedule_goes_on_as_in_an_unbroken_run(tmp_path, how):
     def rates(folder, stop):
         state = build(momentum=0.9)
@@ -66,6 +67,7 @@ def test_an_unlisted_schedule_goes_on_as_in_an_unbroken_run(tmp_path, how):
     assert rates("b", 5) + rates("b", 5) + rates("b", 10) == rates("a", 10)
 
 
+@pytest.mark.slow
 def test_an_unlisted_scaler_keeps_its_scale(tmp_path):
     def scale_after(stop):
         state = build()
@@ -82,6 +84,7 @@ def test_an_unlisted_scaler_keeps_its_scale(tmp_path):
     assert [scale_after(3), scale_after(6)] == [2, 8]
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_no_checkpoints_lists_is_refused_at_the_first_save(tmp_path):
     state = build(torch.optim.Adam)
     state["model"](torch.ones(4)).sum().backward()
@@ -96,6 +99,7 @@ def test_an_optimizer_that_no_checkpoints_lists_is_refused_at_the_first_save(tmp
     assert weights.steps() == [1] and both.steps() == []
 
 
+@pytest.mark.slow
 def test_a_second_optimizer_that_starts_late_is_refused_in_a_run_that_never_called_resume(tmp_path):
     state = build(torch.optim.Adam) | {"critic": nn.Linear(1, 1)}
     late = torch.optim.Adam(state["critic"].parameters())

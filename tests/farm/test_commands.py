@@ -191,6 +191,7 @@ def tags_of(html):
     return tags
 
 
+@pytest.mark.slow
 def test_the_page_does_not_grow_with_the_tasks(tmp_path):
     with pytest.raises(nw.TasksFailed):
         nw.map(lambda x: 1 / (x % 100), range(50_000), resume=tmp_path)

@@ -337,6 +337,7 @@ def test_a_script_waits_for_its_tasks_at_exit_but_not_after_ctrl_c(shell):
     assert not any(is_running(row["pid"]) for row in shell.reports() if "pid" in row)
 
 
+@pytest.mark.slow
 def test_joblib_gets_results_and_errors_and_its_workers_end_with_the_block(executor):
     import joblib
 

@@ -176,6 +176,7 @@ def test_an_edit_is_named_and_nothing_else_counts(fingerprints, case):
     assert any(name in each for each in changed) if name else changed == [], (text, changed)
 
 
+@pytest.mark.slow
 def test_a_notebook_keeps_results_until_a_cell_is_edited_and_shows_a_bar(tmp_path, monkeypatch):
     from jupyter_client.manager import KernelManager
 

@@ -104,6 +104,7 @@ def test_retries(calls):
 
 
 @pytest.mark.parametrize("group", [None, 0])
+@pytest.mark.slow
 def test_a_timeout_ends_the_task_and_its_children_but_spares_setup(tmp_path, group):
     def task(state, x):
         import subprocess
@@ -180,6 +181,7 @@ def test_a_batch_whose_result_is_not_a_list_fails_rather_than_giving_its_keys():
     assert [str(each).split()[-1] for each in failed.results] == ["UserDict."] * 2 + ["Frame."] * 2
 
 
+@pytest.mark.slow
 def test_a_run_whose_first_hundred_tasks_fail_stops_early(tmp_path):
     def task(x):
         return 1 // (x < 0)

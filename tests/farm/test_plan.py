@@ -130,6 +130,7 @@ def test_slow_items_in_one_nodes_reserve_move_to_idle_nodes(tmp_path):
     assert feeder.collect(options, items, partial(Fleet, Nearby("abc"))) == items
 
 
+@pytest.mark.slow
 def test_a_task_that_waits_for_a_hung_setup_moves_and_a_node_that_is_too_small_is_named(tmp_path, caplog):
     def setup():
         if not os.listdir(tmp_path):

@@ -277,6 +277,7 @@ def test_a_copied_project_keeps_its_results_and_has_its_own_files(run, monkeypat
     assert run(task, [1]) == (["2"], 1)
 
 
+@pytest.mark.slow
 def test_an_installed_package_counts_by_its_version(run, monkeypatch):
     def install(name, version):
         shutil.rmtree(f"site-packages/{name}_dist-{version - 1}.dist-info", ignore_errors=True)

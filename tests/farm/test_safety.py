@@ -39,6 +39,7 @@ def stored(folder):
     return b"".join(path.read_bytes() for path in folder.iterdir()).decode("latin-1")
 
 
+@pytest.mark.slow
 def test_no_setting_is_stored_or_shown_even_if_a_failure_quotes_it(tmp_path, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "marker-of-a-variable")
     captured = {"headers": {"Authorization": "Bearer marker-in-a-closure"}}
@@ -148,6 +149,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+@pytest.mark.slow
 def test_where_everyone_can_write_folders_and_files_are_private(public):
     nw.map(print, [1], resume=public / "a/run", log_dir=public / "logs", **ONE)
     assert mode(public / "a") == mode(public / "logs") == 0o700
@@ -214,6 +216,7 @@ def test_a_large_item_that_fails_is_named_without_spelling_it_all_out(tmp_path, 
     assert len(stored(tmp_path)) < 200_000 and peak() < 49 << 20  # its repr alone would take 40 MiB
 
 
+@pytest.mark.slow
 def test_a_huge_exception_is_cut_and_keeps_its_type(tmp_path, peak):
     def task(kind):
         text = "start" + "x\n" * 50_000_000 + "end"

@@ -96,6 +96,7 @@ def test_a_version_stands_for_the_code(said):
     assert nw.map(times(3), [1], version="b", **ONE) == [3] and "version changed" in said()
 
 
+@pytest.mark.slow
 def test_attempts_of_one_job_keep_each_others_results(said, monkeypatch):
     def as_attempt(job, restarts, factor, items):
         for name, value in {"JOB_ID": job, "RESTART_COUNT": restarts}.items():
@@ -289,6 +290,7 @@ def test_a_finished_map_is_read_from_a_read_only_disk(shell):
     assert result.out == "[1, 2] [1, 2]\n" * 2 and os.strerror(errno.EROFS) in result.err
 
 
+@pytest.mark.slow
 def test_status_names_what_runs_groups_failures_and_shows_peak_memory():
     def task(item):
         if item == "hangs":
@@ -316,6 +318,7 @@ def test_status_names_what_runs_groups_failures_and_shows_peak_memory():
         assert "working on 25" in shown
 
 
+@pytest.mark.slow
 def test_status_reads_a_journal_that_is_larger_than_its_memory():
     Path("run").mkdir()
     writer = JournalWriter(Path("run/run-0001.journal"), {"function": {"name": "f"}})

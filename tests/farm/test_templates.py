@@ -112,6 +112,7 @@ def test_what_cannot_be_right_is_refused_before_anything_runs(run, sheet, argume
     assert said in run(*([] if sheet is None else ["--csv", "sheet"]), *arguments, status=1)
 
 
+@pytest.mark.slow
 def test_an_output_appears_only_when_whole_and_is_made_again_when_missing(run):
     Path("sheet").write_text("name\ngood\nbad\nsilent\n")
     command = "test {name} = silent || { echo {name} | tee -a ran > {out}; test {name} = good -o -e mended; }"
@@ -191,6 +192,7 @@ def test_strict_sees_a_failure_in_a_pipe_and_halt_stops_early(run):
     assert "Halted after 2 failures" in error and len(Path("ran").read_text().split()) < 16
 
 
+@pytest.mark.slow
 def test_a_command_is_stale_when_its_script_or_its_input_changes_but_not_its_log(run, caplog):
     def again(*options, **changes):
         for name, text in changes.items():

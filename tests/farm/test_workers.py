@@ -69,6 +69,7 @@ def test_each_worker_sees_only_its_own_amd_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("logged", [False, True])
+@pytest.mark.slow
 def test_a_failure_has_its_own_output_and_its_stack(tmp_path, logged):
     def stuck_here():
         time.sleep(600)
@@ -98,6 +99,7 @@ def test_a_rare_error_is_shown_among_many_equal_ones():
         nw.map(lambda n: open(f"/no/such/{n}") if n < 25 else 1 / 0, range(26))  # noqa: SIM115
 
 
+@pytest.mark.slow
 def test_a_timed_out_tasks_programs_get_sigterm_and_the_task_goes_no_further(tmp_path):
     script = f"trap 'echo bye; touch {tmp_path}/tidied; exit 0' TERM; sleep 600 & wait"
 
@@ -109,6 +111,7 @@ def test_a_timed_out_tasks_programs_get_sigterm_and_the_task_goes_no_further(tmp
     assert os.listdir(tmp_path) == ["tidied"]
 
 
+@pytest.mark.slow
 def test_a_stopped_worker_that_is_sent_a_large_item_still_times_out():
     with nw.Executor(workers_per_node=1, task_timeout=1) as executor:
         os.kill(pid := executor.submit(os.getpid).result(), signal.SIGSTOP)
@@ -117,6 +120,7 @@ def test_a_stopped_worker_that_is_sent_a_large_item_still_times_out():
 
 
 @pytest.mark.parametrize("kill", ["itself", "its command"])
+@pytest.mark.slow
 def test_a_task_that_was_killed_for_memory_has_the_node_to_itself_on_its_last_try(tmp_path, kill):
     def task(x):
         import psutil

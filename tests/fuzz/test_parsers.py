@@ -266,6 +266,7 @@ NOTES = st.tuples(WHOLE, WHOLE)
         },
     ),
 )
+@pytest.mark.slow
 def test_job_records(job, files):
     with tempfile.TemporaryDirectory(dir=".") as home, pytest.MonkeyPatch.context() as patch:
         patch.setenv("NODEWISE_HOME", os.path.abspath(home))

@@ -82,6 +82,7 @@ SHUFFLED = {
 
 
 @given(st.integers(0, 40), st.integers(1, 9), st.booleans())
+@pytest.mark.slow
 def test_shards_cover_everything_and_pad_like_torch(count, size, even):
     loaders = [prepared(DataLoader(range(count), None), rank, size, even) for rank in range(size)]
     shards = [list(loader) for loader in loaders]

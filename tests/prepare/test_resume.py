@@ -66,6 +66,7 @@ attempts = st.tuples(
     st.booleans(),
     st.lists(attempts, min_size=1, max_size=4),
 )
+@pytest.mark.slow
 def test_each_sample_comes_once_whatever_changes_between_attempts(count, sampler, even, attempts):
     seen, state = [], None
     for number, (size, batch, workers, steps) in enumerate(attempts, 1):

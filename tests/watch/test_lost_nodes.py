@@ -67,6 +67,7 @@ def test_pretend_nodes_are_replaced_then_left_out_down_to_the_least(shell):
     assert "restart 2 of 9, with sim3 in place of sim1" in err and "the least allowed is 2" in err
 
 
+@pytest.mark.slow
 def test_spawn_restarts_after_a_stall_and_uses_a_spare_with_no_restart_left():
     def work():
         import time
