@@ -64,6 +64,7 @@ class Launch:
         (folder / "events").touch()
         (folder / "edited.py").write_text("IS_EDITED = False\n")
         self._log = (folder / "events").open()
+        self._unfinished = ""  # A long line can be read while it is being written.
         own = {"CHAOS_SEED": plan.seed, "CHAOS_LAUNCH": folder, "CHAOS_REACHED": reached}
         own["PYTHONFAULTHANDLER"] = 1
         if self._may_stall:
@@ -146,7 +147,8 @@ class Launch:
         return [event for event in found if wanted.items() <= event.items()]
 
     def _read_events(self) -> None:
-        if fresh := self._log.readlines():
+        *fresh, self._unfinished = (self._unfinished + self._log.read()).split("\n")
+        if fresh:
             self._events += map(json.loads, fresh)
             self._idle = 0
 
