@@ -5,8 +5,10 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import is_running, wait_for
@@ -15,6 +17,7 @@ import nodewise as nw
 from nodewise._tasks import policy
 from nodewise._tasks.messages import KILLED, LOST, NO_MEMORY, RAISED, Alone, Needs, Offer
 from nodewise._tasks.workers import memory
+from nodewise._watch import stack_requests
 
 GIB = 1 << 30
 
@@ -90,6 +93,34 @@ def test_a_failure_has_its_own_output_and_its_stack(tmp_path, logged):
     ]
     assert "Segmentation fault" in crashed.trace and "in task" in crashed.trace
     assert "in stuck_here" in hung.trace and "worker.py" not in hung.trace
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("holds_the_gil", [False, True])
+def test_a_running_task_gives_its_stack_and_only_a_silent_one_gets_a_signal(tmp_path, holds_the_gil):
+    os.mkfifo(tmp_path / "gate")
+    gate = os.open(tmp_path / "gate", os.O_RDWR)
+
+    def rest_here(_):
+        if not holds_the_gil:
+            signal.signal(signal.SIGQUIT, signal.SIG_DFL)  # It would now kill.
+        library = (ctypes.PyDLL if holds_the_gil else ctypes.CDLL)(None)
+        own_gate = os.open(tmp_path / "gate", os.O_RDONLY)
+        library.mkdir(os.fsencode(tmp_path / "resting"), 0o700)
+        return library.read(own_gate, ctypes.create_string_buffer(1), 1), threading.active_count()
+
+    with ThreadPoolExecutor() as caller:
+        results = caller.submit(nw.map, rest_here, ["only"], retries=0)
+        try:
+            wait_for(
+                lambda: (tmp_path / "resting").exists() and "in rest_here" in stack_requests.of_all_maps()
+            )
+            stacks = stack_requests.of_all_maps()
+        finally:
+            os.write(gate, b"x")
+        assert results.result() == [(1, 1)]
+    os.close(gate)
+    assert stacks.count("most recent call first") == 1 and "in rest_here" in stacks
 
 
 def test_a_rare_error_is_shown_among_many_equal_ones():

@@ -221,6 +221,29 @@ def test_sigquit_groups_the_stacks_and_the_job_goes_on(shell):
         launcher.wait()
 
 
+def test_a_rank_that_runs_python_gives_its_stack_without_a_signal(shell):
+    """A signal's handler that reads the frames of running code now and then crashes the process."""
+    shell.write(
+        "job.py",
+        """
+        import os, signal, threading
+        signal.signal(signal.SIGRTMIN + 6, signal.SIG_DFL)  # It would now kill.
+        def spin():
+            while not os.path.exists("enough"): sum(range(100))
+        def rest_here(): open("resting", "w").close(); busy.join()
+        busy = threading.Thread(target=spin)
+        busy.start()
+        rest_here()
+        """,
+    )
+    launcher = shell.start("exec nodewise run -n 1 job.py")
+    wait_for((shell.folder / "resting").exists)
+    os.kill(launcher.pid, signal.SIGQUIT)
+    wait_for(lambda: "where the ranks are" in launcher.err)
+    shell.write("enough", "")
+    assert "in rest_here" in launcher.wait().err
+
+
 def test_preloaded_ranks_have_their_own_randomness_environment_and_exit(shell):
     shell.write(
         "heavy.py", "import numpy.random, random, torch\nfrom probe import report\nreport(imported=True)"

@@ -59,11 +59,16 @@ def of_main_thread(dump: str, started_by: Sequence[str] = ()) -> str:
 
 
 def of_all_threads(dump: str, hidden: Sequence[str] = ()) -> str:
-    """Every section, in the dump's own order, without the frames in the paths that are `hidden`."""
+    """Every section, in the dump's own order, without the frames in the paths that are `hidden`.
+
+    A thread that has no others is left out, unless it is the main one.
+    """
+    sections = _sections(dump)
     texts = []
-    for section in _sections(dump):
+    for section in sections:
         frames = [frame for frame in section.frames if not _is_in(frame, hidden)]
-        texts.append("\n".join([section.title, *frames]))
+        if frames or not section.frames or section is sections[-1]:
+            texts.append("\n".join([section.title, *frames]))
     return "\n\n".join(texts)
 
 

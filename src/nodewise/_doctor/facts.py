@@ -111,9 +111,8 @@ def gather(placement: Placement, ranks: Session | None, paths: list[str], patien
     facts.node_name = current.node_name() or ""
     if placement.rank == 0 and facts.is_in_job:
         held = attempt(current.held_gpus, patience)
-        facts.job_gpus = (
-            {} if isinstance(held, str) else held
-        )  # A container may lack the scheduler's commands.
+        # A container may lack the scheduler's commands.
+        facts.job_gpus = {} if isinstance(held, str) else held
     facts.paths = [path_facts(path, patience) for path in paths]
     facts.versions = _versions()
     _add_torch(facts)

@@ -151,9 +151,8 @@ def submit(
             )
         python, *entry = entry_command("submitted-function")
         start = [*container.prefix, container.python or python]
-        if (
-            getattr(fn, "__module__", "") == "nodewise._launch.spawn"
-        ):  # It stays outside, to start the ranks inside.
+        # It stays outside, to start the ranks inside.
+        if getattr(fn, "__module__", "") == "nodewise._launch.spawn":
             kwargs = {"inside": container.prefix or None, "python": container.python or None, **kwargs}
             start = [python]
         folder = _store(call.dumps(fn, args, kwargs))

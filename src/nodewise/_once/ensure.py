@@ -80,9 +80,8 @@ class _Ensuring:
 
     def run(self) -> None:
         while not self._is_done():
-            if (
-                self._hidden.is_symlink()
-            ):  # We never make one, and would write and remove files wherever it leads.
+            # We never make one, and would write and remove files wherever it leads.
+            if self._hidden.is_symlink():
                 raise BadValue(
                     f"nw.ensure cannot build {self._target}, because {self._hidden} is a link. "
                     "Have its owner remove it."

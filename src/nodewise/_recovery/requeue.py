@@ -81,9 +81,8 @@ def request_after(failure: Ending, *, is_script: bool = False) -> RequeueOutcome
 def request_for_status_75(*, is_script: bool = False) -> RequeueOutcome:
     """That status asks for a requeue. A job whose saves cannot be seen is taken at its word that it has made some."""
     job = batch_job()
-    if (
-        job is None or _is_task() or (has_our_script(job) and not is_script)
-    ):  # That script sees the status too.
+    # That script sees the status too.
+    if job is None or _is_task() or (has_our_script(job) and not is_script):
         return RequeueOutcome.REFUSED
     has_progressed = saves.has_saved() or not _would_show_saves(job)
     return request(Cause.UNFINISHED, progressed=has_progressed, is_script=is_script)

@@ -176,9 +176,8 @@ def _guard(pid: int, places: Sequence[Place], turn: int) -> None:
     if watch(places, turn, is_wanted=ward.is_running):
         ward.send_signal(signal.SIGKILL)  # Its reaper ends the ranks.
     else:
-        ward.send_signal(
-            signal.SIGCONT
-        )  # If it is stopped, it would never see its input end, and ssh kills nothing.
+        # If it is stopped, it would never see its input end, and ssh kills nothing.
+        ward.send_signal(signal.SIGCONT)
 
 
 def _outlive(place: Place, turn: int) -> bool:

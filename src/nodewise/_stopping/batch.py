@@ -32,9 +32,8 @@ def pass_on_signal() -> None:
     name, pid = sys.argv[1:]
     with swallow(psutil.Error):
         _relay(signal.Signals[f"SIG{name}"], psutil.Process(int(pid)))
-    notes.leave(
-        notes.WARNED, name
-    )  # A rank that hangs runs no handler, so its watcher learns of it from this.
+    # A rank that hangs runs no handler, so its watcher learns of it from this.
+    notes.leave(notes.WARNED, name)
 
 
 def stamp_checkpoints() -> None:

@@ -1,7 +1,7 @@
 """A rank's board: a file in memory, which the rank shares with the monitor of its node.
 
-It begins with the rank's counters. After them `faulthandler` writes the rank's stacks, when the monitor sends a
-signal for that. Neither needs the GIL, so a rank that holds it can still be read.
+It begins with the rank's counters. After them come the rank's stacks, when the monitor asks for them. Both can be had
+from a rank that holds the GIL.
 """
 
 import faulthandler
@@ -10,18 +10,17 @@ import signal
 import threading
 
 from .._base.files import memory_file
+from .._base.stack_dumps import DumpFile
 from . import progress, sampler
 
 # Scripts and launchers have their own uses for the common signals. Other systems than Linux have no real-time ones.
 STACKS_SIGNAL = signal.SIGRTMIN + 6 if hasattr(signal, "SIGRTMIN") else signal.SIGURG
 
-_LARGEST_DUMP = 1 << 20  # bytes
-
 
 def create() -> int:
     """The descriptor of a new board."""
     board = memory_file()
-    erase_dump(board)
+    dumps(board).erase()
     return board
 
 
@@ -33,7 +32,7 @@ def adopt(board: int) -> None:
         signal.signal(STACKS_SIGNAL, signal.SIG_IGN)
     faulthandler.register(STACKS_SIGNAL, board)
     progress.share(board)  # This comes after the handler, because it tells the monitor that it may signal.
-    sampler.start()
+    sampler.start(dumps(board))
 
 
 def read_counters(board: int) -> progress.Sample:
@@ -45,12 +44,5 @@ def is_adopted(board: int) -> bool:
     return bool(read_counters(board).since)
 
 
-def read_dump(board: int) -> str:
-    size = os.fstat(board).st_size - progress.SIZE
-    return os.pread(board, min(size, _LARGEST_DUMP), progress.SIZE).decode(errors="replace")
-
-
-def erase_dump(board: int) -> None:
-    """The rank's descriptor shares its position with this one, so the next dump goes right after the counters."""
-    os.ftruncate(board, progress.SIZE)
-    os.lseek(board, progress.SIZE, os.SEEK_SET)
+def dumps(board: int) -> DumpFile:
+    return DumpFile(board, progress.SIZE)

@@ -1,7 +1,7 @@
 """A thread in each rank that copies torch's counts of collectives into the rank's counters.
 
 DDP makes its collectives in C++, so only torch can count them. Where it does not tell, the rank is watched by
-nodewise's own calls alone. That the thread runs at all shows that the GIL is free.
+nodewise's own calls alone. That the thread runs at all shows that the GIL is free. It also gives the rank's stacks.
 """
 
 import atexit
@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from .._base.debug import swallow
+from .._base.stack_dumps import DumpFile
 from .._devices import accelerators, torch_private
 from .._devices.protocol import Accelerator, GroupCounts
 from . import progress
@@ -24,10 +25,10 @@ _SURELY_STEPPING = 12
 _REDUCTIONS_OF_A_STEP = 2  # So many end the first step.
 
 
-def start() -> None:
+def start(dumps: DumpFile) -> None:
     over = threading.Event()
     pid = os.getpid()
-    thread = threading.Thread(target=_Sampler().run, args=(over,), name="nodewise-sampler", daemon=True)
+    thread = threading.Thread(target=_Sampler().run, args=(over, dumps), name="nodewise-sampler", daemon=True)
     thread.start()
 
     def stop() -> None:
@@ -44,12 +45,13 @@ class _Sampler:
         self._reductions = 0  # those that have been counted towards the first step
         self._waited = 0.0  # seconds in torch's collectives
 
-    def run(self, over: threading.Event) -> None:
+    def run(self, over: threading.Event, dumps: DumpFile) -> None:
         dice = random.Random()
         before = time.monotonic()
         progress.put(sampled=before)
         while not over.wait(dice.uniform(0.5, 1.5) * _PERIOD):
             now = time.monotonic()
+            dumps.answer_if_asked()
             with swallow(Exception):  # torch may be half imported, or its group half destroyed.
                 self._look(sys.modules.get("torch.distributed"), min(now - before, 3 * _PERIOD))
             progress.put(sampled=now, sampler_cpu=time.thread_time())
@@ -87,9 +89,8 @@ class _Sampler:
         pending = [count for count in counts if count.begun > count.ended]
         is_timed = any(count.started >= 0 for count in counts)
         is_late = is_timed and bool(pending) and all(count.started <= count.ended for count in pending)
-        if (
-            counts
-        ):  # Hosts run ahead by different amounts, so their own counts would single out a healthy rank.
+        if counts:
+            # Hosts run ahead by different amounts, so their own counts would single out a healthy rank.
             issued = max(0, counts[0].started, counts[0].ended)
         is_waiting = not is_late and (bool(pending) or _main_thread_waits(is_pending=False))
         progress.put(issued=issued, in_torch=is_waiting, is_device_late=is_late, runs_ahead=world_size > 1)

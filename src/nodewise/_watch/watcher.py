@@ -217,9 +217,8 @@ class Watcher:
             self._phase = _StopPhase.SETTLED
             if self._has_saved():
                 return self._stall("It was asked to stop, and cannot.", is_fatal=True, wants_requeue=True)
-            if os.environ.get(
-                saves.FOLDER
-            ):  # It may be writing its own checkpoint now, so it gets all its time.
+            if os.environ.get(saves.FOLDER):
+                # It may be writing its own checkpoint now, so it gets all its time.
                 return self._stall("It was asked to stop. If it has saved, it is requeued at its time limit.")
             return self._stall("It was asked to stop, and has saved nothing new.")
         if is_over_limit:

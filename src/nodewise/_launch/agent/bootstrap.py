@@ -71,9 +71,8 @@ def main(command: list[str], warm: Callable[[ImportWatch], object] = lambda _: N
     sys.modules["nodewise launcher"] = sys.modules["__main__"]  # That module's functions are still running.
     module = sys.modules["__main__"] = ModuleType("__main__")
     vars(module)["__builtins__"] = builtins
-    if (
-        "__mp_main__" in sys.modules
-    ):  # There multiprocessing finds the script's classes in what children send back.
+    # There multiprocessing finds the script's classes in what children send back.
+    if "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = module
     if search_folder(command) not in sys.path[:1]:
         sys.path.insert(0, search_folder(command))

@@ -55,9 +55,8 @@ class ForkServer:
 
     def refuse(self, module: str) -> None:
         debug(f"restarted ranks will import {module} themselves")
-        self._refused.update(
-            WARM_MODULES if module == "torch" else WARM_MODULES[1:]
-        )  # Those import each other.
+        # Those import each other.
+        self._refused.update(WARM_MODULES if module == "torch" else WARM_MODULES[1:])
         if self._wanted[1:] or module == "torch":
             has_torch = bool(self._wanted)
             self._close()

@@ -47,9 +47,8 @@ def prepare(options: AgentOptions, command: list[str]) -> Ready:
     count = options.per_node or len(gpus) or 1
     cpus = str(max(1, usable_cpus() // simulated // count))
     os.environ.setdefault("OMP_NUM_THREADS", cpus)
-    if os.environ.get(
-        "NODEWISE_TASK"
-    ):  # A map has set these to the whole task's share, which its ranks divide.
+    # A map has set these to the whole task's share, which its ranks divide.
+    if os.environ.get("NODEWISE_TASK"):
         whole = os.environ.get("NODEWISE_CPUS")
         os.environ.update({name: cpus for name in THREAD_POOLS if os.environ.get(name) == whole})
     if simulated > 1 or os.environ.get("NODEWISE_TASK"):

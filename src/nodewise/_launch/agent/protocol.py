@@ -175,9 +175,8 @@ class Decoder:
                 messages.append(stray + b"\n")
             if not mark:
                 continue
-            with swallow(
-                ValueError, msgspec.ValidationError
-            ):  # The agent may have been killed while it wrote.
+            # The agent may have been killed while it wrote.
+            with swallow(ValueError, msgspec.ValidationError):
                 number, is_last, piece = ours.split(b" ", 2)
                 agent = int(number)
                 self._pieces[agent].append(piece)

@@ -29,14 +29,12 @@ class CarrierConnection:
         script = greeting.script(plan, carrier, folder)
         if carrier.is_login:
             argv = [*carrier.argv, "sh"]
-            self.unsent += os.fsencode(
-                "\n" * 5 + script
-            )  # A login script that asks a question gets empty lines.
+            # A login script that asks a question gets empty lines.
+            self.unsent += os.fsencode("\n" * 5 + script)
         else:
             argv = [*carrier.argv, "/bin/sh", "-c", script]
-        shown = (
-            carrier.argv if carrier.is_login else argv[:1]
-        )  # The user's options for a step may hold a secret.
+        # The user's options for a step may hold a secret.
+        shown = carrier.argv if carrier.is_login else argv[:1]
         debug(f"starting on {', '.join(carrier.hosts)} by `{' '.join(shown)} ...`")
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(

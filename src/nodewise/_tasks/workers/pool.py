@@ -386,7 +386,7 @@ class Pool:
             if died:
                 stack = yield from worker.last_stack()
             elif overdue:
-                stack = yield from worker.stack()
+                stack = yield from worker.stack(is_ending=True)
             output = worker.output()
             if worker.doing is None:
                 yield from worker.dismiss()

@@ -22,6 +22,7 @@ from ..._base.files import memory_file
 from ..._base.own_folders import file_mode
 from ..._base.pickling import PROTOCOL
 from ..._base.processes import Reaper, end_tree, handles, how_it_ended, python_running
+from ..._base.stack_dumps import ANSWER_WITHIN, DumpFile
 from ..._devices.gpus import gpu_variables
 from ..._placement.cpus import THREAD_POOLS
 from ..._placement.detect import as_single_process
@@ -50,9 +51,11 @@ from .output import TAIL, last_output
 from .sessions import Sessions
 
 _STACK_SECONDS = 1.5
+_LONGEST_STACK = 1 << 15  # characters
 _TERM_SECONDS = 2.0  # between SIGTERM and SIGKILL
 _EXIT_SECONDS = 10.0
-_OUR_FILES = "<string>", "/nodewise/_tasks/"  # A task's stack is shown without their frames.
+# A task's stack is shown without the frames of these.
+_OUR_FILES = "<string>", "/nodewise/_tasks/", "/nodewise/_base/stack_dumps.py"
 
 
 class WorkerProcess:
@@ -95,7 +98,8 @@ class WorkerProcess:
             ours.callback(os.close, self._pipe)
             theirs.callback(os.close, their_pipe)
             os.set_blocking(self._pipe, False)
-            self._scratch.seek(TAIL)
+            self._dumps = DumpFile(self._scratch.fileno(), TAIL)
+            self._dumps.erase()
             shared = their_control.fileno(), their_pipe, self._scratch.fileno()
             # A new interpreter, not a fork: thread pools and CUDA read their variables only once.
             self._popen = subprocess.Popen(
@@ -240,16 +244,23 @@ class WorkerProcess:
     def output(self) -> str:
         return last_output(self._scratch.fileno(), self.log)
 
-    def stack(self) -> Generator[None, None, str]:
-        """Where it is now. Empty if it does not say."""
-        scratch = self._scratch.fileno()
+    def stack(self, *, is_ending: bool = False) -> Generator[None, None, str]:
+        """Where it is now. Empty if it does not say. One that is to be ended anyway gets the signal at once."""
+        dumps = self._dumps
+
+        def has_answered() -> bool:
+            return not dumps.is_asked() or self.has_ended()
+
         if self.started:
-            self._popen.send_signal(signal.SIGQUIT)
-            yield from _waiting(lambda: os.fstat(scratch).st_size > TAIL or self.has_ended(), _STACK_SECONDS)
+            dumps.ask()
+            yield from _waiting(has_answered, 0 if is_ending else ANSWER_WITHIN)
+            if dumps.is_asked():
+                self._popen.send_signal(signal.SIGQUIT)
+                yield from _waiting(has_answered, _STACK_SECONDS)
             # It is written a few bytes at a time, so we wait until the file has stopped growing.
             size = 0
-            while size < os.fstat(scratch).st_size:
-                size = os.fstat(scratch).st_size
+            while size < dumps.size():
+                size = dumps.size()
                 yield
         return self._take_stack()
 
@@ -259,8 +270,8 @@ class WorkerProcess:
         return self._take_stack()
 
     def _take_stack(self) -> str:
-        dump = os.pread(self._scratch.fileno(), 1 << 15, TAIL).decode(errors="replace")
-        self._scratch.truncate(self._scratch.seek(TAIL))
+        dump = self._dumps.read()[:_LONGEST_STACK]
+        self._dumps.erase()
         return stacks.of_all_threads(dump, hidden=_OUR_FILES)
 
     def dismiss(self) -> Iterator[None]:

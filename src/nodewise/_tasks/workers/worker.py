@@ -4,6 +4,7 @@ Each answer goes into a pipe at once, so a crash loses none and the pool can tel
 pool reads that pipe only now and then, or when we ask it to: waking it for every quick task would cost a core.
 """
 
+import _thread
 import contextlib
 import faulthandler
 import gc
@@ -22,6 +23,7 @@ from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 from ..._base.import_path import adopted_path
 from ..._base.pickling import PROTOCOL
+from ..._base.stack_dumps import DumpFile
 from ..._stopping import task
 from .. import messages
 from ..messages import ANSWER, BROKE, DONE, NO_MEMORY, NOTICE, RAISED, STOPPED, UNPREPARED, Work
@@ -29,7 +31,7 @@ from ..payloads import cannot_load, dump_task_error, result_pickler
 from ..program import unpacking
 from ..reads import library
 from .memory import PeakMeter
-from .output import TaskOutput
+from .output import TAIL, TaskOutput
 from .own_gpu import OwnGpu
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ importing = False
 
 _MEASURED = 0.003  # seconds. Reading the peak memory of a quicker task would cost over 1% of its time.
 _NEW_FOR = 2.0  # seconds
+_LOOK_EVERY = 0.2  # seconds, for the pool's question about the stacks
 _SIGKILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # as Python and as a shell report it
 
 
@@ -50,6 +53,8 @@ def main() -> None:
     os.set_blocking(pipe, False)
     faulthandler.enable(scratch)
     faulthandler.register(signal.SIGQUIT, scratch)
+    # `threading` does not list this thread, so a task that joins all threads does not wait for it.
+    _thread.start_new_thread(_give_stacks, (DumpFile(scratch, TAIL),))
     for number in signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, lambda *_: setattr(task, "asked_to_stop", True))
     worker = _Worker(control, pipe, scratch)
@@ -60,6 +65,13 @@ def main() -> None:
             method, *arguments = pickle.load(orders)
             getattr(worker, method)(*arguments)
             del arguments
+
+
+def _give_stacks(dumps: DumpFile) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are for the task's threads.
+    while True:
+        time.sleep(_LOOK_EVERY)
+        dumps.answer_if_asked()
 
 
 class _LoadedWork(NamedTuple):
