@@ -14,7 +14,7 @@ from nodewise._checkpoint.loading import export, export_dcp
 from nodewise._checkpoint.storage.disk import Disk
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:torch.distributed is disabled", "ignore:TypedStorage is deprecated"
+    "ignore:torch.distributed is .*unavailable or uninitialized", "ignore:TypedStorage is deprecated"
 )
 
 
@@ -49,7 +49,7 @@ def test_weights_load_from_other_tools_with_their_ties(tmp_path, form):
             save_file({key: untied[key] for key in untied if files[key] == file}, source / file)
         (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     elif form == "flat dcp":
-        dcp.save(weights, checkpoint_id=source, no_dist=True)
+        dcp.save(weights, checkpoint_id=source)
     else:
         save_file(untied, source / "model.safetensors")
     fresh = build(1)
@@ -67,7 +67,7 @@ def test_an_optimizer_and_plain_values_load_from_dcp(tmp_path, by_name):
     old = build(0)
     saved = dict(zip(old, get_state_dict(*old.values()), strict=True)) if by_name else states(old)
     notes = {"epoch": 3, "losses": [1.0, 0.5], "seen": {7: [torch.ones(2)]}}
-    dcp.save({"app": saved | {"notes": notes}}, checkpoint_id=tmp_path / "theirs", no_dist=True)
+    dcp.save({"app": saved | {"notes": notes}}, checkpoint_id=tmp_path / "theirs")
     fresh, got = build(1), {"seen": {7: None}}
     nw.Checkpoints(tmp_path / "run", fresh | {"notes": got}).load(tmp_path / "theirs")
     assert_same(states(fresh), states(old))
@@ -83,7 +83,7 @@ def test_the_export_has_all_items_and_torch_loads_it(tmp_path, monkeypatch):
     checkpoints.wait()
     export_dcp.export(Disk(tmp_path / "run"), tmp_path / "out", None, None)
     got = states(build(1)) | {"notes": {"epoch": 0, "none": torch.ones(0, 2), "history": [torch.zeros(2), 0]}}
-    dcp.load(got, checkpoint_id=tmp_path / "out", no_dist=True)
+    dcp.load(got, checkpoint_id=tmp_path / "out")
     assert_same(got, states(old) | {"notes": notes})
     fresh = build(2)
     nw.Checkpoints(tmp_path / "next", fresh).load(tmp_path / "out")
@@ -100,7 +100,7 @@ def test_a_source_that_is_not_what_it_claims_loads_nothing_and_runs_no_code(tmp_
 
     weights = build(0)["model"].state_dict()
     for name in "cut", "index", "value":
-        dcp.save({"model": weights, "notes": {"x": Maker()}}, checkpoint_id=tmp_path / name, no_dist=True)
+        dcp.save({"model": weights, "notes": {"x": Maker()}}, checkpoint_id=tmp_path / name)
     data = next((tmp_path / "cut").glob("*.distcp"))
     os.truncate(data, data.stat().st_size - 100)
     (tmp_path / "index/.metadata").write_bytes(pickle.dumps(Maker()))

@@ -123,6 +123,7 @@ def test_stages_with_equal_names_each_get_their_own_back(jobs, tmp_path, kind):
         nw.Checkpoints.read(tmp_path)
 
 
+@pytest.mark.fsdp2
 def test_what_fsdp_must_refuse_and_which_files_a_rank_opens(jobs, tmp_path):
     def job(rank):
         mesh = mesh_of(replicas=2, dp=2)
@@ -175,6 +176,7 @@ class Transformer(nn.Module):
         return self.head(hidden)
 
 
+@pytest.mark.fsdp2
 def test_a_pipelined_transformer_meets_a_kill_and_a_poisoned_sample_and_is_exported(jobs, tmp_path):
     def train(folder, *, kill_at=None, is_poisoned=True):
         def job(rank):
@@ -232,6 +234,7 @@ def test_a_pipelined_transformer_meets_a_kill_and_a_poisoned_sample_and_is_expor
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="Its gloo keeps no record, so this ends as a hang.")
 def test_a_save_on_one_rank_while_another_waits_in_ddp_is_out_of_step(jobs, tmp_path):
     def job(rank):
         from nodewise._collective.protocol import deadlock
