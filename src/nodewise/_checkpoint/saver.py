@@ -62,8 +62,8 @@ class Saver:
         self._folder = folder
         self._state = state
         self._per_rank = per_rank
-        gradients.watch([*state.values(), *per_rank.values()])
         listed = [*state.values(), *per_rank.values()]
+        gradients.watch(listed)
         for loader in filter(items.is_merged, listed):
             loader._saved_with(listed)
         self._unlisted = Unlisted(state, per_rank)

@@ -130,7 +130,7 @@ class IndexedSource:
     def _note_own_seed(self, at: Position) -> None:
         rank = self._member.rank
         if self.inner.num_workers and rank not in at.own_seeds:
-            digests = own_generators.digests(self.inner.dataset, self.inner.collate_fn)
+            digests = own_generators.digests(own_generators.find(self.inner.dataset, self.inner.collate_fn))
             if digests:
                 at.own_seeds = at.own_seeds | {rank: derive(*digests.values())}
 

@@ -47,9 +47,9 @@ def as_text(state: Any) -> str:
     return state if isinstance(state, str) else json.dumps(state, default=lambda array: array.tolist())
 
 
-def digests(dataset: Any, collate_fn: Any) -> dict[str, int]:
+def digests(generators: Mapping[str, Any]) -> dict[str, int]:
     """Of each generator's present state, by its path."""
-    states = capture(find(dataset, collate_fn))
+    states = capture(generators)
     return {path: derive(as_text(state)) for path, state in states.items()}
 
 

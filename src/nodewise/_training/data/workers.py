@@ -96,14 +96,16 @@ class WorkerInit:
         signal.signal(_DISMISS, lambda *_: os._exit(0))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _HANDLED)
         info: Any = torch.utils.data.get_worker_info()
-        before = after = own_generators.digests(info.dataset, self.collate_fn)
+        generators = own_generators.find(info.dataset, self.collate_fn)
+        before = own_generators.digests(generators)
         if self.users is not None:
             self.users(worker_id)
-            after = own_generators.digests(info.dataset, self.collate_fn)
+            generators = own_generators.find(info.dataset, self.collate_fn)
+        after = own_generators.digests(generators)
         _in_worker.inherited = {}
         _in_worker.reseeded = {}
-        for path, generator in own_generators.find(info.dataset, self.collate_fn).items():
-            kind = _in_worker.inherited if before.get(path) == after.get(path) else _in_worker.reseeded
+        for path, generator in generators.items():
+            kind = _in_worker.inherited if before.get(path) == after[path] else _in_worker.reseeded
             kind[path] = generator
 
 
