@@ -16,7 +16,10 @@ import nodewise as nw
 from nodewise._checkpoint.loading import export_dcp
 from nodewise._checkpoint.storage.disk import Disk
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage is deprecated"),
+]
 
 
 def mesh_of(**sizes):
