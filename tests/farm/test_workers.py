@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from harness import is_running, wait_for
@@ -16,7 +17,7 @@ from harness import is_running, wait_for
 import nodewise as nw
 from nodewise._tasks import policy
 from nodewise._tasks.messages import KILLED, LOST, NO_MEMORY, RAISED, Alone, Needs, Offer
-from nodewise._tasks.workers import memory
+from nodewise._tasks.workers import memory, process
 from nodewise._watch import stack_requests
 
 GIB = 1 << 30
@@ -121,6 +122,56 @@ def test_a_running_task_gives_its_stack_and_only_a_silent_one_gets_a_signal(tmp_
         assert results.result() == [(1, 1)]
     os.close(gate)
     assert stacks.count("most recent call first") == 1 and "in rest_here" in stacks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", [signal.SIGSEGV, signal.SIGKILL])
+def test_an_earlier_stack_is_no_part_of_a_crash(tmp_path, ending):
+    def rest_here():
+        while not (tmp_path / "enough").exists():
+            time.sleep(0.01)
+
+    def task(_):
+        rest_here()
+        os.kill(os.getpid(), ending)
+
+    with ThreadPoolExecutor() as caller:
+        failed = caller.submit(failures, task, ["only"], retries=0)
+        try:
+            wait_for(lambda: "in rest_here" in stack_requests.of_all_maps())
+        finally:
+            (tmp_path / "enough").touch()
+        (failure,) = failed.result()
+    assert "rest_here" not in failure.trace
+    assert ("in task" in failure.trace) == (ending == signal.SIGSEGV)
+
+
+def test_a_task_that_ends_after_the_question_is_still_shown():
+    class Quick:
+        """A worker whose task ends while its answer is on the way."""
+
+        number = 0
+        doing = (0, 7)
+
+        def stack(self):
+            self.doing = None
+            yield
+            return "its stack"
+
+    def gather():
+        assert (yield from process.stacks_of({0: Quick()})) == (((0, 7), "its stack"),)
+
+    assert list(gather())
+
+
+@pytest.mark.slow
+def test_nothing_but_the_task_calls_its_mocks():
+    def task(_):
+        with mock.patch("time.sleep") as sleep:
+            threading.Event().wait(0.5)
+        return sleep.call_count
+
+    assert nw.map(task, ["only"]) == [0]
 
 
 def test_a_rare_error_is_shown_among_many_equal_ones():

@@ -1,8 +1,8 @@
 """Gets the stacks of another process, through the end of a file that both have open with one position.
 
 `faulthandler` can write them from a signal's handler, with no GIL. But it then reads frames that running Python code
-may be freeing, which can crash a healthy process. So a thread of that process answers, under the GIL. The signal is
-for a process whose thread does not get the GIL, because no Python code runs in such a process.
+may be freeing, which can crash a healthy process. So a thread of that process answers, under the GIL. The handler is
+only for a process whose thread does not answer, as when a call in C holds the GIL and no Python code can run.
 """
 
 import faulthandler
@@ -10,8 +10,6 @@ import os
 from typing import NamedTuple
 
 from .debug import swallow
-
-ANSWER_WITHIN = 0.6  # seconds. A process whose thread has not answered by then needs the signal.
 
 _QUESTION = b"\n"
 _LARGEST = 1 << 20  # bytes
@@ -30,7 +28,7 @@ class DumpFile(NamedTuple):
         return self.size() == len(_QUESTION)
 
     def answer_if_asked(self) -> None:
-        """For a thread of the other process, to call several times a second."""
+        """For a thread of the other process."""
         with swallow(OSError):  # The user's code may have closed the file.
             if self.is_asked():
                 faulthandler.dump_traceback(self.fd)

@@ -30,7 +30,8 @@ def adopt(board: int) -> None:
     if threading.current_thread() is threading.main_thread():
         # Python puts the earlier action back while it shuts down, and by default this signal kills.
         signal.signal(STACKS_SIGNAL, signal.SIG_IGN)
-    faulthandler.register(STACKS_SIGNAL, board)
+    # The kernel gives it to the main thread. The other threads may be running, so their frames are left alone.
+    faulthandler.register(STACKS_SIGNAL, board, all_threads=False)
     progress.share(board)  # This comes after the handler, because it tells the monitor that it may signal.
     sampler.start(dumps(board))
 

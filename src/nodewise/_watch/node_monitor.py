@@ -12,10 +12,10 @@ import msgspec
 
 from .._base import stacks
 from .._base.debug import swallow
-from .._base.stack_dumps import ANSWER_WITHIN
 from . import board, effort
 from .limits import idle_limit
 
+_ANSWER_WITHIN = 0.6  # seconds. A rank whose sampler has not answered by then gets the signal.
 _DUMP_WITHIN = 1.2  # seconds. A dump that does not look whole by then is reported as it is.
 _PAUSE_DURING_DUMPS = 0.02
 _AGENT = os.path.join("nodewise", "_launch", "agent", "")  # Frames from here outwards only start the script.
@@ -47,7 +47,7 @@ class NodeMonitor:
         self._reported_at = 0.0
         self._asked_at = 0.0
         self._asked: set[int] = set()  # the ranks whose stacks are still to come
-        self._signalled: set[int] = set()  # those of them that did not answer by themselves
+        self._signalled: set[int] = set()  # those of them whose time to answer by themselves is up
 
     @property
     def pause(self) -> float:
@@ -84,7 +84,8 @@ class NodeMonitor:
     def report(self) -> NodeReport | None:
         """None until a period has passed, or a stack has come."""
         now = time.monotonic()
-        self._signal_the_silent(now)
+        if now - self._asked_at >= _ANSWER_WITHIN:
+            self._signal_the_silent()
         found = self._take_stacks(is_overdue=now - self._asked_at >= _DUMP_WITHIN)
         if not found and now - self._reported_at < self._period:
             return None
@@ -102,16 +103,14 @@ class NodeMonitor:
             for rank, watched in self._ranks.items():
                 watched.efforts.update(usages[rank], board.read_counters(watched.board), seconds)
 
-    def _signal_the_silent(self, now: float) -> None:
+    def _signal_the_silent(self) -> None:
         """A stopped rank is spared, since it would take the signal later, in the middle of its Python code."""
         for rank in self._asked - self._signalled:
+            self._signalled.add(rank)
             watched = self._ranks[rank]
-            silence = now - board.read_counters(watched.board).sampled
-            if silence > ANSWER_WITHIN and not _is_stopped(watched.pid):
-                self._signalled.add(rank)
-                if board.dumps(watched.board).is_asked():
-                    with swallow(ProcessLookupError):
-                        os.kill(watched.pid, board.STACKS_SIGNAL)
+            if board.dumps(watched.board).is_asked() and not _is_stopped(watched.pid):
+                with swallow(ProcessLookupError):
+                    os.kill(watched.pid, board.STACKS_SIGNAL)
 
     def _take_stacks(self, is_overdue: bool) -> list[tuple[int, str]]:
         found = []

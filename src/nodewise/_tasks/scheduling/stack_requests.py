@@ -80,7 +80,8 @@ class StackRequests:
             return "setup"
         if work != 0:
             return f"item {index} of a map"
-        return f"item {index} ({label(self._statistics.item_of(index))})"
+        item = self._statistics.item_of(index)  # It is None if the task has ended since.
+        return f"item {index}" if item is None else f"item {index} ({label(item)})"
 
 
 def _speaks_for_its_job() -> bool:

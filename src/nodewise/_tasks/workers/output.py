@@ -5,6 +5,7 @@ latest output. After that come the stacks that `faulthandler` writes.
 """
 
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -12,6 +13,8 @@ from ..._base.debug import swallow
 from ..._base.errors import NodewiseError
 
 TAIL = 4096  # bytes
+# It wakes the thread that gives the stacks. Other systems than Linux have no real-time signals.
+QUESTION_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGIO
 _MARK = b"[nodewise: end of the output of "
 
 

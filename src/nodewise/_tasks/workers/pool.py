@@ -138,10 +138,10 @@ class Pool:
                 self._survey(now)
         if self._ending:
             self._ending = {number: steps for number, steps in self._ending.items() if _advance(steps)}
-        if self._surveying and not _advance(self._surveying):
-            self._surveying = None
         self._outcomes.put_back(queue)
         self._hand_out(queue)  # before the caller spends time on the results
+        if self._surveying and not _advance(self._surveying):
+            self._surveying = None
         return [self._report(now)]
 
     def finish(self, grace: float) -> Iterator[Report]:

@@ -22,7 +22,7 @@ from ..._base.files import memory_file
 from ..._base.own_folders import file_mode
 from ..._base.pickling import PROTOCOL
 from ..._base.processes import Reaper, end_tree, handles, how_it_ended, python_running
-from ..._base.stack_dumps import ANSWER_WITHIN, DumpFile
+from ..._base.stack_dumps import DumpFile
 from ..._devices.gpus import gpu_variables
 from ..._placement.cpus import THREAD_POOLS
 from ..._placement.detect import as_single_process
@@ -47,7 +47,7 @@ from ..messages import (
     Work,
 )
 from ..reads import library
-from .output import TAIL, last_output
+from .output import QUESTION_SIGNAL, TAIL, last_output
 from .sessions import Sessions
 
 _STACK_SECONDS = 1.5
@@ -55,7 +55,8 @@ _LONGEST_STACK = 1 << 15  # characters
 _TERM_SECONDS = 2.0  # between SIGTERM and SIGKILL
 _EXIT_SECONDS = 10.0
 # A task's stack is shown without the frames of these.
-_OUR_FILES = "<string>", "/nodewise/_tasks/", "/nodewise/_base/stack_dumps.py"
+_OUR_FILES = "<string>", "/nodewise/_tasks/", "/nodewise/_base/stack_dumps.py", signal.__file__
+_CRASH = "Fatal Python error"  # how the dump of a crash begins
 
 
 class WorkerProcess:
@@ -245,7 +246,7 @@ class WorkerProcess:
         return last_output(self._scratch.fileno(), self.log)
 
     def stack(self, *, is_ending: bool = False) -> Generator[None, None, str]:
-        """Where it is now. Empty if it does not say. One that is to be ended anyway gets the signal at once."""
+        """Where it is now. Empty if it does not say. One that is to be ended anyway gets SIGQUIT at once."""
         dumps = self._dumps
 
         def has_answered() -> bool:
@@ -253,7 +254,9 @@ class WorkerProcess:
 
         if self.started:
             dumps.ask()
-            yield from _waiting(has_answered, 0 if is_ending else ANSWER_WITHIN)
+            if not is_ending:
+                self._popen.send_signal(QUESTION_SIGNAL)
+                yield from _waiting(has_answered, _STACK_SECONDS)
             if dumps.is_asked():
                 self._popen.send_signal(signal.SIGQUIT)
                 yield from _waiting(has_answered, _STACK_SECONDS)
@@ -262,17 +265,14 @@ class WorkerProcess:
             while size < dumps.size():
                 size = dumps.size()
                 yield
-        return self._take_stack()
+        return _shown(dumps.read())
 
     def last_stack(self) -> Generator[None, None, str]:
         """Where it crashed, for a process that has closed its socket."""
         yield from _waiting(self.has_ended, _TERM_SECONDS)
-        return self._take_stack()
-
-    def _take_stack(self) -> str:
-        dump = self._dumps.read()[:_LONGEST_STACK]
-        self._dumps.erase()
-        return stacks.of_all_threads(dump, hidden=_OUR_FILES)
+        # An answer to an earlier question may stand before it.
+        _, title, rest = self._dumps.read().partition(_CRASH)
+        return _shown(title + rest)
 
     def dismiss(self) -> Iterator[None]:
         """Let an idle worker exit by itself, which flushes the files that its tasks left open."""
@@ -323,12 +323,14 @@ class WorkerProcess:
 
 def stacks_of(workers: Mapping[int, WorkerProcess]) -> Generator[None, None, tuple[tuple[TaskId, str], ...]]:
     """Where each task and each setup is. `workers` is the pool's own table, which changes meanwhile."""
-    asked = {worker: worker.stack() for worker in workers.values() if worker.doing is not None}
+    # The dump is made at once, so it is that of this task, although another may have begun when it is read.
+    asked = {
+        worker: (worker.doing, worker.stack()) for worker in workers.values() if worker.doing is not None
+    }
     found = []
     while asked:
-        for worker, steps in list(asked.items()):
-            doing = worker.doing
-            if doing is None or workers.get(worker.number) is not worker:
+        for worker, (doing, steps) in list(asked.items()):
+            if workers.get(worker.number) is not worker:
                 del asked[worker]
                 continue
             try:
@@ -338,6 +340,10 @@ def stacks_of(workers: Mapping[int, WorkerProcess]) -> Generator[None, None, tup
                 del asked[worker]
         yield
     return tuple(found)
+
+
+def _shown(dump: str) -> str:
+    return stacks.of_all_threads(dump[:_LONGEST_STACK], hidden=_OUR_FILES)
 
 
 def _waiting(is_over: Callable[[], bool], limit: float) -> Iterator[None]:

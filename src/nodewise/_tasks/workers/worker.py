@@ -31,7 +31,7 @@ from ..payloads import cannot_load, dump_task_error, result_pickler
 from ..program import unpacking
 from ..reads import library
 from .memory import PeakMeter
-from .output import TAIL, TaskOutput
+from .output import QUESTION_SIGNAL, TAIL, TaskOutput
 from .own_gpu import OwnGpu
 
 if TYPE_CHECKING:
@@ -42,7 +42,6 @@ importing = False
 
 _MEASURED = 0.003  # seconds. Reading the peak memory of a quicker task would cost over 1% of its time.
 _NEW_FOR = 2.0  # seconds
-_LOOK_EVERY = 0.2  # seconds, for the pool's question about the stacks
 _SIGKILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # as Python and as a shell report it
 
 
@@ -53,8 +52,7 @@ def main() -> None:
     os.set_blocking(pipe, False)
     faulthandler.enable(scratch)
     faulthandler.register(signal.SIGQUIT, scratch)
-    # `threading` does not list this thread, so a task that joins all threads does not wait for it.
-    _thread.start_new_thread(_give_stacks, (DumpFile(scratch, TAIL),))
+    _give_stacks_when_asked(DumpFile(scratch, TAIL))
     for number in signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, lambda *_: setattr(task, "asked_to_stop", True))
     worker = _Worker(control, pipe, scratch)
@@ -67,11 +65,19 @@ def main() -> None:
             del arguments
 
 
-def _give_stacks(dumps: DumpFile) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are for the task's threads.
-    while True:
-        time.sleep(_LOOK_EVERY)
-        dumps.answer_if_asked()
+def _give_stacks_when_asked(dumps: DumpFile) -> None:
+    """The thread runs no code between two questions, so a task's profiles, mocks and finalizers never meet it."""
+
+    def serve() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are for the task's threads.
+        while True:
+            signal.sigwait([QUESTION_SIGNAL])
+            dumps.answer_if_asked()
+
+    signal.signal(QUESTION_SIGNAL, lambda *_: None)  # It would kill, if a task let it through.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [QUESTION_SIGNAL])
+    # `threading` does not list such a thread, so a task that joins all threads does not wait for it.
+    _thread.start_new_thread(serve, ())
 
 
 class _LoadedWork(NamedTuple):
