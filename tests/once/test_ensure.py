@@ -7,6 +7,7 @@ import pytest
 from harness import wait_for
 
 import nodewise as nw
+from nodewise._once import claims
 
 WORKER = """
     import fcntl, os, traceback, nodewise as nw
@@ -278,3 +279,21 @@ def test_where_everyone_can_write_another_users_path_is_refused(tmp_path):
     assert nw.ensure(theirs(team / "corpus"), pytest.fail).read_text() == "theirs"
     unpacked = nw.ensure(public / "unpacked", theirs)
     assert nw.ensure(unpacked, pytest.fail).read_text() == "theirs"
+
+
+def test_a_claim_whose_maker_died_before_writing_it_is_waited_for_only_once(tmp_path, monkeypatch):
+    hidden = []
+    nw.ensure(tmp_path / "data", lambda tmp: (hidden.append(tmp.parents[2]), tmp.touch()))
+    (tmp_path / "data").unlink()
+    hidden[0].mkdir()
+    (hidden[0] / "claim").touch()
+    waits = []
+
+    def polling(limit, _pause):
+        yield 0
+        waits.append(limit)
+
+    monkeypatch.setattr(claims, "polling", polling)
+    assert nw.ensure(tmp_path / "data", lambda tmp: tmp.write_text("whole")).read_text() == "whole"
+    assert len(waits) == 1
+    assert os.listdir(tmp_path) == ["data"]

@@ -44,14 +44,16 @@ def last_claim(folder: Path, dead: set[str]) -> tuple[Path, Endpoint | None]:
     A dead claim is never removed. Its successor has a name made from it, so only one process can take over.
     """
     place = folder / "claim"
-    entry = _read(place)
+    entry = _read(place, dead)
     while entry and entry.token in dead:
         place = folder / f"claim-after-{entry.token}"
-        entry = _read(place)
+        entry = _read(place, dead)
     return place, entry
 
 
-def _read(place: Path) -> Endpoint | None:
+def _read(place: Path, dead: set[str]) -> Endpoint | None:
+    # This stands for a claim whose maker died before it had written it. Every reader must give it the same token.
+    unwritten = Endpoint([], 0, f"{len(place.name)}{place.name[-32:]}".replace("-", ""))
     for _ in polling(sockets.lost_after(), 0.02):
         if not exists(place):
             return None
@@ -59,8 +61,9 @@ def _read(place: Path) -> Endpoint | None:
             entry = Endpoint.parse(file.read(_LARGEST_CLAIM))
             if entry and entry.token.isalnum():
                 return entry
-    # Its maker died before it had written it. Every reader must give it the same token.
-    return Endpoint([], 0, f"{len(place.name)}{place.name[-32:]}".replace("-", ""))
+        if unwritten.token in dead:  # It has had its time already.
+            break
+    return unwritten
 
 
 class BuildClaim:
