@@ -123,24 +123,40 @@ def test_a_node_that_cannot_be_done_without_ends_in_one_requeue(cluster):
         submit other --exclusive nodewise run --restarts 3
         submit srun-first -c4 srun python
         submit srun-other --exclusive srun python
-        NODEWISE_MAX_REQUEUES=0 submit limited --exclusive nodewise run
-        for node in 2 3 6 7; do node off node$node; done
+        for node in 2 3 6; do node off node$node; done
         for name in other srun-first srun-other; do touch $name.enough; done
         for job in 1 2 3; do ended $job COMPLETED; scontrol show job $job | grep -q Restarts=1; done
-        ended 4 CANCELLED
         """,
         limit=450,
-        nodes=8,
+        nodes=7,
         **SITE,
     )
     logs = {path.stem: path.read_text() for path in cluster.folder.glob("*.log")}
     assert "has lost node2, so asking Slurm to requeue it" in logs["other"]
     assert "--min-nodes allows it" in logs["other"]
     assert "has lost node3, so asking Slurm to requeue it" in logs["srun-first"]
-    assert re.search("has lost node7, and is not requeued.*the limit is 0.*Cancelling", logs["limited"], re.S)
     for job, host in enumerate(["node2", "node3", "node6"], 1):
         first, second = record.read(cluster.folder / f".state/jobs/{job}")
         assert (first.cause.kind, first.cause.host, second.outcome) == ("lost", host, "finished")
+
+
+def test_a_job_past_its_limit_of_requeues_is_cancelled_when_its_first_node_is_lost(cluster):
+    cluster.write("job.py", STEPS)
+    cluster.run(
+        HELPERS
+        + """
+        NODEWISE_MAX_REQUEUES=0 nodewise submit -N2 --exclusive -o log -- nodewise run job.py one
+        seen one 0; node off node1
+        # It must not wait for Slurm to give the node up, because Slurm 24.11 then requeues the job itself.
+        wait_for grep -q Cancelling log
+        wait_for eval 'squeue -h -j 1 -t all -o %T | grep -qx "COMPLETING\\|CANCELLED"'
+        scontrol update NodeName=node1 State=DOWN Reason=lost
+        ended 1 CANCELLED
+        """,
+        env=SITE["env"],
+    )
+    log = (cluster.folder / "log").read_text()
+    assert re.search("has lost node1, and is not requeued.*the limit is 0.*Cancelling", log, re.S)
 
 
 def test_a_requeued_job_stays_off_the_node_that_it_has_lost(cluster):

@@ -194,6 +194,10 @@ def _look_up(job: OwnJob) -> QueuedJob:
     return parts[0] if parts else QueuedJob()
 
 
+def _decision(job: OwnJob, ending: Ending, found: QueuedJob) -> Decision:
+    return decide(ending, standing=QueueStanding(found, job.restarts, max_requeues(os.environ)))
+
+
 def _wait_until_given_up(job: OwnJob, ending: Ending) -> None:
     """Some jobs would be held for good if they were requeued while they still have a lost node.
 
@@ -206,7 +210,7 @@ def _wait_until_given_up(job: OwnJob, ending: Ending) -> None:
     notices = Notices(0)
     for waited in polling(LONGEST_WATCH, 1, 5):
         found = still_running(job)
-        if found is None:
+        if found is None or _decision(job, ending, found).action is not Action.REQUEUE:
             return
         if found.host in ending.lost and ending.cause is not Cause.FIRST_NODE_LOST:
             return
@@ -252,7 +256,7 @@ class _Request:
     def try_once(self) -> RequeueOutcome:
         job = self._job
         found = _look_up(job)
-        decision = decide(self._ending, standing=QueueStanding(found, job.restarts, max_requeues(os.environ)))
+        decision = _decision(job, self._ending, found)
         if decision.action is Action.LEAVE:
             return RequeueOutcome.REQUEUED if self._has_asked else RequeueOutcome.REFUSED
         if not self._has_asked or decision.action is Action.STOP:
