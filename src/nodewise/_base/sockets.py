@@ -20,6 +20,7 @@ from .waiting import polling
 LOOPBACK = "127.0.0.1"
 # After a cut has ended, ARP and the next probe take this many seconds to show it.
 RECOVERY = 2.5
+_SHORTEST_TRY = 0.5  # seconds, which is enough for a round trip to another continent
 
 _private: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -161,10 +162,12 @@ def reach(places: Sequence[tuple[str, int]], check: Callable[[], object] = lambd
     if not places:
         raise problem
     for waited in polling(lost_after() + RECOVERY, 0.2):
+        # The addresses share a round's time, or a node that has many would be given up much later.
+        timeout = max((1 + min(waited, 1)) / len(places), _SHORTEST_TRY)
         for index, (host, port) in enumerate(places):
             check()
             try:
-                return connect(host, port, 1 + min(waited, 1))
+                return connect(host, port, timeout)
             except (OSError, UnicodeError) as error:
                 if isinstance(problem, ConnectionRefusedError):
                     continue
