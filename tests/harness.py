@@ -19,6 +19,10 @@ import psutil
 ROOT = Path(__file__).parent.parent
 HOME = ".state"  # NODEWISE_HOME, in each test's folder
 
+# Seconds until Slurm gives a silent node up, for tests that wait for that. A round of pings waits 10 s for a dead
+# node, and only then counts the others' answers. With a limit near that, Slurm sometimes gives healthy nodes up too.
+SHORT_PATIENCE = 25
+
 # Importable by every program under test, as `from probe import report, wait_for`.
 _PROBE = '''
 import json, os, time

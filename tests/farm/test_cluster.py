@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 
+from harness import SHORT_PATIENCE
+
 from nodewise._placement.hostlist import expand_counts
 
 NODES = {"node1", "node2", "node3"}
@@ -288,7 +290,7 @@ def test_the_loss_of_the_callers_node_ends_in_a_requeue(cluster):
         wait_for grep -q '"right": true' reports.jsonl
         cat log
     """
-    sizes = {"cpus": 1, "patience": 6, "quick_requeue": True}
+    sizes = {"cpus": 1, "patience": SHORT_PATIENCE, "quick_requeue": True}
     log = cluster.run(WAITS + script, env={"NODEWISE_LOST_AFTER": "2"}, **sizes).out
     assert log.count("has lost node1, so asking Slurm to requeue it") == 1
     assert ran(cluster, attempt="1") == list(range(40, 50))

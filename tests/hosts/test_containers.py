@@ -2,6 +2,7 @@
 
 import pytest
 from boxes import BOX, SEALED_BOX
+from harness import SHORT_PATIENCE
 
 pytestmark = pytest.mark.usefixtures("cluster")  # for its packages
 
@@ -73,7 +74,7 @@ def test_the_job_is_requeued_when_its_first_node_is_lost_though_the_containers_c
         (wait_for test -e up; node off node1) &
         NODEWISE_LOST_AFTER=3 nodewise submit --wait -N2 -o log -- nodewise run --inside '{BOX}' p.py
         """,
-        patience=10,
+        patience=SHORT_PATIENCE,
         quick_requeue=True,
     )
     assert cluster.reports() == 2 * [{"hosts": ["node2", "node3"]}]

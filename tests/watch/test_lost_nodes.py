@@ -5,12 +5,12 @@ import re
 import signal
 
 import pytest
-from harness import is_running, wait_for
+from harness import SHORT_PATIENCE, is_running, wait_for
 
 import nodewise as nw
 from nodewise._jobs import record
 
-SITE = {"patience": 10, "quick_requeue": True, "env": {"NODEWISE_LOST_AFTER": "5"}}
+SITE = {"patience": SHORT_PATIENCE, "quick_requeue": True, "env": {"NODEWISE_LOST_AFTER": "5"}}
 # `seen NAME N` waits until the Nth attempt of that job runs.
 HELPERS = """
 seen() { wait_for test -e $1.$2; }
