@@ -159,6 +159,40 @@ def test_a_job_past_its_limit_of_requeues_is_cancelled_when_its_first_node_is_lo
     assert re.search("has lost node1, and is not requeued.*the limit is 0.*Cancelling", log, re.S)
 
 
+def test_ranks_that_print_much_after_the_first_node_is_lost_get_no_node_drained(cluster):
+    cluster.write(
+        "job.py",
+        """
+        import os, time, nodewise as nw
+
+        place = nw.detect()
+        open(f"job.{place.restart_count}.{place.rank}", "w").close()
+        while place.restart_count == 0 and not os.path.exists("talk"):
+            time.sleep(0.1)
+        if place.restart_count == 0:
+            print("a long traceback\\n" * 20000, flush=True)
+            open("talked", "w").close()
+            time.sleep(500)
+        """,
+    )
+    cluster.run(
+        HELPERS
+        + """
+        nodewise submit -N2 -- nodewise run job.py
+        seen job 0.0; seen job 0.1
+        node off node1
+        sleep 5; touch talk
+        ended 1 COMPLETED
+        sinfo -h -n node2 -o %T >state
+        """,
+        limit=200,
+        nodes=3,
+        **SITE,
+    )
+    assert (cluster.folder / "talked").exists()
+    assert "drain" not in (cluster.folder / "state").read_text()
+
+
 def test_a_requeued_job_stays_off_the_node_that_it_has_lost(cluster):
     cluster.write("job.py", STEPS)
     cluster.run(

@@ -5,12 +5,14 @@ connection, its lifeline, to a listener there. A sentinel acts only once the sch
 that is itself cut off does not end a healthy job. `turn` is always the node's place in its step, from 0.
 """
 
+import mmap
 import os
 import signal
 import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NoReturn
 
 from .._base import sockets
@@ -35,7 +37,35 @@ _CUT_OFF = 45.0  # With no answer from the scheduler for this many seconds, it i
 _SCHEDULER_TRIES_FOR = 14.0  # seconds, before it says that a node does not answer
 
 
-def watch(places: Sequence[Place], turn: int, *, is_wanted: Callable[[], bool] = lambda: True) -> bool:
+class Silence:
+    """Whether the listener's node has stopped answering. This is known long before it counts as lost.
+
+    A forked sentinel shares it with the process that it watches for.
+    """
+
+    def __init__(self) -> None:
+        self._shared = mmap.mmap(-1, 1)
+
+    def __bool__(self) -> bool:
+        return bool(self._shared[0])
+
+    def follow(self, lifeline: socket.socket) -> None:
+        """It ends when the lifeline is closed, and the last answer then stands."""
+        with swallow(OSError):
+            for _ in polling(pause=0.25):
+                self._shared[0] = sockets.unanswered_probes(lifeline) >= 2  # One may be on its way.
+
+    def end(self) -> None:
+        self._shared[0] = False
+
+
+def watch(
+    places: Sequence[Place],
+    turn: int,
+    *,
+    is_wanted: Callable[[], bool] = lambda: True,
+    silence: Silence | None = None,
+) -> bool:
     """Block for as long as the listener at `places` is there. True if this node is to end its work."""
     while is_wanted():
         try:
@@ -46,17 +76,19 @@ def watch(places: Sequence[Place], turn: int, *, is_wanted: Callable[[], bool] =
         except OSError as error:
             note_swallowed(error)
             return _after_no_contact([host for host, _ in places], turn)
-        if not is_lost(lifeline, (host, port), turn):
+        if not is_lost(lifeline, (host, port), turn, silence):
             return False
         if not _outlive((host, port), turn):
             return True
     return False
 
 
-def is_lost(lifeline: socket.socket, place: Place, turn: int) -> bool:
+def is_lost(lifeline: socket.socket, place: Place, turn: int, silence: Silence | None = None) -> bool:
     """Wait until the listener that a lifeline leads to is gone. True if its node was lost, False if it has ended."""
     while True:
         with lifeline:
+            if silence is not None:
+                in_background("nodewise-silence", partial(silence.follow, lifeline))
             if is_lost_with(lifeline, turn):
                 return True
         try:
@@ -119,7 +151,7 @@ def see_to_job(turn: int, is_back: Callable[[], bool]) -> None:
                 return
 
 
-def start(places: Sequence[Place], turn: int) -> None:
+def start(places: Sequence[Place], turn: int, silence: Silence) -> None:
     """Have a process of its own `watch` for this one, and kill this one if its work is to end.
 
     This is for an agent, which must have one thread and can block on its output. The process is not left as the
@@ -132,7 +164,7 @@ def start(places: Sequence[Place], turn: int) -> None:
         return
     try:
         if not os.fork():
-            _guard(ward, places, turn)
+            _guard(ward, places, turn, silence)
     finally:
         os._exit(0)
 
@@ -166,16 +198,17 @@ def stand_by() -> None:
     watch(listener.places(), current.node_number())
 
 
-def _guard(pid: int, places: Sequence[Place], turn: int) -> None:
+def _guard(pid: int, places: Sequence[Place], turn: int, silence: Silence) -> None:
     import psutil
 
     os.setsid()
     for fd in range(3):  # A step lasts as long as anything holds its streams.
         os.dup2(os.open(os.devnull, os.O_RDWR), fd)
     ward = psutil.Process(pid)
-    if watch(places, turn, is_wanted=ward.is_running):
+    if watch(places, turn, is_wanted=ward.is_running, silence=silence):
         ward.send_signal(signal.SIGKILL)  # Its reaper ends the ranks.
     else:
+        silence.end()
         # If it is stopped, it would never see its input end, and ssh kills nothing.
         ward.send_signal(signal.SIGCONT)
 

@@ -24,6 +24,7 @@ from .gpu_memory import GpuMemory
 
 _STREAMS: tuple[protocol.Stream, ...] = "out", "err", "report"
 _WHILE_WARNINGS_WAIT = 0.1  # seconds between looks at the handlers of ranks that are starting
+_MOST_UNSENT = 1 << 24  # bytes
 
 
 class _Forked(BaseException):
@@ -47,9 +48,11 @@ class Agent:
         self._options = options
         self.command = command
         self._number = options.first
+        self._silence = sentinel.Silence()
+        self._unsent = bytearray()
         if options.launcher:
             self._number += current.node_number()
-            sentinel.start(options.launcher.places(), current.node_number())
+            sentinel.start(options.launcher.places(), current.node_number(), self._silence)
         else:
             # Even a stopped agent must end its ranks when the launcher is killed.
             signal_when_orphaned(signal.SIGCONT)
@@ -97,6 +100,7 @@ class Agent:
                     self._relay(fd)
             self._deliver_warnings()
             self._report()
+            self._flush()
 
     def _report(self) -> None:
         self._fork_server.is_ready(0)
@@ -114,6 +118,7 @@ class Agent:
                 node.remove_pretend_disk()
             self._drain(None)
             self._send(protocol.Done(problem))
+            self._write_unsent()
             while stays and os.read(self._orders, 1 << 20):
                 pass
         finally:
@@ -137,10 +142,21 @@ class Agent:
         self._reaper = Reaper()
 
     def _send(self, message: protocol.FromAgent) -> None:
-        data = memoryview(protocol.encode(self._number, message))
-        while data:
-            written = os.write(self._channel, data)
-            data = data[written:]
+        self._unsent += protocol.encode(self._number, message)
+        self._flush()
+
+    def _flush(self) -> None:
+        """Messages wait here while the launcher's node is silent, because Slurm could never deliver them to a lost one.
+
+        Its step would try for so long that Slurm takes it for unkillable, and drains this healthy node.
+        """
+        if not self._silence or len(self._unsent) > _MOST_UNSENT:
+            self._write_unsent()
+
+    def _write_unsent(self) -> None:
+        while self._unsent:
+            written = os.write(self._channel, self._unsent)
+            del self._unsent[:written]
 
     def _read_orders(self) -> None:
         data = os.read(self._orders, 1 << 20)
