@@ -31,6 +31,7 @@ def test_collectives_are_counted_and_a_receive_that_times_out_closes_gloos_conne
         from probe import wait_for
         job, groups = nw.init(group_timeout=60), [None, dist.new_group()]
         assert len(torch_private.process_groups()) == 2, "hang_up_torch no longer finds the groups"
+        assert hasattr(dist.distributed_c10d, torch_private._GROUP_MAKER)
         dist.all_reduce(torch.ones(1))
         dist.broadcast(torch.ones(1), 0)
         assert torch_private.sequence_number(dist.group.WORLD) == 2

@@ -15,6 +15,7 @@ from .._base.debug import note_swallowed, swallow
 from .._base.errors import NodewiseError
 from .._base.features import Feature
 from .._base.variables import Env
+from .new_groups import NewGroups
 from .protocol import GroupCounts
 
 # What torch imports when the first optimizer is made, which takes seconds.
@@ -113,12 +114,33 @@ def _has_recorders() -> bool:
 _RECORDER = Feature("torch", "DDP's waits count as computing, and slow ranks may go unnamed", _has_recorders)
 
 
+def _begun_on(device_type: str, group: Any) -> int | None:
+    """Each backend of a group has its own count, and its own entry in a record."""
+    with swallow(
+        AttributeError, RuntimeError
+    ):  # The group may have no such backend, or that may keep no count.
+        return sequence_number(group._get_backend(_torch().device(device_type)))
+    return None
+
+
+_GROUP_MAKER = "_new_process_group_helper"
+_NEW_GROUPS = {
+    "gloo": NewGroups(functools.partial(_begun_on, "cpu"), _GROUP_MAKER, longest=0.5),
+    # NCCL connects a group's ranks between counting its first collective and recording it.
+    "nccl": NewGroups(functools.partial(_begun_on, "cuda"), _GROUP_MAKER, longest=60),
+}
+_latest_records: dict[tuple[str, bool], bytes] = {}
+
+
 def _flight_record(backend: str, *, with_entries: bool) -> dict[str, Any]:
+    """While it cannot be read safely, the latest reading stands."""
     dump = _dump_function(backend) if _RECORDER.is_on() else None
     if dump is None:
         return {}
     only_active = False
-    return dict(json.loads(dump(with_entries, only_active)))
+    if not _NEW_GROUPS[backend].may_be_adding(process_groups()):
+        _latest_records[backend, with_entries] = dump(with_entries, only_active)
+    return dict(json.loads(_latest_records.get((backend, with_entries), b"{}")))
 
 
 @contextlib.contextmanager
