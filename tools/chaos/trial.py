@@ -159,6 +159,8 @@ def _let_it_tell(launch: Launch) -> None:
         launch.wait_for(lambda: len(launch.events("failed")) > 2 or launch.has_ended(), "the first failures")
     elif plan.label == "mirror-down":
         launch.wait_for_ticks(len(launch.events("tick")) + round(5 * plan.lasts))
+        if "hung" not in plan.twists:  # Reads are tried again, which can outlast a short outage.
+            launch.wait_for(lambda: "Cannot copy to the mirror" in launch.output(), "a copy to fail")
     elif plan.label == "spare-off":  # the job may end before the loss is noticed, or after
         time.sleep(plan.gap)
     elif plan.is_left_alone and plan.launcher != "slurm" and not plan.kills_a_task:
