@@ -234,6 +234,29 @@ def test_a_node_goes_off_a_frozen_one_is_kept_and_no_port_admits_a_stranger_or_s
     assert cluster.reports(exposed=False) and not cluster.reports(exposed=True)
 
 
+def test_all_that_tasks_print_on_another_node_reaches_the_jobs_log(cluster):
+    cluster.write(
+        "job.py",
+        """
+        import os, socket, nodewise as nw
+        from probe import wait_for
+
+        def talk(item):
+            open(socket.gethostname(), "w").close()
+            wait_for(lambda: os.path.exists("node1") and os.path.exists("node2"))
+            for line in range(3000):
+                os.write(1 + line % 2, f"line {line} of item {item}\\n".encode())
+
+        nw.map(talk, range(8))
+        """,
+    )
+    cluster.run("sbatch --wait -N2 -o log --wrap 'python job.py'")
+    printed = [line for line in (cluster.folder / "log").read_text().splitlines() if " of item " in line]
+    assert sorted(printed) == sorted(
+        f"line {line} of item {item}" for line in range(3000) for item in range(8)
+    )
+
+
 def test_a_stopped_dask_worker_is_named_and_its_tasks_move(cluster):
     """Slurm's names for these nodes are not their host names, and the second one's clock is an hour behind."""
     cluster.write("job.py", HALTING)

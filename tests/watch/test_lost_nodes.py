@@ -159,27 +159,30 @@ def test_a_job_past_its_limit_of_requeues_is_cancelled_when_its_first_node_is_lo
     assert re.search("has lost node1, and is not requeued.*the limit is 0.*Cancelling", log, re.S)
 
 
-def test_ranks_that_print_much_after_the_first_node_is_lost_get_no_node_drained(cluster):
+@pytest.mark.parametrize("command", ["nodewise run job.py", "python job.py map"])
+def test_printing_much_after_the_first_node_is_lost_gets_no_node_drained(cluster, command):
     cluster.write(
         "job.py",
         """
-        import os, time, nodewise as nw
+        import os, socket, sys, time, nodewise as nw
 
-        place = nw.detect()
-        open(f"job.{place.restart_count}.{place.rank}", "w").close()
-        while place.restart_count == 0 and not os.path.exists("talk"):
-            time.sleep(0.1)
-        if place.restart_count == 0:
-            print("a long traceback\\n" * 20000, flush=True)
+        def talk(_):
+            open(f"job.{socket.gethostname()}", "w").close()
+            while not os.path.exists("talk"):
+                time.sleep(0.1)
             open("talked", "w").close()
+            print("a long traceback\\n" * 20000, flush=True)
             time.sleep(500)
+
+        if nw.detect().restart_count == 0:
+            nw.map(talk, range(8)) if "map" in sys.argv else talk(0)
         """,
     )
     cluster.run(
         HELPERS
-        + """
-        nodewise submit -N2 -- nodewise run job.py
-        seen job 0.0; seen job 0.1
+        + f"""
+        nodewise submit -N2 -- {command}
+        seen job node1; seen job node2
         node off node1
         sleep 5; touch talk
         ended 1 COMPLETED
@@ -187,7 +190,7 @@ def test_ranks_that_print_much_after_the_first_node_is_lost_get_no_node_drained(
         """,
         limit=200,
         nodes=3,
-        **SITE,
+        **SITE | {"env": {"NODEWISE_LOST_AFTER": "10"}},
     )
     assert (cluster.folder / "talked").exists()
     assert "drain" not in (cluster.folder / "state").read_text()

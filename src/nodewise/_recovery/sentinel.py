@@ -40,6 +40,9 @@ _SCHEDULER_TRIES_FOR = 14.0  # seconds, before it says that a node does not answ
 class Silence:
     """Whether the listener's node has stopped answering. This is known long before it counts as lost.
 
+    Output should wait meanwhile, because Slurm could never deliver it to a lost node. Its step would try for so long
+    that Slurm takes it for unkillable, and drains this healthy node.
+
     A forked sentinel shares it with the process that it watches for.
     """
 

@@ -146,10 +146,7 @@ class Agent:
         self._flush()
 
     def _flush(self) -> None:
-        """Messages wait here while the launcher's node is silent, because Slurm could never deliver them to a lost one.
-
-        Its step would try for so long that Slurm takes it for unkillable, and drains this healthy node.
-        """
+        """Messages wait here while the launcher's node is silent. `sentinel.Silence` says why."""
         if not self._silence or len(self._unsent) > _MOST_UNSENT:
             self._write_unsent()
 

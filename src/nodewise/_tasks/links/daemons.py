@@ -23,17 +23,20 @@ from ..._base import sockets
 from ..._base.debug import is_debugging, swallow
 from ..._base.own_process import allow_open_files
 from ..._placement.cpus import usable_cpus
-from ..._recovery import sentinel
+from ..._recovery import requeue, sentinel
 from ..._recovery.background import in_background
 from ..._schedulers import current
 from ..._schedulers.container import Container
 from ..._stopping import signals
 from . import dask_private, own_cluster, tls
+from .held_output import HeldStream
 
 _MOST_FILES = 65_536
 _scratch: list[str] = []  # Dask's folder, once there is one
 _TIME_TO_RECORD = 2.0  # A job that outlives its drivers keeps its last results for so many seconds.
 _is_orphaned = threading.Event()
+_silence = sentinel.Silence()  # of the caller's node
+_held: list[HeldStream] = []
 _closing: set[asyncio.Future[Any]] = set()  # The event loop itself keeps no task alive.
 
 
@@ -98,6 +101,8 @@ def worker() -> None:
     credentials = json.loads(line)
     if credentials.get("shares_the_job"):  # Then the step is the caller's child, and our input is its pipe.
         threading.Thread(target=_exit_with_input, name="nodewise-input", daemon=True).start()
+        if credentials["host"] != socket.gethostname() and requeue.batch_job():
+            _held.extend(HeldStream(stream, _silence) for stream in (1, 2))
     _work(credentials)
 
 
@@ -275,10 +280,10 @@ def _exit_with_input() -> None:
 def _exit_with_caller(lifeline: socket.socket, place: tuple[str, int], credentials: dict[str, Any]) -> None:
     """An idle connection to the scheduler shows when it has ended, and when the caller's node has gone off."""
     turn = current.node_number() if credentials.get("shares_the_job") else 0
-    if not sentinel.is_lost(lifeline, place, turn):
+    if not sentinel.is_lost(lifeline, place, turn, _silence):
         _exit(0)
     if credentials.get("shares_the_job"):
-        _remove_scratch()
+        _tidy_up()
         sentinel.become(place, turn)
     print(
         f"nodewise: {socket.gethostname()} has lost the caller's node, {credentials['host']}.",
@@ -289,10 +294,12 @@ def _exit_with_caller(lifeline: socket.socket, place: tuple[str, int], credentia
 
 def _exit(status: int) -> NoReturn:
     # Dask's own shutdown waits for peers that may be gone. The pool's reaper ends any worker that is left.
-    _remove_scratch()
+    _tidy_up()
     os._exit(status)
 
 
-def _remove_scratch() -> None:
+def _tidy_up() -> None:
+    for stream in _held:
+        stream.restore()
     for folder in _scratch:
         shutil.rmtree(folder, ignore_errors=True)
