@@ -95,8 +95,7 @@ def test_a_rank_that_spins_while_it_starts_torchs_group_is_idle(monkeypatch):
     counts = []
     for file in "train.py", "torch/distributed/distributed_c10d.py":
         frame = eval(compile("__import__('sys')._getframe()", file, "eval"))
-        frames = {sampler.threading.main_thread().ident: frame}
-        monkeypatch.setattr(sampler, "sys", SimpleNamespace(_current_frames=frames.copy))
+        monkeypatch.setattr(sampler, "main_thread_frame", lambda frame=frame: frame)
         sampler._Sampler()._look(SimpleNamespace(is_initialized=lambda: False), 0.1)
         efforts = Efforts(1800)
         for now in 0, 30:

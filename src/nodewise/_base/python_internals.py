@@ -273,3 +273,8 @@ def clip_message(summary: traceback.TracebackException, clip: Callable[[str], st
     facts = vars(summary)
     if "_str" in facts:
         facts["_str"] = clip(facts["_str"])
+
+
+def main_thread_frame() -> FrameType | None:
+    """Where the main thread is now, unless it has ended."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)

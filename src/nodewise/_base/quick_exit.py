@@ -7,7 +7,6 @@ import atexit
 import gc
 import io
 import sys
-import threading
 from types import FrameType
 
 from . import exit_hooks, python_internals
@@ -16,7 +15,8 @@ from .debug import debug, swallow
 
 def script_frame() -> FrameType:
     """The main thread's outermost frame, which later tells whether the script ran to its end."""
-    frame = sys._current_frames()[threading.main_thread().ident or 0]
+    frame = python_internals.main_thread_frame()
+    assert frame
     while frame.f_back:
         frame = frame.f_back
     return frame

@@ -6,12 +6,13 @@ Those do not show it for a group that begins with a send or a receive, nor for o
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
+
+from .._base.python_internals import main_thread_frame
 
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 
@@ -25,9 +26,8 @@ class _Position(NamedTuple):
 
 def _main_thread_position() -> _Position | None:
     """It is None in the main thread itself, which is then in no call of torch."""
-    main = threading.main_thread().ident or 0
-    frame = sys._current_frames().get(main)
-    if frame is None or main == threading.get_ident():
+    frame = main_thread_frame()
+    if frame is None or threading.current_thread() is threading.main_thread():
         return None
     return _Position(id(frame), frame.f_lasti, frame.f_code.co_filename, frame.f_code.co_name)
 

@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from .._base.debug import swallow
+from .._base.python_internals import main_thread_frame
 from .._base.stack_dumps import DumpFile
 from .._devices import accelerators, torch_private
 from .._devices.protocol import Accelerator, GroupCounts
@@ -137,7 +138,7 @@ def _begun_on_host() -> int:
 
 def _main_thread_waits(is_pending: bool) -> bool:
     """gloo can finish collectives out of order, and then seems to have one pending. So the frame must fit too."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame = main_thread_frame()
     if frame is None:
         return False
     code = frame.f_code
